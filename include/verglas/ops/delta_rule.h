@@ -1,0 +1,84 @@
+// Delta-rule linear attention. For each sequence and value head, with a K x V state S (* is elementwise):
+//
+//   S <- diag(exp g_t) S
+//   u  = w_t * v_t - S' (b_t * k_t)
+//   S <- S + k_t u'
+//   o_t = scale S' q_t
+#pragma once
+
+#include "verglas/op.h"
+
+namespace verglas {
+
+enum class DeltaVariant : uint8_t {
+  /// GDN: g is a scalar for each head; b and w are both the scalar beta.
+  gated_delta_net,
+  /// KDA: g is a K-vector; b and w are both the scalar beta.
+  kimi_delta_attention,
+  /// GDN-2: g and b are K-vectors, and w is a V-vector.
+  gated_delta_net_v2,
+  /// GDP: as GDN, but each token decays once, updates `num_householder` times and reads once.
+  gated_delta_product,
+};
+
+constexpr std::string_view enumerator_names(DeltaVariant /*tag*/) {
+  return "gated_delta_net, kimi_delta_attention, gated_delta_net_v2, gated_delta_product";
+}
+
+struct DeltaRule {
+  static constexpr std::string_view kName = "delta_rule";
+  /// The largest K or V.
+  static constexpr int64_t kMaxHeadSize = 256;
+
+  DeltaVariant variant = DeltaVariant::gated_delta_net;
+  /// K^-0.5 if absent.
+  std::optional<double> scale{};
+  bool output_final_state = false;
+  /// States are [N,HV,V,K] instead of [N,HV,K,V].
+  bool state_v_first = false;
+  /// Replace q and k by x / sqrt(sum(x^2) + 1e-6).
+  bool use_qk_l2norm_in_kernel = false;
+  /// Replace g by -exp(A_log) softplus(g + dt_bias), or with `lower_bound` by
+  /// lower_bound sigmoid(exp(A_log) (g + dt_bias)).
+  bool use_gate_in_kernel = false;
+  std::optional<double> lower_bound{};
+  /// Pass beta (or b and w) through a sigmoid. `allow_neg_eigval` then doubles beta (or b).
+  bool use_beta_sigmoid_in_kernel = false;
+  bool allow_neg_eigval = false;
+  /// Make the bits of a sequence's results depend on that sequence alone.
+  bool batch_invariant = false;
+  /// n below. It is 1 for every variant but GDP.
+  int64_t num_householder = 1;
+  VERGLAS_FIELDS(variant, scale, output_final_state, state_v_first, use_qk_l2norm_in_kernel, use_gate_in_kernel,
+                 lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval, batch_invariant, num_householder)
+
+  /// q, k and v share one dtype: bfloat16, float16 or float32. The gates have that one or float32.
+  template <class T>
+  struct Inputs {
+    T q{};              ///< [B,T,H,K], or with a multiple of HV heads, which then share states
+    T k{};              ///< [B,nT,H,K]
+    T v{};              ///< [B,nT,HV,V]; value head h uses key head h / (HV/H)
+    T g{};              ///< log decay, at most 0: [B,T,HV], or [B,T,HV,K] for KDA and GDN-2
+    T beta{};           ///< [B,nT,HV]; not for GDN-2
+    T b{};              ///< [B,T,HV,K]; GDN-2 only
+    T w{};              ///< [B,T,HV,V]; GDN-2 only
+    T initial_state{};  ///< optional, float32 or bfloat16: [N,HV,K,V], where N counts the sequences
+    T cu_seqlens{};     ///< optional, int32 or int64: [N+1] token offsets of packed sequences, with B = 1
+    T A_log{};          ///< optional: [HV]
+    T dt_bias{};        ///< optional: [HV], or [HV,K] or [HV K] for a vector gate
+    VERGLAS_FIELDS(q, k, v, g, beta, b, w, initial_state, cu_seqlens, A_log, dt_bias)
+  };
+
+  template <class T>
+  struct Outputs {
+    T o{};            ///< [B,T,max(HV, q's heads),V] in v's dtype; zero for tokens that are in no sequence
+    T final_state{};  ///< if asked for: like `initial_state`, and float32 without one
+    VERGLAS_FIELDS(o, final_state)
+  };
+
+  std::string_view label() const;
+  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
+  void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
+};
+
+}  // namespace verglas

@@ -1,0 +1,250 @@
+// The extension module. It knows no op: each is reached by name through its declaration.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "convert.h"
+#include "verglas/builtin.h"
+#include "verglas/graph.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace verglas::python {
+namespace {
+
+using Sizes = std::vector<int64_t>;
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): Python passes addresses as integers
+void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+TensorSpec spec_of(std::string_view name, nb::handle like) {
+  return nb::isinstance<TensorSpec>(like) ? nb::cast<TensorSpec>(like) : import_array(name, like, false).view;
+}
+
+Op op_named(std::string_view name) {
+  std::string known;
+  for (const Op& op : builtin_ops()) {
+    if (op.name() == name) return op;
+    known += concat(known.empty() ? "" : ", ", op.name());
+  }
+  throw InvalidArgument(concat("there is no op ", name, "; the ops are ", known));
+}
+
+std::map<std::string_view, Value> add_node(Graph& graph, std::string_view name, const nb::kwargs& arguments) {
+  Op op = op_named(name);
+  const std::span<const std::string_view> names = op.input_names();
+  std::vector<Value> inputs(names.size());
+  for (const auto [key, object] : arguments) {
+    const auto argument = nb::cast<std::string_view>(key);
+    if (const auto input = std::ranges::find(names, argument); input != names.end()) {
+      require(object.is_none() || nb::isinstance<Value>(object), op.label(), ": ", argument, " is a ",
+              nb::inst_name(object).c_str(), ", but it must be a Value of the graph");
+      if (!object.is_none()) inputs[input - names.begin()] = nb::cast<Value>(object);
+    } else {
+      require(!nb::isinstance<Value>(object), op.label(), ": there is no input ", argument);
+      op.set_option(argument, parse_option(argument, object));
+    }
+  }
+  const std::vector<Value> outputs = graph.add(op, inputs);
+  std::map<std::string_view, Value> results;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i]) results[op.output_names()[i]] = outputs[i];
+  }
+  return results;
+}
+
+void run_arrays(const Plan& plan, const std::map<std::string, nb::object>& tensors, nb::handle workspace,
+                uintptr_t stream) {
+  std::vector<ImportedArray> arrays;
+  std::vector<Binding> bindings;
+  for (const auto& [name, object] : tensors) {
+    const auto port = std::ranges::find(plan.ports(), name, &Port::name);
+    arrays.push_back(import_array(name, object, port != plan.ports().end() && port->is_written));
+    bindings.push_back({name, arrays.back().view});
+  }
+  Workspace scratch;
+  if (!workspace.is_none()) {
+    const TensorView& view = arrays.emplace_back(import_array("workspace", workspace, true)).view;
+    require(view.is_contiguous() && view.device == plan.device(), "workspace is ", view,
+            ", but it must be contiguous and on ", plan.device());
+    scratch = {view.data, view.elements() * size_of(view.dtype)};
+  }
+  const nb::gil_scoped_release unlocked;
+  plan.run(bindings, scratch, pointer(stream));
+}
+
+void run_addresses(const Plan& plan, const std::vector<uintptr_t>& addresses, uintptr_t workspace, uintptr_t stream) {
+  const std::span<const Port> ports = plan.ports();
+  std::vector<Binding> bindings;
+  bindings.reserve(ports.size());
+  for (size_t i = 0; i < ports.size(); ++i)
+    bindings.push_back({ports[i].name, {pointer(addresses.at(i)), ports[i].spec}});
+  const nb::gil_scoped_release unlocked;
+  plan.run(bindings, {pointer(workspace), plan.workspace_bytes()}, pointer(stream));
+}
+
+void bind_errors(nb::module_& module) {
+  nb::exception<NotSupported>(module, "NotSupported", PyExc_RuntimeError).attr("__doc__") =
+      "The work is valid, but no engine can run it. The message has every engine's reason.";
+  nb::exception<DeviceError>(module, "DeviceError", PyExc_RuntimeError).attr("__doc__") =
+      "The GPU driver or runtime reported a failure.";
+  // InvalidArgument is a std::invalid_argument, which nanobind raises as ValueError.
+  nb::register_exception_translator([](const std::exception_ptr& error, void* /*payload*/) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const InvalidDType& wrong) {
+      PyErr_SetString(PyExc_TypeError, wrong.what());
+    }
+  });
+}
+
+void bind_tensor_spec(nb::module_& module) {
+  const auto construct = [](TensorSpec* self, std::string_view dtype, const Sizes& shape,
+                            const std::optional<Sizes>& strides, std::string_view device, int alignment) {
+    TensorSpec spec =
+        TensorSpec::contiguous(parse_dtype("a tensor", dtype), Dims(shape), parse_device("a tensor", device));
+    if (strides) spec.strides = Dims(*strides);
+    spec.alignment = alignment;
+    new (self) TensorSpec(spec);
+  };
+  nb::class_<TensorSpec>(module, "TensorSpec",
+                         "Everything about a tensor but its address. Strides are in elements, and alignment in bytes.")
+      .def("__init__", construct, "dtype"_a, "shape"_a, "strides"_a = nb::none(), nb::kw_only(), "device"_a = "cpu",
+           "alignment"_a = TensorSpec::kFullAlignment)
+      .def_prop_ro("dtype", [](const TensorSpec& spec) { return name_of(spec.dtype); })
+      .def_prop_ro("shape", [](const TensorSpec& spec) { return to_tuple(spec.shape); })
+      .def_prop_ro("strides", [](const TensorSpec& spec) { return to_tuple(spec.strides); })
+      .def_prop_ro("device", [](const TensorSpec& spec) { return concat(spec.device); })
+      .def_ro("alignment", &TensorSpec::alignment)
+      .def("__repr__", [](const TensorSpec& spec) { return concat("<TensorSpec ", spec, ">"); });
+}
+
+void bind_devices(nb::module_& module) {
+  const auto construct = [](DeviceInfo* self, std::string_view device, const std::string& name, int capability,
+                            int processors, int64_t shared_memory, int64_t l2_bytes) {
+    require(processors >= 1, "processors is ", processors, ", but it must be at least 1");
+    new (self) DeviceInfo{parse_device("DeviceInfo", device), name, capability, processors, shared_memory, l2_bytes};
+  };
+  nb::class_<DeviceInfo>(module, "DeviceInfo", "All that planning knows of a device, which need not be present.")
+      .def("__init__", construct, "device"_a, nb::kw_only(), "name"_a = "", "compute_capability"_a = 0,
+           "processors"_a = 1, "shared_memory_per_block"_a = 0, "l2_bytes"_a = 0)
+      .def_prop_ro("device", [](const DeviceInfo& info) { return concat(info.device); })
+      .def_ro("name", &DeviceInfo::name)
+      .def_ro("compute_capability", &DeviceInfo::compute_capability, "Such as 90 for an H100; 0 for a CPU.")
+      .def_ro("processors", &DeviceInfo::processors, "Multiprocessors of a GPU, or threads of a CPU.")
+      .def_ro("shared_memory_per_block", &DeviceInfo::shared_memory_per_block)
+      .def_ro("l2_bytes", &DeviceInfo::l2_bytes)
+      .def("__repr__",
+           [](const DeviceInfo& info) { return concat("<DeviceInfo ", info.device, ": ", info.name, ">"); });
+
+  const auto device_names = [](const EngineStatus& status) {
+    std::vector<std::string> names;
+    for (const Device device : status.devices) names.push_back(concat(device));
+    return names;
+  };
+  nb::class_<EngineStatus>(module, "EngineStatus", "What an engine can do on this machine.")
+      .def_ro("name", &EngineStatus::name)
+      .def_prop_ro("available", [](const EngineStatus& status) { return !status.devices.empty(); })
+      .def_prop_ro("devices", device_names, "The devices that it serves.")
+      .def_ro("reason", &EngineStatus::reason, "Why it is not available, or an empty string.")
+      .def("__repr__", [](const EngineStatus& status) {
+        return concat("<EngineStatus ", status.name, ": ", status.devices.empty() ? status.reason : "available", ">");
+      });
+
+  module.def("devices", &devices, "The GPUs that can be used, then the CPU.");
+  module.def("engines", &engine_status, "Each engine, in order of preference, and why it is unavailable if it is.");
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<Port>(module, "Port", "A named input or output of a graph.")
+      .def_ro("name", &Port::name)
+      .def_ro("spec", &Port::spec)
+      .def_ro("is_output", &Port::is_output)
+      .def_ro("is_written", &Port::is_written, "True for outputs, and for inputs that are updated in place.");
+  nb::class_<Step>(module, "Step", "One kernel of a plan.")
+      .def_ro("engine", &Step::engine)
+      .def_ro("kernel", &Step::kernel)
+      .def_ro("detail", &Step::detail)
+      .def_ro("ops", &Step::ops)
+      .def_ro("declined", &Step::declined, "The kernels that would have been preferred, each with its reason.");
+  nb::class_<Plan>(module, "Plan",
+                   "The kernels that run a graph. It is immutable, and may run on many threads at once.")
+      .def_prop_ro("device", [](const Plan& plan) { return concat(plan.device()); })
+      .def_prop_ro("ports", [](const Plan& plan) { return std::vector(plan.ports().begin(), plan.ports().end()); })
+      .def_prop_ro("steps", [](const Plan& plan) { return std::vector(plan.steps().begin(), plan.steps().end()); })
+      .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
+      .def("explain", &Plan::explain, "Which kernel runs each op, and why the preferred ones do not.")
+      .def(
+          "run", &run_arrays, "tensors"_a, "workspace"_a = nb::none(), "stream"_a = 0,
+          "Run on DLPack arrays, one for each input and output by name. `workspace` is a contiguous array of at least\n"
+          "`workspace_bytes`, and `stream` a CUDA stream's handle. All checks come before the first write.")
+      .def("_run_addresses", &run_addresses, "addresses"_a, "workspace"_a, "stream"_a,
+           "Run on memory that the caller knows to match the ports, in their order.");
+}
+
+void bind_graph(nb::module_& module) {
+  const auto options = [](const std::optional<std::string>& engine, const std::optional<DeviceInfo>& device) {
+    return PlanOptions{.engine = engine.value_or(""), .device = device};
+  };
+  const nb::class_<Value> value(module, "Value", "A tensor in a graph.");
+  nb::class_<Graph>(module, "Graph", "A graph of ops, run in the order they were added.")
+      .def(nb::init<>())
+      .def(
+          "input",
+          [](Graph& graph, std::string_view name, nb::handle like) { return graph.input(name, spec_of(name, like)); },
+          "name"_a, "like"_a, "A tensor that the caller binds under `name`, laid out as a TensorSpec or an array is.")
+      .def("add", &add_node, "op"_a, "arguments"_a,
+           nb::sig("def add(self, op: str, /, **arguments: object) -> dict[str, Value]"),
+           "Append an op, given its inputs and options by name. Returns the outputs that it has, by name.")
+      .def(
+          "view",
+          [](Graph& graph, Value base, const Sizes& shape, const Sizes& strides, int64_t offset) {
+            return graph.view(base, Dims(shape), Dims(strides), offset);
+          },
+          "base"_a, "shape"_a, "strides"_a, "offset"_a = 0, "Other elements of `base`, with no copy.")
+      .def(
+          "output",
+          [](Graph& graph, std::string_view name, Value result, nb::handle like) {
+            graph.output(name, result, like.is_none() ? graph.spec(result) : spec_of(name, like));
+          },
+          "name"_a, "value"_a, "like"_a = nb::none(),
+          "Have a result written to the array bound under `name`: dense, or laid out as `like` is.")
+      .def("spec", &Graph::spec, "value"_a)
+      .def(
+          "plan",
+          [options](const Graph& graph, const std::optional<std::string>& engine,
+                    const std::optional<DeviceInfo>& device) { return graph.plan(options(engine, device)); },
+          nb::kw_only(), "engine"_a = nb::none(), "device"_a = nb::none(),
+          "The preferred plan, or the one on the named engine. Raises NotSupported, with every reason, if there is "
+          "none.")
+      .def(
+          "candidates",
+          [options](const Graph& graph, const std::optional<std::string>& engine,
+                    const std::optional<DeviceInfo>& device,
+                    int limit) { return graph.candidates(options(engine, device), limit); },
+          nb::kw_only(), "engine"_a = nb::none(), "device"_a = nb::none(), "limit"_a = 32,
+          "Up to `limit` plans, the preferred one first.");
+}
+
+}  // namespace
+}  // namespace verglas::python
+
+NB_MODULE(_core, module) {
+  using namespace verglas::python;
+  module.def("version", &verglas::version);
+  module.def(
+      "check_tensor",
+      [](std::string_view name, std::string_view dtype, std::string_view device) {
+        parse_dtype(name, dtype);
+        parse_device(name, device);
+      },
+      "name"_a, "dtype"_a, "device"_a, "Raise, naming the tensor, unless Verglas knows its dtype and device.");
+  bind_errors(module);
+  bind_tensor_spec(module);
+  bind_devices(module);
+  bind_plan(module);
+  bind_graph(module);
+}

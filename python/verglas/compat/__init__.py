@@ -1,0 +1,1 @@
+"""Other libraries' function signatures, as thin adapters over `verglas.torch`."""

@@ -1,0 +1,39 @@
+"""Registers `verglas::` operators with PyTorch's dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("verglas", "FRAGMENT")
+
+
+def define(
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    mutates: tuple[str, ...] = (),
+    backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., None] | None = None,
+) -> Callable[..., Any]:
+    """Register `run` under its name without leading underscores, with the schema that its annotations give.
+
+    `fake` takes the same arguments and returns empty outputs, keeping sizes symbolic.
+    """
+    name = run.__name__.lstrip("_")
+    _library.define(name + torch.library.infer_schema(run, mutates_args=mutates), tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"verglas::{name}", fake, lib=_library)
+    if backward is not None:
+        torch.library.register_autograd(f"verglas::{name}", backward, setup_context=setup_context, lib=_library)
+    operator: Callable[..., Any] = getattr(torch.ops.verglas, name).default
+    return operator
+
+
+def autocast(x: Tensor) -> Tensor:
+    """A float tensor in the autocast dtype of its device, if autocast is on there."""
+    device = x.device.type
+    if x.dtype in (torch.float32, torch.float16, torch.bfloat16) and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x

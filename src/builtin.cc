@@ -1,0 +1,76 @@
+// Ties the core to the ops, engines and devices that come with it.
+#include "verglas/builtin.h"
+
+#include "core/planner.h"
+#include "core/text.h"
+#include "device/runtime.h"
+#include "engines/cpu/engine.h"
+#include "engines/cuda/engine.h"
+#include "engines/hopper/engine.h"
+#include "engines/reference/engine.h"
+#include "verglas/verglas.h"
+
+namespace verglas {
+namespace {
+
+detail::Planned find_plans(const detail::GraphData& graph, const PlanOptions& options, int limit) {
+  return detail::find_plans(graph, options.device ? *options.device : query_device(graph.device()),
+                            options.engines ? *options.engines : builtin_engines(), options.engine, limit);
+}
+
+}  // namespace
+
+std::string_view version() { return VERGLAS_VERSION; }
+
+std::span<const Op> builtin_ops() {
+  static const std::vector<Op> ops{
+      Op(DeltaRule{}),
+  };
+  return ops;
+}
+
+std::span<const Engine> builtin_engines() {
+  static const std::vector<Engine> engines{hopper::engine(), cuda_engine::engine(), cpu::engines().front(),
+                                           reference::engine()};
+  return engines;
+}
+
+DeviceInfo query_device(Device device) {
+  return device.type == DeviceType::cpu ? cpu::query_device() : gpu::query_device(device.index);
+}
+
+std::vector<DeviceInfo> devices() {
+  std::vector<DeviceInfo> found;
+  for (int index = 0; index < gpu::census().count; ++index) found.push_back(gpu::query_device(index));
+  found.push_back(cpu::query_device());
+  return found;
+}
+
+std::vector<EngineStatus> engine_status() {
+  const std::vector<DeviceInfo> present = devices();
+  std::vector<EngineStatus> statuses;
+  for (const Engine& engine : builtin_engines()) {
+    EngineStatus status{.name = engine.name, .devices = {}, .reason = {}};
+    std::vector<std::string> reasons;
+    for (const DeviceInfo& info : present) {
+      if (info.device.type != engine.device_type) continue;
+      const std::string reason = detail::why_unavailable(engine, info);
+      reason.empty() ? status.devices.push_back(info.device) : reasons.push_back(reason);
+    }
+    if (status.devices.empty()) status.reason = reasons.empty() ? gpu::census().reason : join(reasons, "; ");
+    statuses.push_back(std::move(status));
+  }
+  return statuses;
+}
+
+Plan Graph::plan(const PlanOptions& options) const {
+  const detail::Planned planned = find_plans(*data_, options, 1);
+  require<NotSupported>(!planned.plans.empty(), planned.failure);
+  return planned.plans.front();
+}
+
+std::vector<Plan> Graph::candidates(const PlanOptions& options, int limit) const {
+  return find_plans(*data_, options, limit).plans;
+}
+
+}  // namespace verglas

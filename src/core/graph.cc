@@ -1,0 +1,156 @@
+#include "verglas/graph.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/extent.h"
+#include "core/graph_data.h"
+
+namespace verglas {
+namespace {
+
+using detail::Buffer;
+using detail::GraphData;
+
+Operand make_operand(const TensorSpec& spec, int buffer, int64_t offset = 0) {
+  Operand operand;
+  static_cast<TensorSpec&>(operand) = spec;
+  operand.buffer = buffer;
+  operand.offset = offset;
+  return operand;
+}
+
+// Appends a buffer and the value that spans it, and returns that value's index.
+int add_buffer(GraphData& graph, const Buffer& buffer) {
+  graph.values.push_back(make_operand(buffer.spec, static_cast<int>(graph.buffers.size())));
+  graph.buffers.push_back(buffer);
+  return static_cast<int>(graph.values.size()) - 1;
+}
+
+int add_port(GraphData& graph, std::string_view name, const TensorSpec& spec, bool is_output) {
+  require(std::ranges::find(graph.ports, name, &Port::name) == graph.ports.end(),
+          "the graph already has a tensor named ", name);
+  graph.ports.push_back({.name = std::string(name), .spec = spec, .is_output = is_output, .is_written = is_output});
+  return static_cast<int>(graph.ports.size()) - 1;
+}
+
+// Gives a buffer without views another layout, wherever it is used.
+void set_layout(GraphData& graph, int buffer, const TensorSpec& layout) {
+  const auto update = [&](std::vector<Operand>& operands) {
+    for (Operand& operand : operands) {
+      if (operand.buffer == buffer) static_cast<TensorSpec&>(operand) = layout;
+    }
+  };
+  graph.buffers[buffer].spec = layout;
+  update(graph.values);
+  for (Node& node : graph.nodes) {
+    update(node.inputs);
+    update(node.outputs);
+  }
+}
+
+}  // namespace
+
+Device GraphData::device() const {
+  require(!nodes.empty() && !ports.empty(), "the graph has no ops");
+  for (const Port& port : ports) {
+    require(port.spec.device == ports[0].spec.device, port.name, " is on ", port.spec.device, ", but ", ports[0].name,
+            " is on ", ports[0].spec.device, "; all tensors of a graph must be on one device");
+  }
+  return ports[0].spec.device;
+}
+
+Graph::Graph() : data_(std::make_unique<GraphData>()) {
+  static std::atomic<uint64_t> count = 0;
+  data_->id = ++count;
+}
+
+Graph::Graph(Graph&&) noexcept = default;
+Graph& Graph::operator=(Graph&&) noexcept = default;
+Graph::~Graph() = default;
+
+int Graph::index_of(Value value) const {
+  require(static_cast<bool>(value), "the value is absent");
+  require(value.graph_ == data_->id, "the value belongs to another graph");
+  return value.index_;
+}
+
+TensorSpec Graph::spec(Value value) const { return data_->values[index_of(value)]; }
+
+Value Graph::input(std::string_view name, const TensorSpec& spec) {
+  check_spec(name, spec);
+  return {data_->id, add_buffer(*data_, {.spec = spec, .port = add_port(*data_, name, spec, false)})};
+}
+
+std::vector<Value> Graph::add(const Op& op, std::span<const Value> inputs) {
+  require(inputs.size() == op.input_names().size(), op.label(), ": ", inputs.size(), " inputs were given, but it has ",
+          op.input_names().size());
+  const int input_count = static_cast<int>(inputs.size());
+  Node node{.op = op, .inputs = {}, .outputs = {}};
+  for (int i = 0; i < input_count; ++i) {
+    Operand& input = node.inputs.emplace_back(inputs[i] ? data_->values[index_of(inputs[i])] : Operand{});
+    input.name = op.input_names()[i];
+    require(!(input && op.writes(i) && may_overlap_itself(input)), op.label(), ": ", input.name,
+            " is written in place, so its elements must not overlap, but its strides are ", input.strides);
+  }
+  const std::vector<TensorSpec> specs = op.infer(node.inputs);
+
+  const int position = static_cast<int>(data_->nodes.size());
+  for (int i = 0; i < input_count; ++i) {
+    if (!inputs[i]) continue;
+    Buffer& buffer = data_->buffers[node.inputs[i].buffer];
+    buffer.last_use = position;
+    if (op.writes(i) && buffer.port >= 0) data_->ports[buffer.port].is_written = true;
+  }
+  std::vector<Value> results(specs.size());
+  node.outputs.resize(specs.size());
+  for (size_t i = 0; i < specs.size(); ++i) {
+    if (specs[i]) {
+      results[i] = {data_->id, add_buffer(*data_, {.spec = specs[i], .producer = position, .last_use = position})};
+      node.outputs[i] = data_->values.back();
+    }
+    node.outputs[i].name = op.output_names()[i];
+  }
+  data_->nodes.push_back(std::move(node));
+  return results;
+}
+
+Value Graph::view(Value base, const Dims& shape, const Dims& strides, int64_t offset) {
+  const Operand from = data_->values[index_of(base)];
+  Buffer& buffer = data_->buffers[from.buffer];
+  TensorSpec spec{.dtype = from.dtype, .shape = shape, .strides = strides, .device = from.device};
+  check_spec("the view", spec);
+  const Extent whole = extent_of(buffer.spec);
+  const Extent part = extent_of(spec);
+  if (part.bytes() == 0) offset = 0;
+  const int64_t start = from.offset + std::clamp(offset, -whole.bytes(), whole.bytes()) * size_of(from.dtype);
+  require(part.bytes() == 0 || (start + part.begin >= whole.begin && start + part.end <= whole.end), "a view of shape ",
+          shape, ", strides ", strides, " and offset ", offset, " leaves its base, ", buffer.spec);
+  spec.alignment = std::min(buffer.spec.alignment, alignment_of(start));
+  buffer.has_views = true;
+  data_->values.push_back(make_operand(spec, from.buffer, start));
+  return {data_->id, static_cast<int>(data_->values.size()) - 1};
+}
+
+void Graph::output(std::string_view name, Value value) { output(name, value, spec(value)); }
+
+void Graph::output(std::string_view name, Value value, const TensorSpec& layout) {
+  const Operand result = data_->values[index_of(value)];
+  Buffer& buffer = data_->buffers[result.buffer];
+  check_spec(name, layout);
+  require(buffer.producer >= 0 && result.offset == 0 && same_layout(result, buffer.spec), "output ", name,
+          " must be the whole result of an op, not an input or a view");
+  require(buffer.port < 0, "output ", name, " is already an output under another name");
+  require<InvalidDType>(layout.dtype == result.dtype, "output ", name, " has dtype ", layout.dtype,
+                        ", but the op gives ", result.dtype);
+  require(layout.shape == result.shape && layout.device == result.device, "output ", name, " is ", layout,
+          ", but the op gives shape ", result.shape, " on ", result.device);
+  require(!may_overlap_itself(layout), "output ", name, " has strides ", layout.strides,
+          ", but its elements must not overlap");
+  const bool as_inferred = same_layout(layout, result) && layout.alignment >= result.alignment;
+  require(as_inferred || !buffer.has_views, "output ", name, " cannot change its layout once it has views");
+  buffer.port = add_port(*data_, name, layout, true);
+  if (!as_inferred) set_layout(*data_, result.buffer, layout);
+}
+
+}  // namespace verglas

@@ -1,0 +1,102 @@
+#include "verglas/plan.h"
+
+#include <cstdlib>
+#include <list>
+
+#include "core/bindings.h"
+#include "core/extent.h"
+#include "core/program.h"
+#include "core/text.h"
+
+namespace verglas {
+namespace {
+
+using detail::Program;
+using detail::Stage;
+
+bool validation_requested() {
+  const char* value = std::getenv("VERGLAS_VALIDATE");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+// The memory of one run.
+class Memory {
+ public:
+  Memory(const Program& program, std::span<const Binding> bindings, Workspace workspace)
+      : program_(program), bindings_(bindings), workspace_(static_cast<std::byte*>(workspace.data)) {
+    if (program.workspace_bytes > 0) workspace_ += -reinterpret_cast<intptr_t>(workspace_) & (Program::kAlignment - 1);
+  }
+
+  std::byte* workspace(int64_t offset) const { return workspace_ + offset; }
+
+  TensorView locate(const Operand& operand) const {
+    if (!operand || !operand.stored) return {};
+    const detail::Placement& place = program_.placements[operand.buffer];
+    std::byte* base = place.port >= 0 ? detail::bound_view(program_.ports, bindings_, place.port).as<std::byte>()
+                                      : workspace(place.workspace_offset);
+    return {base + operand.offset, operand};
+  }
+
+  // Absent unless the caller supplied the contents.
+  TensorView supplied(const Operand& operand) const {
+    const int port = operand ? program_.placements[operand.buffer].port : -1;
+    return port >= 0 && !program_.ports[port].is_output ? locate(operand) : TensorView(nullptr, operand);
+  }
+
+ private:
+  const Program& program_;
+  std::span<const Binding> bindings_;
+  std::byte* workspace_;
+};
+
+void check_indices(const Stage& stage, const Memory& memory, Stream stream) {
+  std::list<std::vector<std::byte>> copies;
+  const auto read = [&](const TensorView& view) -> TensorView {
+    if (view.data == nullptr) return {};
+    if (view.device.type == DeviceType::cpu) return view;
+    if (stage.read_back == nullptr) return {};
+    const Extent extent = extent_of(view);
+    std::byte* copy = copies.emplace_back(extent.bytes()).data();
+    stage.read_back(copy, view.as<std::byte>() + extent.begin, extent.bytes(), view.device, stream);
+    return {copy - extent.begin, view};
+  };
+  for (const Node& node : stage.nodes) {
+    node.op.check_indices([&](int input) { return memory.supplied(node.inputs[input]); }, std::cref(read));
+  }
+}
+
+}  // namespace
+
+Device Plan::device() const { return program_->device.device; }
+
+std::span<const Port> Plan::ports() const { return program_->ports; }
+
+std::span<const Step> Plan::steps() const { return program_->steps; }
+
+int64_t Plan::workspace_bytes() const { return program_->workspace_bytes; }
+
+std::string Plan::explain() const {
+  std::ostringstream text;
+  text << "plan for " << device() << " (" << program_->device.name << "), workspace " << workspace_bytes() << " bytes";
+  int number = 0;
+  for (const Step& step : steps()) {
+    text << "\n" << ++number << ". " << join(step.ops, " -> ") << ": " << step.engine << "/" << step.kernel;
+    if (!step.detail.empty()) text << " (" << step.detail << ")";
+    for (const std::string& reason : step.declined) text << "\n   declined by " << reason;
+  }
+  return text.str();
+}
+
+void Plan::run(std::span<const Binding> bindings, Workspace workspace, Stream stream) const {
+  detail::check_bindings(*this, bindings, workspace);
+  const Memory memory(*program_, bindings, workspace);
+  if (device().type == DeviceType::cpu || validation_requested()) {
+    for (const Stage& stage : program_->stages) check_indices(stage, memory, stream);
+  }
+  const Call::Locate locate = [&memory](const Operand& operand) { return memory.locate(operand); };
+  for (const Stage& stage : program_->stages) {
+    stage.launch.run(Call(stage.nodes, locate, device(), memory.workspace(stage.workspace_offset), stream));
+  }
+}
+
+}  // namespace verglas

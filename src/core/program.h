@@ -1,0 +1,41 @@
+// What a plan holds.
+#pragma once
+
+#include "core/graph_data.h"
+
+namespace verglas::detail {
+
+/// A step as it is run.
+struct Stage {
+  /// Its nodes are `first_node` onwards in the graph.
+  int first_node = 0;
+  std::vector<Node> nodes;
+  Launch launch;
+  decltype(Engine::read_back) read_back = nullptr;
+  int64_t workspace_offset = 0;
+};
+
+/// Where a buffer lives: in the caller's tensor for `port`, or else in the workspace.
+struct Placement {
+  int port = -1;
+  int64_t workspace_offset = 0;
+};
+
+struct Program {
+  /// Every part of the workspace starts at a multiple of this.
+  static constexpr int64_t kAlignment = 256;
+
+  DeviceInfo device;
+  std::vector<Port> ports;
+  std::vector<Step> steps;
+  /// One for each step.
+  std::vector<Stage> stages;
+  /// One for each buffer of the graph.
+  std::vector<Placement> placements;
+  int64_t workspace_bytes = 0;
+};
+
+/// Fills in the placements, each stage's workspace offset and the total. Lifetimes that do not meet share memory.
+void lay_out_workspace(const GraphData& graph, Program& program);
+
+}  // namespace verglas::detail

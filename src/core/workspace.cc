@@ -1,0 +1,55 @@
+#include <algorithm>
+
+#include "core/extent.h"
+#include "core/program.h"
+
+namespace verglas::detail {
+namespace {
+
+// First-fit allocation along the order of the nodes.
+class Arena {
+ public:
+  // Reserves `bytes` from node `now` through node `until`. `now` never decreases.
+  int64_t reserve(int64_t bytes, int now, int until) {
+    bytes = (bytes + Program::kAlignment - 1) / Program::kAlignment * Program::kAlignment;
+    std::erase_if(live_, [&](const Block& block) { return block.until < now; });
+    int64_t begin = 0;
+    auto next = live_.begin();
+    for (; next != live_.end() && next->begin - begin < bytes; ++next) begin = next->end;
+    live_.insert(next, {begin, begin + bytes, until});
+    size_ = std::max(size_, begin + bytes);
+    return begin;
+  }
+  int64_t size() const { return size_; }
+
+ private:
+  struct Block {
+    int64_t begin, end;
+    int until;
+  };
+  std::vector<Block> live_;  // by address
+  int64_t size_ = 0;
+};
+
+}  // namespace
+
+void lay_out_workspace(const GraphData& graph, Program& program) {
+  for (const Buffer& buffer : graph.buffers) program.placements.push_back({.port = buffer.port});
+  Arena arena;
+  for (Stage& stage : program.stages) {
+    // All that a fused kernel touches is live from its first node.
+    const int now = stage.first_node;
+    for (const Node& node : stage.nodes) {
+      for (const Operand& output : node.outputs) {
+        if (!output || !output.stored || graph.buffers[output.buffer].port >= 0) continue;
+        program.placements[output.buffer].workspace_offset =
+            arena.reserve(extent_of(output).bytes(), now, graph.buffers[output.buffer].last_use);
+      }
+    }
+    stage.workspace_offset = arena.reserve(stage.launch.workspace_bytes, now, now);
+  }
+  // The slack lets a run align any pointer that it is given.
+  program.workspace_bytes = arena.size() == 0 ? 0 : arena.size() + Program::kAlignment;
+}
+
+}  // namespace verglas::detail

@@ -1,0 +1,21 @@
+// What the rest of the library asks of the CUDA runtime, with no CUDA header. A build without CUDA has no GPUs.
+#pragma once
+
+#include "verglas/engine.h"
+
+namespace verglas::gpu {
+
+struct Census {
+  int count = 0;
+  /// Why there are none.
+  std::string reason;
+};
+
+const Census& census();
+
+/// Throws `NotSupported` if there is no such GPU.
+DeviceInfo query_device(int index);
+
+void read_back(void* host, const void* source, int64_t bytes, Device device, Stream stream);
+
+}  // namespace verglas::gpu

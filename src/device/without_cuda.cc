@@ -1,0 +1,16 @@
+#include "device/runtime.h"
+
+namespace verglas::gpu {
+
+const Census& census() {
+  static const Census none{0, "Verglas was built without CUDA"};
+  return none;
+}
+
+DeviceInfo query_device(int index) { throw NotSupported(concat("cuda:", index, " cannot be used: ", census().reason)); }
+
+void read_back(void* /*host*/, const void* /*source*/, int64_t /*bytes*/, Device /*device*/, Stream /*stream*/) {
+  throw NotSupported(census().reason);
+}
+
+}  // namespace verglas::gpu

@@ -1,0 +1,10 @@
+#include "engines/cpu/simd/kernels.h"
+
+namespace verglas::cpu::VERGLAS_ISA {
+
+std::vector<Kernel> kernels() {
+  std::vector<Kernel> all;
+  return all;
+}
+
+}  // namespace verglas::cpu::VERGLAS_ISA

@@ -1,0 +1,15 @@
+// The op families of the `cpu` engine. VERGLAS_ISA names the instruction set that is being compiled.
+#pragma once
+
+#include "verglas/engine.h"
+
+namespace verglas::cpu::VERGLAS_ISA {
+
+/// For a launch's detail.
+constexpr std::string_view kIsaName = VERGLAS_ISA_NAME;
+
+std::vector<Kernel> kernels();
+
+// Each op family appends its kernels.
+
+}  // namespace verglas::cpu::VERGLAS_ISA

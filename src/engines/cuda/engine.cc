@@ -1,0 +1,22 @@
+#include "engines/cuda/engine.h"
+
+#include "device/runtime.h"
+
+namespace verglas::cuda_engine {
+
+Engine engine() {
+  Engine engine{.name = "cuda", .device_type = DeviceType::cuda, .read_back = gpu::read_back};
+#ifdef VERGLAS_OLDEST_GPU
+  // The build holds PTX for its oldest architecture, which every later GPU can run.
+  engine.unavailable = [](const DeviceInfo& device) -> std::string {
+    if (device.compute_capability >= VERGLAS_OLDEST_GPU) return {};
+    return concat("it was built for sm_", VERGLAS_OLDEST_GPU, " and later, and the GPU is sm_",
+                  device.compute_capability);
+  };
+#else
+  engine.unavailable = [](const DeviceInfo&) { return gpu::census().reason; };
+#endif
+  return engine;
+}
+
+}  // namespace verglas::cuda_engine

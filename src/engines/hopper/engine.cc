@@ -1,0 +1,20 @@
+#include "engines/hopper/engine.h"
+
+#include "device/runtime.h"
+
+namespace verglas::hopper {
+
+Engine engine() {
+  Engine engine{.name = "hopper", .device_type = DeviceType::cuda, .read_back = gpu::read_back};
+#ifdef VERGLAS_OLDEST_GPU
+  engine.unavailable = [](const DeviceInfo& device) -> std::string {
+    if (device.compute_capability == 90) return {};
+    return concat("it needs sm_90, and the GPU is sm_", device.compute_capability);
+  };
+#else
+  engine.unavailable = [](const DeviceInfo&) { return gpu::census().reason; };
+#endif
+  return engine;
+}
+
+}  // namespace verglas::hopper

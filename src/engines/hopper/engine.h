@@ -1,0 +1,12 @@
+// The `hopper` engine: sm_90a, with TMA, wgmma and specialised warps. It takes the common cases, at full speed.
+#pragma once
+
+#include "verglas/engine.h"
+
+namespace verglas::hopper {
+
+Engine engine();
+
+// Each op family appends its kernels.
+
+}  // namespace verglas::hopper

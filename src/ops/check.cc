@@ -1,0 +1,60 @@
+#include "ops/check.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "host/elements.h"
+
+namespace verglas {
+
+void require_present(const Operand& x) { require(static_cast<bool>(x), x.name, " is missing"); }
+
+void require_absent(const Operand& x, std::string_view when) { require(!x, x.name, " must not be given ", when); }
+
+void require_axes(const Operand& x, std::string_view axes) {
+  require_present(x);
+  require(x.rank() == std::ranges::count(axes, ',') + 1, x.name, " has shape ", x.shape, ", but it must be ", axes);
+}
+
+void require_shape(const Operand& x, std::string_view axes, const Dims& shape) {
+  require_present(x);
+  require(x.shape == shape, x.name, " has shape ", x.shape, ", but it must be ", axes, " = ", shape);
+}
+
+void require_range(std::string_view what, int64_t value, int64_t least, int64_t most) {
+  require(least <= value && value <= most, what, " is ", value, ", but it must be from ", least, " to ", most);
+}
+
+void require_dtype(const Operand& x, std::initializer_list<DType> allowed) {
+  if (!x || std::ranges::count(allowed, x.dtype) > 0) return;
+  throw InvalidDType(concat(x.name, " has dtype ", x.dtype, ", but it must be ", join(allowed, " or ")));
+}
+
+void require_float(const Operand& x) { require_dtype(x, {DType::bfloat16, DType::float16, DType::float32}); }
+
+void require_index(const Operand& x) { require_dtype(x, {DType::int32, DType::int64}); }
+
+void require_same_dtype(const Operand& x, const Operand& like) {
+  require<InvalidDType>(!x || x.dtype == like.dtype, x.name, " has dtype ", x.dtype, ", but it must have ", like.name,
+                        "'s, ", like.dtype);
+}
+
+void require_float32_or_same_dtype(const Operand& x, const Operand& like) {
+  require<InvalidDType>(!x || x.dtype == DType::float32 || x.dtype == like.dtype, x.name, " has dtype ", x.dtype,
+                        ", but it must be float32 or ", like.name, "'s, ", like.dtype);
+}
+
+void require_offsets(std::string_view name, const TensorView& offsets, int64_t end, const HostReader& read) {
+  const TensorView values = read(offsets);
+  if (!values) return;
+  int64_t previous = 0;
+  for (int64_t i = 0; i < values.shape[0]; ++i) {
+    const int64_t offset = host::index_at(values, i);
+    require(0 <= offset && offset <= end, name, "[", i, "] is ", offset, ", but it must be from 0 to ", end);
+    require(offset >= previous, name, "[", i, "] is ", offset, ", but offsets must not fall, and the one before is ",
+            previous);
+    previous = offset;
+  }
+}
+
+}  // namespace verglas

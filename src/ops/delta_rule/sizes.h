@@ -1,0 +1,54 @@
+// The sizes and constants of a delta-rule problem, as every engine reads them.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "verglas/ops/delta_rule.h"
+
+namespace verglas::delta {
+
+constexpr double kNormEpsilon = 1e-6;
+
+struct Sizes {
+  int64_t batch, tokens;
+  /// N: the batch size, or the number of packed sequences.
+  int64_t sequences;
+  int64_t q_heads, k_heads, v_heads;
+  int64_t key_size, value_size;
+
+  int64_t out_heads() const { return std::max(q_heads, v_heads); }
+};
+
+/// `in` is the inputs of a delta-rule op, of any operand type, with checked ranks.
+template <class Inputs>
+Sizes sizes_of(const Inputs& in) {
+  return {.batch = in.q.shape[0],
+          .tokens = in.q.shape[1],
+          .sequences = in.cu_seqlens ? in.cu_seqlens.shape[0] - 1 : in.q.shape[0],
+          .q_heads = in.q.shape[2],
+          .k_heads = in.k.shape[2],
+          .v_heads = in.v.shape[2],
+          .key_size = in.q.shape[3],
+          .value_size = in.v.shape[3]};
+}
+
+inline double scale_of(const DeltaRule& op, const Sizes& sizes) {
+  return op.scale.value_or(1 / std::sqrt(static_cast<double>(sizes.key_size)));
+}
+
+inline bool has_vector_gate(DeltaVariant variant) {
+  return variant == DeltaVariant::kimi_delta_attention || variant == DeltaVariant::gated_delta_net_v2;
+}
+
+/// A state's spec or view with its axes in the order [N,HV,K,V], whichever way it is stored.
+template <class Tensor>
+Tensor key_first(Tensor state, const DeltaRule& op) {
+  if (state && op.state_v_first) {
+    std::swap(state.shape[2], state.shape[3]);
+    std::swap(state.strides[2], state.strides[3]);
+  }
+  return state;
+}
+
+}  // namespace verglas::delta

@@ -1,0 +1,25 @@
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(googletest URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+                     FIND_PACKAGE_ARGS NAMES GTest)
+FetchContent_MakeAvailable(googletest)
+
+# Test code is not worth optimising hard.
+add_compile_options(-O1)
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cc)
+add_library(test_support STATIC ${support})
+target_include_directories(test_support PUBLIC . "${PROJECT_SOURCE_DIR}/src")
+target_compile_definitions(test_support PUBLIC VERGLAS_HAS_CUDA=$<BOOL:${VERGLAS_CUDA}>)
+target_link_libraries(test_support PUBLIC verglas GTest::gmock GTest::gtest_main)
+
+# One program for each folder that has *_test.cc files: <folder>_test.
+file(GLOB folders CONFIGURE_DEPENDS */*_test.cc)
+list(TRANSFORM folders REPLACE ".*/([^/]+)/[^/]+$" "\\1")
+list(REMOVE_DUPLICATES folders)
+foreach(folder IN LISTS folders)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  add_executable(${folder}_test ${sources})
+  target_link_libraries(${folder}_test PRIVATE test_support)
+  add_test(NAME ${folder} COMMAND ${folder}_test)
+endforeach()

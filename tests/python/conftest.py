@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+import verglas
+
+
+def _require_engine(name):
+    status = next(engine for engine in verglas.engines() if engine.name == name)
+    if not status.available:
+        give_up = pytest.fail if os.environ.get("VERGLAS_REQUIRE_GPU") == "1" else pytest.skip
+        give_up(f"{name}: {status.reason}")
+
+
+@pytest.fixture
+def gpu():
+    """The name of a GPU. Without one the test is skipped, or fails under VERGLAS_REQUIRE_GPU=1."""
+    _require_engine("cuda")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """The CPU, then a GPU."""
+    _require_engine(request.param)
+    return request.param
