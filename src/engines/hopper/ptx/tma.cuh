@@ -1,0 +1,37 @@
+// Copies of boxes between global and shared memory by the tensor memory accelerator. One thread issues each.
+// Parts of a box that are outside the tensor load as zeros and are not stored.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "engines/hopper/ptx/barrier.cuh"
+#include "engines/hopper/ptx/tensor_map.cuh"
+
+namespace verglas::hopper {
+
+/// Coordinates are of the box's first element, the contiguous axis first. `map` is a `__grid_constant__` parameter.
+template <int Rank>
+__device__ void tma_load(void* shared, const CUtensorMap& map, const int (&at)[Rank], Barrier& done) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, &map, at,
+                                  reinterpret_cast<uint64_t*>(&done));
+}
+
+template <int Rank>
+__device__ void tma_store(const CUtensorMap& map, const int (&at)[Rank], const void* shared) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, at, shared);
+}
+
+/// Closes a group of this thread's stores.
+__device__ inline void tma_commit() { cuda::ptx::cp_async_bulk_commit_group(); }
+
+/// Waits until all but the last `Pending` groups have read their shared memory.
+template <int Pending>
+__device__ void tma_wait_read() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<Pending>{});
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+}  // namespace verglas::hopper
