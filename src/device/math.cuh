@@ -24,6 +24,13 @@ __device__ inline float fast_exp2(float x) {
 
 __device__ inline float sigmoid(float x) { return __fdividef(1.0F, 1.0F + fast_exp2(-kLog2E * x)); }
 
+__device__ inline float silu(float x) { return x * sigmoid(x); }
+
+__device__ inline float silu_slope(float x) {
+  const float s = sigmoid(x);
+  return fmaf(x * s, 1.0F - s, s);
+}
+
 /// log(1 + e^x). A NaN stays one.
 __device__ inline float softplus(float x) { return fmaxf(x, 0.0F) + log1pf(fast_exp2(-kLog2E * fabsf(x))); }
 

@@ -44,6 +44,17 @@ void require_float32_or_same_dtype(const Operand& x, const Operand& like) {
                         ", but it must be float32 or ", like.name, "'s, ", like.dtype);
 }
 
+void require_packing(const Operand& cu_seqlens, const Operand& x) {
+  require_axes(cu_seqlens, "[N+1]");
+  require_index(cu_seqlens);
+  require(cu_seqlens.shape[0] >= 1, "cu_seqlens has 0 offsets, but it needs one more than there are sequences");
+  require(x.shape[0] == 1, x.name, " has batch size ", x.shape[0], ", but with cu_seqlens it must be 1");
+}
+
+TensorSpec dense_like(const Operand& x) {
+  return x ? TensorSpec::contiguous(x.dtype, x.shape, x.device) : TensorSpec{};
+}
+
 void require_offsets(std::string_view name, const TensorView& offsets, int64_t end, const HostReader& read) {
   const TensorView values = read(offsets);
   if (!values) return;

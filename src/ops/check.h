@@ -26,6 +26,12 @@ void require_index(const Operand& x);
 void require_same_dtype(const Operand& x, const Operand& like);
 void require_float32_or_same_dtype(const Operand& x, const Operand& like);
 
+/// `cu_seqlens` is [N+1] indices, and `x`, whose tokens it divides, has batch size 1.
+void require_packing(const Operand& cu_seqlens, const Operand& x);
+
+/// A contiguous tensor with x's dtype and shape, such as its gradient. Absent if x is.
+TensorSpec dense_like(const Operand& x);
+
 /// For `check_indices`: the offsets, if they are at hand, never fall and lie in [0, `end`].
 void require_offsets(std::string_view name, const TensorView& offsets, int64_t end, const HostReader& read);
 

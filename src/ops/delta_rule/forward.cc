@@ -26,12 +26,7 @@ delta::Sizes check_qkv(const DeltaRule& op, const Inputs& in) {
   require_float(in.q);
   require_same_dtype(in.k, in.q);
   require_same_dtype(in.v, in.q);
-  if (in.cu_seqlens) {
-    require_axes(in.cu_seqlens, "[N+1]");
-    require_index(in.cu_seqlens);
-    require(in.cu_seqlens.shape[0] >= 1, "cu_seqlens has 0 offsets, but it needs one more than there are sequences");
-    require(in.q.shape[0] == 1, "q has batch size ", in.q.shape[0], ", but with cu_seqlens it must be 1");
-  }
+  if (in.cu_seqlens) require_packing(in.cu_seqlens, in.q);
   const delta::Sizes s = delta::sizes_of(in);
   const bool product = op.num_householder > 1;
   const int64_t rows = s.tokens * op.num_householder;
