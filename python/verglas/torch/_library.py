@@ -13,16 +13,18 @@ def define(
     run: Callable[..., Any],
     fake: Callable[..., Any],
     *,
+    schema: str | None = None,
     mutates: tuple[str, ...] = (),
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
 ) -> Callable[..., Any]:
-    """Register `run` under its name without leading underscores, with the schema that its annotations give.
+    """Register `run` under its name without leading underscores, by default with the schema of its annotations.
 
     `fake` takes the same arguments and returns empty outputs, keeping sizes symbolic.
     """
     name = run.__name__.lstrip("_")
-    _library.define(name + torch.library.infer_schema(run, mutates_args=mutates), tags=(torch.Tag.pt2_compliant_tag,))
+    schema = schema or torch.library.infer_schema(run, mutates_args=mutates)
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"verglas::{name}", fake, lib=_library)
     if backward is not None:
