@@ -54,11 +54,11 @@ DeviceInfo made_up_gpu(int compute_capability) {
           .l2_bytes = int64_t{50} << 20};
 }
 
-void TargetTest::SetUp() {
-  if (target().unavailable.empty()) return;
+void skip_if_unavailable(const Target& target) {
+  if (target.unavailable.empty()) return;
   const char* required = std::getenv("VERGLAS_REQUIRE_GPU");
-  if (required != nullptr && std::string_view(required) == "1") FAIL() << target().unavailable;
-  GTEST_SKIP() << target().unavailable;
+  if (required != nullptr && std::string_view(required) == "1") FAIL() << target.unavailable;
+  GTEST_SKIP() << target.unavailable;
 }
 
 }  // namespace verglas::test

@@ -31,11 +31,14 @@ std::vector<Target> targets_of(std::initializer_list<std::string_view> engines);
 /// A GPU that need not be here, for tests of planning.
 DeviceInfo made_up_gpu(int compute_capability);
 
-/// A fixture over targets. One that is unavailable skips the test, or fails it under VERGLAS_REQUIRE_GPU=1.
+/// For a fixture's SetUp: an unavailable target skips the test, or fails it under VERGLAS_REQUIRE_GPU=1.
+void skip_if_unavailable(const Target& target);
+
+/// A fixture over targets.
 ///   INSTANTIATE_TEST_SUITE_P(, MyOp, testing::ValuesIn(all_targets()), testing::PrintToStringParamName());
 class TargetTest : public testing::TestWithParam<Target> {
  protected:
-  void SetUp() override;
+  void SetUp() override { skip_if_unavailable(target()); }
   static const Target& target() { return GetParam(); }
 };
 
