@@ -25,6 +25,9 @@ std::string_view version() { return VERGLAS_VERSION; }
 std::span<const Op> builtin_ops() {
   static const std::vector<Op> ops{
       Op(DeltaRule{}),
+      Op(DeltaRuleBackward{}),
+      Op(DeltaRuleSummary{}),
+      Op(DeltaRuleSummaryBackward{}),
   };
   return ops;
 }

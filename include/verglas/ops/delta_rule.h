@@ -81,4 +81,75 @@ struct DeltaRule {
   void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
 };
 
+// The ops below have the options of `DeltaRule`, as in `DeltaRuleBackward{op}`, and its rules on the inputs they share.
+
+/// The gradients of every float input, from the inputs alone.
+struct DeltaRuleBackward : DeltaRule {
+  static constexpr std::string_view kName = "delta_rule_backward";
+
+  template <class T>
+  struct Inputs {
+    T q{}, k{}, v{}, g{}, beta{}, b{}, w{}, initial_state{}, cu_seqlens{}, A_log{}, dt_bias{};
+    T d_o{};            ///< like o
+    T d_final_state{};  ///< optional, float32 or bfloat16: of a state's shape
+    VERGLAS_FIELDS(q, k, v, g, beta, b, w, initial_state, cu_seqlens, A_log, dt_bias, d_o, d_final_state)
+  };
+
+  /// Each has its input's shape and dtype, and is absent if that is. Tokens in no sequence get zeros.
+  template <class T>
+  struct Outputs {
+    T d_q{}, d_k{}, d_v{}, d_g{}, d_beta{}, d_b{}, d_w{}, d_initial_state{}, d_A_log{}, d_dt_bias{};
+    VERGLAS_FIELDS(d_q, d_k, d_v, d_g, d_beta, d_b, d_w, d_initial_state, d_A_log, d_dt_bias)
+  };
+
+  std::string_view label() const;
+  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
+  void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
+};
+
+/// What each sequence, as a segment of a longer one, does to a state: S becomes M S + N.
+struct DeltaRuleSummary : DeltaRule {
+  static constexpr std::string_view kName = "delta_rule_summary";
+
+  template <class T>
+  struct Inputs {
+    T q{}, k{}, v{}, g{}, beta{}, b{}, w{}, cu_seqlens{}, A_log{}, dt_bias{};
+    VERGLAS_FIELDS(q, k, v, g, beta, b, w, cu_seqlens, A_log, dt_bias)
+  };
+
+  /// float32. With `state_v_first` both are transposed, like the states.
+  template <class T>
+  struct Outputs {
+    T transition{};  ///< M: [N,HV,K,K]
+    T state{};       ///< N, the final state after a zero one: [N,HV,K,V]
+    VERGLAS_FIELDS(transition, state)
+  };
+
+  std::string_view label() const;
+  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
+  void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
+};
+
+/// What each segment does to the gradient of the state after it: D becomes M' D + d_state, with the summary's M.
+struct DeltaRuleSummaryBackward : DeltaRule {
+  static constexpr std::string_view kName = "delta_rule_summary_backward";
+
+  template <class T>
+  struct Inputs {
+    T q{}, k{}, v{}, g{}, beta{}, b{}, w{}, cu_seqlens{}, A_log{}, dt_bias{};
+    T d_o{};  ///< like o
+    VERGLAS_FIELDS(q, k, v, g, beta, b, w, cu_seqlens, A_log, dt_bias, d_o)
+  };
+
+  template <class T>
+  struct Outputs {
+    T d_state{};  ///< float32, of a state's shape
+    VERGLAS_FIELDS(d_state)
+  };
+
+  std::string_view label() const;
+  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
+  void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
+};
+
 }  // namespace verglas

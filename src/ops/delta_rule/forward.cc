@@ -1,4 +1,5 @@
 #include "ops/check.h"
+#include "ops/delta_rule/label.h"
 #include "ops/delta_rule/sizes.h"
 
 namespace verglas {
@@ -75,10 +76,7 @@ void check_gate_parameters(const DeltaRule& op, const Inputs& in, const delta::S
 
 }  // namespace
 
-std::string_view DeltaRule::label() const {
-  static const std::vector<std::string_view> names = detail::split_names(enumerator_names(variant));
-  return names.at(static_cast<size_t>(variant));
-}
+std::string_view DeltaRule::label() const { return delta::label_of(*this); }
 
 DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const {
   check_options(*this);
@@ -86,8 +84,7 @@ DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const
   check_gates(*this, in, s);
   check_gate_parameters(*this, in, s);
 
-  const Dims state = state_v_first ? Dims{s.sequences, s.v_heads, s.value_size, s.key_size}
-                                   : Dims{s.sequences, s.v_heads, s.key_size, s.value_size};
+  const Dims state = delta::state_shape(*this, s);
   if (in.initial_state) require_shape(in.initial_state, state_v_first ? "[N,HV,V,K]" : "[N,HV,K,V]", state);
   require_dtype(in.initial_state, {DType::float32, DType::bfloat16});
 

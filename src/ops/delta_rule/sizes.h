@@ -51,4 +51,32 @@ Tensor key_first(Tensor state, const DeltaRule& op) {
   return state;
 }
 
+/// The shape of the initial and the final state, as stored.
+inline Dims state_shape(const DeltaRule& op, const Sizes& s) {
+  return op.state_v_first ? Dims{s.sequences, s.v_heads, s.value_size, s.key_size}
+                          : Dims{s.sequences, s.v_heads, s.key_size, s.value_size};
+}
+
+/// The inputs of op O, filled with those that `in`, the inputs of another op of the family, shares with it.
+template <class O = DeltaRule, class Inputs>
+auto shared_inputs(const Inputs& in) {
+  typename O::template Inputs<decltype(in.q)> to;
+  const auto shared = [](auto& x) {
+    return std::tie(x.q, x.k, x.v, x.g, x.beta, x.b, x.w, x.cu_seqlens, x.A_log, x.dt_bias);
+  };
+  shared(to) = shared(in);
+  if constexpr (requires { to.initial_state = in.initial_state; }) to.initial_state = in.initial_state;
+  return to;
+}
+
+/// A_log, dt_bias or a gradient of one as [HV,K]. The last stride is 0 if it has one value for each head.
+template <class Tensor>
+Tensor by_channel(Tensor parameter, const Sizes& sizes) {
+  if (!parameter || parameter.rank() == 2) return parameter;
+  const int64_t stride = parameter.strides[0];
+  parameter.strides = parameter.shape[0] == sizes.v_heads ? Dims{stride, 0} : Dims{stride * sizes.key_size, stride};
+  parameter.shape = {sizes.v_heads, sizes.key_size};
+  return parameter;
+}
+
 }  // namespace verglas::delta

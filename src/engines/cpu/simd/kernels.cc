@@ -4,6 +4,7 @@ namespace verglas::cpu::VERGLAS_ISA {
 
 std::vector<Kernel> kernels() {
   std::vector<Kernel> all;
+  add_delta_rule(all);
   return all;
 }
 

@@ -11,5 +11,6 @@ constexpr std::string_view kIsaName = VERGLAS_ISA_NAME;
 std::vector<Kernel> kernels();
 
 // Each op family appends its kernels.
+void add_delta_rule(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::cpu::VERGLAS_ISA

@@ -1,0 +1,27 @@
+"""The functions of Flash Linear Attention (FLA), under its names and signatures. FLA need not be installed.
+
+Arguments that only tune FLA's kernels are accepted and have no effect. One that would change the result and is not
+supported raises `NotImplementedError`.
+"""
+
+from verglas.compat.fla._backend import register
+from verglas.compat.fla._delta_rule import (
+    chunk_gated_delta_product,
+    chunk_gated_delta_rule,
+    chunk_gdn2,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_gdn2,
+    fused_recurrent_kda,
+)
+
+__all__ = [
+    "chunk_gated_delta_product",
+    "chunk_gated_delta_rule",
+    "chunk_gdn2",
+    "chunk_kda",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn2",
+    "fused_recurrent_kda",
+    "register",
+]

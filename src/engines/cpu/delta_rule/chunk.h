@@ -1,0 +1,88 @@
+// A chunk of steps of one head, and all that can be computed from it without the state.
+//
+// Decays are kept as factors d = exp(g) and are only ever multiplied, so no gate overflows or cancels. With d(j,i]
+// the product of the factors of steps j+1 to i, and e = b * k:
+//
+//   Qg_i = q_i * d(-1,i]     Eg_i = e_i * d(-1,i]     Kr_j = k_j * d(j,last]
+//   P_ij = sum(q_i * k_j * d(j,i]) for j <= i         A_ij = sum(e_i * k_j * d(j,i]) for j < i
+//
+//   U = inverse(I + A) (w * V - Eg S)      O = Qg S + P U      S <- diag(d(-1,last]) S + Kr' U
+#pragma once
+
+#include "engines/cpu/delta_rule/matrix.h"
+#include "ops/delta_rule/steps.h"
+
+namespace verglas::cpu::VERGLAS_ISA::delta_rule {
+
+/// Short chunks waste the least arithmetic, and this many steps already hide the state's trips through the cache.
+constexpr int kChunk = 16;
+constexpr int64_t kMaxSize = DeltaRule::kMaxHeadSize;
+
+/// What the heads of a call share.
+struct Job {
+  Job(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in)
+      : op(op), in(in), sizes(delta::sizes_of(in)), steps(op, sizes) {}
+
+  const DeltaRule& op;
+  DeltaRule::Inputs<TensorView> in;
+  delta::Sizes sizes;
+  delta::Steps steps;
+};
+
+/// One value head of one sequence.
+class Head {
+ public:
+  Head(const Job& job, int64_t sequence, int64_t index);
+
+  int64_t chunks() const { return (end - begin + kChunk - 1) / kChunk; }
+  /// The gate's input at a token, plus dt_bias. A scalar gate fills one vector.
+  void read_gate(float* row, int64_t token) const;
+  int64_t gate_width() const { return job.in.g.rank() == 4 ? job.sizes.key_size : 1; }
+  Vec log_decay(Vec input) const;
+
+  const Job& job;
+  int64_t sequence, index, batch;
+  /// In steps.
+  int64_t begin, end;
+  /// exp(A_log).
+  float rate;
+
+ private:
+  float bias_[kMaxSize] = {};
+};
+
+class Chunk {
+ public:
+  Chunk() = default;
+  Chunk(Carver& carver, const delta::Sizes& sizes);
+
+  /// Reads chunk `number` of a head, and computes its factors.
+  void prepare(const Head& head, int64_t number);
+  /// Computes U, and O if `with_output`, from the entering state. Without `with_values`, v is zero and the state K x K.
+  void solve(Matrix state, bool with_output, bool with_values = true) const;
+  /// After `solve`, moves the state to the end of the chunk.
+  void advance(Matrix state, bool with_values = true) const;
+
+  Matrix o() const { return results_; }
+  Matrix u() const { return results_.from(rows); }
+
+  int64_t key_size = 0, value_size = 0;
+  int rows = 0;
+  delta::Step steps[kChunk];
+  /// After their activations; q is also scaled.
+  Matrix q, k, v, d, b, w, e;
+  /// Qg above Eg, each of `rows` rows.
+  Matrix qg_eg;
+  Matrix kr, p, minus_a;
+  /// d(-1,last].
+  float* decay = nullptr;
+
+ private:
+  void read_step(const Head& head, int row);
+  void read_decay(const Head& head, int row);
+  void score();
+
+  Matrix results_;
+};
+
+}  // namespace verglas::cpu::VERGLAS_ISA::delta_rule

@@ -1,0 +1,83 @@
+// Small float32 matrices in a thread's scratch memory, and their products.
+#pragma once
+
+#include <utility>
+
+#include "engines/cpu/simd/vector.h"
+#include "host/carver.h"
+#include "host/elements.h"
+
+namespace verglas::cpu::VERGLAS_ISA::delta_rule {
+
+/// Row-major, with rows of whole vectors.
+struct Matrix {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  Matrix() = default;
+  Matrix(float* data, int64_t stride) : data(data), stride(stride) {}
+  /// An odd number of cache lines to a row spreads a column over all the sets of the cache.
+  Matrix(Carver& carver, int64_t rows, int64_t columns) : stride(((columns + 15) / 16 | 1) * 16) {
+    data = carver.take<float>(rows * stride);
+  }
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Matrix from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+/// The left factor of a product. Its elements are read one by one, so it may be a transpose.
+struct Left {
+  const float* data;
+  int64_t row_stride, column_stride;
+};
+
+inline Left plain(Matrix x) { return {x.data, x.stride, 1}; }
+inline Left transposed(Matrix x) { return {x.data, 1, x.stride}; }
+
+struct Product {
+  int64_t rows, depth, columns;
+};
+
+/// c = a b, or with `keep`, c = diag(keep) c + a b.
+void multiply(Matrix c, Left a, Matrix b, Product size, const float* keep = nullptr);
+
+/// to = from', where `from` has the given size.
+void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns);
+
+/// row += sum over j < count of weights[j weight_stride] x[j].
+void add_rows(float* row, const float* weights, int64_t weight_stride, Matrix x, int64_t count, int64_t columns);
+
+float dot(const float* a, const float* b, int64_t count);
+
+/// row[i] = function(i) for each vector of a row of `count` floats.
+template <class Function>
+void set_row(float* row, int64_t count, Function function) {
+  for (int64_t i = 0; i < count; i += kLanes) store(row + i, function(i));
+}
+
+inline void fill_row(float* row, int64_t count, float value) {
+  set_row(row, count, [value](int64_t) { return splat(value); });
+}
+
+/// Reads x[a,b,c,:], and zeros the rest of the last vector.
+void read_row(float* row, const TensorView& x, int64_t a, int64_t b, int64_t c);
+void write_row(const float* row, const TensorView& x, int64_t a, int64_t b, int64_t c);
+
+/// state = x[n,head], or zero if x is absent.
+void read_state(Matrix state, const TensorView& x, int64_t n, int64_t head, int64_t rows, int64_t columns);
+/// Does nothing if x is absent.
+void write_state(Matrix state, const TensorView& x, int64_t n, int64_t head);
+
+/// The sum of a vector's lanes, in a tree of halvings.
+template <class Vector>
+float total(Vector x) {
+  if constexpr (sizeof x == 2 * sizeof(float)) {
+    return x[0] + x[1];
+  } else {
+    return [x]<size_t... Lane>(std::index_sequence<Lane...>) {
+      return total(__builtin_shufflevector(x, x, Lane...) + __builtin_shufflevector(x, x, (Lane + sizeof...(Lane))...));
+    }(std::make_index_sequence<sizeof x / sizeof(float) / 2>{});
+  }
+}
+
+}  // namespace verglas::cpu::VERGLAS_ISA::delta_rule

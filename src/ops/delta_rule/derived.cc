@@ -1,0 +1,67 @@
+// The backward and summary ops. They leave the checks on the inputs they share to the forward op.
+#include "ops/check.h"
+#include "ops/delta_rule/label.h"
+#include "ops/delta_rule/sizes.h"
+
+namespace verglas {
+namespace {
+
+template <class Inputs>
+delta::Sizes check_shared(const DeltaRule& op, const Inputs& in) {
+  const TensorSpec o = op.infer(delta::shared_inputs(in)).o;
+  if constexpr (requires { in.d_o; }) {
+    require_shape(in.d_o, "o's", o.shape);
+    require_same_dtype(in.d_o, in.v);
+  }
+  return delta::sizes_of(in);
+}
+
+TensorSpec gradient_of(const Operand& x) {
+  return x ? TensorSpec::contiguous(x.dtype, x.shape, x.device) : TensorSpec{};
+}
+
+TensorSpec float_state(const DeltaRule& op, const delta::Sizes& sizes, Device device) {
+  return TensorSpec::contiguous(DType::float32, delta::state_shape(op, sizes), device);
+}
+
+}  // namespace
+
+std::string_view DeltaRuleBackward::label() const { return delta::label_of(*this); }
+
+DeltaRuleBackward::Outputs<TensorSpec> DeltaRuleBackward::infer(const Inputs<Operand>& in) const {
+  const delta::Sizes sizes = check_shared(*this, in);
+  if (in.d_final_state) require_shape(in.d_final_state, "a state's", delta::state_shape(*this, sizes));
+  require_dtype(in.d_final_state, {DType::float32, DType::bfloat16});
+  return {gradient_of(in.q),     gradient_of(in.k),      gradient_of(in.v), gradient_of(in.g),
+          gradient_of(in.beta),  gradient_of(in.b),      gradient_of(in.w), gradient_of(in.initial_state),
+          gradient_of(in.A_log), gradient_of(in.dt_bias)};
+}
+
+void DeltaRuleBackward::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  DeltaRule::check_indices(delta::shared_inputs(in), read);
+}
+
+std::string_view DeltaRuleSummary::label() const { return delta::label_of(*this); }
+
+DeltaRuleSummary::Outputs<TensorSpec> DeltaRuleSummary::infer(const Inputs<Operand>& in) const {
+  const delta::Sizes sizes = check_shared(*this, in);
+  delta::Sizes square = sizes;
+  square.value_size = sizes.key_size;
+  return {.transition = float_state(*this, square, in.q.device), .state = float_state(*this, sizes, in.q.device)};
+}
+
+void DeltaRuleSummary::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  DeltaRule::check_indices(delta::shared_inputs(in), read);
+}
+
+std::string_view DeltaRuleSummaryBackward::label() const { return delta::label_of(*this); }
+
+DeltaRuleSummaryBackward::Outputs<TensorSpec> DeltaRuleSummaryBackward::infer(const Inputs<Operand>& in) const {
+  return {.d_state = float_state(*this, check_shared(*this, in), in.q.device)};
+}
+
+void DeltaRuleSummaryBackward::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  DeltaRule::check_indices(delta::shared_inputs(in), read);
+}
+
+}  // namespace verglas

@@ -1,0 +1,146 @@
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+from delta_rule_oracle import VARIANTS, error, gradients, make_inputs, recurrence  # noqa: E402
+
+import verglas.torch as vt  # noqa: E402
+
+RAW = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+CASES = {
+    "plain": ({}, {}),
+    "packed": ({"batch": 1, "offsets": [1, 4, 4, 19]}, {"scale": 0.7, "state_v_first": True}),
+    "shared states": ({"q_heads": 8}, {}),
+    "softplus gate": ({"raw": True}, RAW),
+    "bounded gate": ({"raw": True}, {**RAW, "lower_bound": -3.0, "allow_neg_eigval": True}),
+}
+
+
+def check_against_oracle(variant, case, bound, device="cpu", engine=None):
+    shape, options = CASES[case]
+    inputs = make_inputs(variant, device=device, v_first=options.get("state_v_first", False), **shape)
+    actual = gradients(getattr(vt, variant), inputs, **options, engine=engine)
+    expected = gradients(recurrence, inputs, **options)
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert error(actual[name], expected[name]) < bound, name
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_reference_matches_autograd_of_the_recurrence(variant, case):
+    check_against_oracle(variant, case, 2e-7, engine="reference")
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_values_and_gradients(variant, case, device):
+    check_against_oracle(variant, case, 1e-4 if device == "cpu" else 1e-3, device)
+
+
+def test_no_final_state_unless_asked_for(device):
+    x = make_inputs("gated_delta_net", device=device)
+    o, state = vt.gated_delta_net(x["q"], x["k"], x["v"].requires_grad_(), x["g"], x["beta"], recompute=True)
+    o.sum().backward()
+    assert state is None
+    assert x["v"].grad.abs().sum() > 0
+
+
+def test_a_gradient_through_the_final_state_alone(device):
+    x = make_inputs("kimi_delta_attention", device=device)
+    x["k"].requires_grad_()
+    actual, expected = (torch.autograd.grad(f(**x)[1].sum(), x["k"])[0] for f in (vt.kimi_delta_attention, recurrence))
+    assert error(actual, expected) < 1e-3
+
+
+def test_autocast_casts_qkv_and_keeps_float32_gates(device):
+    x = make_inputs("gated_delta_net", device=device)
+    with torch.autocast(device, torch.bfloat16):
+        actual = gradients(vt.gated_delta_net, x)
+    expected = gradients(vt.gated_delta_net, {**x, **{name: x[name].bfloat16() for name in "qkv"}})
+    assert (actual["o"].dtype, actual["state"].dtype, actual["q"].dtype) == (torch.bfloat16, *[torch.float32] * 2)
+    for name in expected:
+        assert error(actual[name], expected[name]) == 0, name
+
+
+@pytest.mark.parametrize("variant", ["gated_delta_net_v2", "gated_delta_product"])
+def test_opcheck(variant, device):
+    from verglas.torch import _delta_operators as operators
+
+    x = make_inputs(variant, device=device, batch=1, offsets=[0, 4, 21], raw=True)
+    given = {**x, **RAW, "variant": variant}
+    arguments = [given.get(name, default) for name, default in operators.DEFAULTS]
+    o, state = operators.forward(*arguments)
+    torch.library.opcheck(operators.backward, (o, state, *arguments))
+    stateless = [None if a is x["initial_state"] else a for a in arguments]
+    torch.library.opcheck(operators.summary, stateless)
+    torch.library.opcheck(operators.summary_backward, (o, *stateless))
+    for a in arguments:
+        if isinstance(a, torch.Tensor) and a.is_floating_point():
+            a.requires_grad_()
+    torch.library.opcheck(operators.forward, arguments)
+
+
+def test_compiles_to_one_graph_for_any_number_of_sequences(device):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(vt.kimi_delta_attention, fullgraph=True, dynamic=True, backend=counter)
+    for offsets in ([0, 5, 11, 20, 21, 30, 31, 37], [0, 9, 23], [0, 1, 2, 29]):
+        x = make_inputs("kimi_delta_attention", device=device, batch=1, tokens=offsets[-1], offsets=offsets, raw=True)
+        actual, expected = gradients(compiled, x, **RAW), gradients(vt.kimi_delta_attention, x, **RAW)
+        for name in expected:
+            assert torch.equal(actual[name], expected[name]), name
+    assert counter.frame_count == 1
+
+
+def test_a_captured_training_step_replays_with_other_lengths(gpu):
+    x = make_inputs("gated_delta_net", device=gpu, batch=1, tokens=192, offsets=[0, 64, 128, 192])
+    gradients(vt.gated_delta_net, x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = gradients(vt.gated_delta_net, x)
+    x["cu_seqlens"].copy_(torch.tensor([0, 1, 1, 192]))
+    graph.replay()
+    for name, expected in gradients(vt.gated_delta_net, x).items():
+        assert torch.equal(captured[name], expected), name
+
+
+def test_runs_in_order_on_a_side_stream(gpu):
+    x = make_inputs("gated_delta_net", device=gpu)
+    expected = vt.gated_delta_net(**x)[0]
+    v = torch.zeros_like(x["v"])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        assert torch.equal(vt.gated_delta_net(**{**x, "v": v.copy_(x["v"])})[0], expected)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_summaries_carry_a_state_and_its_gradient(variant, device):
+    x = make_inputs(variant, device=device)
+    state = x.pop("initial_state").requires_grad_()
+    o, final = getattr(vt, variant)(**x, initial_state=state)
+    (d_state,) = torch.autograd.grad((o, final), state, (o, final))
+    del x["output_final_state"]
+    transition, from_zero = vt.delta_rule_summary(**x)
+    assert error(transition @ state + from_zero, final) < 1e-3
+    assert error(transition.mT @ final + vt.delta_rule_summary_backward(o, **x), d_state) < 1e-3
+
+
+def test_errors_name_the_cause():
+    x = make_inputs("gated_delta_net")
+    with pytest.raises(ValueError, match="gated_delta_net: v has 3 heads, which is not a multiple of k's 2"):
+        vt.gated_delta_net(**{**x, "v": x["v"][:, :, :3]})
+    with pytest.raises(TypeError, match="k has dtype float16, but it must have q's, float32"):
+        vt.gated_delta_net(**{**x, "k": x["k"].half()})
+    with pytest.raises(TypeError, match="there is no keyword chunk_size"):
+        vt.gated_delta_net(**x, chunk_size=64)
+
+
+def test_a_second_derivative_is_refused():
+    x = make_inputs("gated_delta_net")
+    v = x["v"].requires_grad_()
+    (gradient,) = torch.autograd.grad(vt.gated_delta_net(**x)[0].square().sum(), v, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        gradient.sum().backward()
