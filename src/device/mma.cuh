@@ -31,6 +31,21 @@ __device__ void mma_16x8x16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, 
 #undef VERGLAS_MMA
 }
 
+/// The same over the first 8 columns of A and rows of B.
+template <class T>
+__device__ void mma_16x8x8(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t b0) {
+#define VERGLAS_MMA(TYPE)                                                                                       \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                          \
+      : "r"(a0), "r"(a1), "r"(b0))
+  if constexpr (std::is_same_v<T, bf16>) {
+    VERGLAS_MMA("bf16");
+  } else {
+    VERGLAS_MMA("f16");
+  }
+#undef VERGLAS_MMA
+}
+
 /// Loads four 8 x 8 matrices from shared memory. Lane 8 m + r gives the address of row r of matrix m.
 template <bool Transposed = false>
 __device__ void load_matrices(uint32_t (&x)[4], uint32_t row_address) {

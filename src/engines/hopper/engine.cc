@@ -11,6 +11,7 @@ Engine engine() {
     if (device.compute_capability == 90) return {};
     return concat("it needs sm_90, and the GPU is sm_", device.compute_capability);
   };
+  add_delta_rule(engine.kernels);
 #else
   engine.unavailable = [](const DeviceInfo&) { return gpu::census().reason; };
 #endif

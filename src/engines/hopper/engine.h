@@ -8,5 +8,6 @@ namespace verglas::hopper {
 Engine engine();
 
 // Each op family appends its kernels.
+void add_delta_rule(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::hopper

@@ -73,8 +73,18 @@ __device__ inline void signal_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// This thread's warp in the block. The shuffle lets the compiler keep what follows from it in uniform registers.
-__device__ inline int warp_index() { return __shfl_sync(gpu::kAllLanes, static_cast<int>(threadIdx.x) / 32, 0); }
+/// x, which is the same in all lanes. The shuffle lets the compiler keep what follows from it in uniform registers.
+__device__ inline int uniform(int x) { return __shfl_sync(gpu::kAllLanes, x, 0); }
+
+/// At the top of a loop, keeps the compiler from hoisting what follows from `values` into registers that are scarce.
+template <class... Integers>
+__device__ void recompute_from(Integers&... values) {
+  const auto hide = [](auto& value) { asm volatile("" : "+r"(value)); };
+  (hide(values), ...);
+}
+
+/// This thread's warp in the block.
+__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x) / 32); }
 
 /// True in one lane of a converged warp, the same one each time.
 __device__ inline bool elect_one() {

@@ -48,7 +48,7 @@ __device__ void wgmma(float (&d)[Sums], const uint32_t (&a)[4], SharedOperand<Or
 template <int Count>
 __device__ void pin(float (&x)[Count]) {
 #pragma unroll
-  for (float& value : x) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(x[i])::"memory");
 }
 template <int Steps>
 __device__ void pin(uint32_t (&x)[Steps][4]) {

@@ -1,0 +1,122 @@
+#include "device/launch.cuh"
+#include "engines/hopper/delta_rule/segments.cuh"
+
+namespace verglas::hopper::delta_rule {
+namespace {
+
+// One thread ranks each sequence. A larger batch fills the GPU in any order.
+constexpr int kMostListed = 1024;
+// Below this, a piece costs more to start than it saves.
+constexpr int kShortestPiece = 8;
+// Cutting more than doubles the work, so it pays only if it shortens the longest segment by more than this.
+constexpr float kCostOfCutting = 4;
+constexpr int kMostOutputs = 6;
+
+// Chunks in a piece, given those of all sequences and of the longest.
+__host__ __device__ int piece_length(int64_t total, int longest, int lanes) {
+  const int64_t share = lanes > 0 ? std::max<int64_t>(gpu::ceil_div(total, lanes), kShortestPiece) : longest;
+  return longest > kCostOfCutting * share ? static_cast<int>(share) : std::max(longest, 1);
+}
+
+struct Outputs {
+  gpu::Tensor<4> tensors[kMostOutputs];
+  int heads[kMostOutputs], channels[kMostOutputs];
+  int count;
+};
+
+__device__ void zero_unused_tokens(const Segments& segments, int sequences, const Outputs& outputs) {
+  const int64_t first = gpu::clamp(segments.cu_seqlens.index_at(0), 0, segments.tokens);
+  const int64_t used = gpu::clamp(segments.cu_seqlens.index_at(sequences), first, segments.tokens) - first;
+  for (int64_t unused = blockIdx.x; unused < segments.tokens - used; unused += gridDim.x) {
+    const int64_t token = unused < first ? unused : unused + used;
+    for (int i = 0; i < outputs.count; ++i) {
+      const gpu::Tensor<4>& x = outputs.tensors[i];
+      for (int at = threadIdx.x; at < outputs.heads[i] * outputs.channels[i]; at += blockDim.x) {
+        x.store(x.offset(0, token, at / outputs.channels[i], at % outputs.channels[i]), 0);
+      }
+    }
+  }
+}
+
+__device__ void list_segments(const Segments& segments, const Schedule& schedule) {
+  __shared__ int chunks[kMostListed];
+  __shared__ int2 cut_into[kMostListed];  // pieces, and chunks in the longest
+  const int n = threadIdx.x;
+  const Segment whole = n < schedule.sequences ? segments.whole_sequence(n) : Segment{};
+  chunks[n] = whole.chunks();
+  for (int i = n; i < schedule.cuts; i += blockDim.x) {
+    segments.list[schedule.sequences + i].sequence = segments.before_cuts[i].sequence = -1;
+  }
+  __syncthreads();
+
+  int64_t total = 0;
+  int longest = 0;
+  for (int m = 0; m < schedule.sequences; ++m) {
+    total += chunks[m];
+    longest = max(longest, chunks[m]);
+  }
+  const int pieces = max(gpu::ceil_div(whole.chunks(), piece_length(total, longest, schedule.cuts)), 1);
+  const int length = gpu::ceil_div(whole.chunks(), pieces);
+  cut_into[n] = {pieces, length};
+  __syncthreads();
+  if (n >= schedule.sequences) return;
+
+  int position = 0, cut = 0;
+  for (int m = 0; m < schedule.sequences; ++m) {
+    const int2 other = cut_into[m];
+    if (other.y > length || (other.y == length && m < n)) position += other.x;
+    if (m < n) cut += other.x - 1;
+  }
+  for (int piece = 0; piece < pieces; ++piece) {
+    Segment segment = whole;
+    segment.begin = whole.begin + piece * length * kChunk;
+    if (piece > 0) segment.cut_before = cut + piece - 1;
+    if (piece + 1 < pieces) {
+      segment.end = segment.begin + length * kChunk;
+      segment.cut_after = cut + piece;
+      segments.before_cuts[cut + piece] = segment;
+    }
+    segments.list[position + piece] = segment;
+  }
+}
+
+__global__ void __launch_bounds__(kMostListed)
+    schedule_segments(Segments segments, Schedule schedule, const __grid_constant__ Outputs outputs) {
+  if (blockIdx.x == 0 && schedule.listed) list_segments(segments, schedule);
+  if (segments.cu_seqlens) zero_unused_tokens(segments, schedule.sequences, outputs);
+}
+
+}  // namespace
+
+Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_cut)
+    : sequences(static_cast<int>(sizes.sequences)), tokens(static_cast<int>(sizes.tokens)) {
+  // At worst, one packed sequence has every token.
+  const int longest = gpu::ceil_div(tokens, kChunk);
+  const int lanes = processors / blocks_per_segment;
+  const bool listable = sequences >= 1 && sequences <= kMostListed;
+  cuts = may_cut && listable && piece_length(sizes.batch * longest, longest, lanes) < longest ? lanes : 0;
+  listed = cuts > 0 || (packed && listable && sequences > std::max(lanes, 1));
+}
+
+Segments Schedule::carve(Carver& workspace, const TensorView& cu_seqlens) const {
+  return {.cu_seqlens = gpu::Tensor<1>(cu_seqlens),
+          .tokens = tokens,
+          .list = listed ? workspace.take<Segment>(segments()) : nullptr,
+          .before_cuts = workspace.take<Segment>(cuts)};
+}
+
+void Schedule::launch(const Segments& segments, std::initializer_list<TensorView> outputs, const Call& call) const {
+  if (!listed && !segments.cu_seqlens) return;
+  Outputs zeroed{};
+  for (const TensorView& x : outputs) {
+    if (!x) continue;
+    zeroed.heads[zeroed.count] = static_cast<int>(x.shape[2]);
+    zeroed.channels[zeroed.count] = x.rank() > 3 ? static_cast<int>(x.shape[3]) : 1;
+    zeroed.tensors[zeroed.count++] = gpu::Tensor<4>(x);
+  }
+  const int blocks = segments.cu_seqlens ? std::clamp(tokens / 32, 1, 256) : 1;
+  const int threads = std::max(listed ? gpu::ceil_div(sequences, 32) * 32 : 0, 256);
+  gpu::launch(schedule_segments, {.blocks = dim3(blocks), .threads = threads}, call, segments, *this, zeroed);
+}
+
+}  // namespace verglas::hopper::delta_rule

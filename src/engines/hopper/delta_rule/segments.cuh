@@ -1,0 +1,66 @@
+// Shares the sequences among blocks, without the host knowing their lengths.
+//
+// A block takes one head of one segment. A segment is a whole sequence, or a piece of one that was cut because it would
+// keep a few SMs busy while the rest stood idle. Segments are listed longest first, the order in which blocks start.
+#pragma once
+
+#include "device/tensor.cuh"
+#include "engines/hopper/delta_rule/chunk_map.cuh"
+#include "host/carver.h"
+#include "ops/delta_rule/sizes.h"
+#include "verglas/engine.h"
+
+namespace verglas::hopper::delta_rule {
+
+struct Segment {
+  /// Negative for an unused entry of the list.
+  int sequence;
+  int batch, begin, end;
+  /// The cuts that the segment starts and ends at, or -1 at the ends of its sequence. A sequence's are consecutive.
+  int cut_before, cut_after;
+
+  __device__ Segment uniform() const {
+    const auto same = hopper::uniform;
+    return {same(sequence), same(batch), same(begin), same(end), same(cut_before), same(cut_after)};
+  }
+  __device__ int chunks() const { return gpu::ceil_div<unsigned>(end - begin, kChunk); }
+  __device__ Chunk chunk(int index) const {
+    const int first = begin + index * kChunk;
+    return {batch, first, min(kChunk, end - first)};
+  }
+};
+
+/// Where a kernel finds its segments.
+struct Segments {
+  gpu::Tensor<1> cu_seqlens;
+  int tokens;
+  /// If null, segment n is sequence n.
+  Segment* list;
+  /// For each cut, the segment that ends there.
+  Segment* before_cuts;
+
+  __device__ Segment whole_sequence(int n) const {
+    const gpu::Sequence sequence = gpu::sequence_at(cu_seqlens, n, tokens);
+    return {n, static_cast<int>(sequence.batch), static_cast<int>(sequence.begin), static_cast<int>(sequence.end), -1,
+            -1};
+  }
+  __device__ Segment operator[](int index) const { return list != nullptr ? list[index] : whole_sequence(index); }
+};
+
+/// What the shapes alone decide.
+struct Schedule {
+  int sequences, tokens;
+  bool listed;
+  /// No more cuts than this are made. It is also how many segments can run at once.
+  int cuts;
+
+  /// `blocks_per_segment` counts heads and slices of V.
+  Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_cut);
+
+  int segments() const { return sequences + cuts; }
+  Segments carve(Carver& workspace, const TensorView& cu_seqlens) const;
+  /// Writes the lists, and zeroes each of `outputs`, all [B,T,...], at the tokens that are in no sequence.
+  void launch(const Segments& segments, std::initializer_list<TensorView> outputs, const Call& call) const;
+};
+
+}  // namespace verglas::hopper::delta_rule
