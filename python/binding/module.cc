@@ -234,6 +234,8 @@ void bind_graph(nb::module_& module) {
 
 NB_MODULE(_core, module) {
   using namespace verglas::python;
+  // PyTorch keeps its operators, and so our cached plans, until after the interpreter has gone.
+  nb::set_leak_warnings(false);
   module.def("version", &verglas::version);
   module.def(
       "check_tensor",

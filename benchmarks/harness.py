@@ -1,0 +1,101 @@
+"""Checks a call's result, then times it."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Inputs = dict[str, Any]
+Call = Callable[[Inputs], Any]
+
+_BEYOND_CACHE = 256 << 20
+_REPLAYS = 15
+
+
+@dataclass(frozen=True)
+class Case:
+    """One pass of one workload."""
+
+    workload: str
+    pass_name: str
+    make_inputs: Callable[[], Inputs]
+    """Fresh random inputs, on the device."""
+    call: Call
+    error: Callable[[Inputs, Any], float]
+    """The relative error of `call`'s result, given a copy of the inputs from before the call."""
+    tolerance: float
+    peers: Mapping[str, Callable[[], Call]] = field(default_factory=dict)
+    """Each gives the same call in another library, or raises ImportError."""
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """RMS(difference) / RMS(expected). Infinite if it is not a number."""
+    expected = expected.detach().double()
+    error = float((actual.detach().to(expected) - expected).norm() / expected.norm())
+    return math.inf if math.isnan(error) else error
+
+
+def check(case: Case) -> float:
+    """The case's error on fresh inputs."""
+    inputs = case.make_inputs()
+    before = {name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    return case.error(before, case.call(inputs))
+
+
+def input_sets(case: Case, device: torch.device) -> list[Inputs]:
+    """On a GPU, from 2 to 64 sets that together pass 256 MB, so that none stays in the cache. On a CPU, one."""
+    first = case.make_inputs()
+    size = sum(x.nbytes for x in first.values() if isinstance(x, Tensor))
+    count = min(max(_BEYOND_CACHE // max(size, 1) + 1, 2), 64) if device.type == "cuda" else 1
+    return [first, *(case.make_inputs() for _ in range(count - 1))]
+
+
+def peak_bytes(call: Call, inputs: Inputs) -> int:
+    """The most GPU memory that a call holds beyond its inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(inputs)
+    return torch.cuda.max_memory_allocated() - before
+
+
+def microseconds(call: Call, sets: list[Inputs], device: torch.device) -> float:
+    """The median time of one call. On a GPU all that it launches counts, and none of its host time."""
+    samples = _replay_times(call, sets) if device.type == "cuda" else _wall_times(call, sets[0])
+    return 1e6 * statistics.median(samples) / len(sets)
+
+
+def _replay_times(call: Call, sets: list[Inputs]) -> list[float]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call(sets[0])
+        graph.capture_begin()
+        # Keeping the results gives each call its own output memory.
+        results = [call(inputs) for inputs in sets]
+        graph.capture_end()
+        graph.replay()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        samples = []
+        for _ in range(_REPLAYS):
+            events[0].record()
+            graph.replay()
+            events[1].record()
+            events[1].synchronize()
+            samples.append(events[0].elapsed_time(events[1]) / 1e3)
+    del results
+    return samples
+
+
+def _wall_times(call: Call, inputs: Inputs, budget_seconds: float = 5) -> list[float]:
+    call(inputs)
+    samples: list[float] = []
+    while len(samples) < _REPLAYS and sum(samples) < budget_seconds:
+        start = time.perf_counter()
+        call(inputs)
+        samples.append(time.perf_counter() - start)
+    return samples
