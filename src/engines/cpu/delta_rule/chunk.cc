@@ -53,6 +53,16 @@ Vec Head::log_decay(Vec input) const {
   return job.op.lower_bound ? static_cast<float>(*job.op.lower_bound) * sigmoid(rate * input) : -rate * softplus(input);
 }
 
+void Head::prefetch(int64_t step_index) const {
+  const auto& in = job.in;
+  const delta::Step step = job.steps.at(step_index, static_cast<int>(index));
+  prefetch_row(in.g, batch, step.token, index);
+  if (step.q_head >= 0) prefetch_row(in.q, batch, step.token, step.q_head);
+  if (step.update < 0) return;
+  prefetch_row(in.k, batch, step.update, index / job.steps.k_group());
+  for (const TensorView* x : {&in.v, &in.beta, &in.b, &in.w}) prefetch_row(*x, batch, step.update, index);
+}
+
 Chunk::Chunk(Carver& carver, const delta::Sizes& sizes)
     : key_size(sizes.key_size), value_size(sizes.value_size), decay(carver.take<float>(padded(key_size))) {
   for (Matrix* x : {&q, &k, &d, &b, &e, &kr}) *x = Matrix(carver, kChunk, key_size);
@@ -95,8 +105,10 @@ void Chunk::read_decay(const Head& head, int row) {
 }
 
 // Row j of Kr holds k_j decayed up to step i. Rows past i hold zeros, whose scores are never read.
-void Chunk::score() {
+// This work needs no memory, so the next chunk is fetched meanwhile.
+void Chunk::score(const Head& head, int64_t next_step) {
   for (int i = 0; i < rows; ++i) {
+    head.prefetch(next_step + i);
     for (int j = i; i % kScoreColumns == 0 && j < i + kScoreColumns; ++j) fill_row(kr[j], key_size, 0);
     const float *d_i = d[i], *q_i = q[i], *e_i = e[i];
     const int64_t size = key_size;
@@ -147,7 +159,7 @@ void Chunk::prepare(const Head& head, int64_t number) {
       store(qg_eg[rows + i] + c, eraser * since_start);
     }
   }
-  score();
+  score(head, first + kChunk);
 }
 
 void Chunk::solve(Matrix state, bool with_output, bool with_values) const {

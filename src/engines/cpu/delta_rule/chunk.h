@@ -39,6 +39,7 @@ class Head {
   void read_gate(float* row, int64_t token) const;
   int64_t gate_width() const { return job.in.g.rank() == 4 ? job.sizes.key_size : 1; }
   Vec log_decay(Vec input) const;
+  void prefetch(int64_t step_index) const;
 
   const Job& job;
   int64_t sequence, index, batch;
@@ -80,7 +81,7 @@ class Chunk {
  private:
   void read_step(const Head& head, int row);
   void read_decay(const Head& head, int row);
-  void score();
+  void score(const Head& head, int64_t next_step);
 
   Matrix results_;
 };

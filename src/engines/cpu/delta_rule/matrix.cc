@@ -9,7 +9,7 @@ namespace {
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 
 template <int Rows, int Vectors>
-void multiply_tile(Matrix c, Left a, Matrix b, int64_t depth, const float* keep) {
+[[gnu::always_inline]] inline void multiply_tile(Matrix c, Left a, Matrix b, int64_t depth, const float* keep) {
   Vec sums[Rows][Vectors];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Vectors; ++i) {
@@ -83,14 +83,25 @@ void add_rows(float* row, const float* weights, int64_t weight_stride, Matrix x,
 }
 
 float dot(const float* a, const float* b, int64_t count) {
-  Vec sums{};
-  for (int64_t i = 0; i < count; i += kLanes) sums += load(a + i) * load(b + i);
-  return total(sums);
+  Vec even{}, odd{};
+  for (int64_t i = 0; i < count; i += 2 * kLanes) {
+    even += load(a + i) * load(b + i);
+    if (i + kLanes < count) odd += load(a + i + kLanes) * load(b + i + kLanes);
+  }
+  return total(even + odd);
 }
 
 void read_row(float* row, const TensorView& x, int64_t a, int64_t b, int64_t c) {
   store(row + padded(x.shape[3]) - kLanes, Vec{});
   load_row(row, x, host::offset_of(x, a, b, c), x.strides[3], x.shape[3]);
+}
+
+void prefetch_row(const TensorView& x, int64_t a, int64_t b, int64_t c) {
+  if (!x || b >= x.shape[1]) return;
+  const int64_t size = x.dtype == DType::float32 ? 4 : 2,
+                bytes = x.rank() == 4 && x.strides[3] == 1 ? x.shape[3] * size : 1;
+  const std::byte* row = x.as<std::byte>() + host::offset_of(x, a, b, c) * size;
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(row + i, 0, 2);
 }
 
 void write_row(const float* row, const TensorView& x, int64_t a, int64_t b, int64_t c) {

@@ -61,6 +61,9 @@ inline void fill_row(float* row, int64_t count, float value) {
 
 /// Reads x[a,b,c,:], and zeros the rest of the last vector.
 void read_row(float* row, const TensorView& x, int64_t a, int64_t b, int64_t c);
+/// Starts x[a,b,c] on its way to the cache, if there is such a row. The rows of a head are too far apart for the
+/// processor to foresee.
+void prefetch_row(const TensorView& x, int64_t a, int64_t b, int64_t c);
 void write_row(const float* row, const TensorView& x, int64_t a, int64_t b, int64_t c);
 
 /// state = x[n,head], or zero if x is absent.
