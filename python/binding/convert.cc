@@ -58,8 +58,8 @@ ImportedArray import_array(std::string_view name, nb::handle object, bool writab
   if (writable && nb::try_cast(object, mutable_array, false)) {
     array.owner = nb::ndarray<nb::ro>(mutable_array);
   } else {
-    require<InvalidDType>(nb::try_cast(object, array.owner, false) && array.owner.is_valid(), name, " is a ",
-                          nb::inst_name(object).c_str(), " that cannot be read as a DLPack array");
+    require<InvalidDType>(nb::try_cast(object, array.owner, false) && array.owner.is_valid(), name, " has type ",
+                          nb::inst_name(object).c_str(), ", and cannot be read as a DLPack array");
     require(!writable, name, " is read-only, but the plan writes it");
   }
   const auto& owner = array.owner;

@@ -40,7 +40,7 @@ std::map<std::string_view, Value> add_node(Graph& graph, std::string_view name, 
   for (const auto [key, object] : arguments) {
     const auto argument = nb::cast<std::string_view>(key);
     if (const auto input = std::ranges::find(names, argument); input != names.end()) {
-      require(object.is_none() || nb::isinstance<Value>(object), op.label(), ": ", argument, " is a ",
+      require(object.is_none() || nb::isinstance<Value>(object), op.label(), ": ", argument, " has type ",
               nb::inst_name(object).c_str(), ", but it must be a Value of the graph");
       if (!object.is_none()) inputs[input - names.begin()] = nb::cast<Value>(object);
     } else {

@@ -1,0 +1,60 @@
+# Each target sets up what it needs under build/. A C++20 compiler and Python are enough; nvcc adds the GPU engines.
+
+PYTHON ?= python3
+# This machine's GPU, or else the oldest that is supported.
+GPU ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -E '^([89]|[1-9][0-9])\.' | tr -d .),80)
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+VENV := $(abspath build/venv)
+export PATH := $(VENV)/bin:$(PATH)
+export OMP_WAIT_POLICY ?= passive
+CCACHE := $(shell command -v ccache)
+CONFIGURE := cmake --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
+SOURCES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu')
+
+.PHONY: demo test sanitize bench lint format configure clean
+
+demo: configure
+	cmake --build build/dev -j $(JOBS) --target gdn_prefill
+	build/dev/examples/gdn_prefill
+
+test: configure $(VENV)/test.group
+	cmake --build build/dev -j $(JOBS)
+	ctest --test-dir build/dev --output-on-failure
+	pytest
+
+# The C++ tests on the CPU, under AddressSanitizer and UBSan, with no guard bands around the tensors.
+sanitize: $(VENV)/build.group
+	$(CONFIGURE) --preset sanitize
+	cmake --build build/sanitize -j $(JOBS)
+	VERGLAS_TEST_EXACT=1 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
+
+bench: configure $(VENV)/test.group
+	cmake --build build/dev -j $(JOBS) --target python_package
+	PYTHONPATH=python python -m benchmarks $(ARGS)
+
+lint: configure $(VENV)/test.group $(VENV)/lint.group
+	clang-format --dry-run --Werror $(SOURCES)
+	ruff format --check
+	ruff check
+	cmake --build build/dev -j $(JOBS) --target python_package
+	mypy
+	printf '%s\n' $(filter %.cc %.cu,$(SOURCES)) | xargs -P $(JOBS) -n 1 .ci/tidy
+
+format: $(VENV)/lint.group
+	clang-format -i $(SOURCES)
+	ruff format
+
+configure: $(VENV)/build.group
+	$(CONFIGURE) --preset dev -DVERGLAS_GPUS=$(GPU) -DVERGLAS_PYTHON=ON -DPython_EXECUTABLE=$(VENV)/bin/python
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
+
+# A dependency group of pyproject.toml.
+$(VENV)/%.group: pyproject.toml $(VENV)/pyvenv.cfg
+	$(VENV)/bin/pip install --quiet --group $*
+	touch $@
+
+clean:
+	rm -rf build python/verglas/_core.*

@@ -1,0 +1,90 @@
+#include "core/toy.h"
+
+namespace verglas::test {
+namespace {
+
+using testing::ElementsAre;
+
+TEST(Graph, UpdatesAnInputInPlace) {
+  const Array total = Array::of(DType::float32, {10, 20});
+  const auto build = [](Graph& g, Values& in) {
+    return Values{{"sum", g.add(Accumulate{}, {.x = g.add(Scale{2}, in["x"]), .total = in["total"]})}};
+  };
+  Execution execution(toy(), build, {{"x", Array::of(DType::float32, {1, 2})}, {"total", total}});
+  EXPECT_TRUE(execution.run().empty());
+  execution.run();
+  EXPECT_THAT(total.values(), ElementsAre(14, 28));
+}
+
+TEST(Graph, ReadsViewsOfAResultAndWritesAStridedOutput) {
+  const auto build = [](Graph& g, Values& in) {
+    const Value h = g.add(Scale{10}, in["x"]);
+    return Values{{"y", g.add(Scale{}, {.x = g.view(h, {2}, {2}), .bias = g.view(h, {2}, {-1}, 3)})}};
+  };
+  const Array y = Array::empty(DType::float32, {2}, {-3}, 1);
+  Execution(toy(), build, {{"x", Array::of(DType::float32, {1, 2, 3, 4})}}, {{"y", y}}).run();
+  EXPECT_THAT(y.values(), ElementsAre(50, 60));
+}
+
+TEST(Graph, TracksTheAlignmentOfViews) {
+  Graph graph;
+  const Value x = graph.input("x", vector_spec(16));
+  EXPECT_EQ(graph.spec(graph.view(x, {4}, {1}, 1)).alignment, 4);
+  EXPECT_EQ(graph.spec(graph.view(graph.view(x, {8}, {1}, 1), {4}, {1}, 3)).alignment, 16);
+}
+
+TEST(Graph, RefusesMisuse) {
+  Graph graph, other;
+  const Value x = graph.input("x", vector_spec());
+  const Value y = graph.add(Scale{}, x);
+  const TensorSpec repeated{.dtype = DType::float32, .shape = {3}, .strides = {0}};
+  expect_error([&] { graph.input("x", vector_spec()); }, "already has a tensor named x");
+  expect_error([&] { other.add(Scale{}, x); }, "belongs to another graph");
+  expect_error([&] { graph.view(x, {2}, {2}, 1); }, "leaves its base");
+  expect_error([&] { graph.view(x, {1}, {1}, INT64_MAX); }, "leaves its base");
+  expect_error([&] { graph.output("z", x); }, "must be the whole result of an op");
+  expect_error([&] { graph.output("z", Value{}); }, "absent");
+  expect_error([&] { graph.output("z", y, repeated); }, "its elements must not overlap");
+  expect_error([&] { graph.output("z", y, vector_spec(4)); }, "but the op gives shape [3]");
+  expect_error([&] { graph.add(Accumulate{}, {x, graph.input("total", repeated)}); }, "total is written in place");
+  expect_error([&] { graph.plan({.engines = toy().engines}); }, "no outputs");
+  expect_error([&] { other.plan(); }, "no ops");
+}
+
+TEST(Graph, IsUnchangedByAnOpThatFailsItsChecks) {
+  Graph graph;
+  const Value x = graph.input("x", vector_spec());
+  expect_error([&] { graph.add(Scale{0}, x); }, "scale: factor is 0");
+  graph.output("y", graph.add(Scale{}, x));
+  EXPECT_EQ(graph.plan({.engines = toy().engines}).steps().size(), 1);
+}
+
+TEST(Graph, NamesTheOperandsThatAreOnDifferentDevices) {
+  Graph graph;
+  const Value x = graph.input("x", vector_spec());
+  const Value bias = graph.input("b", TensorSpec::contiguous(DType::float32, {3}, Device::cuda(1)));
+  expect_error([&] { graph.add(Scale{}, {x, bias}); }, "scale: bias is on cuda:1, but x is on cpu");
+}
+
+TEST(Graph, RefusesSizesPastTheLimits) {
+  Graph graph;
+  const int64_t huge = int64_t{1} << 40;
+  expect_error([&] { TensorSpec::contiguous(DType::float32, {huge, huge}); }, "past the limit of 2^56 bytes");
+  expect_error([&] { graph.input("x", {DType::float32, {huge}, {huge}}); }, "x has strides");
+  expect_error([&] { graph.input("x", {DType::float32, {-1}, {1}}); }, "must not be negative");
+  expect_error([&] { Dims{1, 1, 1, 1, 1, 1, 1, 1, 1}; }, "the limit is 8");
+}
+
+TEST(Op, TakesOptionsByName) {
+  Op op(DeltaRule{});
+  op.set_option("scale", int64_t{2});
+  op.set_option("variant", "kimi_delta_attention");
+  EXPECT_EQ(op.as<DeltaRule>().scale, 2);
+  EXPECT_EQ(op.label(), "kimi_delta_attention");
+  expect_error([&] { op.set_option("scale", "big"); }, "scale is \"big\", but it must be a number");
+  expect_error([&] { op.set_option("variant", "rnn"); }, "must be one of gated_delta_net, ");
+  expect_error([&] { op.set_option("size", true); }, "there is no option size");
+}
+
+}  // namespace
+}  // namespace verglas::test

@@ -1,0 +1,98 @@
+#include "core/toy.h"
+
+namespace verglas::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+const Array kX = Array::of(DType::float32, {1, 2, 3});
+
+std::vector<std::string> kernels_of(const Plan& plan) {
+  std::vector<std::string> names;
+  for (const Step& step : plan.steps()) names.push_back(step.kernel);
+  return names;
+}
+
+Graph chain_of_scales(int count, int64_t size = 3) {
+  Graph graph;
+  Value x = graph.input("x", vector_spec(size));
+  for (int i = 0; i < count; ++i) x = graph.add(Scale{2}, x);
+  graph.output("y", x);
+  return graph;
+}
+
+TEST(Planner, PrefersTheLongestChainAndKeepsItsValuesOutOfMemory) {
+  const auto build = [](Graph& g, Values& in) { return Values{{"y", g.add(Scale{3}, g.add(Scale{2}, in["x"]))}}; };
+  Execution execution(toy(), build, {{"x", kX}});
+  EXPECT_THAT(execution.run().at("y").values(), ElementsAre(6, 12, 18));
+  EXPECT_EQ(execution.plan().workspace_bytes(), 0);
+  EXPECT_THAT(execution.plan().explain(), HasSubstr("1. scale -> scale: fancy/two_scales (one pass)"));
+}
+
+TEST(Planner, RunsADeclinedChainUnfusedAndSaysWhy) {
+  const auto build = [](Graph& g, Values& in) {
+    return Values{{"y", g.add(Scale{3}, {.x = g.add(Scale{2}, in["x"]), .bias = in["x"]})}};
+  };
+  Execution execution(toy(), build, {{"x", kX}});
+  EXPECT_THAT(execution.run().at("y").values(), ElementsAre(7, 14, 21));
+  EXPECT_THAT(execution.plan().explain(), HasSubstr("declined by fancy/two_scales: it takes no bias"));
+}
+
+TEST(Planner, DoesNotFuseAwayAValueThatIsNeeded) {
+  const auto build = [](Graph& g, Values& in) {
+    const Value h = g.add(Scale{2}, in["x"]);
+    return Values{{"h", h}, {"y", g.add(Scale{3}, h)}};
+  };
+  Execution execution(toy(), build, {{"x", kX}});
+  EXPECT_THAT(execution.run().at("h").values(), ElementsAre(2, 4, 6));
+  EXPECT_THAT(execution.plan().explain(), HasSubstr("scale's y is needed outside the fused kernel"));
+}
+
+TEST(Planner, DoesNotFuseUnrelatedNeighbours) {
+  const auto build = [](Graph& g, Values& in) {
+    return Values{{"a", g.add(Scale{2}, in["x"])}, {"b", g.add(Scale{3}, in["x"])}};
+  };
+  EXPECT_THAT(kernels_of(Execution(toy(), build, {{"x", kX}}).plan()), ElementsAre("scale", "scale"));
+}
+
+TEST(Planner, ListsCandidatesInOrderOfPreference) {
+  const std::vector<Plan> plans = chain_of_scales(3).candidates({.engines = toy().engines});
+  ASSERT_EQ(plans.size(), 3);
+  EXPECT_THAT(kernels_of(plans[0]), ElementsAre("two_scales", "scale"));
+  EXPECT_THAT(kernels_of(plans[1]), ElementsAre("scale", "two_scales"));
+  EXPECT_THAT(kernels_of(plans[2]), ElementsAre("scale", "scale", "scale"));
+  EXPECT_EQ(chain_of_scales(3).candidates({.engines = toy().engines}, 2).size(), 2);
+}
+
+TEST(Planner, UsesAPinnedEngineAlone) {
+  EXPECT_THAT(kernels_of(chain_of_scales(2).plan({.engine = "plain", .engines = toy().engines})),
+              ElementsAre("scale", "scale"));
+  const PlanOptions fancy{.engine = "fancy", .engines = toy().engines};
+  expect_error<NotSupported>([&] { chain_of_scales(3).plan(fancy); }, "fancy: it has no kernel for this op");
+  EXPECT_TRUE(chain_of_scales(3).candidates(fancy).empty());
+  expect_error([] { chain_of_scales(1).plan({.engine = "fast"}); },
+               "engine is \"fast\", but it must be one of hopper, cuda, cpu, reference");
+  expect_error<NotSupported>([] { chain_of_scales(1).plan({.engine = "cuda"}); },
+                             "it runs on a GPU, and the tensors are on cpu");
+}
+
+TEST(Planner, ReusesWorkspaceOnceAValueIsDead) {
+  const PlanOptions plain{.engine = "plain", .engines = toy().engines};
+  const int64_t two_live = chain_of_scales(3, 1024).plan(plain).workspace_bytes();
+  EXPECT_GE(two_live, 2 * 4096);
+  EXPECT_EQ(chain_of_scales(20, 1024).plan(plain).workspace_bytes(), two_live);
+}
+
+TEST(Planner, KeepsAValueUntilItsLastUse) {
+  const auto build = [](Graph& g, Values& in) {
+    const Value early = g.add(Scale{10}, in["x"]);
+    Value x = in["x"];
+    for (int i = 0; i < 5; ++i) x = g.add(Scale{2}, x);
+    return Values{{"y", g.add(Scale{}, {.x = x, .bias = early})}};
+  };
+  EXPECT_THAT(Execution(toy(), build, {{"x", kX}}).run().at("y").values(), ElementsAre(42, 84, 126));
+}
+
+}  // namespace
+}  // namespace verglas::test
