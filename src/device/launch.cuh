@@ -35,36 +35,56 @@ struct Grid {
   int shared_bytes = 0;
   /// Blocks for each cluster, along x. Above 1 needs sm_90.
   int cluster = 1;
+  /// Lets the blocks start before the stream's previous kernel ends, which hides the launch of a short kernel. The
+  /// kernel must then call `await_previous_kernel` before it touches global memory.
+  bool starts_early = false;
 };
+
+#ifdef __CUDACC__
+/// Waits for the previous kernel's writes, then lets the next kernel start early in turn.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+#endif
 
 /// Does nothing for an empty grid.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, const Call& call, const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
   const DeviceGuard guard(call.device());
-  if (grid.shared_bytes > 48 * 1024) {
+  // The default limit of 48 KiB covers static shared memory too.
+  const bool may_need_more_shared = grid.shared_bytes > 16 * 1024;
+  cudaFuncAttributes function{};
+  if (may_need_more_shared || grid.starts_early) check(cudaFuncGetAttributes(&function, kernel), "loading a kernel");
+  if (may_need_more_shared && function.maxDynamicSharedSizeBytes < grid.shared_bytes) {
     // The attribute belongs to the function, so it is set to the device's limit: threads that launch one kernel with
     // different sizes cannot then lower it under each other.
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-    if (attributes.maxDynamicSharedSizeBytes < grid.shared_bytes) {
-      int limit = 0;
-      check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, call.device().index),
-            "reading the shared memory limit");
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 limit - static_cast<int>(attributes.sharedSizeBytes)),
-            "raising a kernel's shared memory limit");
-    }
+    int limit = 0;
+    check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, call.device().index),
+          "reading the shared memory limit");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               limit - static_cast<int>(function.sharedSizeBytes)),
+          "raising a kernel's shared memory limit");
   }
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  // Code from PTX older than sm_90 does not wait, on whichever GPU it runs.
+  if (grid.starts_early && function.ptxVersion >= 90) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(call.stream()),
-                                  .attrs = &cluster,
-                                  .numAttrs = grid.cluster > 1 ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

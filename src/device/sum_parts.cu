@@ -18,6 +18,7 @@ __global__ void sum_columns(const float* parts, int64_t count, int64_t columns, 
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const int64_t column = int64_t{blockIdx.x} * 32 + lane;
   float sum = 0;
+  await_previous_kernel();
   for (int64_t first = warp; column < columns && first < count; first += kLoadsInFlight * warps) {
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -49,7 +50,7 @@ void sum_parts(const Call& call, const float* parts, int64_t count, int64_t colu
     used += results[i].elements();
   }
   const auto warps = static_cast<int>(std::clamp<int64_t>(ceil_div(count, kLoadsInFlight), 1, kMostWarps));
-  launch(sum_columns, {.blocks = dim3(ceil_div(used, 32)), .threads = 32 * warps}, call, parts, count, columns,
+  launch(sum_columns, {.blocks = dim3(ceil_div(used, 32)), .threads = 32 * warps, .starts_early = true}, call, parts, count, columns,
          targets);
 }
 
