@@ -3,4 +3,7 @@
 
 #include "verglas/builtin.h"
 #include "verglas/graph.h"
+#include "verglas/ops/b2b_causal_conv1d.h"
+#include "verglas/ops/causal_conv1d.h"
 #include "verglas/ops/delta_rule.h"
+#include "verglas/ops/rms_norm.h"

@@ -50,8 +50,8 @@ void sum_parts(const Call& call, const float* parts, int64_t count, int64_t colu
     used += results[i].elements();
   }
   const auto warps = static_cast<int>(std::clamp<int64_t>(ceil_div(count, kLoadsInFlight), 1, kMostWarps));
-  launch(sum_columns, {.blocks = dim3(ceil_div(used, 32)), .threads = 32 * warps, .starts_early = true}, call, parts, count, columns,
-         targets);
+  launch(sum_columns, {.blocks = dim3(ceil_div(used, 32)), .threads = 32 * warps, .starts_early = true}, call, parts,
+         count, columns, targets);
 }
 
 }  // namespace verglas::gpu

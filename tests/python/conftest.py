@@ -24,3 +24,21 @@ def device(request):
     """The CPU, then a GPU."""
     _require_engine(request.param)
     return request.param
+
+
+@pytest.fixture(params=[None, "reference"])
+def engine(request, device):
+    """The default engine, and on the CPU also `reference`."""
+    if request.param is not None and device != "cpu":
+        pytest.skip("`reference` runs on the CPU")
+    return request.param
+
+
+@pytest.fixture
+def compile_once():
+    """`torch.compile` with a whole graph and dynamic shapes. Compiling a function again is an error."""
+    import torch
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -3,6 +3,7 @@
 Each function takes `engine`, the name of the one engine to use. By default the fastest that applies is chosen.
 """
 
+from verglas.torch.conv import b2b_causal_conv1d, causal_conv1d
 from verglas.torch.delta_rule import (
     delta_rule_summary,
     delta_rule_summary_backward,
@@ -11,12 +12,17 @@ from verglas.torch.delta_rule import (
     gated_delta_product,
     kimi_delta_attention,
 )
+from verglas.torch.norm import add_rms_norm, rms_norm
 
 __all__ = [
+    "add_rms_norm",
+    "b2b_causal_conv1d",
+    "causal_conv1d",
     "delta_rule_summary",
     "delta_rule_summary_backward",
     "gated_delta_net",
     "gated_delta_net_v2",
     "gated_delta_product",
     "kimi_delta_attention",
+    "rms_norm",
 ]

@@ -1,6 +1,6 @@
 """Registers `verglas::` operators with PyTorch's dispatcher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,24 @@ def define(
         torch.library.register_autograd(f"verglas::{name}", backward, setup_context=setup_context, lib=_library)
     operator: Callable[..., Any] = getattr(torch.ops.verglas, name).default
     return operator
+
+
+def in_order(outputs: Mapping[str, Tensor], *names: str) -> list[Tensor]:
+    """Those of the named outputs that are present."""
+    return [outputs[name] for name in names if name in outputs]
+
+
+def gradients_by_input(
+    results: Sequence[Tensor], inputs: Sequence[Tensor | None], *, others: int
+) -> tuple[Tensor | None, ...]:
+    """`results`, one for each input that is present, with None for the absent ones and for `others` more arguments."""
+    remaining = iter(results)
+    return *(None if x is None else next(remaining) for x in inputs), *(None,) * others
+
+
+def refuse_second_derivative(ctx: Any, gradients: Sequence[Tensor]) -> None:
+    """The backward pass of a backward pass."""
+    raise NotImplementedError("Verglas's ops have no second derivative: their backward passes are not differentiable")
 
 
 def autocast(x: Tensor) -> Tensor:

@@ -9,5 +9,8 @@ namespace verglas::cuda_engine {
 Engine engine();
 
 // Each op family appends its kernels.
+void add_causal_conv1d(std::vector<Kernel>& kernels);
+void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
+void add_rms_norm(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::cuda_engine

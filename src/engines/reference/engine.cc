@@ -4,6 +4,9 @@ namespace verglas::reference {
 
 Engine engine() {
   Engine engine{.name = "reference", .device_type = DeviceType::cpu, .automatic = false};
+  add_causal_conv1d(engine.kernels);
+  add_b2b_causal_conv1d(engine.kernels);
+  add_rms_norm(engine.kernels);
   add_delta_rule(engine.kernels);
   return engine;
 }

@@ -18,6 +18,9 @@ Kernel kernel_of(Compute compute) {
 }
 
 // Each op family appends its kernels.
+void add_causal_conv1d(std::vector<Kernel>& kernels);
+void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
+void add_rms_norm(std::vector<Kernel>& kernels);
 void add_delta_rule(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::reference

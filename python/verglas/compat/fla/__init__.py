@@ -5,6 +5,7 @@ supported raises `NotImplementedError`.
 """
 
 from verglas.compat.fla._backend import register
+from verglas.compat.fla._conv import causal_conv1d, causal_conv1d_update
 from verglas.compat.fla._delta_rule import (
     chunk_gated_delta_product,
     chunk_gated_delta_rule,
@@ -16,6 +17,8 @@ from verglas.compat.fla._delta_rule import (
 )
 
 __all__ = [
+    "causal_conv1d",
+    "causal_conv1d_update",
     "chunk_gated_delta_product",
     "chunk_gated_delta_rule",
     "chunk_gdn2",

@@ -4,6 +4,9 @@ namespace verglas::cpu::VERGLAS_ISA {
 
 std::vector<Kernel> kernels() {
   std::vector<Kernel> all;
+  add_causal_conv1d(all);
+  add_b2b_causal_conv1d(all);
+  add_rms_norm(all);
   add_delta_rule(all);
   return all;
 }

@@ -11,6 +11,9 @@ constexpr std::string_view kIsaName = VERGLAS_ISA_NAME;
 std::vector<Kernel> kernels();
 
 // Each op family appends its kernels.
+void add_causal_conv1d(std::vector<Kernel>& kernels);
+void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
+void add_rms_norm(std::vector<Kernel>& kernels);
 void add_delta_rule(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::cpu::VERGLAS_ISA

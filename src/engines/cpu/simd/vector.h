@@ -62,6 +62,12 @@ inline Vec exp(Vec x) {
 
 inline Vec sigmoid(Vec x) { return 1.0F / (1.0F + exp(-x)); }
 
+/// The derivative of x sigmoid(x).
+inline Vec silu_slope(Vec x) {
+  const Vec s = sigmoid(x);
+  return s + x * s * (1.0F - s);
+}
+
 /// log(1 + e^x).
 inline Vec softplus(Vec x) {
   // log(1 + e) = 2 atanh(z) with z = e / (2 + e), which is at most 1/3.

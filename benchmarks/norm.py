@@ -1,0 +1,40 @@
+"""The RMS norm workloads: 64 MiB bfloat16 tensors on a GPU and 8 MiB on a CPU, as rows of 128 or 2048."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import verglas.torch  # noqa: F401  (registers the operators)
+from benchmarks.harness import Case, Inputs, relative_error
+
+
+def _inputs(device: torch.device, width: int, names: tuple[str, ...]) -> Inputs:
+    rows = (1 << 25 if device.type == "cuda" else 1 << 22) // width
+    inputs = {name: torch.randn(rows, width, device=device, dtype=torch.bfloat16) for name in names}
+    return inputs | {"weight": torch.randn(width, device=device, dtype=torch.bfloat16)}
+
+
+def _run(engine: str | None, inputs: Inputs) -> list[Tensor]:
+    """The operators are called directly, so that the backward pass is timed alone."""
+    x, weight, gate, addend = (inputs.get(name) for name in ("x", "weight", "gate", "addend"))
+    options = (1e-6, False, "silu", engine)
+    if "d_y" in inputs:
+        return list(torch.ops.verglas.rms_norm_backward(x, weight, gate, inputs["d_y"], addend, *options))
+    return list(torch.ops.verglas.rms_norm(x, weight, gate, addend, *options))
+
+
+def _error(inputs: Inputs, results: list[Tensor]) -> float:
+    """Against `reference` on the last rows, which leaves out the weight's gradient."""
+    expected = _run("reference", {name: (x[-64:] if x.dim() == 2 else x).float().cpu() for name, x in inputs.items()})
+    return max(relative_error(got[-64:], x) for got, x in zip(results, expected, strict=True) if x.dim() == 2)
+
+
+def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
+    kinds = {"": (), "-gated": ("gate",), "-residual": ("addend",)}
+    passes = {"fwd": ("x",), "bwd": ("x", "d_y")}
+    for width, kind, pass_name in itertools.product((128, 2048), kinds, passes):
+        make_inputs = partial(_inputs, device, width, passes[pass_name] + kinds[kind])
+        yield Case(f"norm-{width}{kind}", pass_name, make_inputs, partial(_run, engine), _error, tolerance=0.004)

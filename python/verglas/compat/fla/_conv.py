@@ -1,0 +1,64 @@
+"""FLA's short convolution. Its states hold W inputs, and its residual is added after the activation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verglas.torch import conv
+
+
+def _require_weight(weight: Tensor | None) -> Tensor:
+    if weight is None:
+        raise NotImplementedError("verglas.compat.fla does not support a convolution without weight")
+    return weight
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool | None = False,
+    activation: str | None = None,
+    backend: str | None = "triton",
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """See `verglas.torch.causal_conv1d`."""
+    if cp_context is not None:
+        raise NotImplementedError("verglas.compat.fla does not support cp_context")
+    weight = _require_weight(weight)
+    y, state = conv.causal_conv1d(
+        x.flatten(2),
+        weight,
+        bias,
+        activation=activation,
+        cu_seqlens=cu_seqlens,
+        seq_idx=kwargs.get("seq_idx") if cu_seqlens is None else None,
+        initial_state=initial_state,
+        output_final_state=bool(output_final_state),
+        state_length=weight.shape[-1],
+    )
+    y = y.view(x.shape)
+    return y if residual is None else y + residual, state
+
+
+@torch.no_grad()
+def causal_conv1d_update(
+    x: Tensor,
+    cache: Tensor,
+    residual: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """One token for each of N sequences: x is [N,C], [N,1,C] or [1,N,C]. Returns y and `cache`, updated in place."""
+    weight = _require_weight(weight)
+    y, _ = conv.causal_conv1d(x.reshape(-1, 1, weight.shape[0]), weight, bias, activation=activation, state_pool=cache)
+    y = y.view(x.shape)
+    return y if residual is None else y + residual, cache

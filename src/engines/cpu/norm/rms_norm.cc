@@ -1,0 +1,150 @@
+// RMS norm. A task is a run of rows, and each row passes through float32 scratch.
+#include <cmath>
+
+#include "engines/cpu/simd/kernels.h"
+#include "engines/cpu/simd/parallel.h"
+#include "engines/cpu/simd/rows.h"
+#include "engines/cpu/simd/vector.h"
+#include "ops/norm/rows.h"
+
+namespace verglas::cpu::VERGLAS_ISA {
+namespace {
+
+// The cut depends on the shape alone, so the weight's gradient has the same bits on any number of threads.
+struct Cut {
+  int64_t rows, width, pitch, rows_each, tasks;
+
+  explicit Cut(const TensorSpec& x) : rows(rms::row_count(x)), width(x.shape[-1]), pitch(padded(width)) {
+    constexpr int64_t kLeastElements = 1 << 15, kMostTasks = 256;
+    rows_each =
+        std::max({kLeastElements / std::max<int64_t>(width, 1), (rows + kMostTasks - 1) / kMostTasks, int64_t{1}});
+    tasks = (rows + rows_each - 1) / rows_each;
+  }
+};
+
+// The rows of a thread's scratch. Their padding is zero, and stays so.
+enum Buffer : uint8_t { kWeight, kX, kGate, kAddend, kDy, kBuffers };
+
+template <class O>
+class Task {
+ public:
+  Task(const O& op, const Cut& cut, const TensorView& weight, float* scratch) : op_(op), cut_(cut), scratch_(scratch) {
+    std::fill_n(scratch, kBuffers * cut.pitch, 0.0F);
+    if (weight) read(kWeight, weight, 0);
+    for (int64_t i = 0; (op.zero_centered || !weight) && i < cut.width; ++i) (*this)[kWeight][i] += 1;
+  }
+
+  float* operator[](Buffer buffer) const { return scratch_ + buffer * cut_.pitch; }
+
+  void read(Buffer buffer, const TensorView& x, int64_t row) const {
+    if (x) load_row((*this)[buffer], x, rms::row_offset(x, row), x.strides[-1], cut_.width);
+  }
+  // Also clears the padding, which an infinite scale would have made NaN.
+  void write(Buffer buffer, const TensorView& x, int64_t row) const {
+    if (x) store_row((*this)[buffer], x, rms::row_offset(x, row), x.strides[-1], cut_.width);
+    std::fill((*this)[buffer] + cut_.width, (*this)[buffer] + cut_.pitch, 0.0F);
+  }
+
+  // Calls `visit(i)` with the index of each vector of a row.
+  template <class Visit>
+  void each(const Visit& visit) const {
+    for (int64_t i = 0, end = cut_.pitch; i < end; i += kLanes) visit(i);
+  }
+
+  float mean_product(const float* a, const float* b) const {
+    Vec total{};
+    each([&](int64_t i) { total += load(a + i) * load(b + i); });
+    return sum(total) / static_cast<float>(cut_.width);
+  }
+  float scale(const float* x) const { return 1 / std::sqrt(mean_product(x, x) + static_cast<float>(op_.eps)); }
+
+  Vec opening(Vec z) const { return op_.gate_activation == GateActivation::silu ? z * sigmoid(z) : sigmoid(z); }
+  Vec slope(Vec z) const {
+    return op_.gate_activation == GateActivation::silu ? silu_slope(z) : sigmoid(z) * (1.0F - sigmoid(z));
+  }
+
+ private:
+  const O& op_;
+  const Cut& cut_;
+  float* scratch_;
+};
+
+void run_row(const Task<RmsNorm>& task, const RmsNorm::Inputs<TensorView>& in, const RmsNorm::Outputs<TensorView>& out,
+             int64_t row, float* /*dweight*/) {
+  float *x = task[kX], *w = task[kWeight], *z = task[kGate], *residual = task[kAddend];
+  task.read(kX, in.x, row);
+  task.read(kGate, in.gate, row);
+  if (in.residual) {
+    task.read(kAddend, in.residual, row);
+    task.each([&](int64_t i) { store(x + i, load(x + i) + load(residual + i)); });
+    task.write(kX, out.sum, row);
+    task.read(kX, out.sum, row);
+  }
+  const float scale = task.scale(x);
+  task.each([&](int64_t i) { store(x + i, load(x + i) * scale * load(w + i)); });
+  if (in.gate) task.each([&](int64_t i) { store(x + i, load(x + i) * task.opening(load(z + i))); });
+  task.write(kX, out.y, row);
+}
+
+void run_row(const Task<RmsNormBackward>& task, const RmsNormBackward::Inputs<TensorView>& in,
+             const RmsNormBackward::Outputs<TensorView>& out, int64_t row, float* dweight) {
+  float *x = task[kX], *w = task[kWeight], *z = task[kGate], *dsum = task[kAddend], *dy = task[kDy];
+  task.read(kX, in.x, row);
+  task.read(kGate, in.gate, row);
+  task.read(kAddend, in.d_sum, row);
+  task.read(kDy, in.d_y, row);
+  const float scale = task.scale(x);
+  if (in.gate) {
+    task.each([&](int64_t i) {
+      const Vec gate = load(z + i), gradient = load(dy + i);
+      store(z + i, load(x + i) * scale * load(w + i) * gradient * task.slope(gate));
+      store(dy + i, gradient * task.opening(gate));
+    });
+    task.write(kGate, out.d_gate, row);
+  }
+  task.each([&](int64_t i) {
+    store(dweight + i, load(dweight + i) + load(x + i) * scale * load(dy + i));
+    store(dy + i, load(dy + i) * load(w + i));
+  });
+  const float along = task.mean_product(x, dy) * scale;
+  task.each([&](int64_t i) { store(dy + i, scale * (load(dy + i) - load(x + i) * scale * along) + load(dsum + i)); });
+  task.write(kDy, out.d_x, row);
+}
+
+template <class O>
+Decision configure(const Problem& problem) {
+  constexpr bool kBackward = std::is_same_v<O, RmsNormBackward>;
+  const Cut cut(problem.inputs<O>().x);
+  const int threads = problem.device.processors;
+  // Backward has a row for the weight's gradient, and then one for each task's share of it.
+  const int64_t sum_floats = kBackward ? (1 + cut.tasks) * cut.pitch : 0;
+  const auto run = [=, op = problem.op<O>()](const Call& call) {
+    const auto in = call.inputs<O>();
+    const auto out = call.outputs<O>();
+    auto* sums = reinterpret_cast<float*>(call.workspace());
+    std::fill_n(sums, sum_floats, 0.0F);
+    parallel_for(cut.tasks, threads, [&](int64_t number, int thread) {
+      const Task<O> task(op, cut, in.weight, sums + sum_floats + thread * kBuffers * cut.pitch);
+      for (int64_t row = number * cut.rows_each; row < std::min((number + 1) * cut.rows_each, cut.rows); ++row) {
+        run_row(task, in, out, row, kBackward ? sums + (1 + number) * cut.pitch : nullptr);
+      }
+    });
+    if constexpr (kBackward) {
+      for (int64_t part = 1; part <= cut.tasks; ++part) {
+        for (int64_t i = 0; i < cut.width; ++i) sums[i] += sums[part * cut.pitch + i];
+      }
+      if (out.d_weight) store_row(sums, out.d_weight, 0, out.d_weight.strides[0], cut.width);
+    }
+  };
+  const int64_t floats = sum_floats + std::min<int64_t>(threads, cut.tasks) * kBuffers * cut.pitch;
+  return Launch{.run = run, .workspace_bytes = floats * size_of(DType::float32), .detail = std::string(kIsaName)};
+}
+
+}  // namespace
+
+void add_rms_norm(std::vector<Kernel>& kernels) {
+  kernels.push_back({"rms_norm", {RmsNorm::kName}, configure<RmsNorm>});
+  kernels.push_back({"rms_norm_backward", {RmsNormBackward::kName}, configure<RmsNormBackward>});
+}
+
+}  // namespace verglas::cpu::VERGLAS_ISA

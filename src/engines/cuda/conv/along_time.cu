@@ -1,0 +1,224 @@
+// The sweeps for contiguous tokens. A warp owns a span of one channel, and a lane one pack of tokens at a time.
+#include "engines/cuda/conv/taps.cuh"
+
+namespace verglas::cuda_engine::convolution {
+namespace {
+
+constexpr int kHistory = kTunedWidth - 1;
+// The packs that a lane loads before it uses the first.
+constexpr int kForwardLoads = 4, kBackwardLoads = 2;
+constexpr int kMostBackwardSteps = 32, kBackwardBlocksPerSm = 6;
+
+// One channel of one row. Unless the line is known to be `Whole` packs, those that are misaligned or cross an end are
+// moved element by element.
+template <class T, bool Whole>
+struct Line {
+  static constexpr int kSize = Pack<T>::kSize;
+  T* data;
+  int tokens;
+
+  __device__ bool is_whole(int t) const {
+    if (Whole) return has(t);
+    return t >= 0 && t + kSize <= tokens && reinterpret_cast<uintptr_t>(data + t) % gpu::kPackBytes == 0;
+  }
+  __device__ bool has(int t) const { return static_cast<unsigned>(t) < static_cast<unsigned>(tokens); }
+
+  __device__ Pack<T> load(int t) const {
+    if (is_whole(t)) return Pack<T>::load(data + t);
+    if (Whole || t + kSize <= 0 || t >= tokens) return {};
+    return Pack<T>::of([&](int i) { return has(t + i) ? static_cast<float>(data[t + i]) : 0.0F; });
+  }
+
+  __device__ void store(int t, const Pack<T>& values) const {
+    if (is_whole(t)) return values.store(data + t);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (!Whole && has(t + i)) data[t + i] = static_cast<T>(values[i]);
+    }
+  }
+};
+
+// A pack of inputs with the one before it.
+template <class T>
+struct Inputs {
+  Pack<T> before, own;
+
+  __device__ float operator[](int i) const { return i < 0 ? before[Pack<T>::kSize + i] : own[i]; }
+  __device__ float sum(const Taps<1>& taps, int i, int reach) const {
+    return taps.sum(0, reach, [&](int lag) { return (*this)[i - lag]; });
+  }
+};
+
+// How each line is cut. A step is one pack for each lane.
+struct Spans {
+  int64_t per_line, total;
+  int steps;
+
+  Spans(const Sizes& s, DType dtype, bool whole, int loads, int most_steps) {
+    const int64_t pack = gpu::kPackBytes / size_of(dtype);
+    const int64_t line_steps = ceil_div(s.tokens + (whole ? 0 : pack - 1), 32 * pack);
+    per_line = ceil_div(line_steps, most_steps);
+    total = s.batch * s.channels * per_line;
+    steps = static_cast<int>(ceil_div(ceil_div(line_steps, std::max<int64_t>(per_line, 1)), loads) * loads);
+  }
+};
+
+template <class T, bool Whole>
+struct Work {
+  static constexpr int kSize = Pack<T>::kSize, kStep = 32 * kSize;
+  int64_t batch, channel, span;
+  int tokens, lane;
+  /// The span's first token. A line's first span starts early if that puts x's packs on aligned addresses.
+  int begin;
+
+  __device__ Work(const Spans& spans, const Sizes& s, const Tensor<3>& x)
+      : tokens(static_cast<int>(s.tokens)), lane(threadIdx.x % 32) {
+    const int64_t warp = thread_number() / 32, line = warp / spans.per_line;
+    span = warp - line * spans.per_line;
+    batch = line / s.channels;
+    channel = line - batch * s.channels;
+    const auto phase = static_cast<int>(reinterpret_cast<uintptr_t>(of(x).data) % gpu::kPackBytes / sizeof(T));
+    begin = static_cast<int>(span) * spans.steps * kStep - (Whole ? 0 : phase);
+  }
+
+  __device__ Line<T, Whole> of(const Tensor<3>& x) const { return {x.as<T>() + x.offset(batch, 0, channel), tokens}; }
+  __device__ int token(int step) const { return begin + step * kStep + lane * kSize; }
+
+  // Calls `use(reach_of)` for the pack at t. Most packs reach all the way, and need no mask for each token.
+  template <class Use>
+  __device__ auto with_reach(const Reach& reach, int t, const Use& use) const {
+    if (reach.is_full(batch, t, kSize)) return use([&](int) { return max(reach.most, 1); });
+    return use([&](int i) { return reach.at(batch, t + i); });
+  }
+};
+
+template <class T, bool Whole>
+__device__ Inputs<T> load_inputs(const Line<T, Whole>& x, int t) {
+  return {x.load(t - Pack<T>::kSize), x.load(t)};
+}
+
+template <class T, bool Whole>
+__global__ void __launch_bounds__(kThreads) conv_forward(ForwardSweep a, Spans spans) {
+  if (thread_number() / 32 >= spans.total) return;
+  const Work<T, Whole> work(spans, a.sizes, a.x);
+  Inputs<T> x[kForwardLoads];
+#pragma unroll
+  for (int step = 0; step < kForwardLoads; ++step) x[step] = load_inputs(work.of(a.x), work.token(step));
+  const Taps<1> taps(a.filter, work.channel);
+#pragma unroll
+  for (int step = 0; step < kForwardLoads; ++step) {
+    const int t = work.token(step);
+    if (t >= work.tokens) break;
+    work.of(a.y).store(t, work.with_reach(a.reach, t, [&](const auto& reach_of) {
+      return Pack<T>::of([&](int i) {
+        const int reach = reach_of(i);
+        return reach == Reach::kNone ? 0 : a.filter.activate(x[step].sum(taps, i, reach));
+      });
+    }));
+  }
+}
+
+// What a pack of outputs sends back.
+template <class T>
+struct Gradients {
+  static constexpr int kSize = Pack<T>::kSize;
+  /// dx of the three tokens before the pack, then of its own.
+  float dx[kHistory + kSize] = {};
+};
+
+struct WeightSums {
+  float dweight[kTunedWidth] = {}, dbias = 0;
+};
+
+template <class T, bool Whole>
+__device__ Gradients<T> differentiate(const BackwardSweep& a, const Work<T, Whole>& work, const Taps<1>& taps, int t,
+                                      const Inputs<T>& x, const Pack<T>& dy, WeightSums& sums) {
+  Gradients<T> result;
+  work.with_reach(a.reach, t, [&](const auto& reach_of) {
+#pragma unroll
+    for (int i = 0; i < Pack<T>::kSize; ++i) {
+      const int reach = reach_of(i);
+      const float dz = dy[i] * a.filter.slope(x.sum(taps, i, reach));
+      if (reach >= 0) sums.dbias += dz;
+#pragma unroll
+      for (int lag = 0; lag < kTunedWidth; ++lag) {
+        if (lag > reach) continue;
+        result.dx[kHistory + i - lag] = fmaf(taps.weight[lag][0], dz, result.dx[kHistory + i - lag]);
+        sums.dweight[lag] = fmaf(x[i - lag], dz, sums.dweight[lag]);
+      }
+    }
+  });
+  return result;
+}
+
+// The span is walked from its end, because a pack's dx needs terms from the pack after it: the next lane's, or for the
+// last lane, the first lane's of the step before.
+template <class T, bool Whole>
+__global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm) conv_backward(BackwardSweep a, Spans spans) {
+  constexpr int kSize = Pack<T>::kSize;
+  if (thread_number() / 32 >= spans.total) return;
+  const Work<T, Whole> work(spans, a.sizes, a.x);
+  const Line<T, Whole> x_line = work.of(a.x), dy_line = work.of(a.dy);
+  const Taps<1> taps(a.filter, work.channel);
+
+  Gradients<T> later;
+  if (const int t = work.token(spans.steps); work.lane == 0 && t < work.tokens) {
+    WeightSums of_next_span;
+    later = differentiate(a, work, taps, t, load_inputs(x_line, t), dy_line.load(t), of_next_span);
+  }
+  WeightSums sums;
+  for (int first = spans.steps - kBackwardLoads; first >= 0; first -= kBackwardLoads) {
+    Inputs<T> x[kBackwardLoads];
+    Pack<T> dy[kBackwardLoads];
+#pragma unroll
+    for (int i = kBackwardLoads - 1; i >= 0; --i) {
+      x[i] = load_inputs(x_line, work.token(first + i));
+      dy[i] = dy_line.load(work.token(first + i));
+    }
+#pragma unroll
+    for (int i = kBackwardLoads - 1; i >= 0; --i) {
+      const int t = work.token(first + i);
+      Gradients<T> own = differentiate(a, work, taps, t, x[i], dy[i], sums);
+#pragma unroll
+      for (int j = 0; j < kHistory; ++j) {
+        own.dx[kSize + j] += __shfl_sync(gpu::kAllLanes, work.lane == 0 ? later.dx[j] : own.dx[j], work.lane + 1);
+      }
+      work.of(a.dx).store(t, Pack<T>::of([&](int j) { return own.dx[kHistory + j]; }));
+      later = own;
+    }
+  }
+
+  const auto store_sum = [&](float value, int row) {
+    value = gpu::lane_sum(value);
+    if (work.lane == 0) a.part_row(work.batch * spans.per_line + work.span, row)[work.channel] = value;
+  };
+#pragma unroll
+  for (int lag = 0; lag < kTunedWidth; ++lag) {
+    if (lag < a.filter.width) store_sum(sums.dweight[lag], a.filter.width - 1 - lag);
+  }
+  store_sum(sums.dbias, a.filter.width);
+}
+
+template <class Arguments>
+Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Spans), const Sizes& s, const Spans& spans) {
+  const auto launch = [=](const Call& call, const Arguments& a) {
+    gpu::launch(kernel, grid_of(32 * spans.total), call, a, spans);
+  };
+  return {.detail = "along time", .launch = launch, .parts = s.batch * spans.per_line};
+}
+
+}  // namespace
+
+Sweep<ForwardSweep> forward_along_time(const Sizes& s, DType dtype, bool whole) {
+  const auto kernel =
+      gpu::with_float_type(dtype, [&]<class T>(T) { return whole ? conv_forward<T, true> : conv_forward<T, false>; });
+  return sweep_of(kernel, s, Spans(s, dtype, whole, kForwardLoads, kForwardLoads));
+}
+
+Sweep<BackwardSweep> backward_along_time(const Sizes& s, DType dtype, bool whole) {
+  const auto kernel =
+      gpu::with_float_type(dtype, [&]<class T>(T) { return whole ? conv_backward<T, true> : conv_backward<T, false>; });
+  return sweep_of(kernel, s, Spans(s, dtype, whole, kBackwardLoads, kMostBackwardSteps));
+}
+
+}  // namespace verglas::cuda_engine::convolution

@@ -1,0 +1,164 @@
+// Chooses the kernels of the causal convolution, and runs them in order.
+#include "device/sum_parts.h"
+#include "engines/cuda/conv/states.cuh"
+#include "engines/cuda/engine.h"
+#include "ops/serving.h"
+
+namespace verglas::cuda_engine {
+namespace convolution {
+namespace {
+
+// A call with at most this many tokens for each sequence, on average, is one launch that walks each sequence.
+constexpr int64_t kDecodeTokens = 8;
+
+enum class Order : uint8_t { across_channels, along_time_in_packs, along_time, any };
+
+// The first tensor is x.
+Order order_of(const Sizes& s, std::initializer_list<TensorSpec> tensors) {
+  // The tuned sweeps count tokens in 32 bits.
+  if (s.width > kTunedWidth || s.tokens > INT32_MAX / 2) return Order::any;
+  if (std::ranges::all_of(tensors, gpu::is_in_packs)) return Order::across_channels;
+  const auto is_in_packs_along_time = [](const TensorSpec& x) {
+    return gpu::starts_on_packs(x, 1) && x.shape[1] * size_of(x.dtype) % gpu::kPackBytes == 0;
+  };
+  if (std::ranges::all_of(tensors, is_in_packs_along_time)) return Order::along_time_in_packs;
+  const auto is_along_time = [](const TensorSpec& x) { return x.strides[1] == 1; };
+  return std::ranges::all_of(tensors, is_along_time) ? Order::along_time : Order::any;
+}
+
+Sweep<ForwardSweep> forward_sweep(Order order, const Sizes& s, const TensorSpec& x) {
+  if (order == Order::across_channels) return forward_across_channels(s, x.dtype);
+  return order == Order::any ? forward_any(s, x) : forward_along_time(s, x.dtype, order == Order::along_time_in_packs);
+}
+
+Sweep<BackwardSweep> backward_sweep(Order order, const Sizes& s, const TensorSpec& x, const DeviceInfo& device) {
+  if (order == Order::across_channels) return backward_across_channels(s, x.dtype, device);
+  if (order == Order::any) return backward_any(s, x, device);
+  return backward_along_time(s, x.dtype, order == Order::along_time_in_packs);
+}
+
+// Which tables a problem needs.
+struct Needs {
+  bool reach, ends;
+
+  Tables carve(Carver& memory, const Sizes& s) const {
+    return {.reach = reach ? memory.take<int16_t>(s.batch * s.tokens) : nullptr,
+            .ends = ends ? memory.take<Ends>(s.batch) : nullptr};
+  }
+};
+
+ForwardStates states_of(const CausalConv1d& op, const Call& call, const Tables& tables) {
+  const auto in = call.inputs<CausalConv1d>();
+  const auto out = call.outputs<CausalConv1d>();
+  return {.packing = {conv::sizes_of(op, in), Tensor<1>(in.cu_seqlens), Tensor<2>(in.seq_idx),
+                      gpu::Slots(serving_of(op, in)), tables},
+          .filter = Filter(op.activation, in),
+          .x = Tensor<3>(in.x),
+          .y = Tensor<3>(out.y),
+          .before = Tensor<3>(conv::states_before(in)),
+          .after = Tensor<3>(conv::states_after(in, out)),
+          .cache_seqlens = Tensor<1>(in.cache_seqlens)};
+}
+
+Decision configure_forward(const Problem& problem) {
+  const auto& op = problem.op<CausalConv1d>();
+  const auto in = problem.inputs<CausalConv1d>();
+  const auto out = problem.outputs<CausalConv1d>();
+  const Sizes s = conv::sizes_of(op, in);
+  if (!in.seq_idx && s.states > 0 && s.batch * s.tokens <= kDecodeTokens * s.states) {
+    const bool packs = can_decode_packs(op, in, out);
+    return Launch{.run = [=](const Call& call) { (packs ? decode_packs : decode_any)(call, states_of(op, call, {})); },
+                  .detail = packs ? "decode" : "decode, any layout"};
+  }
+
+  const Sweep<ForwardSweep> sweep = forward_sweep(order_of(s, {in.x, out.y}), s, in.x);
+  const bool has_states = conv::states_before(in) || out.final_state;
+  const Needs needs{.reach = in.cu_seqlens || in.seq_idx || in.state_indices || op.null_slot,
+                    .ends = in.seq_idx && has_states};
+  const auto run = [=](const Call& call) {
+    Carver memory(call.workspace());
+    const ForwardStates a = states_of(op, call, needs.carve(memory, s));
+    sweep.launch(call, {s, a.filter, prepare_reach(call, a.packing, false), a.x, a.y});
+    if (has_states) carry_states(call, a);
+  };
+  Carver measure;
+  needs.carve(measure, s);
+  return Launch{.run = run, .workspace_bytes = measure.bytes(), .detail = sweep.detail};
+}
+
+struct BackwardPlan {
+  CausalConv1dBackward op;
+  Sizes s;
+  Sweep<BackwardSweep> sweep;
+  Needs needs;
+  int64_t head_parts;
+
+  struct Memory {
+    Tables tables;
+    float *parts, *scratch, *head_dz;
+  };
+
+  int64_t parts() const { return sweep.parts + head_parts; }
+  int64_t columns() const { return (s.width + 1) * s.channels; }
+
+  Memory carve(Carver& memory) const {
+    return {needs.carve(memory, s), memory.take<float>(parts() * columns()),
+            memory.take<float>(op.activation == ConvActivation::none ? 0 : sweep.scratch),
+            memory.take<float>(head_parts * (s.width - 1) * s.channels)};
+  }
+
+  void operator()(const Call& call) const {
+    const auto in = call.inputs<CausalConv1dBackward>();
+    const auto out = call.outputs<CausalConv1dBackward>();
+    Carver carver(call.workspace());
+    const Memory memory = carve(carver);
+    const Packing packing{s, Tensor<1>(in.cu_seqlens), Tensor<2>(in.seq_idx), {}, memory.tables};
+    const BackwardSweep a{.sizes = s,
+                          .filter = Filter(op.activation, in),
+                          .reach = prepare_reach(call, packing, static_cast<bool>(in.initial_state)),
+                          .x = Tensor<3>(in.x),
+                          .dy = Tensor<3>(in.d_y),
+                          .dx = Tensor<3>(out.d_x),
+                          .parts = memory.parts,
+                          .scratch = memory.scratch};
+    sweep.launch(call, a);
+    carry_gradients(call, a,
+                    {.packing = packing,
+                     .initial = Tensor<3>(in.initial_state),
+                     .d_initial = Tensor<3>(out.d_initial_state),
+                     .d_final = Tensor<3>(in.d_final_state),
+                     .first_part = sweep.parts,
+                     .parts = head_parts,
+                     .dz = memory.head_dz});
+    gpu::sum_parts(call, memory.parts, parts(), columns(), {out.d_weight, out.d_bias});
+  }
+};
+
+Decision configure_backward(const Problem& problem) {
+  constexpr int64_t kThreadsPerSm = 2048;
+  const auto& op = problem.op<CausalConv1dBackward>();
+  const auto in = problem.inputs<CausalConv1dBackward>();
+  const Sizes s = conv::sizes_of(op, in);
+  const Order order = order_of(s, {in.x, in.d_y, problem.outputs<CausalConv1dBackward>().d_x});
+  const int64_t one_wave = ceil_div(problem.device.processors * kThreadsPerSm, std::max<int64_t>(s.channels, 1));
+  const BackwardPlan plan{
+      .op = op,
+      .s = s,
+      .sweep = backward_sweep(order, s, in.x, problem.device),
+      .needs = {.reach = in.cu_seqlens || in.seq_idx, .ends = in.seq_idx && (in.initial_state || in.d_final_state)},
+      .head_parts = in.initial_state ? std::min(s.states, one_wave) : 0};
+  Carver measure;
+  plan.carve(measure);
+  return Launch{.run = plan, .workspace_bytes = measure.bytes(), .detail = plan.sweep.detail};
+}
+
+}  // namespace
+}  // namespace convolution
+
+void add_causal_conv1d(std::vector<Kernel>& kernels) {
+  kernels.push_back({std::string(CausalConv1d::kName), {CausalConv1d::kName}, convolution::configure_forward});
+  kernels.push_back(
+      {std::string(CausalConv1dBackward::kName), {CausalConv1dBackward::kName}, convolution::configure_backward});
+}
+
+}  // namespace verglas::cuda_engine

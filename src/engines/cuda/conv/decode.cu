@@ -1,0 +1,167 @@
+// Decode for widths up to 4. A thread owns one pack of channels of one sequence, and moves everything in whole packs.
+// It issues all its loads before it uses one, since at small batches the kernel lasts as long as its chain of loads.
+#include "engines/cuda/conv/states.cuh"
+#include "engines/cuda/conv/taps.cuh"
+
+namespace verglas::cuda_engine::convolution {
+namespace {
+
+// A state whose channels are contiguous: a pack is part of one column.
+template <class T>
+struct ByColumn {
+  Pack<T> history[kTunedWidth] = {};
+
+  __device__ static T* at(const Tensor<3>& state, int64_t slot, int64_t c, int64_t column) {
+    return state.as<T>() + state.offset(slot, 0, column) + c;
+  }
+
+  __device__ void load(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns& columns) {
+#pragma unroll
+    for (int age = 1; age <= kTunedWidth; ++age) {
+      if (age >= a.filter.width && -age < columns.first()) continue;
+      history[age - 1] = Pack<T>::load(at(a.before, slot, c, columns.source(-age)));
+    }
+  }
+
+  __device__ void begin(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns& columns,
+                        Window<T>& window) const {
+#pragma unroll
+    for (int age = kTunedWidth; age >= 1; --age) {
+      window.push(history[age - 1]);
+      keep(a, slot, c, columns, -age, history[age - 1]);
+    }
+  }
+
+  __device__ void keep(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns& columns, int64_t position,
+                       const Pack<T>& input) const {
+    if (a.after && position >= columns.first()) input.store(at(a.after, slot, c, columns.target(position)));
+  }
+
+  __device__ void end(const ForwardStates&, int64_t, int64_t, const Window<T>&) const {}
+};
+
+// A dense [C,L] state with L up to 4: the thread's channels fill L consecutive packs.
+template <class T>
+struct ByChannel {
+  static constexpr int kSize = Pack<T>::kSize;
+  Pack<T> packs[kTunedWidth] = {};
+
+  // Calls `use` with L as a compile-time constant.
+  template <class Use>
+  __device__ static void with_length(const ForwardStates& a, const Use& use) {
+    const int64_t length = a.packing.sizes.state_length;
+    if (length == 3) return use(std::integral_constant<int, 3>{});
+    if (length == 4) return use(std::integral_constant<int, 4>{});
+    if (length == 2) return use(std::integral_constant<int, 2>{});
+    use(std::integral_constant<int, 1>{});
+  }
+
+  __device__ void load(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns&) {
+    const T* source = a.before.as<T>() + a.before.offset(slot, c);
+#pragma unroll
+    for (int i = 0; i < kTunedWidth; ++i) {
+      if (i < a.packing.sizes.state_length) packs[i] = Pack<T>::load(source + i * kSize);
+    }
+  }
+
+  __device__ void begin(const ForwardStates& a, int64_t, int64_t, const conv::Columns&, Window<T>& window) const {
+    with_length(a, [&](auto length) {
+#pragma unroll
+      for (int lag = 0; lag < length; ++lag) {
+        const auto flat = [&](int channel) { return channel * length + length - 1 - lag; };
+        window.x[lag] = Pack<T>::of([&](int i) { return packs[flat(i) / kSize][flat(i) % kSize]; });
+      }
+    });
+  }
+
+  __device__ void keep(const ForwardStates&, int64_t, int64_t, const conv::Columns&, int64_t, const Pack<T>&) const {}
+
+  __device__ void end(const ForwardStates& a, int64_t slot, int64_t c, const Window<T>& window) const {
+    if (!a.after) return;
+    T* target = a.after.as<T>() + a.after.offset(slot, c);
+    with_length(a, [&](auto length) {
+#pragma unroll
+      for (int first = 0; first < length * kSize; first += kSize) {
+        const auto value = [&](int i) { return window.x[length - 1 - (first + i) % length][(first + i) / length]; };
+        Pack<T>::of(value).store(target + first);
+      }
+    });
+  }
+};
+
+template <class T, class State>
+__global__ void __launch_bounds__(kThreads, 4) conv_decode(ForwardStates a, unsigned blocks_per_task) {
+  const Sizes& s = a.packing.sizes;
+  const int64_t n = blockIdx.x / blocks_per_task;
+  const int64_t c = (int64_t{blockIdx.x % blocks_per_task} * kThreads + threadIdx.x) * Pack<T>::kSize;
+  gpu::await_previous_kernel();
+  if (c >= s.channels) return;
+  const gpu::Sequence tokens = n < s.states ? a.packing.sequence(n) : a.packing.unused_tokens(n);
+  const int64_t length = tokens.end - tokens.begin;
+  const auto at = [&](const Tensor<3>& x, int64_t p) {
+    return x.as<T>() + x.offset(tokens.batch, tokens.begin + p) + c;
+  };
+  const int64_t slot = n < s.states ? a.packing.slots.slot(n) : gpu::Slots::kPadding;
+  Pack<T> input = length > 0 ? Pack<T>::load(at(a.x, 0)) : Pack<T>{};
+  if (slot == gpu::Slots::kPadding) {
+    for (int64_t p = 0; p < length; ++p) Pack<T>{}.store(at(a.y, p));
+    return;
+  }
+  const bool resumes = a.before && a.packing.slots.resumes(n);
+  const conv::Columns columns = a.columns(n, length, resumes);
+  State state;
+  if (resumes) state.load(a, slot, c, columns);
+  const Taps<Pack<T>::kSize> taps(a.filter, c);
+
+  Window<T> window;
+  state.begin(a, slot, c, columns, window);
+#pragma unroll 1
+  for (int64_t p = 0; p < length; ++p) {
+    window.push(input);
+    state.keep(a, slot, c, columns, p, input);
+    if (p + 1 < length) input = Pack<T>::load(at(a.x, p + 1));
+    window.output(a.filter, taps, a.filter.width - 1).store(at(a.y, p));
+  }
+  state.end(a, slot, c, window);
+}
+
+bool is_by_column(const TensorSpec& state) { return !state || gpu::starts_on_packs(state, 1); }
+
+bool is_by_channel(const TensorSpec& state) {
+  if (!state) return true;
+  const int64_t length = state.shape[2];
+  const TensorSpec slots{.dtype = state.dtype,
+                         .shape = {state.shape[0], state.shape[1] * length},
+                         .strides = {state.strides[0], 1},
+                         .alignment = state.alignment};
+  return state.strides[1] == length && (length == 1 || state.strides[2] == 1) && gpu::is_in_packs(slots);
+}
+
+}  // namespace
+
+bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
+                      const CausalConv1d::Outputs<Operand>& out) {
+  const Sizes s = conv::sizes_of(op, in);
+  const Operand &before = conv::states_before(in), &after = conv::states_after(in, out);
+  if (s.width > kTunedWidth || !gpu::is_in_packs(in.x) || !gpu::is_in_packs(out.y)) return false;
+  if (before && before.dtype != in.x.dtype) return false;
+  // The history that a call stores must be among the four columns in registers.
+  const bool is_short = s.state_length <= kTunedWidth;
+  if (is_by_column(before) && is_by_column(after)) {
+    return is_short || in.num_accepted_tokens || (in.cache_seqlens && !in.has_initial_state);
+  }
+  return is_by_channel(before) && is_by_channel(after) && is_short && !in.num_accepted_tokens && !in.cache_seqlens;
+}
+
+void decode_packs(const Call& call, const ForwardStates& a) {
+  const bool by_column = (a.before ? a.before : a.after).strides[1] <= 1;
+  const auto kernel = gpu::with_float_type(
+      a.x.dtype, [&]<class T>(T) { return by_column ? conv_decode<T, ByColumn<T>> : conv_decode<T, ByChannel<T>>; });
+  const int64_t packs = a.packing.sizes.channels * size_of(a.x.dtype) / gpu::kPackBytes;
+  const int64_t blocks = ceil_div(packs, kThreads);
+  gpu::Grid grid = grid_of(a.packing.decode_tasks() * blocks * kThreads);
+  grid.starts_early = true;
+  gpu::launch(kernel, grid, call, a, static_cast<unsigned>(blocks));
+}
+
+}  // namespace verglas::cuda_engine::convolution

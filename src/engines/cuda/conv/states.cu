@@ -1,0 +1,126 @@
+// States of any width and layout, with one thread for each sequence and channel.
+#include "engines/cuda/conv/states.cuh"
+
+namespace verglas::cuda_engine::convolution {
+namespace {
+
+// One channel of a sequence, with its history at negative positions.
+struct Stream {
+  const Tensor<3>&x, &state;
+  gpu::Sequence tokens;
+  int64_t slot, channel;
+  bool resumes;
+  conv::Columns columns;
+
+  __device__ int64_t length() const { return tokens.end - tokens.begin; }
+  __device__ int64_t offset(const Tensor<3>& of, int64_t p) const {
+    return of.offset(tokens.batch, tokens.begin + p, channel);
+  }
+  __device__ float operator[](int64_t p) const {
+    if (p >= 0) return x.load(offset(x, p));
+    return resumes ? state.at(slot, channel, columns.source(p)) : 0;
+  }
+  __device__ float sum(const Filter& filter, int64_t p) const {
+    float z = filter.bias_at(channel);
+    for (int lag = filter.width - 1; lag >= 0; --lag) z = fmaf(filter.tap(channel, lag), (*this)[p - lag], z);
+    return z;
+  }
+};
+
+__global__ void __launch_bounds__(kThreads) conv_states(ForwardStates a, int64_t tasks, bool decode) {
+  const Sizes& s = a.packing.sizes;
+  const int64_t n = thread_number() / s.channels, c = thread_number() % s.channels;
+  if (n >= tasks) return;
+  const int64_t slot = n < s.states ? a.packing.slots.slot(n) : gpu::Slots::kPadding;
+  if (slot == gpu::Slots::kPadding) {
+    if (!decode) return;
+    const gpu::Sequence tokens = n < s.states ? a.packing.sequence(n) : a.packing.unused_tokens(n);
+    for (int64_t t = tokens.begin; t < tokens.end; ++t) a.y.store(a.y.offset(tokens.batch, t, c), 0);
+    return;
+  }
+  const auto stream_of = [&](const gpu::Sequence& tokens, bool resumes) {
+    return Stream{a.x, a.before, tokens, slot, c, resumes, a.columns(n, tokens.end - tokens.begin, resumes)};
+  };
+  const Ends ends = a.packing.ends(n);
+  const Stream head = stream_of(ends.head, a.before && a.packing.slots.resumes(n));
+  const int64_t outputs = decode ? head.length() : head.resumes ? min(head.length(), s.width - 1) : 0;
+  for (int64_t p = 0; p < outputs; ++p) a.y.store(head.offset(a.y, p), a.filter.activate(head.sum(a.filter, p)));
+
+  if (!a.after) return;
+  const Stream tail = stream_of(ends.tail, head.resumes && ends.same());
+  for (int64_t p = tail.columns.first(); p < tail.length(); ++p) {
+    a.after.store(a.after.offset(slot, c, tail.columns.target(p)), tail[p]);
+  }
+}
+
+__device__ void add_to(const Tensor<3>& x, int64_t offset, float value) { x.store(offset, x.load(offset) + value); }
+
+// The gradients of the first W-1 outputs after each initial state. A thread takes every `parts`-th sequence.
+__global__ void __launch_bounds__(kThreads) conv_head_gradients(BackwardSweep sweep, BackwardStates a) {
+  const Sizes& s = sweep.sizes;
+  const Filter& filter = sweep.filter;
+  const int64_t part = thread_number() / s.channels, c = thread_number() % s.channels;
+  if (part >= a.parts) return;
+  const auto sum_of = [&](int row) -> float& { return sweep.part_row(a.first_part + part, row)[c]; };
+  const auto dz = [&](int64_t p) -> float& { return a.dz[(part * (s.width - 1) + p) * s.channels + c]; };
+  for (int row = 0; row <= filter.width; ++row) sum_of(row) = 0;
+
+  for (int64_t n = part; n < s.states; n += a.parts) {
+    const Stream x{sweep.x, a.initial, a.packing.ends(n).head, n, c, true, conv::Columns::shifting(s, 0)};
+    const int64_t outputs = min(x.length(), s.width - 1);
+    for (int64_t p = 0; p < outputs; ++p) {
+      dz(p) = sweep.dy.load(x.offset(sweep.dy, p)) * filter.slope(x.sum(filter, p));
+      sum_of(filter.width) += dz(p);
+    }
+    for (int lag = 0; lag < filter.width; ++lag) {
+      float dweight = 0;
+      for (int64_t p = 0; p < outputs; ++p) dweight = fmaf(dz(p), x[p - lag], dweight);
+      sum_of(filter.width - 1 - lag) += dweight;
+    }
+    for (int64_t p = -s.state_length; p < outputs; ++p) {
+      float dx = 0;
+      for (int64_t q = max(p, int64_t{0}); q < min(outputs, p + s.width); ++q) {
+        dx = fmaf(filter.tap(c, static_cast<int>(q - p)), dz(q), dx);
+      }
+      if (p < 0) {
+        a.d_initial.store(a.d_initial.offset(n, c, x.columns.source(p)), dx);
+      } else {
+        add_to(sweep.dx, x.offset(sweep.dx, p), dx);
+      }
+    }
+  }
+}
+
+// Each element of a final state is a copy of an input or of the initial state.
+__global__ void __launch_bounds__(kThreads) conv_final_gradients(Tensor<3> dx, BackwardStates a) {
+  const Sizes& s = a.packing.sizes;
+  const int64_t c = thread_number() % s.channels, rest = thread_number() / s.channels;
+  const int64_t n = rest / s.state_length, column = rest % s.state_length;
+  if (n >= s.states) return;
+  const Ends ends = a.packing.ends(n);
+  const int64_t t = ends.tail.end - s.state_length + column;
+  const float value = a.d_final.at(n, c, column);
+  if (t >= ends.tail.begin) {
+    add_to(dx, dx.offset(ends.tail.batch, t, c), value);
+  } else if (a.d_initial && ends.same()) {
+    add_to(a.d_initial, a.d_initial.offset(n, c, s.state_length + t - ends.tail.begin), value);
+  }
+}
+
+void launch_states(const Call& call, const ForwardStates& a, int64_t tasks, bool decode) {
+  gpu::launch(conv_states, grid_of(tasks * a.packing.sizes.channels), call, a, tasks, decode);
+}
+
+}  // namespace
+
+void carry_states(const Call& call, const ForwardStates& a) { launch_states(call, a, a.packing.sizes.states, false); }
+
+void decode_any(const Call& call, const ForwardStates& a) { launch_states(call, a, a.packing.decode_tasks(), true); }
+
+void carry_gradients(const Call& call, const BackwardSweep& sweep, const BackwardStates& a) {
+  const Sizes& s = sweep.sizes;
+  gpu::launch(conv_head_gradients, grid_of(a.parts * s.channels), call, sweep, a);
+  if (a.d_final) gpu::launch(conv_final_gradients, grid_of(s.states * s.state_length * s.channels), call, sweep.dx, a);
+}
+
+}  // namespace verglas::cuda_engine::convolution

@@ -1,0 +1,45 @@
+// The kernels that read and write states. One thread does both for its channels, so a pool is safely updated in place.
+#pragma once
+
+#include "engines/cuda/conv/packing.cuh"
+
+namespace verglas::cuda_engine::convolution {
+
+struct ForwardStates {
+  Packing packing;
+  Filter filter;
+  Tensor<3> x, y, before, after;
+  Tensor<1> cache_seqlens;
+
+  __device__ conv::Columns columns(int64_t n, int64_t tokens, bool resumes) const {
+    const Sizes& s = packing.sizes;
+    if (cache_seqlens) return conv::Columns::ring(s, tokens, cache_seqlens.index_at(n), resumes);
+    if (!packing.slots.speculative()) return conv::Columns::shifting(s, tokens);
+    return conv::Columns::speculative(s, tokens, packing.slots.accepted(n, s.most_accepted()));
+  }
+};
+
+struct BackwardStates {
+  Packing packing;
+  Tensor<3> initial, d_initial, d_final;
+  /// The parts that these kernels write, after the sweep's.
+  int64_t first_part, parts;
+  /// [parts, W-1, C].
+  float* dz;
+};
+
+/// After a forward sweep: redoes the outputs that see a state, and stores the final states.
+void carry_states(const Call& call, const ForwardStates& a);
+
+/// The whole op, with one thread for each sequence and channel.
+void decode_any(const Call& call, const ForwardStates& a);
+
+/// Whether `decode_packs`, which does the same with a pack of channels for each thread, applies.
+bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
+                      const CausalConv1d::Outputs<Operand>& out);
+void decode_packs(const Call& call, const ForwardStates& a);
+
+/// After a backward sweep that left out the outputs which see a state: adds their gradients and the final state's.
+void carry_gradients(const Call& call, const BackwardSweep& sweep, const BackwardStates& a);
+
+}  // namespace verglas::cuda_engine::convolution

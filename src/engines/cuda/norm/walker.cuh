@@ -1,0 +1,132 @@
+// How the norm's fast kernels share out rows. A team of threads takes every so-manyth row, and each of its threads the
+// same two packs of each, so that weights and their gradients stay in registers.
+#pragma once
+
+#include <optional>
+
+#include "device/prefetch.cuh"
+#include "engines/cuda/norm/formulas.cuh"
+
+namespace verglas::cuda_engine::norms {
+
+using gpu::Pack;
+
+constexpr int kMostThreads = 512, kPacks = 2;
+
+template <class T>
+using Queue = gpu::Prefetcher<T, 3>;
+
+/// A tensor whose rows form an [outer, inner] grid, as those of a slice of a projection do. Strides are in bytes.
+struct Rows {
+  std::byte* data;
+  int64_t outer, inner;
+};
+
+struct Place {
+  unsigned outer, inner;
+};
+
+struct Schedule {
+  /// The axes before `split` are the outer ones.
+  int split;
+  Place size;
+  /// From one row of a team to its next.
+  Place step;
+  /// The rows that each team visits; some of the last may not exist.
+  int rounds;
+  int packs, team;
+  gpu::Grid grid;
+
+  Rows rows_of(const TensorView& x) const;
+};
+
+/// The first input is x. Inputs and outputs may be absent. With `threads_per_sm` the grid is that large and stays for
+/// the whole pass, which keeps partial sums few. Without, blocks are short, which sweeps memory in order.
+std::variant<Schedule, Refusal> schedule_rows(std::initializer_list<TensorSpec> inputs,
+                                              std::initializer_list<TensorSpec> outputs, const DeviceInfo& device,
+                                              std::optional<int> threads_per_sm);
+
+/// Takes a thread through its rows, with the `Inputs` of the next ones in flight.
+template <class T, int Inputs>
+class Walker {
+ public:
+  static constexpr int kSize = Pack<T>::kSize;
+
+  __device__ Walker(const Schedule& schedule, const Rows* inputs)
+      : schedule_(schedule),
+        inputs_(inputs),
+        queue_(blockDim.x, Inputs * kPacks),
+        member_(threadIdx.x % schedule.team) {
+    const unsigned row = (blockIdx.x * blockDim.x + threadIdx.x) / schedule.team;
+    current_ = ahead_ = {row / schedule.size.inner, row % schedule.size.inner};
+    for (int i = 0; i < queue_.kAhead; ++i) request();
+  }
+
+  /// Calls `visit()` with each row's inputs ready. All threads make the same number of calls.
+  template <class Visit>
+  __device__ void for_each_row(const Visit& visit) {
+#pragma unroll 1
+    for (int round = 0; round < schedule_.rounds; ++round) {
+      request();
+      queue_.advance();
+      visit();
+      step(current_);
+    }
+  }
+
+  __device__ int column(int pack) const { return (member_ + pack * schedule_.team) * kSize; }
+  __device__ bool has_column(int pack) const { return column(pack) < schedule_.packs * kSize; }
+  __device__ bool has(int pack) const { return exists(current_) && has_column(pack); }
+
+  /// Zero where there is no such pack.
+  __device__ Pack<T> read(int input, int pack) const {
+    return has(pack) ? queue_.read(input * kPacks + pack) : Pack<T>{};
+  }
+  __device__ void write(const Rows& output, int pack, const Pack<T>& values) const {
+    if (has(pack)) values.store(address(output, current_) + column(pack));
+  }
+
+  __device__ void load_weights(float (&w)[kPacks][kSize], const Formula& formula) const {
+    gpu::with_float_type(formula.weight.dtype, [&]<class W>(W) {
+#pragma unroll
+      for (int i = 0; i < kPacks * kSize; ++i) {
+        const int64_t offset = formula.weight.offset(column(i / kSize) + i % kSize);
+        const W value = formula.weight && has_column(i / kSize) ? formula.weight.as<W>()[offset] : W{};
+        w[i / kSize][i % kSize] = static_cast<float>(value) + formula.weight_offset;
+      }
+    });
+  }
+
+ private:
+  __device__ bool exists(const Place& row) const { return row.outer < schedule_.size.outer; }
+
+  __device__ void step(Place& row) const {
+    row = {row.outer + schedule_.step.outer, row.inner + schedule_.step.inner};
+    if (row.inner >= schedule_.size.inner) row = {row.outer + 1, row.inner - schedule_.size.inner};
+  }
+
+  __device__ static T* address(const Rows& x, const Place& row) {
+    return reinterpret_cast<T*>(x.data + row.outer * x.outer + row.inner * x.inner);
+  }
+
+  __device__ void request() {
+#pragma unroll
+    for (int input = 0; input < Inputs; ++input) {
+      const T* source = address(inputs_[input], ahead_);
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        if (exists(ahead_) && has_column(pack)) queue_.request(input * kPacks + pack, source + column(pack));
+      }
+    }
+    queue_.commit();
+    step(ahead_);
+  }
+
+  const Schedule& schedule_;
+  const Rows* inputs_;
+  Queue<T> queue_;
+  int member_;
+  Place current_, ahead_;
+};
+
+}  // namespace verglas::cuda_engine::norms
