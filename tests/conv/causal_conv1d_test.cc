@@ -44,7 +44,7 @@ TEST_P(Convolution, MatchesAtEveryTunedWidthDtypeAndOrder) {
 TEST_P(Convolution, MatchesAtWideWidths) {
   for (const int64_t width : {5, 8, 33, 256}) {
     for (const bool time_contiguous : {false, true}) {
-      const ConvCase c{2, 300, 3, width, DType::float32, time_contiguous};
+      const ConvCase c{2, time_contiguous ? 2100 : 300, 3, width, DType::float32, time_contiguous};
       check(c, c.inputs(random), ConvActivation::none);
       check(c, with_states(c, 2, 1));
     }

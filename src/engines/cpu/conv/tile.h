@@ -1,8 +1,6 @@
 // A few tokens of a block of channels, as float32 with the channels side by side, whatever the caller's layout.
 #pragma once
 
-#include <cstdlib>
-
 #include "engines/cpu/simd/rows.h"
 #include "engines/cpu/simd/vector.h"
 #include "host/elements.h"
@@ -12,7 +10,7 @@ namespace verglas::cpu::VERGLAS_ISA::convolution {
 
 /// `filter` works on this many tokens at once, and tiles hold a multiple of it.
 constexpr int kTokenGroup = 4;
-constexpr int64_t kMostTokens = 128;
+constexpr int64_t kMostTokens = 240;
 
 /// How a problem is cut. A task is one block of channels, through every sequence, so no sum depends on the threads.
 struct Tiling {
@@ -22,7 +20,7 @@ struct Tiling {
     // Long runs along the contiguous axis, in a tile that stays in the cache.
     const bool along_time = conv::is_time_contiguous(x);
     tokens = along_time ? kMostTokens : 8;
-    channels = std::clamp<int64_t>(padded((s.channels + threads - 1) / threads), kLanes, along_time ? 32 : 1024);
+    channels = std::clamp<int64_t>(padded((s.channels + threads - 1) / threads), kLanes, along_time ? 16 : 1024);
     tasks = (s.channels + channels - 1) / channels;
   }
 };

@@ -11,28 +11,30 @@ namespace {
 // A call with at most this many tokens for each sequence, on average, is one launch that walks each sequence.
 constexpr int64_t kDecodeTokens = 8;
 
-enum class Order : uint8_t { across_channels, along_time_in_packs, along_time, any };
+enum class Order : uint8_t { across_channels, along_time_in_packs, along_time, wide, any };
 
-// The first tensor is x.
-Order order_of(const Sizes& s, std::initializer_list<TensorSpec> tensors) {
+Order order_of(const Sizes& s, std::initializer_list<TensorSpec> tensors, bool has_table) {
+  const bool along_time = std::ranges::all_of(tensors, [](const TensorSpec& x) { return x.strides[1] == 1; });
+  if (s.width > kTunedWidth) return along_time && !has_table ? Order::wide : Order::any;
   // The tuned sweeps count tokens in 32 bits.
-  if (s.width > kTunedWidth || s.tokens > INT32_MAX / 2) return Order::any;
+  if (s.tokens > INT32_MAX / 2) return Order::any;
   if (std::ranges::all_of(tensors, gpu::is_in_packs)) return Order::across_channels;
   const auto is_in_packs_along_time = [](const TensorSpec& x) {
     return gpu::starts_on_packs(x, 1) && x.shape[1] * size_of(x.dtype) % gpu::kPackBytes == 0;
   };
   if (std::ranges::all_of(tensors, is_in_packs_along_time)) return Order::along_time_in_packs;
-  const auto is_along_time = [](const TensorSpec& x) { return x.strides[1] == 1; };
-  return std::ranges::all_of(tensors, is_along_time) ? Order::along_time : Order::any;
+  return along_time ? Order::along_time : Order::any;
 }
 
 Sweep<ForwardSweep> forward_sweep(Order order, const Sizes& s, const TensorSpec& x) {
   if (order == Order::across_channels) return forward_across_channels(s, x.dtype);
+  if (order == Order::wide) return forward_wide(s);
   return order == Order::any ? forward_any(s, x) : forward_along_time(s, x.dtype, order == Order::along_time_in_packs);
 }
 
 Sweep<BackwardSweep> backward_sweep(Order order, const Sizes& s, const TensorSpec& x, const DeviceInfo& device) {
   if (order == Order::across_channels) return backward_across_channels(s, x.dtype, device);
+  if (order == Order::wide) return backward_wide(s);
   if (order == Order::any) return backward_any(s, x, device);
   return backward_along_time(s, x.dtype, order == Order::along_time_in_packs);
 }
@@ -71,10 +73,10 @@ Decision configure_forward(const Problem& problem) {
                   .detail = packs ? "decode" : "decode, any layout"};
   }
 
-  const Sweep<ForwardSweep> sweep = forward_sweep(order_of(s, {in.x, out.y}), s, in.x);
   const bool has_states = conv::states_before(in) || out.final_state;
   const Needs needs{.reach = in.cu_seqlens || in.seq_idx || in.state_indices || op.null_slot,
                     .ends = in.seq_idx && has_states};
+  const Sweep<ForwardSweep> sweep = forward_sweep(order_of(s, {in.x, out.y}, needs.reach), s, in.x);
   const auto run = [=](const Call& call) {
     Carver memory(call.workspace());
     const ForwardStates a = states_of(op, call, needs.carve(memory, s));
@@ -139,14 +141,14 @@ Decision configure_backward(const Problem& problem) {
   const auto& op = problem.op<CausalConv1dBackward>();
   const auto in = problem.inputs<CausalConv1dBackward>();
   const Sizes s = conv::sizes_of(op, in);
-  const Order order = order_of(s, {in.x, in.d_y, problem.outputs<CausalConv1dBackward>().d_x});
+  const Needs needs{.reach = in.cu_seqlens || in.seq_idx, .ends = in.seq_idx && (in.initial_state || in.d_final_state)};
+  const Order order = order_of(s, {in.x, in.d_y, problem.outputs<CausalConv1dBackward>().d_x}, needs.reach);
   const int64_t one_wave = ceil_div(problem.device.processors * kThreadsPerSm, std::max<int64_t>(s.channels, 1));
-  const BackwardPlan plan{
-      .op = op,
-      .s = s,
-      .sweep = backward_sweep(order, s, in.x, problem.device),
-      .needs = {.reach = in.cu_seqlens || in.seq_idx, .ends = in.seq_idx && (in.initial_state || in.d_final_state)},
-      .head_parts = in.initial_state ? std::min(s.states, one_wave) : 0};
+  const BackwardPlan plan{.op = op,
+                          .s = s,
+                          .sweep = backward_sweep(order, s, in.x, problem.device),
+                          .needs = needs,
+                          .head_parts = in.initial_state ? std::min(s.states, one_wave) : 0};
   Carver measure;
   plan.carve(measure);
   return Launch{.run = plan, .workspace_bytes = measure.bytes(), .detail = plan.sweep.detail};

@@ -115,6 +115,9 @@ Sweep<BackwardSweep> backward_across_channels(const Sizes& s, DType dtype, const
 // Widths up to 4, for tokens that lie side by side; `whole` if every line is whole, aligned packs.
 Sweep<ForwardSweep> forward_along_time(const Sizes& s, DType dtype, bool whole);
 Sweep<BackwardSweep> backward_along_time(const Sizes& s, DType dtype, bool whole);
+// Any width, for tokens that lie side by side, with no table of reaches.
+Sweep<ForwardSweep> forward_wide(const Sizes& s);
+Sweep<BackwardSweep> backward_wide(const Sizes& s);
 // Any width and strides.
 Sweep<ForwardSweep> forward_any(const Sizes& s, const TensorSpec& x);
 Sweep<BackwardSweep> backward_any(const Sizes& s, const TensorSpec& x, const DeviceInfo& device);
