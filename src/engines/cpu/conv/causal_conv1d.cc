@@ -14,7 +14,7 @@ struct Scratch {
   float *taps, *x, *result, *dz = nullptr, *sums = nullptr, *row = nullptr;
 
   Scratch(Carver& memory, const conv::Sizes& s, const Tiling& tiling, bool backward) {
-    const auto rows = [&](int64_t count) { return memory.take<float>(count * tiling.channels); };
+    const auto rows = [&](int64_t count) { return memory.take<float>(count * tiling.pitch); };
     taps = rows(s.width + 1);
     x = rows(s.width - 1 + tiling.tokens);
     result = rows(tiling.tokens);

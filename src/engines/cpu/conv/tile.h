@@ -14,14 +14,18 @@ constexpr int64_t kMostTokens = 240;
 
 /// How a problem is cut. A task is one block of channels, through every sequence, so no sum depends on the threads.
 struct Tiling {
-  int64_t channels, tokens, tasks;
+  int64_t channels, pitch, tokens, tasks;
 
   Tiling(const conv::Sizes& s, const TensorSpec& x, int threads) {
     // Long runs along the contiguous axis, in a tile that stays in the cache.
     const bool along_time = conv::is_time_contiguous(x);
     tokens = along_time ? kMostTokens : 8;
-    channels = std::clamp<int64_t>(padded((s.channels + threads - 1) / threads), kLanes, along_time ? 16 : 1024);
+    const int64_t most = along_time ? 16 : std::min<int64_t>(8192 / s.width, 2048);
+    const int64_t rounds = std::max<int64_t>((s.channels + threads * most - 1) / (threads * most), 1);
+    channels = padded(std::max<int64_t>((s.channels + threads * rounds - 1) / (threads * rounds), 1));
     tasks = (s.channels + channels - 1) / channels;
+    // Rows that lie a large power of two apart would fight over the same sets of the cache.
+    pitch = channels % 256 == 0 ? channels + 16 : channels;
   }
 };
 
@@ -30,7 +34,7 @@ struct Block {
   int64_t first, count, pitch;
 
   Block(const Tiling& tiling, int64_t task, int64_t channels)
-      : first(task * tiling.channels), count(std::min(tiling.channels, channels - first)), pitch(padded(count)) {}
+      : first(task * tiling.channels), count(std::min(tiling.channels, channels - first)), pitch(tiling.pitch) {}
 
   void clear(float* tile, int64_t rows) const { std::fill_n(tile, rows * pitch, 0.0F); }
 
