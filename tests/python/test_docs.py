@@ -14,8 +14,9 @@ BLOCKS = [
 
 @pytest.mark.parametrize("code", BLOCKS)
 def test_the_example_runs(code):
-    if "torch" in code:
-        pytest.importorskip("torch")
+    for package in ("torch", "transformers"):
+        if package in code:
+            pytest.importorskip(package)
     exec(code, {"__name__": "example"})
 
 

@@ -3,6 +3,7 @@
 Each function takes `engine`, the name of the one engine to use. By default the fastest that applies is chosen.
 """
 
+from verglas.torch.context_parallel import ContextParallel
 from verglas.torch.conv import b2b_causal_conv1d, causal_conv1d
 from verglas.torch.delta_rule import (
     delta_rule_summary,
@@ -12,9 +13,13 @@ from verglas.torch.delta_rule import (
     gated_delta_product,
     kimi_delta_attention,
 )
+from verglas.torch.layers import GatedDeltaNet, KimiDeltaAttention
 from verglas.torch.norm import add_rms_norm, rms_norm
 
 __all__ = [
+    "ContextParallel",
+    "GatedDeltaNet",
+    "KimiDeltaAttention",
     "add_rms_norm",
     "b2b_causal_conv1d",
     "causal_conv1d",

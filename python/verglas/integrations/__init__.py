@@ -1,0 +1,1 @@
+"""Verglas inside other libraries' models."""

@@ -1,0 +1,56 @@
+"""Speeds up a Hugging Face Transformers model in place: `enable(model)`.
+
+The families are qwen3_next, qwen3_5, qwen3_5_moe, kimi_linear and olmo_hybrid. Only the `forward` of some of that
+model's modules changes: its classes, parameters, `state_dict` and caches stay as they are.
+"""
+
+import warnings
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar
+
+from torch import nn
+
+from verglas.integrations.transformers import _linear_attention, _norms
+
+__all__ = ["disable", "enable"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_REPLACED = "_verglas_replaced"
+
+
+def _replacement(module: nn.Module) -> Callable[..., Any] | None:
+    # A checkpoint's own code may use the same class names for other layers.
+    if not type(module).__module__.startswith("transformers.models."):
+        return None
+    return _linear_attention.forward_for(module) or _norms.forward_for(module)
+
+
+def _forward_name(module: nn.Module) -> str:
+    """Accelerate wraps the `forward` of a model that spans devices, and keeps the inner one under this name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def enable(model: _Model) -> _Model:
+    """Run the model's linear-attention layers and RMS norms on Verglas, and return it. Warns if it has none."""
+    found = [(module, forward) for module in model.modules() if (forward := _replacement(module)) is not None]
+    if not found:
+        warnings.warn(f"{type(model).__name__} has no layer that Verglas can speed up, and is unchanged", stacklevel=2)
+    for module, forward in found:
+        name = _forward_name(module)
+        vars(module).setdefault(_REPLACED, vars(module).get(name))
+        setattr(module, name, MethodType(forward, module))
+    return model
+
+
+def disable(model: _Model) -> _Model:
+    """Undo `enable`, and return the model."""
+    for module in model.modules():
+        if _REPLACED not in vars(module):
+            continue
+        name, previous = _forward_name(module), vars(module).pop(_REPLACED)
+        if previous is None and name == "forward":
+            del module.forward
+        else:
+            setattr(module, name, previous or MethodType(type(module).forward, module))
+    return model

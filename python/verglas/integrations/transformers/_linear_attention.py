@@ -1,0 +1,133 @@
+"""The families' linear-attention layers. Their projections are called as modules, so adapters on them still apply."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from verglas.torch._mixer import Parameters, mix
+from verglas.torch._mixer_layout import Config
+
+
+class _Parts(NamedTuple):
+    """A layer in Verglas's terms. The projections' channels are z, q, k, v, beta and g."""
+
+    projections: list[Tensor]
+    config: Config
+    A_log: Tensor
+    dt_bias: Tensor
+    norm: Any
+    out_proj: nn.Module
+
+
+def _gdn(layer: Any, projections: list[Tensor], norm: Any, out_proj: nn.Module, doubled: bool = False) -> _Parts:
+    sizes = (layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
+    config = Config("gated_delta_net", *sizes, norm.variance_epsilon, norm.activation, doubled)
+    return _Parts(projections, config, layer.A_log, layer.dt_bias, norm, out_proj)
+
+
+def _qwen3_5(layer: Any, x: Tensor) -> _Parts:
+    projections = [layer.in_proj_z(x), layer.in_proj_qkv(x), layer.in_proj_b(x), layer.in_proj_a(x)]
+    return _gdn(layer, projections, layer.norm, layer.out_proj)
+
+
+def _qwen3_next(layer: Any, x: Tensor) -> _Parts:
+    # Each key head's q, k, v and z lie together, so they are gathered: one pass over the projection.
+    q, k, v, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
+    return _gdn(layer, [part.flatten(2) for part in (z, q, k, v, b, a)], layer.norm, layer.out_proj)
+
+
+def _olmo_hybrid(layer: Any, x: Tensor) -> _Parts:
+    linears = (layer.g_proj, layer.q_proj, layer.k_proj, layer.v_proj, layer.b_proj, layer.a_proj)
+    return _gdn(layer, [linear(x) for linear in linears], layer.o_norm, layer.o_proj, layer.allow_neg_eigval)
+
+
+def _kimi_linear(layer: Any, x: Tensor) -> _Parts:
+    decay, norm = layer.forget_gate, layer.o_norm
+    z, g = layer.g_b_proj(layer.g_a_proj(x)), decay.f_b_proj(decay.f_a_proj(x))
+    projections = [z, layer.q_proj(x), layer.k_proj(x), layer.v_proj(x), layer.b_proj(x), g]
+    sizes = (layer.num_heads, layer.num_heads, layer.head_dim, layer.head_dim)
+    config = Config("kimi_delta_attention", *sizes, norm.variance_epsilon, norm.activation)
+    return _Parts(projections, config, decay.A_log.flatten(), decay.dt_bias, norm, layer.o_proj)
+
+
+_FAMILIES = {
+    "Qwen3NextGatedDeltaNet": _qwen3_next,
+    "Qwen3_5GatedDeltaNet": _qwen3_5,
+    "Qwen3_5MoeGatedDeltaNet": _qwen3_5,
+    "KimiLinearDeltaAttention": _kimi_linear,
+    "OlmoHybridGatedDeltaNet": _olmo_hybrid,
+}
+
+
+def _offsets(keywords: dict[str, Any]) -> Tensor | None:
+    """Where packed samples start, in the rows laid end to end."""
+    offsets: Tensor | None = keywords.get("cu_seq_lens_q")
+    seq_idx = keywords.get("seq_idx")
+    if offsets is not None or seq_idx is None:
+        return offsets
+    starts = nn.functional.pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0), value=True)
+    return nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
+
+
+def _cached_state(cache: Any, index: int, width: int) -> tuple[Tensor, Tensor] | None:
+    if not cache.has_previous_state(index, state_idx=0):
+        return None
+    entry = cache.layers[index]
+    conv, recurrent = entry.conv_states[0], entry.recurrent_states[0]
+    if conv.shape[2] != width:  # A cache that records its past holds all the inputs, however many.
+        conv = nn.functional.pad(conv, (width - conv.shape[2], 0))
+    # The cache is overwritten before a backward pass would read it.
+    return (conv.clone(), recurrent.clone()) if torch.is_grad_enabled() else (conv, recurrent)
+
+
+def _update_cache(cache: Any, index: int, state: tuple[Tensor, Tensor], qkv: list[Tensor]) -> None:
+    conv, recurrent = state
+    entry = cache.layers[index]
+    if entry.record_past:
+        cache.update_conv_state(torch.cat(qkv, 2).mT, index, conv_kernel_size=conv.shape[2])
+    elif entry.has_previous_state[0]:
+        entry.conv_states[0].copy_(conv)
+    else:
+        cache.update_conv_state(conv, index, conv_kernel_size=conv.shape[2])
+    cache.update_recurrent_state(recurrent, index)
+
+
+def forward(
+    self: Any, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **keywords: Any
+) -> Tensor:
+    x = hidden_states if attention_mask is None else (hidden_states * attention_mask[..., None]).to(hidden_states.dtype)
+    batch, tokens, _ = x.shape
+    parts = _FAMILIES[type(self).__name__](self, x)
+    weight = self.conv1d.weight.squeeze(1)
+    state = None if cache_params is None else _cached_state(cache_params, self.layer_idx, weight.shape[1])
+
+    offsets = _offsets(keywords)
+    if offsets is not None and state is not None:
+        if offsets.shape[0] != batch + 1:
+            raise ValueError(
+                f"a cache holds {batch} sequences, so {offsets.shape[0] - 1} packed ones cannot continue it"
+            )
+        offsets = None
+    y, final = mix(
+        parts.projections if offsets is None else [part.flatten(0, 1)[None] for part in parts.projections],
+        Parameters(weight, self.conv1d.bias, parts.A_log, parts.dt_bias, parts.norm.weight),
+        parts.config,
+        state=state,
+        output_state=cache_params is not None,
+        cu_seqlens=offsets,
+    )
+    if final is not None:
+        if offsets is not None:  # The cache continues each row's last sample.
+            row_ends = tokens * torch.arange(1, batch + 1, device=x.device)
+            last = (torch.searchsorted(offsets, row_ends) - 1).clamp(0, offsets.shape[0] - 2)
+            final = final[0][last], final[1][last]
+        _update_cache(cache_params, self.layer_idx, final, parts.projections[1:-2])
+    output: Tensor = parts.out_proj(y.view(batch, tokens, -1))
+    return output
+
+
+def forward_for(module: nn.Module) -> Callable[..., Tensor] | None:
+    known = type(module).__name__ in _FAMILIES and getattr(module, "activation", None) in ("silu", "swish")
+    return forward if known else None

@@ -1,0 +1,115 @@
+"""Whole linear-attention layers: projection, convolution, delta rule, gated norm and output projection."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from verglas.torch._mixer import Parameters, mix
+from verglas.torch._mixer_layout import Config
+
+State = tuple[Tensor, Tensor]
+
+
+class _DeltaLayer(nn.Module):
+    def __init__(self, hidden_size: int, conv_size: int, config: Config) -> None:
+        super().__init__()
+        self._config = config
+        self._values = config.v_heads * config.value_size
+        self._channels = 2 * config.k_heads * config.key_size + self._values
+        self._gates = config.v_heads * (1 if config.variant == "gated_delta_net" else config.key_size)
+        self.conv_weight = nn.Parameter(torch.empty(self._channels, conv_size))
+        self.A_log = nn.Parameter(torch.empty(config.v_heads))
+        self.dt_bias = nn.Parameter(torch.empty(self._gates))
+        self.norm_weight = nn.Parameter(torch.empty(config.value_size))
+        self.out_proj = nn.Linear(self._values, hidden_size, bias=False)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Rates of decay from 1 to 16, and steps softplus(dt_bias) from 0.001 to 0.1."""
+        bound = self.conv_weight.shape[1] ** -0.5
+        self.conv_weight.uniform_(-bound, bound)
+        self.A_log.uniform_(1, 16).log_()
+        self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
+        self.norm_weight.fill_(1)
+
+    def _project(self, x: Tensor) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def forward(
+        self, x: Tensor, *, state: State | None = None, output_state: bool = False, cu_seqlens: Tensor | None = None
+    ) -> tuple[Tensor, State | None]:
+        """Returns the output, of x's shape, and the final state or None.
+
+        Args:
+            x: [B,T,hidden_size].
+            state: an earlier call's final state: the convolution's, [N,C,W], and the delta rule's, [N,HV,K,V].
+            output_state: also return the final state.
+            cu_seqlens: [N+1] offsets of packed sequences, with B = 1.
+        """
+        if x.dim() != 3:
+            raise ValueError(f"{type(self).__name__}: x has shape {list(x.shape)}, but it must be [B,T,hidden_size]")
+        parameters = Parameters(self.conv_weight, None, self.A_log, self.dt_bias, self.norm_weight)
+        y, final = mix(
+            self._project(x), parameters, self._config, state=state, output_state=output_state, cu_seqlens=cu_seqlens
+        )
+        return self.out_proj(y), final
+
+
+class GatedDeltaNet(_DeltaLayer):
+    """The linear-attention layer of Qwen3.5, Qwen3-Next and, with `allow_neg_eigval`, OLMo-Hybrid.
+
+    The rows of `in_proj` give the output gate, q, k, v, beta and the decay gate, in that order.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_k_heads: int,
+        num_v_heads: int,
+        head_k_dim: int = 128,
+        head_v_dim: int = 128,
+        *,
+        conv_size: int = 4,
+        eps: float = 1e-6,
+        allow_neg_eigval: bool = False,
+        engine: str | None = None,
+    ) -> None:
+        sizes = (num_k_heads, num_v_heads, head_k_dim, head_v_dim)
+        super().__init__(
+            hidden_size, conv_size, Config("gated_delta_net", *sizes, eps, "silu", allow_neg_eigval, engine)
+        )
+        self.in_proj = nn.Linear(hidden_size, self._values + self._channels + 2 * num_v_heads, bias=False)
+
+    def _project(self, x: Tensor) -> Sequence[Tensor]:
+        return [self.in_proj(x)]
+
+
+class KimiDeltaAttention(_DeltaLayer):
+    """The linear-attention layer of Kimi-Linear.
+
+    The rows of `in_proj` give q, k, v and beta, in that order. The output gate and the decay gate have rank `head_dim`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        head_dim: int = 128,
+        *,
+        conv_size: int = 4,
+        eps: float = 1e-6,
+        engine: str | None = None,
+    ) -> None:
+        sizes = (num_heads, num_heads, head_dim, head_dim)
+        super().__init__(hidden_size, conv_size, Config("kimi_delta_attention", *sizes, eps, "sigmoid", False, engine))
+        self.in_proj = nn.Linear(hidden_size, self._channels + num_heads, bias=False)
+        self.gate_proj, self.decay_proj = (
+            nn.Sequential(nn.Linear(hidden_size, head_dim, bias=False), nn.Linear(head_dim, self._values, bias=False))
+            for _ in range(2)
+        )
+
+    def _project(self, x: Tensor) -> Sequence[Tensor]:
+        return [self.gate_proj(x), self.in_proj(x), self.decay_proj(x)]

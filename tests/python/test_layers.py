@@ -1,0 +1,110 @@
+"""The whole layers against the same ops called one by one."""
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+from torch_checks import normal  # noqa: E402
+
+import verglas.torch as vt  # noqa: E402
+
+RAW = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
+
+
+@pytest.fixture(params=["gdn", "kda"])
+def layer(request, device):
+    torch.manual_seed(0)
+    made = vt.GatedDeltaNet(24, 2, 4, 8, 16) if request.param == "gdn" else vt.KimiDeltaAttention(24, 4, 8)
+    return made.to(device)
+
+
+def op_by_op(layer, x, state, cu_seqlens):
+    if isinstance(layer, vt.GatedDeltaNet):
+        z, qkv, beta, g = layer.in_proj(x).split([64, 96, 4, 4], 2)
+        function, sizes, activation = vt.gated_delta_net, [16, 16, 64], "silu"
+    else:
+        (qkv, beta), z, g = (
+            layer.in_proj(x).split([96, 4], 2),
+            layer.gate_proj(x),
+            layer.decay_proj(x).unflatten(2, (4, 8)),
+        )
+        function, sizes, activation = vt.kimi_delta_attention, [32, 32, 32], "sigmoid"
+    packing = {"cu_seqlens": cu_seqlens, "output_final_state": True}
+    qkv, conv_state = vt.causal_conv1d(qkv, layer.conv_weight, activation="silu", initial_state=state[0], **packing)
+    q, k, v = qkv.split(sizes, 2)
+    q, k, v = q.unflatten(2, (-1, 8)), k.unflatten(2, (-1, 8)), v.unflatten(2, (4, -1))
+    o, final = function(
+        q, k, v, g, beta, A_log=layer.A_log, dt_bias=layer.dt_bias, initial_state=state[1], **RAW, **packing
+    )
+    y = vt.rms_norm(o, layer.norm_weight, gate=z.view_as(o), gate_activation=activation)
+    return layer.out_proj(y.flatten(2)), (conv_state, final)
+
+
+def with_gradients(layer, function, sequences, batch, device):
+    shapes = (batch, 10 * sequences // batch, 24), (sequences, 96, 4), (sequences, 4, 8, len(layer.norm_weight))
+    x, *state = leaves = [t.requires_grad_() for t in normal(device, *shapes)]
+    y, final = function(x, tuple(state))
+    outputs = (y, *final)
+    return *outputs, *torch.autograd.grad(
+        outputs, [*leaves, *layer.parameters()], normal(device, *(t.shape for t in outputs), seed=1)
+    )
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 1, 1, 28]])
+def test_matches_its_ops(layer, device, offsets):
+    cu_seqlens, batch = (None, 3) if offsets is None else (torch.tensor(offsets, device=device), 1)
+    actual = with_gradients(
+        layer, lambda x, s: layer(x, state=s, output_state=True, cu_seqlens=cu_seqlens), 3, batch, device
+    )
+    expected = with_gradients(layer, lambda x, s: op_by_op(layer, x, s, cu_seqlens), 3, batch, device)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_prefill_then_decode_equals_one_prefill(layer, device):
+    (x,) = normal(device, (2, 20, 24))
+    pieces, state = [], None
+    for part in x.split([2, 16, 1, 1], 1):
+        y, state = layer(part, state=state, output_state=True)
+        pieces.append(y)
+    torch.testing.assert_close(torch.cat(pieces, 1), layer(x)[0], atol=2e-3, rtol=2e-3)
+
+
+def test_copies_nothing_between_the_projections(layer, device):
+    x = normal(device, (2, 20, 24))[0].requires_grad_()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], x.detach())
+    names = {event.key for event in profile.key_averages()}
+    assert "verglas::delta_mixer_backward" in names
+    assert not names & {"aten::copy_", "aten::cat", "aten::clone", "aten::zero_", "aten::fill_"}
+
+
+def test_compiles_to_one_graph(layer, device, compile_once):
+    compiled = compile_once(layer)
+    for sequences in (5, 2, 3, 7):
+        offsets = 10 * torch.arange(sequences + 1, device=device)
+        results = [
+            with_gradients(
+                layer, lambda x, s, f=f, c=offsets: f(x, state=s, output_state=True, cu_seqlens=c), sequences, 1, device
+            )
+            for f in (compiled, layer)
+        ]
+        torch.testing.assert_close(*results)
+
+
+def test_trains_under_autocast(layer, device):
+    (x,) = normal(device, (2, 70, 24))
+    with torch.autocast(device, torch.bfloat16):
+        y, _ = layer(x)
+    assert y.dtype == torch.bfloat16
+    assert (y - layer(x)[0]).norm() < 0.03 * y.norm()
+    y.sum().backward()
+    assert all(p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in layer.parameters())
+
+
+def test_misuse_is_named():
+    layer = vt.GatedDeltaNet(24, 2, 4, 8, 16)
+    with pytest.raises(ValueError, match=r"x has shape \[5, 24\], but it must be \[B,T,hidden_size\]"):
+        layer(torch.zeros(5, 24))
+    with pytest.raises(ValueError, match=r"conv_state has shape \[1, 200, 4\]"):
+        layer(torch.zeros(1, 5, 24), state=(torch.zeros(1, 200, 4), torch.zeros(1, 4, 8, 16)))
