@@ -70,7 +70,7 @@ std::ostream& operator<<(std::ostream& out, const Sample& sample) {
 }
 
 Array token_slice(const Array& x, int64_t begin, int64_t end, int64_t tokens) {
-  return x ? x.slice(1, begin * x.shape[1] / tokens, end * x.shape[1] / tokens) : x;
+  return x && tokens > 0 ? x.slice(1, begin * x.shape[1] / tokens, end * x.shape[1] / tokens) : x;
 }
 
 }  // namespace verglas::test

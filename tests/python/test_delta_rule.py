@@ -72,6 +72,8 @@ def test_opcheck(variant, device):
     arguments = [given.get(name, default) for name, default in operators.DEFAULTS]
     o, state = operators.forward(*arguments)
     torch.library.opcheck(operators.backward, (o, state, *arguments))
+    serving = operators.Serving(checkpoints=state.clone(), checkpoint_every_n_tokens=64)
+    torch.library.opcheck(operators.inference, (*serving, *arguments))
     stateless = [None if a is x["initial_state"] else a for a in arguments]
     torch.library.opcheck(operators.summary, stateless)
     torch.library.opcheck(operators.summary_backward, (o, *stateless))
@@ -126,6 +128,34 @@ def test_summaries_carry_a_state_and_its_gradient(variant, device):
     transition, from_zero = vt.delta_rule_summary(**x)
     assert error(transition @ state + from_zero, final) < 1e-3
     assert error(transition.mT @ final + vt.delta_rule_summary_backward(o, **x), d_state) < 1e-3
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_pool_is_updated_in_place(compiled, device):
+    x = make_inputs("kimi_delta_attention", device=device, tokens=2)
+    o, state = recurrence(**x)
+    pool = torch.cat([torch.ones_like(x["initial_state"]), x.pop("initial_state").flip(0)])
+    x |= {"output_final_state": False, "state_indices": torch.tensor([3, 2], device=device)}
+    function = vt.kimi_delta_attention
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    result = function(**x, state_pool=pool)
+    assert result[1] is None
+    assert error(result[0], o) < 1e-5
+    assert error(pool[2:].flip(0), state) < 1e-5
+    assert pool[:2].eq(1).all()
+    assert pool._version > 0
+
+
+def test_checkpoints_resume_a_sequence(device):
+    x = make_inputs("gated_delta_net", device=device, batch=1, tokens=100)
+    checkpoints = torch.empty_like(x["initial_state"])
+    o, _ = vt.gated_delta_net(**x, checkpoints=checkpoints, checkpoint_every_n_tokens=64)
+    rest = {name: x[name][:, 64:] for name in ("q", "k", "v", "g", "beta")}
+    assert torch.equal(vt.gated_delta_net(**{**x, **rest, "initial_state": checkpoints})[0], o[:, 64:])
+    x["v"].requires_grad_()
+    with pytest.raises(ValueError, match="forward only"):
+        vt.gated_delta_net(**x, checkpoints=checkpoints, checkpoint_every_n_tokens=64)
 
 
 def test_errors_name_the_cause():

@@ -27,6 +27,7 @@ constexpr std::string_view enumerator_names(DeltaVariant /*tag*/) {
 
 struct DeltaRule {
   static constexpr std::string_view kName = "delta_rule";
+  static constexpr std::string_view kInPlace = "state_pool, checkpoints";
   /// The largest K or V.
   static constexpr int64_t kMaxHeadSize = 256;
 
@@ -49,8 +50,13 @@ struct DeltaRule {
   bool batch_invariant = false;
   /// n below. It is 1 for every variant but GDP.
   int64_t num_householder = 1;
+  /// A slot of `state_pool` that means padding. Negative slots and those past the pool's end always do.
+  std::optional<int64_t> null_slot{};
+  /// c below, a multiple of 64.
+  std::optional<int64_t> checkpoint_every_n_tokens{};
   VERGLAS_FIELDS(variant, scale, output_final_state, state_v_first, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-                 lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval, batch_invariant, num_householder)
+                 lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval, batch_invariant, num_householder, null_slot,
+                 checkpoint_every_n_tokens)
 
   /// q, k and v share one dtype: bfloat16, float16 or float32. The gates have that one or float32.
   template <class T>
@@ -66,7 +72,23 @@ struct DeltaRule {
     T cu_seqlens{};     ///< optional, int32 or int64: [N+1] token offsets of packed sequences, with B = 1
     T A_log{};          ///< optional: [HV]
     T dt_bias{};        ///< optional: [HV], or [HV,K] or [HV K] for a vector gate
-    VERGLAS_FIELDS(q, k, v, g, beta, b, w, initial_state, cu_seqlens, A_log, dt_bias)
+
+    // For serving, and all optional.
+    /// In place of the initial and final states, float32 or bfloat16: [slots,HV,K,V]. A sequence whose slot is
+    /// padding has zero output and touches no state.
+    T state_pool{};
+    /// [N]: each sequence's slot. Without it, sequence n has slot n.
+    T state_indices{};
+    /// bool [N]: false starts a sequence from zero, whatever its slot holds.
+    T has_initial_state{};
+    /// [N], with `state_indices` [N,D]: start from slot [n,accepted[n]-1], and store the state after token t in slot
+    /// [n,t], if there is one.
+    T num_accepted_tokens{};
+    /// Float32 or bfloat16 states, at least B floor(T/c) of them. Receives the state after each full block of c tokens,
+    /// sequence after sequence. The places of a sequence that is padding are skipped.
+    T checkpoints{};
+    VERGLAS_FIELDS(q, k, v, g, beta, b, w, initial_state, cu_seqlens, A_log, dt_bias, state_pool, state_indices,
+                   has_initial_state, num_accepted_tokens, checkpoints)
   };
 
   template <class T>

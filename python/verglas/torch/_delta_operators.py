@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from verglas.torch._library import define
+from verglas.torch._library import define, in_order, refuse_second_derivative
 from verglas.torch._runtime import run_op
 
 
@@ -39,6 +39,22 @@ class Options(NamedTuple):
     engine: str | None = None
 
 
+class Serving(NamedTuple):
+    state_pool: Tensor | None = None
+    state_indices: Tensor | None = None
+    has_initial_state: Tensor | None = None
+    num_accepted_tokens: Tensor | None = None
+    checkpoints: Tensor | None = None
+    null_slot: int | None = None
+    checkpoint_every_n_tokens: int | None = None
+
+
+_SERVING = (
+    "Tensor(a!)? state_pool, Tensor? state_indices, Tensor? has_initial_state, Tensor? num_accepted_tokens, "
+    "Tensor(b!)? checkpoints, int? null_slot, int? checkpoint_every_n_tokens"
+)
+_SERVING_TENSORS, _SERVING_ARGUMENTS = 5, len(Serving._fields)
+
 # Each operator takes its own tensors, then the operands, then the options.
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor? beta, Tensor? b, Tensor? w, Tensor? initial_state, "
@@ -47,6 +63,8 @@ _ARGUMENTS = (
     "float? lower_bound, bool use_beta_sigmoid_in_kernel, bool allow_neg_eigval, bool batch_invariant, str? engine"
 )
 _OPERANDS = len(Operands._fields)
+_INFERENCE_INPUTS = Operands._fields + Serving._fields[:_SERVING_TENSORS]
+_INFERENCE_OPTIONS = Options._fields[:-1] + Serving._fields[_SERVING_TENSORS:]
 DEFAULTS = tuple((name, Options._field_defaults.get(name)) for name in (*Operands._fields, *Options._fields))
 """The name and the default of each of those arguments."""
 
@@ -72,8 +90,7 @@ def _differentiable(x: Operands) -> dict[str, Tensor]:
 
 
 def _delta_rule(*arguments: Any) -> list[Tensor]:
-    outputs = _run("delta_rule", arguments)
-    return [outputs[name] for name in ("o", "final_state") if name in outputs]
+    return in_order(_run("delta_rule", arguments), "o", "final_state")
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -81,6 +98,25 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     o = x.v.new_empty((*x.q.shape[:2], torch.sym_max(x.q.shape[2], x.v.shape[2]), x.v.shape[3]))
     dtype = torch.float32 if x.initial_state is None else x.initial_state.dtype
     return [o, _empty_state(x, options, x.v.shape[3], dtype)] if options.output_final_state else [o]
+
+
+def _delta_rule_inference(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """The forward pass outside autograd, with the serving arguments.
+
+    An operator that writes in place cannot return a list, so a final state that is not asked for is an empty tensor.
+    """
+    shared = arguments[_SERVING_ARGUMENTS:]
+    inputs = dict(zip(_INFERENCE_INPUTS, shared[:_OPERANDS] + arguments[:_SERVING_TENSORS], strict=True))
+    options = zip(
+        _INFERENCE_OPTIONS, shared[_OPERANDS:-1] + arguments[_SERVING_TENSORS:_SERVING_ARGUMENTS], strict=True
+    )
+    outputs = run_op("delta_rule", inputs, dict(options), shared[-1])
+    return outputs["o"], outputs["final_state"] if "final_state" in outputs else outputs["o"].new_empty(0)
+
+
+def _fake_inference(*arguments: Any) -> tuple[Tensor, Tensor]:
+    o, *states = _fake_forward(*arguments[_SERVING_ARGUMENTS:])
+    return o, states[0] if states else o.new_empty(0)
 
 
 def _delta_rule_backward(d_o: Tensor, d_final_state: Tensor | None, *arguments: Any) -> list[Tensor]:
@@ -93,8 +129,7 @@ def _fake_backward(d_o: Tensor, d_final_state: Tensor | None, *arguments: Any) -
 
 
 def _delta_rule_summary(*arguments: Any) -> list[Tensor]:
-    outputs = _run("delta_rule_summary", arguments)
-    return [outputs["transition"], outputs["state"]]
+    return in_order(_run("delta_rule_summary", arguments), "transition", "state")
 
 
 def _fake_summary(*arguments: Any) -> list[Tensor]:
@@ -124,18 +159,15 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ..
     return tuple(by_name.get(name) for name in (*x._fields, *options._fields))
 
 
-def _refuse_gradient(ctx: Any, gradients: list[Tensor]) -> None:
-    raise NotImplementedError("the delta rule has no second derivative: its backward pass is not differentiable")
-
-
 forward = define(
     _delta_rule, _fake_forward, schema=f"({_ARGUMENTS}) -> Tensor[]", backward=_differentiate, setup_context=_save
 )
+inference = define(_delta_rule_inference, _fake_inference, schema=f"({_SERVING}, {_ARGUMENTS}) -> (Tensor, Tensor)")
 backward = define(
     _delta_rule_backward,
     _fake_backward,
     schema=f"(Tensor d_o, Tensor? d_final_state, {_ARGUMENTS}) -> Tensor[]",
-    backward=_refuse_gradient,
+    backward=refuse_second_derivative,
 )
 summary = define(_delta_rule_summary, _fake_summary, schema=f"({_ARGUMENTS}) -> Tensor[]")
 summary_backward = define(

@@ -42,6 +42,13 @@ class Keywords(SegmentKeywords, total=False):
     initial_state: Tensor | None
     output_final_state: bool
     recompute: bool
+    state_pool: Tensor | None
+    state_indices: Tensor | None
+    null_slot: int | None
+    has_initial_state: Tensor | None
+    num_accepted_tokens: Tensor | None
+    checkpoints: Tensor | None
+    checkpoint_every_n_tokens: int | None
 
 
 _SEGMENT_KEYWORDS = frozenset(SegmentKeywords.__optional_keys__)
@@ -62,9 +69,18 @@ def _arguments(
     return tuple(given.get(name, default) for name, default in operators.DEFAULTS)
 
 
-def _attend(variant: str, tensors: dict[str, Tensor | None], keywords: Keywords, num_householder: int = 1) -> Result:
-    o, *states = operators.forward(*_arguments(variant, tensors, keywords, _KEYWORDS, num_householder))
-    return o, states[0] if states else None
+def _attend(variant: str, tensors: dict[str, Tensor | None], keywords: Any, num_householder: int = 1) -> Result:
+    arguments = _arguments(variant, tensors, keywords, _KEYWORDS, num_householder)
+    serving = [keywords.get(name) for name in operators.Serving._fields]
+    serves = any(x is not None for x in serving)
+    training = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+    if training and serves:
+        raise ValueError(f"{variant}: an input requires a gradient, but state_pool and checkpoints are forward only")
+    if training or (not serves and torch.compiler.is_compiling()):
+        o, *states = operators.forward(*arguments)
+        return o, states[0] if states else None
+    o, state = operators.inference(*serving, *arguments)
+    return o, state if keywords.get("output_final_state") else None
 
 
 def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]") -> Result:
@@ -94,6 +110,17 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **
         batch_invariant: the bits of a sequence's results depend on that sequence alone.
         recompute: keep nothing but the inputs for the backward pass. Every engine does so today in any case.
         engine: the one engine to use.
+
+    For serving, forward only:
+        state_pool: [slots,HV,K,V], updated in place, instead of the initial and the final state.
+        state_indices: [N], the slot of each sequence. By default sequence n has slot n.
+        null_slot: a slot that means padding, as negative ones and those past the pool do: zero output, no state.
+        has_initial_state: bool [N]. False starts a sequence from zero, whatever its slot holds.
+        num_accepted_tokens: [N], with `state_indices` [N,D]: start from slot [n, accepted[n] - 1], and store the
+            state after token t in slot [n, t].
+        checkpoints: at least B (T // c) states. Receives the state after each full block of c tokens, sequence
+            after sequence.
+        checkpoint_every_n_tokens: c, a multiple of 64.
     """
     return _attend("gated_delta_net", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 

@@ -16,6 +16,7 @@ Engine engine() {
     return concat("it was built for sm_", VERGLAS_OLDEST_GPU, " and later, and the GPU is sm_",
                   device.compute_capability);
   };
+  add_delta_rule(engine.kernels);
 #else
   engine.unavailable = [](const DeviceInfo&) { return gpu::census().reason; };
 #endif

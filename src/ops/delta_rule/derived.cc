@@ -8,6 +8,8 @@ namespace {
 
 template <class Inputs>
 delta::Sizes check_shared(const DeltaRule& op, const Inputs& in) {
+  require(!op.null_slot && !op.checkpoint_every_n_tokens,
+          "null_slot and checkpoint_every_n_tokens are for the forward op alone");
   const TensorSpec o = op.infer(delta::shared_inputs(in)).o;
   if constexpr (requires { in.d_o; }) {
     require_shape(in.d_o, "o's", o.shape);

@@ -1,6 +1,7 @@
 #include "ops/check.h"
 #include "ops/delta_rule/label.h"
 #include "ops/delta_rule/sizes.h"
+#include "ops/serving.h"
 
 namespace verglas {
 namespace {
@@ -74,6 +75,30 @@ void check_gate_parameters(const DeltaRule& op, const Inputs& in, const delta::S
   }
 }
 
+// A pool or the checkpoints: any number of states.
+void check_states(const DeltaRule& op, const Operand& x, const delta::Sizes& s) {
+  if (!x) return;
+  const std::string_view axes = op.state_v_first ? "[states,HV,V,K]" : "[states,HV,K,V]";
+  require_axes(x, axes);
+  Dims shape = delta::state_shape(op, s);
+  shape[0] = x.shape[0];
+  require_shape(x, axes, shape);
+  require_dtype(x, {DType::float32, DType::bfloat16});
+}
+
+void check_checkpoints(const DeltaRule& op, const Inputs& in, const delta::Sizes& s) {
+  if (!op.checkpoint_every_n_tokens) return require_absent(in.checkpoints, "without checkpoint_every_n_tokens");
+  const int64_t every = *op.checkpoint_every_n_tokens;
+  require(every > 0 && every % 64 == 0 && every <= INT32_MAX, "checkpoint_every_n_tokens is ", every,
+          ", but it must be a positive multiple of 64 below 2^31");
+  require_present(in.checkpoints);
+  require_absent(in.num_accepted_tokens, "with checkpoints");
+  check_states(op, in.checkpoints, s);
+  const int64_t needed = s.batch * (s.tokens / every);
+  require(in.checkpoints.shape[0] >= needed, "checkpoints has ", in.checkpoints.shape[0], " states, but it needs ",
+          needed);
+}
+
 }  // namespace
 
 std::string_view DeltaRule::label() const { return delta::label_of(*this); }
@@ -87,6 +112,9 @@ DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const
   const Dims state = delta::state_shape(*this, s);
   if (in.initial_state) require_shape(in.initial_state, state_v_first ? "[N,HV,V,K]" : "[N,HV,K,V]", state);
   require_dtype(in.initial_state, {DType::float32, DType::bfloat16});
+  check_states(*this, in.state_pool, s);
+  check_serving(serving_of(*this, in), s.sequences, Drafts::slot_each, in.initial_state, output_final_state);
+  check_checkpoints(*this, in, s);
 
   Outputs<TensorSpec> out;
   out.o = TensorSpec::contiguous(in.v.dtype, {s.batch, s.tokens, s.out_heads(), s.value_size}, in.v.device);
@@ -99,6 +127,8 @@ DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const
 
 void DeltaRule::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
   require_offsets("cu_seqlens", in.cu_seqlens, in.q.shape[1], read);
+  const int64_t drafts = in.state_indices.rank() == 2 ? in.state_indices.shape[1] : 1;
+  check_slots(serving_of(*this, in), delta::sizes_of(in).sequences, drafts, read);
 }
 
 }  // namespace verglas

@@ -33,6 +33,11 @@ Sizes sizes_of(const Inputs& in) {
           .value_size = in.v.shape[3]};
 }
 
+/// A decode call has at most this many tokens for each sequence, on average. It computes in float32 throughout.
+constexpr int64_t kMostDecodeTokens = 8;
+
+inline bool is_decode(const Sizes& sizes) { return sizes.batch * sizes.tokens <= kMostDecodeTokens * sizes.sequences; }
+
 inline double scale_of(const DeltaRule& op, const Sizes& sizes) {
   return op.scale.value_or(1 / std::sqrt(static_cast<double>(sizes.key_size)));
 }
@@ -67,6 +72,12 @@ auto shared_inputs(const Inputs& in) {
   shared(to) = shared(in);
   if constexpr (requires { to.initial_state = in.initial_state; }) to.initial_state = in.initial_state;
   return to;
+}
+
+/// Whether dt_bias has a value for each channel of a head.
+template <class Inputs>
+bool has_bias_by_channel(const Inputs& in) {
+  return in.dt_bias && in.dt_bias.elements() != in.v.shape[2];
 }
 
 /// A_log, dt_bias or a gradient of one as [HV,K]. The last stride is 0 if it has one value for each head.

@@ -40,7 +40,7 @@ void keep_states(const Head& head, int64_t last_span, Scratch& scratch) {
   read_state(scratch.states, delta::key_first(in.initial_state, op), head.sequence, head.index, keys, sizes.value_size);
   for (int64_t number = 0; number < last_span * kSpan; ++number) {
     if (number % kSpan == 0) copy_state(scratch.kept.from(number / kSpan * keys), scratch.states, keys);
-    scratch.chunks[0].prepare(head, number);
+    scratch.chunks[0].prepare(head, number * kChunk);
     scratch.chunks[0].solve(scratch.states, false);
     scratch.chunks[0].advance(scratch.states);
   }
@@ -51,7 +51,7 @@ void undo_span(const Head& head, int64_t span, const Inputs& in, const Outputs& 
   auto& [chunks, gradients, writer, d_state, states, kept] = scratch;
   const int64_t keys = head.job.sizes.key_size, count = std::min<int64_t>(kSpan, head.chunks() - span * kSpan);
   for (int i = 0; i < count; ++i) {
-    chunks[i].prepare(head, span * kSpan + i);
+    chunks[i].prepare(head, (span * kSpan + i) * kChunk);
     chunks[i].solve(states.from(i * keys), false);
     if (i + 1 == count) break;
     copy_state(states.from((i + 1) * keys), states.from(i * keys), keys);

@@ -136,9 +136,9 @@ void Chunk::score(const Head& head, int64_t next_step) {
   }
 }
 
-void Chunk::prepare(const Head& head, int64_t number) {
-  const int64_t first = head.begin + number * kChunk;
-  rows = static_cast<int>(std::min<int64_t>(kChunk, head.end - first));
+void Chunk::prepare(const Head& head, int64_t done, int64_t most) {
+  const int64_t first = head.begin + done;
+  rows = static_cast<int>(std::min({int64_t{kChunk}, most, head.end - first}));
   fill_row(decay, key_size, 0);
   for (int i = 0; i < rows; ++i) {
     steps[i] = head.job.steps.at(first + i, static_cast<int>(head.index));

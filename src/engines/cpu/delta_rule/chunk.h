@@ -57,8 +57,8 @@ class Chunk {
   Chunk() = default;
   Chunk(Carver& carver, const delta::Sizes& sizes);
 
-  /// Reads chunk `number` of a head, and computes its factors.
-  void prepare(const Head& head, int64_t number);
+  /// Reads up to `most` steps of a head, after the first `done`, and computes their factors.
+  void prepare(const Head& head, int64_t done, int64_t most = kChunk);
   /// Computes U, and O if `with_output`, from the entering state. Without `with_values`, v is zero and the state K x K.
   void solve(Matrix state, bool with_output, bool with_values = true) const;
   /// After `solve`, moves the state to the end of the chunk.

@@ -1,5 +1,6 @@
 // The forward pass: each thread takes one head of one sequence through its chunks.
 #include "engines/cpu/delta_rule/tasks.h"
+#include "ops/delta_rule/places.h"
 
 namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 namespace {
@@ -17,18 +18,30 @@ struct Scratch {
 void run_head(const Head& head, const DeltaRule::Inputs<TensorView>& in, const Outputs& out, Scratch& scratch) {
   const DeltaRule& op = head.job.op;
   auto& [chunk, state] = scratch;
-  read_state(state, delta::key_first(in.initial_state, op), head.sequence, head.index, chunk.key_size,
-             chunk.value_size);
-  for (int64_t number = 0; number < head.chunks(); ++number) {
-    chunk.prepare(head, number);
+  const int64_t per_token = head.job.steps.per_token();
+  const delta::Places places(op, in, out.final_state, head.sequence);
+  if (places.is_padding()) {
+    if (head.index == 0) clear_tokens(head.job, out.o, head.batch, head.begin / per_token, head.end / per_token);
+    return;
+  }
+  const auto store = [&](const delta::Places::Place& place) {
+    write_state(state, delta::key_first(place.states, op), place.slot, head.index);
+  };
+  const delta::Places::Place initial = places.initial();
+  read_state(state, delta::key_first(initial.states, op), initial.slot, head.index, chunk.key_size, chunk.value_size);
+  for (int64_t done = 0; head.begin + done < head.end;) {
+    // A draft needs the state after each token. Checkpoints fall on the ends of chunks as it is.
+    chunk.prepare(head, done, in.num_accepted_tokens ? per_token - done % per_token : kChunk);
     chunk.solve(state, true);
     chunk.advance(state);
     for (int i = 0; i < chunk.rows; ++i) {
       const delta::Step& step = chunk.steps[i];
       if (step.out_head >= 0) write_row(chunk.o()[i], out.o, head.batch, step.token, step.out_head);
     }
+    done += chunk.rows;
+    if (done % per_token == 0) store(places.after(done / per_token));
   }
-  write_state(state, delta::key_first(out.final_state, op), head.sequence, head.index);
+  store(places.final());
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ void summarise(const Head& head, const DeltaRuleSummary::Inputs<TensorView>& /*i
     transition[i][i] = 1;
   }
   for (int64_t number = 0; number < head.chunks(); ++number) {
-    chunk.prepare(head, number);
+    chunk.prepare(head, number * kChunk);
     for (const bool with_values : {true, false}) {
       chunk.solve(with_values ? state : transition, false, with_values);
       chunk.advance(with_values ? state : transition, with_values);
@@ -41,7 +41,7 @@ void summarise_backward(const Head& head, const DeltaRuleSummaryBackward::Inputs
   auto& [chunk, gradients, d_state, transition] = scratch;
   for (int64_t i = 0; i < chunk.key_size; ++i) fill_row(d_state[i], chunk.value_size, 0);
   for (int64_t number = head.chunks() - 1; number >= 0; --number) {
-    chunk.prepare(head, number);
+    chunk.prepare(head, number * kChunk);
     gradients.solve(head, chunk, in.d_o, d_state);
     gradients.retreat(chunk, d_state);
   }

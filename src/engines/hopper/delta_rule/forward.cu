@@ -14,6 +14,8 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in, c
   if (in.q.dtype == DType::float32) return "q is float32, and it takes bfloat16 or float16";
   if (sizes.key_size > kMostKeys) return concat("K is ", sizes.key_size, ", and it takes at most ", kMostKeys);
   if (out.o.elements() == 0) return "there are no tokens";
+  if (in.state_pool || in.checkpoints) return "it takes neither state_pool nor checkpoints";
+  if (delta::is_decode(sizes) && !op.batch_invariant) return "a decode call computes in float32";
   if (sizes.tokens > INT32_MAX / 2 || sizes.sequences * sizes.out_heads() > INT32_MAX / 8) {
     return "it counts tokens and blocks in 32 bits";
   }

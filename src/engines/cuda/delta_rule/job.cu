@@ -1,0 +1,73 @@
+#include "device/launch.cuh"
+#include "engines/cuda/delta_rule/job.cuh"
+#include "ops/serving.h"
+
+namespace verglas::cuda_engine::delta_rule {
+namespace {
+
+constexpr int kClearWarps = 8, kClearBlocks = 128;
+
+// As [1,1,HV] or [1,1,HV,K].
+Rows parameter_rows(const TensorView& parameter, const delta::Sizes& sizes) {
+  TensorView x = delta::by_channel(parameter, sizes);
+  if (!x) return {};
+  const bool scalar = x.strides[1] == 0;
+  x.strides = scalar ? Dims{0, 0, x.strides[0]} : Dims{0, 0, x.strides[0], x.strides[1]};
+  x.shape = scalar ? Dims{1, 1, sizes.v_heads} : Dims{1, 1, sizes.v_heads, sizes.key_size};
+  return Rows(x);
+}
+
+// A warp takes one step of one head at a time.
+__global__ void clear_rows(const __grid_constant__ Job job, Kind first, Kind last) {
+  const int64_t tokens = job.sizes.tokens, heads = job.sizes.v_heads, per_token = job.steps.per_token();
+  const int64_t begin = gpu::clamp(job.cu_seqlens.index_at(0), 0, tokens) * per_token;
+  const int64_t end = max(begin, gpu::clamp(job.cu_seqlens.index_at(job.sizes.sequences), 0, tokens) * per_token);
+  const int64_t count = (tokens * per_token - (end - begin)) * heads;
+  for (int64_t i = blockIdx.x * kClearWarps + threadIdx.x / 32; i < count; i += kClearBlocks * kClearWarps) {
+    const auto head = static_cast<int>(i % heads);
+    const delta::Step step = job.steps.at(i / heads < begin ? i / heads : i / heads + end - begin, head);
+    for (int kind = first; kind <= last; ++kind) {
+      const Rows& rows = job.rows[kind];
+      char* row = job.row(static_cast<Kind>(kind), 0, step, head);
+      if (!rows.is_scalar()) {
+        for (int c = 4 * (threadIdx.x % 32); c < DeltaRule::kMaxHeadSize; c += 128) rows.store(row, c, {});
+      } else if (row != nullptr) {
+        rows.store_one(row, 0);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Job::Job(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in)
+    : sizes(delta::sizes_of(in)),
+      steps(op, sizes),
+      cu_seqlens(in.cu_seqlens),
+      rows{Rows(in.q), Rows(in.k), Rows(in.v), Rows(in.g), Rows(in.b ? in.b : in.beta), Rows(in.w ? in.w : in.beta)},
+      A_log(parameter_rows(in.A_log, sizes)),
+      dt_bias(parameter_rows(in.dt_bias, sizes)),
+      scale(static_cast<float>(delta::scale_of(op, sizes))),
+      lower_bound(static_cast<float>(op.lower_bound.value_or(0))),
+      most_b(op.allow_neg_eigval ? 2 : 1),
+      most_w(in.w ? 1 : most_b),
+      normalise(op.use_qk_l2norm_in_kernel),
+      raw_gate(op.use_gate_in_kernel),
+      raw_strength(op.use_beta_sigmoid_in_kernel),
+      bias_by_channel(delta::has_bias_by_channel(in)) {}
+
+Ends::Ends(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in, const TensorView& final_state)
+    : Ends(op, in.state_pool ? in.state_pool : in.initial_state, in.state_pool ? in.state_pool : final_state) {
+  slots = gpu::Slots(serving_of(op, in));
+  if (!in.checkpoints) return;
+  checkpoints = States(in.checkpoints, op.state_v_first);
+  checkpoint_steps = *op.checkpoint_every_n_tokens * delta::Steps(op, delta::sizes_of(in)).per_token();
+  checkpoint_count = in.checkpoints.shape[0];
+}
+
+void clear_padding(const Call& call, const Job& job, Kind first, Kind last) {
+  if (job.cu_seqlens)
+    gpu::launch(clear_rows, {.blocks = kClearBlocks, .threads = 32 * kClearWarps}, call, job, first, last);
+}
+
+}  // namespace verglas::cuda_engine::delta_rule

@@ -1,0 +1,162 @@
+// Configures the delta rule's kernels, and lays out their workspace.
+#include "device/sum_parts.h"
+#include "engines/cuda/delta_rule/chunks.cuh"
+#include "engines/cuda/delta_rule/recurrent.cuh"
+#include "engines/cuda/engine.h"
+#include "host/carver.h"
+
+namespace verglas::cuda_engine {
+namespace delta_rule {
+namespace {
+
+using Inputs = DeltaRule::Inputs<TensorView>;
+
+// The most blocks of 16 columns in a state.
+constexpr int64_t kMostSlices = DeltaRule::kMaxHeadSize / 16;
+
+// Each needs the arrays of those before it, and more.
+enum class Needs : uint8_t { forward, backward_sweep, gradients };
+
+template <class Operands>
+Chunks carve(Carver& carver, const DeltaRule& op, const Operands& in, Needs needs) {
+  const delta::Sizes s = delta::sizes_of(in);
+  const int64_t steps = s.tokens * delta::Steps(op, s).per_token(), per_batch = gpu::ceil_div(steps, kChunk);
+  const int key_blocks = s.key_size <= 64 ? 4 : s.key_size <= 128 ? 8 : 16;
+  Chunks chunks{.count = in.cu_seqlens && s.sequences > 0 ? steps / kChunk + s.sequences : s.sequences * per_batch,
+                .per_batch = per_batch,
+                .record = {in.q.dtype == DType::bfloat16 ? 1 : 2, key_blocks},
+                .value_blocks = static_cast<int>(gpu::ceil_div(s.value_size, 16))};
+  const auto take = [&](int64_t item_bytes) {
+    return Items{carver.take<char>(chunks.count * s.v_heads * item_bytes), item_bytes};
+  };
+  const int64_t column_bytes = chunks.value_blocks * chunks.record.block_bytes();
+  chunks.records = take(chunks.record.bytes());
+  chunks.z = take(2 * column_bytes);
+  if (needs >= Needs::backward_sweep) chunks.d_o = take(2 * column_bytes);
+  if (needs < Needs::gradients) return chunks;
+  chunks.d_z = take(2 * column_bytes);
+  chunks.states = take(key_blocks * column_bytes);
+  chunks.d_states = take(key_blocks * column_bytes);
+  if (op.use_gate_in_kernel) {
+    chunks.parameter_parts = carver.take<float>(chunks.count * parameter_columns(s, delta::has_bias_by_channel(in)));
+  }
+  return chunks;
+}
+
+Refusal too_many_blocks(int64_t items) {
+  return refuse("the call has ", items, " pieces of work, but a launch holds at most ", INT32_MAX / kMostSlices);
+}
+
+// A chunked kernel for op O. `finish(op, inputs, outputs, call, job, chunks, stages)` runs what follows `prepare`.
+template <class O, class Finish>
+Kernel chunked_kernel(Needs needs, Finish finish) {
+  const auto configure = [=](const Problem& problem) -> Decision {
+    const DeltaRule& op = problem.op<O>();
+    const delta::Sizes sizes = delta::sizes_of(problem.inputs<O>());
+    Carver measure;
+    const Chunks layout = carve(measure, op, problem.inputs<O>(), needs);
+    const int64_t items = std::max(layout.count, sizes.sequences) * sizes.v_heads;
+    if (items > INT32_MAX / kMostSlices) return too_many_blocks(items);
+    const int stages = stages_for(problem.device, layout.record);
+    const auto run = [=](const Call& call) {
+      const auto in = call.inputs<O>();
+      Carver carver(call.workspace());
+      const Chunks chunks = carve(carver, op, in, needs);
+      Job job(op, delta::shared_inputs(in));
+      if constexpr (requires { in.d_o; }) job.rows[kO] = Rows(in.d_o);
+      prepare(call, job, chunks);
+      finish(op, in, call.outputs<O>(), call, job, chunks, stages);
+    };
+    return Launch{
+        .run = run,
+        .workspace_bytes = measure.bytes(),
+        .detail = concat("chunks of ", kChunk, ", ", layout.record.planes == 1 ? "bfloat16" : "split bfloat16",
+                         " products, ", stages, " stages")};
+  };
+  return {std::string(O::kName), {O::kName}, configure};
+}
+
+void finish_forward(const DeltaRule& op, const Inputs& in, const DeltaRule::Outputs<TensorView>& out, const Call& call,
+                    Job& job, const Chunks& chunks, int stages) {
+  job.rows[kO] = Rows(out.o);
+  clear_padding(call, job, kO, kO);
+  sweep(call, job, chunks, {.each = {{.writes_output = true, .ends = Ends(op, in, out.final_state)}}}, stages);
+}
+
+void finish_backward(const DeltaRule& op, const DeltaRuleBackward::Inputs<TensorView>& in,
+                     const DeltaRuleBackward::Outputs<TensorView>& out, const Call& call, Job& job,
+                     const Chunks& chunks, int stages) {
+  int kind = kDq;
+  for (const TensorView& x : {out.d_q, out.d_k, out.d_v, out.d_g, out.d_b ? out.d_b : out.d_beta, out.d_w})
+    job.rows[kind++] = Rows(x);
+  clear_padding(call, job, kDq, kDw);
+  const Sweep states{.keeps = true, .ends = Ends(op, in.initial_state, {})};
+  const Sweep gradients{.backward = true, .keeps = true, .ends = Ends(op, in.d_final_state, out.d_initial_state)};
+  sweep(call, job, chunks, {.each = {states, gradients}, .count = 2}, stages);
+  differentiate(call, job, chunks);
+  const int64_t columns = parameter_columns(job.sizes, job.bias_by_channel);
+  const TensorView d_bias = job.bias_by_channel ? delta::by_channel(out.d_dt_bias, job.sizes) : out.d_dt_bias;
+  if (out.d_A_log || d_bias) {
+    gpu::sum_parts(call, chunks.parameter_parts + (out.d_A_log ? 0 : job.sizes.v_heads), chunks.count, columns,
+                   {out.d_A_log, d_bias});
+  }
+}
+
+void finish_summary(const DeltaRule& op, const DeltaRuleSummary::Inputs<TensorView>& /*in*/,
+                    const DeltaRuleSummary::Outputs<TensorView>& out, const Call& call, Job& job, const Chunks& chunks,
+                    int stages) {
+  const Sweep transition{.transition = true, .ends = Ends(op, TensorView(), out.transition)};
+  sweep(call, job, chunks, {.each = {{.ends = Ends(op, TensorView(), out.state)}, transition}, .count = 2}, stages);
+}
+
+void finish_summary_backward(const DeltaRule& op, const DeltaRuleSummaryBackward::Inputs<TensorView>& /*in*/,
+                             const DeltaRuleSummaryBackward::Outputs<TensorView>& out, const Call& call, Job& job,
+                             const Chunks& chunks, int stages) {
+  sweep(call, job, chunks, {.each = {{.backward = true, .ends = Ends(op, TensorView(), out.d_state)}}}, stages);
+}
+
+Decision configure_recurrent(const Problem& problem) {
+  const DeltaRule& op = problem.op<DeltaRule>();
+  const auto in = problem.inputs<DeltaRule>();
+  const delta::Sizes sizes = delta::sizes_of(in);
+  if (!in.num_accepted_tokens) {
+    if (op.batch_invariant) return refuse("with batch_invariant the kernel must not depend on the lengths");
+    if (!delta::is_decode(sizes))
+      return refuse("the sequences average more than ", delta::kMostDecodeTokens, " tokens");
+  }
+  const int64_t heads = sizes.sequences * sizes.v_heads;
+  if (heads > INT32_MAX / kMostSlices) return too_many_blocks(heads);
+  const int warps = heads < problem.device.processors || sizes.value_size <= 32 ? 2 : 4;
+  const auto run = [op, warps](const Call& call) {
+    const auto views = call.inputs<DeltaRule>();
+    const auto out = call.outputs<DeltaRule>();
+    Job job(op, views);
+    job.rows[kO] = Rows(out.o);
+    clear_padding(call, job, kO, kO);
+    recur(call, job, Ends(op, views, out.final_state), warps);
+  };
+  return Launch{.run = run, .detail = concat("float32, ", warps, " warps to a block")};
+}
+
+Kernel chunked_forward() {
+  Kernel kernel = chunked_kernel<DeltaRule>(Needs::forward, finish_forward);
+  kernel.configure = [configure = kernel.configure](const Problem& problem) -> Decision {
+    if (problem.inputs<DeltaRule>().num_accepted_tokens) return refuse("it has no state after each speculative token");
+    return configure(problem);
+  };
+  return kernel;
+}
+
+}  // namespace
+}  // namespace delta_rule
+
+void add_delta_rule(std::vector<Kernel>& kernels) {
+  using namespace delta_rule;
+  kernels.push_back({"delta_rule_decode", {DeltaRule::kName}, configure_recurrent});
+  kernels.push_back(chunked_forward());
+  kernels.push_back(chunked_kernel<DeltaRuleBackward>(Needs::gradients, finish_backward));
+  kernels.push_back(chunked_kernel<DeltaRuleSummary>(Needs::forward, finish_summary));
+  kernels.push_back(chunked_kernel<DeltaRuleSummaryBackward>(Needs::backward_sweep, finish_summary_backward));
+}
+
+}  // namespace verglas::cuda_engine

@@ -1,0 +1,258 @@
+// The recurrence as it is defined, for decoding. The time goes to moving states, so all of a warp's part of one is in
+// flight at once, and the warps never wait for each other.
+//
+// A warp owns 16 columns of a state. Eight lanes share each four of them, and a lane holds 4 x 4 patches of the state,
+// which it can move in quads along either axis.
+#include <algorithm>
+#include <array>
+
+#include "device/launch.cuh"
+#include "engines/cuda/delta_rule/blocks.cuh"
+#include "engines/cuda/delta_rule/recurrent.cuh"
+
+namespace verglas::cuda_engine::delta_rule {
+namespace {
+
+constexpr int kMostWarps = 4;
+
+// A step's vectors along K, after their activations, in shared memory. Each lane prepares `Rounds` quads of them.
+template <int Rounds>
+struct Vectors {
+  float4 q[32 * Rounds], k[32 * Rounds], e[32 * Rounds], decay[32 * Rounds];
+};
+
+// The operands of a step, on their way from memory.
+template <int Rounds>
+struct Fetched {
+  uint4 q[Rounds], k[Rounds], g[Rounds], b[Rounds], bias[Rounds], v, w, rate;
+
+  __device__ void fetch(const Job& job, int64_t batch, const delta::Step& step, int head, int column) {
+    const auto get = [&](Kind kind, int channel) {
+      return job.rows[kind].fetch(job.row(kind, batch, step, head), channel);
+    };
+    unrolled<Rounds>([&](int n) {
+      const int channel = 128 * n + 4 * lane();
+      q[n] = get(kQ, channel), k[n] = get(kK, channel), g[n] = get(kG, channel), b[n] = get(kB, channel);
+      bias[n] = job.fetch_bias(head, channel);
+    });
+    v = get(kV, column), w = get(kW, column), rate = job.fetch_rate(head);
+  }
+
+  // Fills `vectors`, and returns w * v.
+  __device__ Quad activate(const Job& job, bool decays, Vectors<Rounds>& vectors) const {
+    float squares[2] = {};
+    Quad query[Rounds], key[Rounds];
+    unrolled<Rounds>([&](int n) {
+      query[n] = job.rows[kQ].convert(q[n]), key[n] = job.rows[kK].convert(k[n]);
+      unrolled<4>([&](int i) { squares[0] += query[n][i] * query[n][i], squares[1] += key[n][i] * key[n][i]; });
+    });
+    const float q_scale = job.scale * job.inverse_norm(gpu::lane_sum(squares[0])),
+                k_scale = job.inverse_norm(gpu::lane_sum(squares[1]));
+    const float gate_rate = job.rate(rate);
+    unrolled<Rounds>([&](int n) {
+      Quad decay = job.rows[kG].convert(g[n]), eraser = job.rows[kB].convert(b[n]);
+      const Quad offset = job.dt_bias.convert(bias[n]);
+      unrolled<4>([&](int i) {
+        query[n][i] *= q_scale, key[n][i] *= k_scale;
+        eraser[i] = job.strength(kB, eraser[i]) * key[n][i];
+        decay[i] = decays ? gpu::fast_exp2(gpu::kLog2E * job.log_decay(decay[i] + offset[i], gate_rate)) : 1;
+      });
+      const int at = 32 * n + lane();
+      vectors.q[at] = as_float4(query[n]), vectors.k[at] = as_float4(key[n]);
+      vectors.e[at] = as_float4(eraser), vectors.decay[at] = as_float4(decay);
+    });
+    Quad z = job.rows[kV].convert(v);
+    const Quad strength = job.rows[kW].convert(w);
+    unrolled<4>([&](int i) { z[i] *= job.strength(kW, strength[i]); });
+    return z;
+  }
+};
+
+template <int Rounds>
+class Patches {
+ public:
+  __device__ Patches(int head, int column) : head_(head), column_(column) {}
+
+  // Zero for a negative slot.
+  __device__ void load(const States& from, int64_t slot) {
+    window(from, slot).load(patches_);
+    if (from.v_first) transpose();
+  }
+
+  __device__ void store(const States& to, int64_t slot) {
+    if (to.v_first) transpose();
+    window(to, slot).store(patches_);
+    if (to.v_first) transpose();
+  }
+
+  // Decays, updates and reads.
+  __device__ Quad step(const Vectors<Rounds>& vectors, const Quad& z) {
+    Quad u{}, o{};
+    unrolled<kCount>([&](int j) {
+      const Quad decay = as_quad(vectors.decay[8 * j + lane() % 8]), e = as_quad(vectors.e[8 * j + lane() % 8]);
+      unrolled<16>([&](int n) { u[n % 4] += e[n / 4] * (patches_[j][n / 4][n % 4] *= decay[n / 4]); });
+    });
+    unrolled<4>([&](int i) { u[i] = z[i] - gpu::lane_sum<8>(u[i]); });
+    unrolled<kCount>([&](int j) {
+      const Quad k = as_quad(vectors.k[8 * j + lane() % 8]), q = as_quad(vectors.q[8 * j + lane() % 8]);
+      unrolled<16>([&](int n) { o[n % 4] += q[n / 4] * (patches_[j][n / 4][n % 4] += k[n / 4] * u[n % 4]); });
+    });
+    unrolled<4>([&](int i) { o[i] = gpu::lane_sum<8>(o[i]); });
+    return o;
+  }
+
+ private:
+  static constexpr int kCount = 4 * Rounds;
+
+  __device__ Window<kCount, 32, 4, 1> window(const States& x, int64_t slot) const {
+    const int key = 4 * (lane() % 8);
+    return {x, slot, head_, x.v_first ? column_ : key, x.v_first ? key : column_};
+  }
+
+  __device__ void transpose() {
+    unrolled<16 * kCount>([&](int n) {
+      Quad(&patch)[4] = patches_[n / 16];
+      const int row = n / 4 % 4, column = n % 4;
+      const float upper = patch[row][column];
+      if (row < column) patch[row][column] = patch[column][row], patch[column][row] = upper;
+    });
+  }
+
+  int head_, column_;
+  // Patch j has keys from 32 j + 4 (lane % 8) as its rows.
+  Quad patches_[kCount][4];
+};
+
+// The layout that servers use: bfloat16 operands in aligned quads, one step to a token, one state stored. A warp has
+// so little to compute that the choices among the other layouts would cost as much again.
+bool is_plain(const Job& job, const Ends& ends) {
+  const auto in_quads = [](const Rows* x) { return x->is_in_quads(); };
+  const auto is_simple = [](const Rows* x) {
+    return (x->is_in_quads() || x->is_scalar()) && x->dtype() != DType::float16;
+  };
+  const Rows* rows = job.rows;
+  return job.steps.per_token() == 1 && job.sizes.key_size <= 128 && !ends.checkpoints.rows &&
+         !ends.slots.speculative() && rows[kQ].dtype() == DType::bfloat16 &&
+         std::ranges::all_of(
+             std::array{rows + kQ, rows + kK, rows + kV, rows + kO, &ends.initial.rows, &ends.final.rows}, in_quads) &&
+         std::ranges::all_of(std::array{rows + kG, rows + kB, rows + kW, &job.A_log, &job.dt_bias}, is_simple);
+}
+
+template <class... Each>
+__device__ __forceinline__ void assume_dense_bfloat16(Each&... rows) {
+  ((rows.assume_quads(), rows.assume_bfloat16()), ...);
+}
+
+template <class... Each>
+__device__ __forceinline__ void assume_simple(Each&... rows) {
+  ((rows.assume_quads_or_scalar(), rows.assume_not_float16()), ...);
+}
+
+// The part of a state that a warp owns.
+struct Part {
+  __device__ Part(const Job& job, uint32_t slices)
+      : sequence(blockIdx.x / slices / static_cast<uint32_t>(job.sizes.v_heads)),
+        head(blockIdx.x / slices - sequence * job.sizes.v_heads),
+        first_column(16 * (blockIdx.x % slices * (blockDim.x / 32) + warp())) {}
+
+  __device__ int column() const { return first_column + 4 * (lane() / 8); }
+
+  uint32_t sequence;
+  int head, first_column;
+};
+
+// Takes a part of a state through the steps of its sequence.
+template <int Rounds>
+class Walker {
+ public:
+  // The first step's operands are asked for before the state, and arrive with it.
+  __device__ Walker(const Job& job, const Part& part, const States& initial, int64_t slot)
+      : span(job.span(part.sequence)), index(span.begin), state(part.head, part.column()), job_(job), part_(part) {
+    fetch();
+    state.load(initial, slot);
+  }
+
+  __device__ __forceinline__ void walk_to(int64_t stop, bool padding) {
+    __shared__ Vectors<Rounds> vectors[kMostWarps];
+#pragma unroll 1
+    while (index < stop) {
+      const delta::Step step = job_.steps.at(index++, part_.head);
+      const Quad z = fetched_.activate(job_, step.decays, vectors[warp()]);
+      __syncwarp();
+      const Quad o = state.step(vectors[warp()], z);
+      __syncwarp();
+      if (lane() % 8 == 0)
+        job_.rows[kO].store(job_.row(kO, span.batch, step, part_.head), part_.column(), padding ? Quad{} : o);
+      fetch();
+    }
+  }
+
+  Span span;
+  int64_t index;
+  Patches<Rounds> state;
+
+ private:
+  __device__ __forceinline__ void fetch() {
+    fetched_ = {};
+    if (index < span.end)
+      fetched_.fetch(job_, span.batch, job_.steps.at(index, part_.head), part_.head, part_.column());
+  }
+
+  const Job& job_;
+  const Part& part_;
+  Fetched<Rounds> fetched_;
+};
+
+template <int Rounds>
+__global__ void __launch_bounds__(32 * kMostWarps)
+    recur_steps(const __grid_constant__ Job job, const __grid_constant__ Ends ends, uint32_t slices) {
+  const Part part(job, slices);
+  if (part.first_column >= job.sizes.value_size) return;
+  gpu::await_previous_kernel();
+  const gpu::Slots& slots = ends.slots;
+  const int64_t slot = slots.slot(part.sequence, slots.accepted(part.sequence, slots.columns()) - 1);
+  Walker<Rounds> walker(job, part, ends.initial, slots.resumes(part.sequence) ? slot : -1);
+
+  // The state is stored after each token of a draft, at each checkpoint, and otherwise at the end.
+  const int64_t end = walker.span.end, every = slots.speculative() ? job.steps.per_token() : ends.checkpoint_steps;
+  for (int64_t place = end - walker.index >= ends.checkpoint_steps ? ends.first_checkpoint(job, part.sequence) : 0;;
+       ++place) {
+    const bool last = end - walker.index < every;
+    walker.walk_to(last ? end : walker.index + every, slot < 0);
+    int64_t target = last ? slot : place < ends.checkpoint_count ? place : -1;
+    if (slots.speculative()) target = last ? -1 : slots.slot(part.sequence, place);
+    if (slot >= 0 && target >= 0)
+      walker.state.store(last || slots.speculative() ? ends.final : ends.checkpoints, target);
+    if (last) return;
+  }
+}
+
+__global__ void __launch_bounds__(32 * kMostWarps, 3)
+    recur_plain_steps(Job job, States initial, States final, const gpu::Slots slots, uint32_t slices) {
+  job.steps = job.steps.one_per_token();
+  assume_dense_bfloat16(job.rows[kQ], job.rows[kK], job.rows[kV], job.rows[kO]);
+  assume_simple(job.rows[kG], job.rows[kB], job.rows[kW], job.A_log, job.dt_bias);
+  initial.rows.assume_quads();
+  final.rows.assume_quads();
+
+  const Part part(job, slices);
+  if (part.first_column >= job.sizes.value_size) return;
+  gpu::await_previous_kernel();
+  const int64_t slot = slots.slot(part.sequence);
+  Walker<1> walker(job, part, initial, slots.resumes(part.sequence) ? slot : -1);
+  walker.walk_to(walker.span.end, slot < 0);
+  walker.state.store(final, slot);
+}
+
+}  // namespace
+
+void recur(const Call& call, const Job& job, const Ends& ends, int warps) {
+  const auto slices = static_cast<uint32_t>(gpu::ceil_div(job.sizes.value_size, 16 * warps));
+  const gpu::Grid grid{
+      .blocks = dim3(job.sizes.sequences * job.sizes.v_heads * slices), .threads = 32 * warps, .starts_early = true};
+  if (is_plain(job, ends))
+    return gpu::launch(recur_plain_steps, grid, call, job, ends.initial, ends.final, ends.slots, slices);
+  gpu::launch(job.sizes.key_size <= 128 ? recur_steps<1> : recur_steps<2>, grid, call, job, ends, slices);
+}
+
+}  // namespace verglas::cuda_engine::delta_rule

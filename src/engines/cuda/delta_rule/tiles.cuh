@@ -1,0 +1,194 @@
+// Tiles of a chunk's steps by 16 channels, the decays within them, and the reading of a chunk's inputs.
+#pragma once
+
+#include "device/async_copy.cuh"
+#include "engines/cuda/delta_rule/blocks.cuh"
+#include "engines/cuda/delta_rule/chunks.cuh"
+
+namespace verglas::cuda_engine::delta_rule {
+
+/// The warps that share a chunk. Each takes every fourth tile.
+constexpr int kChunkWarps = 4;
+constexpr int kLevels = 5;
+
+/// Element (r, i) is step `row_of(r)` and channel i of the lane's four.
+struct Tile {
+  Block blocks[2];
+
+  template <class Value>
+  __device__ __forceinline__ static Tile of(const Value& value) {
+    return {Block::of(value), Block::of([&](int half, int i) { return value(2 + half, i); })};
+  }
+  __device__ Quad& operator[](int r) { return blocks[r / 2].rows[r % 2]; }
+  __device__ const Quad& operator[](int r) const { return blocks[r / 2].rows[r % 2]; }
+  __device__ float operator()(int r, int i) const { return (*this)[r][i]; }
+
+  /// Each step exchanged with the one whose number differs in bit `level`.
+  __device__ Tile exchanged(int level) const {
+    return of([&](int r, int i) {
+      return level < 3 ? __shfl_xor_sync(gpu::kAllLanes, (*this)(r, i), 4 << level)
+                       : (*this)(r ^ ((1 << level) / 8), i);
+    });
+  }
+
+  __device__ float column_sum(int i) const {
+    return sum_down_column((*this)(0, i) + (*this)(1, i) + (*this)(2, i) + (*this)(3, i));
+  }
+};
+
+template <class Body>
+__device__ __forceinline__ void for_each_element(const Body& body) {
+  unrolled<16>([&](int n) { body(n / 4, n % 4); });
+}
+
+/// Calls `body(level)` for the levels below `end`. The three that run across lanes share their code, which keeps a
+/// kernel within the instruction cache; `min` tells the compiler that they index no register.
+template <class Body>
+__device__ __forceinline__ void for_each_level(int end, const Body& body) {
+#pragma unroll 1
+  for (int level = 0; level < min(end, 3); ++level) body(min(level, 2));
+  if (end > 3) body(3);
+  if (end > 4) body(4);
+}
+
+/// At each level the chunk is cut into runs of 2^level steps, which come in pairs: an early and a late one.
+__device__ inline bool is_late(int level, int r) {
+  return level < 3 ? (lane() >> (2 + level) & 1) != 0 : (r >> (level - 3) & 1) != 0;
+}
+
+/// Whether two steps lie in the two runs of one pair. Any two steps do so at exactly one level.
+__device__ inline bool meet_at(int level, int step, int other) { return (step ^ other) >> level == 1; }
+
+/// The decays of each step within its run. Between an early step j and a late step i, d(j,i] = after_j before_i.
+/// So each level's scores are one product, and no factor in it exceeds 1, whatever the gates.
+struct Decays {
+  /// From the start of the run through the step, and from after the step to the end of the run.
+  Tile before, after;
+
+  __device__ explicit Decays(const Tile& g)
+      : before(Tile::of([&](int r, int i) { return gpu::fast_exp2(gpu::kLog2E * g(r, i)); })),
+        after(Tile::of([](int, int) { return 1.0F; })) {}
+
+  /// Late steps have the first, early steps the second.
+  __device__ Tile across(int level, const Tile& late, const Tile& early) const {
+    return Tile::of(
+        [&](int r, int i) { return is_late(level, r) ? late(r, i) * before(r, i) : early(r, i) * after(r, i); });
+  }
+
+  /// Joins each pair of runs. After the last level the run is the chunk.
+  __device__ void join(int level) {
+    const Tile other = Tile::of([&](int r, int i) { return before(r, i) * after(r, i); }).exchanged(level);
+    for_each_element([&](int r, int i) {
+      if (is_late(level, r)) {
+        before[r][i] *= other(r, i);
+      } else {
+        after[r][i] *= other(r, i);
+      }
+    });
+  }
+};
+
+/// In shared memory: where each step of a chunk has each operand, and the inverse norms of its q and k.
+struct Directory {
+  char* rows[kKinds][kChunk];
+  float norms[2][kChunk];
+
+  /// Also starts the inputs on their way to the cache. Needs a barrier afterwards.
+  __device__ void fill(const Job& job, const Span& chunk, int head, int kinds) {
+    const delta::Step step = job.steps.at(chunk.begin + lane(), head);
+    for (int kind = warp(); kind < kinds; kind += kChunkWarps) {
+      char* row =
+          chunk.begin + lane() < chunk.end ? job.row(static_cast<Kind>(kind), chunk.batch, step, head) : nullptr;
+      rows[kind][lane()] = row;
+      for (int i = 0; kind <= kO && row != nullptr && i < job.rows[kind].dense_bytes(); i += 128)
+        gpu::prefetch_to_l2(row + i);
+    }
+  }
+};
+
+/// Gives the tiles of one chunk of one head, after their activations.
+class Reader {
+ public:
+  struct Bits {
+    uint4 rows[4];
+  };
+
+  __device__ Reader(const Job& job, const Directory& directory, int head)
+      : job_(job), directory_(directory), head_(head), rate_(job.rate(job.fetch_rate(head))) {}
+
+  __device__ float rate() const { return rate_; }
+
+  __device__ Bits fetch(Kind kind, int block) const {
+    Bits bits;
+    char* const* rows = directory_.rows[kind] + row_of(0);
+    job_.rows[kind].fetch<4>(bits.rows, {rows[0], rows[8], rows[16], rows[24]}, channel_of(block));
+    return bits;
+  }
+
+  __device__ Tile convert(Kind kind, const Bits& bits) const {
+    Quad x[4];
+    job_.rows[kind].convert(x, bits.rows);
+    return {{{x[0], x[1]}, {x[2], x[3]}}};
+  }
+
+  /// q or k, normalised and then scaled.
+  __device__ Tile key(Kind kind, const Bits& bits, float scale = 1) const {
+    const Tile x = convert(kind, bits);
+    return Tile::of([&](int r, int i) { return x(r, i) * (scale * directory_.norms[kind][row_of(r)]); });
+  }
+
+  /// b or w.
+  __device__ Tile strength(Kind kind, const Bits& bits) const {
+    const Tile x = convert(kind, bits);
+    return job_.raw_strength ? apply(job_.rows[kind], x, [&](float input) { return job_.strength(kind, input); }) : x;
+  }
+
+  __device__ Tile gate_input(const Bits& bits, int block) const {
+    const Quad bias = job_.dt_bias.convert(job_.fetch_bias(head_, channel_of(block)));
+    const Tile x = convert(kG, bits);
+    return Tile::of([&](int r, int i) { return x(r, i) + bias[i]; });
+  }
+
+  __device__ Tile log_decay(const Tile& input) const {
+    if (!job_.raw_gate) return input;
+    const Tile g = apply(job_.rows[kG], input, [&](float x) { return job_.log_decay(x, rate_); });
+    return Tile::of([&](int r, int i) { return has(kG, r) ? g(r, i) : 0; });
+  }
+
+  __device__ bool has(Kind kind, int r) const { return directory_.rows[kind][row_of(r)] != nullptr; }
+
+  __device__ void write(Kind kind, int block, const Tile& x) const {
+    char* const* rows = directory_.rows[kind] + row_of(0);
+    job_.rows[kind].store<4>({rows[0], rows[8], rows[16], rows[24]}, channel_of(block), {x[0], x[1], x[2], x[3]});
+  }
+
+ private:
+  // A scalar needs the function only once for each step.
+  template <class Function>
+  __device__ static Tile apply(const Rows& source, const Tile& x, const Function& function) {
+    if (source.is_scalar()) return Tile::of([&](int r, int) { return function(x(r, 0)); });
+    return Tile::of([&](int r, int i) { return function(x(r, i)); });
+  }
+
+  const Job& job_;
+  const Directory& directory_;
+  int head_;
+  float rate_;
+};
+
+/// The operands of one tile along K.
+struct Keys {
+  Tile q, k, e, g;
+
+  __device__ Keys(const Job& job, const Reader& reader, int block) {
+    const Reader::Bits bits[] = {reader.fetch(kQ, block), reader.fetch(kK, block), reader.fetch(kB, block),
+                                 reader.fetch(kG, block)};
+    g = reader.log_decay(reader.gate_input(bits[3], block));
+    q = reader.key(kQ, bits[0], job.scale);
+    k = reader.key(kK, bits[1]);
+    const Tile b = reader.strength(kB, bits[2]);
+    e = Tile::of([&](int r, int i) { return -b(r, i) * k(r, i); });
+  }
+};
+
+}  // namespace verglas::cuda_engine::delta_rule
