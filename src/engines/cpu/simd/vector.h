@@ -49,15 +49,15 @@ inline Vec abs(Vec x) { return std::bit_cast<Vec>(std::bit_cast<IntVec>(x) & 0x7
 
 /// e^x to 2 ulp. Zero below -87.7 and infinite above 88.3.
 inline Vec exp(Vec x) {
-  // x = n ln 2 + r. Adding 1.5 x 2^23 rounds to an integer and leaves it in the low bits.
-  constexpr float kRounder = 0x1.8p23F;
+  // x = n ln 2 + r. Adding 1.5 x 2^23 rounds to an integer, and leaves it in the low bits with a float's bias.
+  constexpr float kRounder = 0x1.8p23F + 127;
   x = at_most(at_least(x, -88.0F), 89.0F);
   const Vec shifted = x * 1.442695041F + kRounder;
   const Vec n = shifted - kRounder;
   const Vec r = (x - n * 0.693359375F) + n * 2.12194440e-4F;
   Vec series = splat(1.0F / 5040);
   for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) series = series * r + term;
-  return series * std::bit_cast<Vec>(((std::bit_cast<IntVec>(shifted) + 127) & 0xFF) << 23);
+  return series * std::bit_cast<Vec>((std::bit_cast<IntVec>(shifted) & 0xFF) << 23);
 }
 
 inline Vec sigmoid(Vec x) { return 1.0F / (1.0F + exp(-x)); }
