@@ -44,6 +44,12 @@ class ChunkMap {
     for (int i = 0; i < Count; ++i) store(chunk, head, i * kChunk, &panels[i]);
   }
 
+  /// Brings `boxes` boxes of `width` channels into L2.
+  __device__ void prefetch(Chunk chunk, int head, int boxes, int width = kChunk) const {
+    for (int i = 0; i < boxes; ++i)
+      tma_prefetch_to_l2(map_, {i * width, kWindow - chunk.size, head, slide(chunk), kWindow});
+  }
+
  private:
   static constexpr int kWindow = 1 << 30;
 

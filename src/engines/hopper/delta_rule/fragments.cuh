@@ -40,6 +40,7 @@ class PerToken {
   __device__ float2& lane_pair() { return reinterpret_cast<float2&>((*this)[2 * lane_index()]); }
 
   __device__ LaneColumns columns(int block) const { return quads_[block * 4 + lane_index() % 4]; }
+  __device__ void set_columns(int block, LaneColumns columns) { quads_[block * 4 + lane_index() % 4] = columns; }
   __device__ LaneRows rows(int block) const {
     const float* first = quads_[block * 4 + lane_index() / 8].values + lane_index() / 4 % 2;
     return {first[0], first[2]};
@@ -60,6 +61,15 @@ __device__ inline void copy(Block& to, const Block& from) {
   for (int i = 0; i < 4; ++i) to[i] = from[i];
 }
 
+/// Stands in for a `PerToken` that is all ones.
+struct Ones {
+  __device__ LaneColumns columns(int /*block*/) const { return {1, 1, 1, 1}; }
+};
+
+/// A 64 x 64 result, and the same rounded.
+using Sums = float[8 * kBlocks];
+using Strip = Block[kBlocks];
+
 /// Rounds `value(e)`, for each of a block's eight sums, to T.
 template <class T, class Value>
 __device__ void round_block(Block& x, Value value) {
@@ -79,6 +89,45 @@ __device__ void round_all(Block (&x)[Count], const float (&sums)[8 * Count]) {
   for (int j = 0; j < Count; ++j) round_block<T>(x[j], [&](int e) { return sums[8 * j + e]; });
 }
 
+/// A lane's eight values of a block.
+using Values = float[8];
+
+template <class T, bool Transposed = false>
+__device__ void load_values(Values& x, const Panel* panels, int row, int column) {
+  Block block;
+  load_block<Transposed>(block, panels, row, column);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) x[e] = element<T>(block, e);
+}
+
+template <class T, bool Transposed = false>
+__device__ void store_values(Panel* panels, int row, int column, const Values& x) {
+  Block block;
+  round_block<T>(block, [&](int e) { return x[e]; });
+  store_block<Transposed>(panels, row, column, block);
+}
+
+/// Sets each of the eight to `value(e)`.
+template <class Value>
+__device__ void assign(Values& x, Value value) {
+#pragma unroll
+  for (int e = 0; e < 8; ++e) x[e] = value(e);
+}
+
+/// The sums of a warp-level product, as the two halves that mma.sync takes.
+struct BlockSums {
+  float halves[2][4] = {};
+
+  __device__ float operator[](int e) const { return halves[e / 4][e % 4]; }
+
+  /// += A B'
+  template <class T>
+  __device__ void add(const Block& a, const Block& b) {
+    gpu::mma_16x8x16<T>(halves[0], a, b[0], b[2]);
+    gpu::mma_16x8x16<T>(halves[1], a, b[1], b[3]);
+  }
+};
+
 /// Keeps the elements with column <= row + `diagonal`, which is 0 or -1. The rest are cleared, not multiplied by zero:
 /// they may be inf.
 __device__ inline void keep_lower(Block& x, int diagonal) {
@@ -95,7 +144,8 @@ __device__ void scale(float (&sums)[Count], float factor) {
   for (int i = 0; i < Count; ++i) sums[i] *= factor;
 }
 
-__device__ inline void scale_columns(float (&sums)[8 * kBlocks], const PerToken& factors) {
+template <class Factors>
+__device__ void scale_columns(Sums& sums, const Factors& factors) {
 #pragma unroll
   for (int j = 0; j < kBlocks; ++j) {
     const LaneColumns factor = factors.columns(j);
@@ -104,23 +154,87 @@ __device__ inline void scale_columns(float (&sums)[8 * kBlocks], const PerToken&
   }
 }
 
-/// sums (+)= A B', where A is in registers and each row of `panels` is a row of B.
-template <class T, int Sums, int Steps>
-__device__ void multiply_by_transpose(float (&sums)[Sums], const Block (&a)[Steps], const Panel* panels, bool add) {
+/// Multiplies each column by its own factor.
+template <int Count>
+__device__ void scale(float (&sums)[8 * kBlocks * Count], const PerToken (&factors)[Count]) {
 #pragma unroll
-  for (int step = 0; step < Steps; ++step) wgmma<T>(sums, a[step], along_rows(panels, step), add || step > 0);
+  for (int j = 0; j < Count * kBlocks; ++j) {
+    const LaneColumns factor = factors[j / kBlocks].columns(j % kBlocks);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) sums[8 * j + e] *= factor[e];
+  }
+}
+
+/// The sums over a warp's 16 rows of `value(block, e)`, for columns 2 lane and 2 lane + 1.
+template <class Value>
+__device__ float2 column_sums(Value value) {
+  float x[4 * kBlocks];
+#pragma unroll
+  for (int i = 0; i < 4 * kBlocks; ++i)
+    x[i] = value(i / 4, i % 2 + i / 2 % 2 * 4) + value(i / 4, i % 2 + i / 2 % 2 * 4 + 2);
+  // In each round a lane keeps half of its columns, and hands the other half to its partner.
+#pragma unroll
+  for (int round = 0; round < 3; ++round) {
+    const int half = 8 >> round;
+    const bool upper = (lane_index() & 2 * half) != 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i >= half) break;
+      const float low = x[i], high = x[i + half];
+      x[i] = (upper ? high : low) + __shfl_xor_sync(gpu::kAllLanes, upper ? low : high, 2 * half);
+    }
+  }
+  return {x[0], x[1]};
+}
+
+/// The lane's columns of a block, from values that are held for columns 2 lane and 2 lane + 1.
+__device__ inline LaneColumns pair_as_columns(float2 pair, int block) {
+  const auto from = [&](float x, int half) {
+    return __shfl_sync(gpu::kAllLanes, x, 8 * block + 4 * half + lane_index() % 4);
+  };
+  return {from(pair.x, 0), from(pair.y, 0), from(pair.x, 1), from(pair.y, 1)};
+}
+
+/// The diagonal of a 64 x 64 result, for the lane's two rows.
+__device__ inline LaneRows diagonal(const Sums& sums, int warp) {
+  const int row = row_of(0);
+  const auto from_quad = [&](int e) {
+    float candidate = 0;
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j) {
+      if (j == warp) candidate = row % 2 == 0 ? sums[8 * j + e] : sums[8 * j + e + 1];
+    }
+    return __shfl_sync(gpu::kAllLanes, candidate, row / 2, 4);
+  };
+  return {from_quad(0), from_quad(6)};
+}
+
+/// The sums over a row of `value(block, e)`, for the lane's two rows.
+template <int Count = kBlocks, class Value>
+__device__ LaneRows row_sums(Value value) {
+  float x[4] = {};
+#pragma unroll
+  for (int i = 0; i < 8 * Count; ++i) x[i % 4] += value(i / 8, i % 8);
+  return for_rows([&](int e) { return gpu::lane_sum<4>(x[e] + x[e + 1]); });
+}
+
+/// sums (+)= A B', where A is in registers and B is in shared memory.
+template <class T, int Sums, int Steps, class Matrix>
+__device__ void multiply_by_transpose(float (&sums)[Sums], const Block (&a)[Steps], const Matrix* b, bool add) {
+#pragma unroll
+  for (int step = 0; step < Steps; ++step) wgmma<T>(sums, a[step], along_rows(b, step), add || step > 0);
 }
 
 /// sums (+)= A B.
-template <class T, int Sums, int Steps>
-__device__ void multiply(float (&sums)[Sums], const Block (&a)[Steps], const Panel* panels, bool add) {
+template <class T, int Sums, int Steps, class Matrix>
+__device__ void multiply(float (&sums)[Sums], const Block (&a)[Steps], const Matrix* b, bool add) {
 #pragma unroll
-  for (int step = 0; step < Steps; ++step) wgmma<T>(sums, a[step], across_rows(panels, step), add || step > 0);
+  for (int step = 0; step < Steps; ++step) wgmma<T>(sums, a[step], across_rows(b, step), add || step > 0);
 }
 
 /// sums = A B', with both in shared memory.
 template <class T, int Count>
-__device__ void multiply_by_transpose(float (&sums)[8 * kBlocks], const Panel (&a)[Count], const Panel (&b)[Count]) {
+__device__ void multiply_by_transpose(Sums& sums, const Panel (&a)[Count], const Panel (&b)[Count]) {
 #pragma unroll
   for (int step = 0; step < Count * kBlocks; ++step) wgmma<T>(sums, along_rows(a, step), along_rows(b, step), step > 0);
 }

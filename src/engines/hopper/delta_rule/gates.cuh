@@ -6,19 +6,57 @@
 
 namespace verglas::hopper::delta_rule {
 
+__device__ inline float sigmoid_slope(float x) {
+  const float e = gpu::fast_exp2(-gpu::kLog2E * fabsf(x));
+  return __fdividef(e, (1 + e) * (1 + e));
+}
+
 /// How raw gates become g and beta.
 struct Activations {
   gpu::Tensor<1> A_log;
+  /// By head and channel.
   gpu::Tensor<2> dt_bias;
   bool gate, bounded;
   float lower_bound;
   /// beta is this times the sigmoid of its input; 0 leaves the input as it is.
   float beta_range;
 
-  __device__ float rate(int head) const { return A_log ? __expf(A_log.at(head)) : 1; }
-  __device__ float log_decay(float biased, float rate) const {
-    return bounded ? lower_bound * gpu::sigmoid(rate * biased) : -rate * gpu::softplus(biased);
+  __device__ float bias(int head, int channel = 0) const { return dt_bias ? dt_bias.at(head, channel) : 0; }
+  __device__ float log_rate(int head) const { return A_log ? A_log.at(head) : 0; }
+  __device__ float rate(int head) const { return __expf(log_rate(head)); }
+  /// Calls `use` with a copy whose kind of gate is a constant. One branch for many values lets their chains overlap.
+  template <class Use>
+  __device__ void with_known_gate(Use use) const {
+    const auto as = [&](bool is_gate, bool is_bounded) {
+      Activations known = *this;
+      known.gate = is_gate, known.bounded = is_bounded;
+      use(known);
+    };
+    !gate ? as(false, false) : bounded ? as(true, true) : as(true, false);
   }
+
+  /// log2 of the decay, from the input plus its bias.
+  __device__ float log2_decay(float biased, float rate) const {
+    const float x = biased * gpu::kLog2E;
+    if (!gate) return x;
+    if (bounded) return lower_bound * gpu::kLog2E * gpu::sigmoid(rate * biased);
+    return -rate * (fmaxf(x, 0) + gpu::fast_log2(1 + gpu::fast_exp2(-fabsf(x))));
+  }
+
+  /// From the gradient of the log decay: those of the input and of A_log. Without a gradient there are none, whatever
+  /// the size of the input.
+  __device__ float2 gate_gradients(float d_g, float biased, float rate) const {
+    if (!gate) return {d_g, 0};
+    const float slope = bounded ? lower_bound * sigmoid_slope(rate * biased) : -gpu::sigmoid(biased);
+    const float d_input = d_g * rate * slope;
+    const float d_A_log = bounded ? d_input * biased : d_g * log2_decay(biased, rate) * (1 / gpu::kLog2E);
+    return {d_input, d_input == 0 ? 0 : d_A_log};
+  }
+
+  /// The derivatives of `beta` and `w` at their input.
+  __device__ float beta_slope(float input) const { return beta_range != 0 ? beta_range * w_slope(input) : 1; }
+  __device__ float w_slope(float input) const { return beta_range != 0 ? sigmoid_slope(input) : 1; }
+  __device__ float w(float input) const { return beta_range != 0 ? gpu::sigmoid(input) : input; }
   __device__ float beta(float input) const { return beta_range != 0 ? beta_range * gpu::sigmoid(input) : input; }
 };
 
@@ -59,28 +97,38 @@ __device__ inline float2 betas(float2 input, int tokens, const Activations& acti
   return real_only({activations.beta(input.x), activations.beta(input.y)}, tokens);
 }
 
-__device__ inline float signed_root(float x) { return copysignf(gpu::fast_sqrt(fabsf(x)), x); }
-
-/// Inclusive prefix sums over the 64 tokens.
-__device__ inline float2 prefix_sum(float2 x) {
-  float through_lane = x.x + x.y;
+/// The sum of x over the lanes before this one, or after it.
+template <bool After>
+__device__ float sum_beyond(float x) {
+  const auto neighbour = [](float value, int distance) {
+    const float other =
+        After ? __shfl_down_sync(gpu::kAllLanes, value, distance) : __shfl_up_sync(gpu::kAllLanes, value, distance);
+    return (After ? 31 - lane_index() : lane_index()) >= distance ? other : 0;
+  };
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float before = __shfl_up_sync(gpu::kAllLanes, through_lane, distance);
-    if (lane_index() >= distance) through_lane += before;
-  }
-  const float before = __shfl_up_sync(gpu::kAllLanes, through_lane, 1);
-  return {x.x + (lane_index() > 0 ? before : 0), through_lane};
+  for (int distance = 1; distance < 32; distance *= 2) x += neighbour(x, distance);
+  return neighbour(x, 1);
+}
+
+// Sums along the 64 tokens.
+__device__ inline float2 exclusive_prefix_sum(float2 x) {
+  const float before = sum_beyond<false>(x.x + x.y);
+  return {before, before + x.x};
+}
+__device__ inline float2 prefix_sum(float2 x) {
+  const float2 before = exclusive_prefix_sum(x);
+  return {before.y, before.y + x.y};
+}
+__device__ inline float2 suffix_sum(float2 x) {
+  const float after = sum_beyond<true>(x.x + x.y);
+  return {after + x.y + x.x, after + x.y};
 }
 
 /// G, in base 2.
 __device__ inline float2 summed_log_decays(float2 g, int tokens, const Activations& activations, int head) {
-  if (activations.gate) {
-    const float rate = activations.rate(head);
-    const float bias = activations.dt_bias ? activations.dt_bias.at(head) : 0;
-    g = {activations.log_decay(g.x + bias, rate), activations.log_decay(g.y + bias, rate)};
-  }
-  return prefix_sum(real_only({floored(g.x * gpu::kLog2E), floored(g.y * gpu::kLog2E)}, tokens));
+  const float rate = activations.rate(head), bias = activations.bias(head);
+  const auto activated = [&](float input) { return floored(activations.log2_decay(input + bias, rate)); };
+  return prefix_sum(real_only({activated(g.x), activated(g.y)}, tokens));
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -1,17 +1,19 @@
 // The inverse of I - N, for a strictly lower triangular 64 x 64 matrix N, by one warpgroup.
 //
-// Small inverses are merged into larger ones by products, which is as stable as substitution. All is held in fp16:
-// the caller scales N so that it and the inverse are at most 2 in magnitude while the recurrence is stable.
+// Small inverses are merged into larger ones by products, which is as stable as substitution. All is held in fp16, so
+// the caller inverts diag(1 / s) N diag(s) instead, with s from `balance`: that matrix and its inverse are at most 2 in
+// magnitude while the recurrence is stable, whatever the size of the keys.
 #pragma once
 
 #include "engines/hopper/delta_rule/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
 
-/// The blocks of a 64 x 64 matrix that are on or below its diagonal, in fp16, in shared memory.
+/// The blocks of a 64 x 64 matrix that are on or below its diagonal, in shared memory.
 class LowerBlocks {
  public:
   __device__ void store(int row, int column, const Block& x) { store_matrices(address(row, column), x); }
+  __device__ void load(Block& x, int row, int column) const { gpu::load_matrices(x, address(row, column)); }
   /// The block as the B operands of two products: x[0] and x[1] give its left half, and x[2] and x[3] its right.
   __device__ void load_as_right_factor(Block& x, int row, int column) const {
     gpu::load_matrices<true>(x, address(row, column));
@@ -65,8 +67,14 @@ __device__ inline void round_sums(Block& x, const float (&sums)[2][4]) {
 
 }  // namespace detail
 
-/// Replaces a diagonal block of N by that block's inverse.
+/// s: the inverse norm of a key that is used with a norm above 1, and otherwise 1.
+__device__ inline LaneRows balance(bool normalised, LaneRows inverse_norm) {
+  return for_rows([&](int e) { return normalised ? 1 : fminf(inverse_norm[e], 1); });
+}
+
+/// Replaces a diagonal block of N by that block's inverse. Only the part below the diagonal is read.
 __device__ inline void invert_diagonal(Block& x) {
+  keep_lower(x, -1);
   x[0] = detail::invert_8x8(x[0]);
   x[3] = detail::invert_8x8(x[3]);
   x[1] = detail::multiply_8x8(detail::multiply_8x8(x[3], x[1]), x[0]);
@@ -88,6 +96,19 @@ __device__ inline void invert_row(Block (&x)[kBlocks], const LowerBlocks& blocks
     float solved[2][4] = {};
     detail::multiply_add(solved, left, blocks, warp - d, warp - d);
     detail::round_sums(x[d], solved);
+  }
+}
+
+/// Calls `emit(j, block)` with the blocks of diag(rows) X diag(columns) that `invert_row` made.
+template <class T, class Emit>
+__device__ void scaled_inverse(const Block (&x)[kBlocks], int warp, LaneRows rows, const PerToken& columns, Emit emit) {
+#pragma unroll
+  for (int d = 0; d < kBlocks; ++d) {
+    if (d > warp) break;
+    const LaneColumns column = columns.columns(warp - d);
+    Block block;
+    round_block<T>(block, [&](int e) { return element<gpu::fp16>(x[d], e) * rows[e] * column[e]; });
+    emit(warp - d, block);
   }
 }
 

@@ -53,11 +53,26 @@ __device__ void store_block(Panel* panels, int row, int column, const Block& x) 
   store_matrices<Transposed>(block_address<Transposed>(panels, row, column), x);
 }
 
-/// A warpgroup zeroes a panel.
-__device__ inline void clear(Panel& panel) {
-  auto* pieces = reinterpret_cast<uint4*>(&panel);
+/// A warp's row of blocks, or the transposes of its column of blocks.
+template <bool Transposed = false, int Count>
+__device__ void load_strip(Block (&x)[Count], const Panel* panels, int strip) {
 #pragma unroll
-  for (int i = 0; i < sizeof(Panel) / sizeof(uint4); i += kWarpgroupThreads)
+  for (int j = 0; j < Count; ++j) load_block<Transposed>(x[j], panels, Transposed ? j : strip, Transposed ? strip : j);
+}
+
+template <bool Transposed = false>
+__device__ void store_strip(Panel* panels, int strip, const Block (&x)[kBlocks]) {
+#pragma unroll
+  for (int j = 0; j < kBlocks; ++j)
+    store_block<Transposed>(panels, Transposed ? j : strip, Transposed ? strip : j, x[j]);
+}
+
+/// A warpgroup zeroes a matrix.
+template <class Matrix>
+__device__ void clear(Matrix& matrix) {
+  auto* pieces = reinterpret_cast<uint4*>(&matrix);
+#pragma unroll
+  for (int i = 0; i < sizeof matrix / sizeof(uint4); i += kWarpgroupThreads)
     pieces[i + threadIdx.x % kWarpgroupThreads] = {};
 }
 

@@ -10,7 +10,7 @@ constexpr int kMostListed = 1024;
 constexpr int kShortestPiece = 8;
 // Cutting more than doubles the work, so it pays only if it shortens the longest segment by more than this.
 constexpr float kCostOfCutting = 4;
-constexpr int kMostOutputs = 6;
+constexpr int kMostOutputs = 7;
 
 // Chunks in a piece, given those of all sequences and of the longest.
 __host__ __device__ int piece_length(int64_t total, int longest, int lanes) {
@@ -45,7 +45,8 @@ __device__ void list_segments(const Segments& segments, const Schedule& schedule
   const Segment whole = n < schedule.sequences ? segments.whole_sequence(n) : Segment{};
   chunks[n] = whole.chunks();
   for (int i = n; i < schedule.cuts; i += blockDim.x) {
-    segments.list[schedule.sequences + i].sequence = segments.before_cuts[i].sequence = -1;
+    segments.list[schedule.sequences + i].sequence = segments.before_cuts[i].sequence =
+        segments.after_cuts[i].sequence = -1;
   }
   __syncthreads();
 
@@ -76,20 +77,38 @@ __device__ void list_segments(const Segments& segments, const Schedule& schedule
       segment.cut_after = cut + piece;
       segments.before_cuts[cut + piece] = segment;
     }
+    if (piece > 0) segments.after_cuts[segment.cut_before] = segment;
     segments.list[position + piece] = segment;
+  }
+}
+
+__device__ void list_chunks(const Segments& segments, const Schedule& schedule) {
+  const auto first_slot = [&](int n) { return segments.slot_of(n, segments.whole_sequence(n).chunk(0)); };
+  for (int slot = blockIdx.x * blockDim.x + threadIdx.x; slot < schedule.slots; slot += gridDim.x * blockDim.x) {
+    int n = 0;
+    for (int step = 1 << (31 - __clz(schedule.sequences)); step > 0; step /= 2) {
+      if (n + step < schedule.sequences && first_slot(n + step) <= slot) n += step;
+    }
+    const Segment sequence = segments.whole_sequence(n);
+    const int index = slot - first_slot(n);
+    segments.chunks[slot] = 0 <= index && index < sequence.chunks() ? sequence.chunk(index) : Chunk{};
   }
 }
 
 __global__ void __launch_bounds__(kMostListed)
     schedule_segments(Segments segments, Schedule schedule, const __grid_constant__ Outputs outputs) {
   if (blockIdx.x == 0 && schedule.listed) list_segments(segments, schedule);
+  if (segments.chunks != nullptr) list_chunks(segments, schedule);
   if (segments.cu_seqlens) zero_unused_tokens(segments, schedule.sequences, outputs);
 }
 
 }  // namespace
 
 Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_cut)
-    : sequences(static_cast<int>(sizes.sequences)), tokens(static_cast<int>(sizes.tokens)) {
+    : sequences(static_cast<int>(sizes.sequences)),
+      tokens(static_cast<int>(sizes.tokens)),
+      slots(static_cast<int>(sizes.batch) * (tokens / kChunk) + sequences),
+      packed(packed) {
   // At worst, one packed sequence has every token.
   const int longest = gpu::ceil_div(tokens, kChunk);
   const int lanes = processors / blocks_per_segment;
@@ -98,11 +117,13 @@ Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segmen
   listed = cuts > 0 || (packed && listable && sequences > std::max(lanes, 1));
 }
 
-Segments Schedule::carve(Carver& workspace, const TensorView& cu_seqlens) const {
+Segments Schedule::carve(Carver& workspace, const TensorView& cu_seqlens, bool by_chunk) const {
   return {.cu_seqlens = gpu::Tensor<1>(cu_seqlens),
           .tokens = tokens,
           .list = listed ? workspace.take<Segment>(segments()) : nullptr,
-          .before_cuts = workspace.take<Segment>(cuts)};
+          .before_cuts = workspace.take<Segment>(cuts),
+          .after_cuts = workspace.take<Segment>(cuts),
+          .chunks = packed && by_chunk ? workspace.take<Chunk>(slots) : nullptr};
 }
 
 void Schedule::launch(const Segments& segments, std::initializer_list<TensorView> outputs, const Call& call) const {

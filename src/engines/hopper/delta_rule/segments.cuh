@@ -23,6 +23,9 @@ struct Segment {
     const auto same = hopper::uniform;
     return {same(sequence), same(batch), same(begin), same(end), same(cut_before), same(cut_after)};
   }
+  /// The cuts that a scan enters and leaves by.
+  __device__ int entry(bool reverse) const { return reverse ? cut_after : cut_before; }
+  __device__ int exit(bool reverse) const { return entry(!reverse); }
   __device__ int chunks() const { return gpu::ceil_div<unsigned>(end - begin, kChunk); }
   __device__ Chunk chunk(int index) const {
     const int first = begin + index * kChunk;
@@ -36,8 +39,13 @@ struct Segments {
   int tokens;
   /// If null, segment n is sequence n.
   Segment* list;
-  /// For each cut, the segment that ends there.
-  Segment* before_cuts;
+  /// For each cut, the segment that ends there and the one that starts there.
+  Segment *before_cuts, *after_cuts;
+  /// For packed sequences, the chunk in each slot, or one of size 0. It may be null if `chunk_in` is not used.
+  Chunk* chunks;
+
+  /// For each cut, the segment that a scan leaves by it.
+  __host__ __device__ const Segment* at_cuts(bool reverse) const { return reverse ? after_cuts : before_cuts; }
 
   __device__ Segment whole_sequence(int n) const {
     const gpu::Sequence sequence = gpu::sequence_at(cu_seqlens, n, tokens);
@@ -45,12 +53,34 @@ struct Segments {
             -1};
   }
   __device__ Segment operator[](int index) const { return list != nullptr ? list[index] : whole_sequence(index); }
+
+  /// Each chunk has its own slot in the workspace. A sequence leaves at most one slot empty.
+  __device__ int slot_of(int sequence, Chunk chunk) const {
+    return chunk.batch * (tokens / kChunk) + chunk.begin / kChunk + sequence;
+  }
+  __device__ Chunk chunk_in(int slot) const {
+    const int per_batch = tokens / kChunk + 1;
+    return cu_seqlens ? chunks[slot] : whole_sequence(slot / per_batch).chunk(slot % per_batch);
+  }
+};
+
+/// The work of a kernel whose blocks go by head, then by slot. Its chunk is empty if there is none.
+struct ChunkTask {
+  Chunk chunk;
+  int slot, head;
+
+  __device__ ChunkTask(const Segments& segments, int heads, unsigned block)
+      : chunk(block < gridDim.x ? segments.chunk_in(block / heads) : Chunk{}),
+        slot(block / heads),
+        head(block % heads) {}
+
+  __device__ explicit operator bool() const { return chunk.size > 0; }
 };
 
 /// What the shapes alone decide.
 struct Schedule {
-  int sequences, tokens;
-  bool listed;
+  int sequences, tokens, slots;
+  bool packed, listed;
   /// No more cuts than this are made. It is also how many segments can run at once.
   int cuts;
 
@@ -58,7 +88,8 @@ struct Schedule {
   Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_cut);
 
   int segments() const { return sequences + cuts; }
-  Segments carve(Carver& workspace, const TensorView& cu_seqlens) const;
+  /// `by_chunk` is for kernels that take one chunk in each block.
+  Segments carve(Carver& workspace, const TensorView& cu_seqlens, bool by_chunk) const;
   /// Writes the lists, and zeroes each of `outputs`, all [B,T,...], at the tokens that are in no sequence.
   void launch(const Segments& segments, std::initializer_list<TensorView> outputs, const Call& call) const;
 };

@@ -21,6 +21,21 @@ __device__ void tma_store(const CUtensorMap& map, const int (&at)[Rank], const v
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, at, shared);
 }
 
+__device__ inline void tma_prefetch_to_l2(const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&map), "r"(at[0]), "r"(at[1]),
+               "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
+/// Contiguous bytes. The size and both addresses are multiples of 16.
+__device__ inline void bulk_load(void* shared, const void* global, int bytes, Barrier& done) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, global, bytes,
+                           reinterpret_cast<uint64_t*>(&done));
+}
+
+__device__ inline void bulk_prefetch_to_l2(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 /// Closes a group of this thread's stores.
 __device__ inline void tma_commit() { cuda::ptx::cp_async_bulk_commit_group(); }
 

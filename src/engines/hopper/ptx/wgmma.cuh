@@ -20,15 +20,18 @@ enum class Major : int { k = 0, mn = 1 };
 template <Major Order>
 struct SharedOperand {
   uint32_t low;
+  /// Eight rows are 1024 bytes, and they are swizzled.
+  uint32_t high = 1024 >> 4 | 1 << 30;
 
   __device__ static SharedOperand at(uint32_t address, int panel_bytes = 16) {
     return {(address & 0x3FFFF) >> 4 | static_cast<uint32_t>(panel_bytes) >> 4 << 16};
   }
-  __device__ SharedOperand plus_bytes(int bytes) const { return {low + (bytes >> 4)}; }
-  __device__ uint64_t descriptor() const {
-    constexpr uint64_t kEightRowsAndSwizzle = uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
-    return kEightRowsAndSwizzle | low;
+  /// Instead, 8 x 8 matrices of 128 contiguous bytes each, this far apart along k and along m or n.
+  __device__ static SharedOperand unswizzled(uint32_t address, int k_bytes, int mn_bytes) {
+    return {at(address, k_bytes).low, static_cast<uint32_t>(mn_bytes) >> 4};
   }
+  __device__ SharedOperand plus_bytes(int bytes) const { return {low + (bytes >> 4), high}; }
+  __device__ uint64_t descriptor() const { return uint64_t{high} << 32 | low; }
 };
 
 /// One step of k, on bf16, fp16 or e4m3. Without `add`, D's old value is dropped.

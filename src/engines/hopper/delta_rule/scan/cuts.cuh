@@ -49,7 +49,8 @@ struct StateTensor {
   }
 };
 
-void launch_fold(const Segments& segments, int cuts, const Summaries& summaries, const StateTensor& initial,
+/// In reverse, the state is a gradient, and each cut has the summary of the segment after it.
+void launch_fold(const Segments& segments, int cuts, bool reverse, const Summaries& summaries, const StateTensor& first,
                  const Call& call);
 
 }  // namespace verglas::hopper::delta_rule

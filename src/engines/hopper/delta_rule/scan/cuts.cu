@@ -1,6 +1,6 @@
 // The fold S <- M S + N along the cuts, on the tensor cores in TF32.
 #include "device/launch.cuh"
-#include "engines/hopper/delta_rule/cuts.cuh"
+#include "engines/hopper/delta_rule/scan/cuts.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
@@ -62,31 +62,40 @@ struct Step {
 
 template <int Keys>
 __global__ void __launch_bounds__(2 * Keys)
-    fold(const Segment* before_cuts, int cuts, Summaries summaries, StateTensor initial) {
+    fold(const Segment* at_cuts, int cuts, bool reverse, Summaries summaries, StateTensor first) {
   // Padded so that a quarter of a warp reads 16 bytes each from different banks.
   __shared__ __align__(16) uint32_t transposed_state[kColumns][Keys + 16];
   const int head = blockIdx.y;
   const int first_column = blockIdx.x * kColumns;
 
-  float state[kTiles][4];
-  Step<Keys> next;
-  Segment segment = before_cuts[0];
-  if (segment.sequence >= 0) next.load(summaries, 0, head, first_column);
   // The cuts that are in use come first.
-  for (int cut = 0; cut < cuts && segment.sequence >= 0; ++cut) {
+  int used = 0;
+  for (int i = 0; i < cuts; i += blockDim.x)
+    used += __syncthreads_count(i + threadIdx.x < cuts && at_cuts[i + threadIdx.x].sequence >= 0);
+  if (used == 0) return;
+  const int direction = reverse ? -1 : 1;
+  int cut = reverse ? used - 1 : 0;
+
+  float state[kTiles][4];
+  Segment segment = at_cuts[cut];
+  Step<Keys> next;
+  next.load(summaries, cut, head, first_column);
+  for (; used > 0; --used, cut += direction) {
+    if (segment.entry(reverse) < 0) {
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) {
-      const int key = row_at(i % 4), column = column_at(i / 4, i % 4);
-      if (segment.cut_before < 0) {
-        const bool given = key < initial.keys && first_column + column < initial.values;
-        state[i / 4][i % 4] = given ? initial.tensor.at(segment.sequence, head, key, first_column + column) : 0;
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        const int key = row_at(i % 4), value = first_column + column_at(i / 4, i % 4);
+        state[i / 4][i % 4] =
+            key < first.keys && value < first.values ? first.tensor.at(segment.sequence, head, key, value) : 0;
       }
-      transposed_state[column][key] = to_tf32(state[i / 4][i % 4]);
     }
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i)
+      transposed_state[column_at(i / 4, i % 4)][row_at(i % 4)] = to_tf32(state[i / 4][i % 4]);
     Step<Keys> step = next;
-    if (cut + 1 < cuts) {
-      segment = before_cuts[cut + 1];
-      next.load(summaries, cut + 1, head, first_column);
+    if (used > 1) {
+      segment = at_cuts[cut + direction];
+      next.load(summaries, cut + direction, head, first_column);
     }
     __syncthreads();
     step.apply(transposed_state);
@@ -102,11 +111,11 @@ __global__ void __launch_bounds__(2 * Keys)
 
 }  // namespace
 
-void launch_fold(const Segments& segments, int cuts, const Summaries& summaries, const StateTensor& initial,
+void launch_fold(const Segments& segments, int cuts, bool reverse, const Summaries& summaries, const StateTensor& first,
                  const Call& call) {
   const gpu::Grid grid{.blocks = dim3(summaries.values / kColumns, summaries.heads), .threads = 2 * summaries.keys};
-  gpu::launch(summaries.keys == kChunk ? fold<kChunk> : fold<2 * kChunk>, grid, call, segments.before_cuts, cuts,
-              summaries, initial);
+  gpu::launch(summaries.keys == kChunk ? fold<kChunk> : fold<2 * kChunk>, grid, call, segments.at_cuts(reverse), cuts,
+              reverse, summaries, first);
 }
 
 }  // namespace verglas::hopper::delta_rule

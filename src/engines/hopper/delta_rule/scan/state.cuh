@@ -1,8 +1,8 @@
 // A warpgroup's part of a state, as wgmma sums: 64 rows of the transpose S', which is V x K.
 #pragma once
 
-#include "engines/hopper/delta_rule/cuts.cuh"
 #include "engines/hopper/delta_rule/fragments.cuh"
+#include "engines/hopper/delta_rule/scan/cuts.cuh"
 
 namespace verglas::hopper::delta_rule {
 

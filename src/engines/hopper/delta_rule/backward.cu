@@ -1,0 +1,157 @@
+// The backward pass, from the inputs alone: both sweeps at once, then the gradients of all chunks at once.
+#include "device/launch.cuh"
+#include "engines/hopper/delta_rule/gradients/arguments.cuh"
+#include "engines/hopper/delta_rule/kernels.h"
+#include "engines/hopper/delta_rule/setup.cuh"
+#include "engines/hopper/delta_rule/vector/feed.cuh"
+
+namespace verglas::hopper::delta_rule {
+namespace {
+
+using Inputs = DeltaRuleBackward::Inputs<TensorView>;
+using Outputs = DeltaRuleBackward::Outputs<TensorView>;
+
+// The forward op's inputs are the first of the backward op's.
+template <class T>
+DeltaRule::Inputs<T> forward_inputs(const DeltaRuleBackward::Inputs<T>& in) {
+  return {in.q, in.k, in.v, in.g, in.beta, in.b, in.w, in.initial_state, in.cu_seqlens, in.A_log, in.dt_bias};
+}
+
+// A dense [B,T,HV,kHead] tensor.
+TensorView carve_tokens(Carver& workspace, const delta::Sizes& sizes, DType dtype, bool needed = true) {
+  if (!needed) return {};
+  const TensorSpec spec = TensorSpec::contiguous(dtype, {sizes.batch, sizes.tokens, sizes.v_heads, kHead});
+  return {workspace.take<uint16_t>(spec.elements()), spec};
+}
+
+struct Scratch {
+  Segments segments;
+  Summaries summaries, d_summaries;
+  ChunkRecord* records;
+  ChunkState *states, *d_states;
+  TensorView u, d_z;
+  /// With a vector gate and grouped heads: each value head's part of dq and dk.
+  TensorView d_q, d_k;
+  ParameterSums parameters;
+
+  Scratch(const Setup& setup, Carver& workspace, DType dtype, const TensorView& cu_seqlens) {
+    const bool vector = setup.has_vector_gate();
+    segments = setup.schedule.carve(workspace, cu_seqlens, true);
+    summaries = setup.carve_summaries(workspace);
+    d_summaries = setup.carve_summaries(workspace);
+    records = workspace.take<ChunkRecord>(vector ? setup.places() : 0);
+    states = workspace.take<ChunkState>(setup.places());
+    d_states = workspace.take<ChunkState>(setup.places());
+    u = carve_tokens(workspace, setup.sizes, dtype);
+    d_z = carve_tokens(workspace, setup.sizes, dtype);
+    d_q = carve_tokens(workspace, setup.sizes, dtype, vector && setup.sizes.v_heads > setup.sizes.k_heads);
+    d_k = carve_tokens(workspace, setup.sizes, dtype, static_cast<bool>(d_q));
+    parameters.channels = vector ? kHead : 1;
+    parameters.data =
+        setup.op.use_gate_in_kernel ? workspace.take<float2>(setup.places() * parameters.channels) : nullptr;
+  }
+};
+
+template <class T>
+void run_sweeps(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out, const Scratch& scratch,
+                const Call& call) {
+  const SweepArguments forward{.values = ChunkMap(in.v),
+                               .w = ChunkMap(in.w),
+                               .results = ChunkMap(scratch.u),
+                               .first_state = setup.state(in.initial_state),
+                               .last_state = setup.state({}),
+                               .summaries = scratch.summaries,
+                               .chunk_states = scratch.states,
+                               .records = scratch.records};
+  const SweepArguments reverse{.values = ChunkMap(in.d_o),
+                               .w = {},
+                               .results = ChunkMap(scratch.d_z),
+                               .first_state = setup.state(in.d_final_state),
+                               .last_state = setup.state(out.d_initial_state),
+                               .summaries = scratch.d_summaries,
+                               .chunk_states = scratch.d_states,
+                               .records = scratch.records};
+  const auto sweeps =
+      setup.has_vector_gate() ? launch_backward_sweeps<T, Gate::vector> : launch_backward_sweeps<T, Gate::scalar>;
+  if (setup.has_vector_gate()) launch_records<T>(keys, scratch.records, setup.schedule.slots, call);
+  if (setup.schedule.cuts > 0) {
+    sweeps(keys, forward, reverse, setup.grid(true), setup.shape(true), call);
+    launch_fold(scratch.segments, setup.schedule.cuts, false, forward.summaries, forward.first_state, call);
+    launch_fold(scratch.segments, setup.schedule.cuts, true, reverse.summaries, reverse.first_state, call);
+  }
+  sweeps(keys, forward, reverse, setup.grid(false), setup.shape(false), call);
+}
+
+template <class T>
+void run_gradients(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
+                   const Scratch& scratch, const Call& call) {
+  const bool vector = setup.has_vector_gate();
+  const int slots = setup.schedule.slots;
+  const GradientArguments args{.d_o = ChunkMap(in.d_o),
+                               .u = ChunkMap(scratch.u),
+                               .d_z = ChunkMap(scratch.d_z),
+                               .states = scratch.states,
+                               .d_states = scratch.d_states,
+                               .v = gpu::Tensor<4>(in.v),
+                               .w = gpu::Tensor<4>(in.w),
+                               .d_v = gpu::Tensor<4>(out.d_v),
+                               .d_w = gpu::Tensor<4>(out.d_w),
+                               .values = static_cast<int>(setup.sizes.value_size),
+                               .d_q = ChunkMap(scratch.d_q ? scratch.d_q : out.d_q),
+                               .d_k = ChunkMap(scratch.d_k ? scratch.d_k : out.d_k),
+                               .d_vector_g = ChunkMap(vector ? out.d_g : TensorView{}),
+                               .d_b = ChunkMap(out.d_b),
+                               .d_g = gpu::Tensor<3>(vector ? TensorView{} : out.d_g),
+                               .d_beta = gpu::Tensor<3>(out.d_beta),
+                               .parameters = scratch.parameters};
+  (vector ? launch_vector_gradients<T> : launch_scalar_gradients<T>)(keys, args, slots, call);
+  if (scratch.d_q) {
+    launch_group_sums(keys, scratch.d_q, out.d_q, slots, call);
+    launch_group_sums(keys, scratch.d_k, out.d_k, slots, call);
+  }
+  if (out.d_A_log || out.d_dt_bias) {
+    launch_parameter_gradients(keys, scratch.parameters, slots, gpu::Tensor<1>(out.d_A_log),
+                               setup.by_channel(out.d_dt_bias), call);
+  }
+}
+
+template <class T>
+void run(const Setup& setup, const Call& call) {
+  const gpu::DeviceGuard guard(call.device());
+  const Inputs in = call.inputs<DeltaRuleBackward>();
+  const Outputs out = call.outputs<DeltaRuleBackward>();
+  Carver workspace(call.workspace());
+  const Scratch scratch(setup, workspace, in.q.dtype, in.cu_seqlens);
+  const KeyInputs keys = setup.bind(forward_inputs(in), scratch.segments);
+  setup.schedule.launch(scratch.segments, {out.d_q, out.d_k, out.d_v, out.d_g, out.d_beta, out.d_b, out.d_w}, call);
+  run_sweeps<T>(setup, keys, in, out, scratch, call);
+  run_gradients<T>(setup, keys, in, out, scratch, call);
+}
+
+}  // namespace
+
+Decision configure_backward(const Problem& problem) {
+  const DeltaRule& op = problem.op<DeltaRuleBackward>();
+  const auto in = problem.inputs<DeltaRuleBackward>();
+  const auto out = problem.outputs<DeltaRuleBackward>();
+  const delta::Sizes sizes = delta::sizes_of(in);
+  const Operand none;
+  if (std::string reason = why_not(op, forward_inputs(in)); !reason.empty()) return Refusal{reason};
+  if (sizes.q_heads != sizes.k_heads) return refuse("q has more heads than k");
+  if (sizes.value_size > kHead || sizes.value_size % 8 != 0) {
+    return refuse("V is ", sizes.value_size, ", and it takes multiples of 8 up to ", kHead);
+  }
+  const Operand* d_g = delta::has_vector_gate(op.variant) ? &out.d_g : &none;
+  if (std::string reason = why_unmapped({&in.d_o, &out.d_q, &out.d_k, &out.d_v, d_g, &out.d_b, &out.d_w});
+      !reason.empty())
+    return Refusal{reason};
+
+  const Setup setup(op, sizes, static_cast<bool>(in.cu_seqlens), problem.device.processors, 2, kHeadPanels,
+                    kHeadPanels);
+  Carver workspace;
+  [[maybe_unused]] const Scratch measured(setup, workspace, in.q.dtype, {});
+  const auto typed = in.q.dtype == DType::bfloat16 ? run<gpu::bf16> : run<gpu::fp16>;
+  return Launch{.run = std::bind_front(typed, setup), .workspace_bytes = workspace.bytes(), .detail = setup.detail()};
+}
+
+}  // namespace verglas::hopper::delta_rule

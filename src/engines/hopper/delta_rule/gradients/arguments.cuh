@@ -1,0 +1,52 @@
+// The last stage of the backward pass. Once the sweeps have left U, dZ, and the S and D at each chunk's edges, the
+// chunks are independent. With q and k scaled and normalised, e = b * k, and G the prefix sum of the chunk's log
+// decays:
+//
+//   dP = lower(dO U')                        dA = -strict_lower(dZ U')
+//   dQ = exp(G) * (dO S') + dP . K           dE = -exp(G) * (dZ S') + dA . K
+//   X  = dP' . Q + dA' . E                   Y  = exp(G[63] - G) * (U D')
+//   dK = X + Y + b * dE      db = K * dE     dV = w * dZ      dw = V * dZ
+//   dg = suffix_sum(Q * dQ + E * dE - K * X) + exclusive_prefix_sum(K * Y) + exp(G[63]) * sum_over_V(S * D)
+//
+// "." is a product in which the pair (i, j) also decays by exp(G[i] - G[j]). dP's diagonal is left out of dg, where its
+// two parts cancel exactly.
+#pragma once
+
+#include "engines/hopper/delta_rule/scan/sweep.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+/// Each chunk's part of the gradients of dt_bias and A_log: [slot, value head, channel].
+struct ParameterSums {
+  float2* data;
+  int channels;
+};
+
+struct GradientArguments {
+  ChunkMap d_o, u, d_z;
+  const ChunkState *states, *d_states;
+  gpu::Tensor<4> v, w, d_v, d_w;
+  int values;
+  /// For a vector gate, d_q and d_k have the value heads.
+  ChunkMap d_q, d_k, d_vector_g, d_b;
+  gpu::Tensor<3> d_g, d_beta;
+  /// Without a gate activation, its data is null.
+  ParameterSums parameters;
+};
+
+constexpr int kGradientThreads = kHeadPanels * kWarpgroupThreads;
+
+template <class T>
+void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args, int slots, const Call& call);
+template <class T>
+void launch_vector_gradients(const KeyInputs& in, const GradientArguments& args, int slots, const Call& call);
+
+/// `d_dt_bias` is by head and channel. If it has no stride along the channels, they are summed.
+void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int slots, const gpu::Tensor<1>& d_A_log,
+                                const gpu::Tensor<2>& d_dt_bias, const Call& call);
+
+/// Sums each group of heads of `by_value_head`, which is dense, over the tokens of every chunk.
+void launch_group_sums(const KeyInputs& in, const TensorView& by_value_head, const TensorView& by_key_head, int slots,
+                       const Call& call);
+
+}  // namespace verglas::hopper::delta_rule

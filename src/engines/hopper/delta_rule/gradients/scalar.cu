@@ -1,0 +1,286 @@
+// The gradients of one chunk and one key head in each block, for a scalar gate. The block takes the group's value heads
+// in turn. Warpgroup p sums panel p of dq and dk; warpgroup 0 also makes dP, and warpgroup 1 dA.
+//
+// The factors rq and rk that scale and normalise the rows go onto the products, as in the sweeps. The pairs' terms of
+// dg are taken from the scores in float32, so that those which should cancel do.
+#include "device/launch.cuh"
+#include "engines/hopper/delta_rule/gradients/values.cuh"
+#include "engines/hopper/delta_rule/norms.cuh"
+
+namespace verglas::hopper::delta_rule {
+namespace {
+
+constexpr int kWarps = kGradientThreads / 32;
+
+struct ScalarShared {
+  Panel q[kHeadPanels], k[kHeadPanels];
+  // dP and dA, with their decays and the factors of both rows
+  Panel pairs[2];
+  SweepResults results;
+  PerToken rk, log_decay, beta;
+  // Parts of sums, by token.
+  PerToken suffix_terms[2], column_terms[kWarps], prefix_terms[2], d_beta[3], q_dots[2], k_dots[2];
+  float state_terms[kWarps];
+  Barrier keys_loaded, results_loaded;
+};
+
+template <class T>
+class ScalarGradients {
+ public:
+  __device__ ScalarGradients(const KeyInputs& in, const GradientArguments& args, ScalarShared& shared, Chunk chunk,
+                             int slot, int k_head)
+      : in_(in),
+        args_(args),
+        shared_(shared),
+        chunk_(chunk),
+        slot_(slot),
+        k_head_(k_head),
+        group_(warp_index() / kBlocks),
+        warp_(warp_index() % kBlocks) {}
+
+  __device__ void run() {
+    if (is_copier()) {
+      shared_.keys_loaded.init(1);
+      shared_.results_loaded.init(1);
+      fence_barrier_init();
+      shared_.keys_loaded.arrive_expecting(sizeof shared_.q + sizeof shared_.k);
+      in_.q.load(shared_.q, chunk_, k_head_, shared_.keys_loaded);
+      in_.k.load(shared_.k, chunk_, k_head_, shared_.keys_loaded);
+      start_loading(k_head_ * in_.group);
+    }
+    fetch_gates(k_head_ * in_.group);
+    __syncthreads();
+    shared_.keys_loaded.wait(0);
+
+    // Q K' in warpgroup 0, and K K' in warpgroup 1
+    Sums raw_scores, d_q = {}, d_k = {};
+    wgmma_begin();
+    multiply_by_transpose<T>(raw_scores, group_ == 0 ? shared_.q : shared_.k, shared_.k);
+    wgmma_commit();
+    q_norm_ = in_.normalise ? inverse_norms<T>(shared_.q, warp_) : LaneRows{1, 1};
+    rk_ = in_.normalise ? inverse_norms<T>(shared_.k, warp_) : LaneRows{1, 1};
+    if (group_ == 0) shared_.rk.set_rows(warp_, rk_);
+    wgmma_wait<0>(raw_scores);
+
+    for (int member = 0; member < in_.group; ++member) add_head(member, raw_scores, d_q, d_k);
+
+    shared_.q_dots[group_].set_rows(warp_, row_dots(shared_.q, d_q));
+    shared_.k_dots[group_].set_rows(warp_, row_dots(shared_.k, d_k));
+    __syncthreads();
+    write_gradient(shared_.q, d_q, q_norm_, shared_.q_dots);
+    write_gradient(shared_.k, d_k, rk_, shared_.k_dots);
+    fence_for_async_readers();
+    __syncthreads();
+    if (!is_copier()) return;
+    args_.d_q.store(chunk_, k_head_, shared_.q);
+    args_.d_k.store(chunk_, k_head_, shared_.k);
+    tma_commit();
+    tma_wait_read<0>();
+  }
+
+ private:
+  __device__ void add_head(int member, const Sums& raw_scores, Sums& d_q, Sums& d_k) {
+    const int head = k_head_ * in_.group + member;
+    const SweepResults& results = shared_.results;
+    const ValueGradients<T, false> value_gradients(args_, chunk_, head);
+    const float2 raw_g = next_g_.read<T>(in_.g), raw_beta = next_beta_.read<T>(in_.beta);
+    if (is_gate_warp()) {
+      shared_.log_decay.lane_pair() = summed_log_decays(raw_g, chunk_.size, in_.activations, head);
+      shared_.beta.lane_pair() = betas(raw_beta, chunk_.size, in_.activations);
+    }
+    __syncthreads();
+    const LaneRows g = shared_.log_decay.rows(warp_), beta = shared_.beta.rows(warp_);
+    const float total = shared_.log_decay.last();
+    shared_.results_loaded.wait(member);
+
+    if (is_copier()) prefetch_after(member);
+
+    Sums a, b;
+    wgmma_wait<0>();  // see StateSlice::multiply
+    results.start_scores<T>(a, group_);
+    value_gradients.finish(results.d_z, shared_.beta, shared_.d_beta[2], in_.activations);
+    SweepResults::start_product<T>(b, results.d_o, results.state, group_);
+    wgmma_wait<1>(a);
+    const LaneRows pair_sums = write_pairs(a, raw_scores, g, beta);
+    SweepResults::start_product<T>(a, results.d_z, results.state, group_);
+    wgmma_wait<1>(b);
+    const LaneRows read =
+        add_scaled(d_q, b, shared_.q, for_rows([&](int e) { return in_.scale * q_norm_[e] * gpu::fast_exp2(g[e]); }));
+    SweepResults::start_product<T>(b, results.u, results.d_state, group_);
+    wgmma_wait<1>(a);
+    const LaneRows erased =
+        add_scaled(d_k, a, shared_.k, for_rows([&](int e) { return -rk_[e] * gpu::fast_exp2(g[e]); }), beta);
+    const LaneRows kept = results.state_products<T>(group_ * kBlocks + warp_);
+    const float kept_sum = gpu::lane_sum(kept[0] + kept[2]) / 4;
+    wgmma_wait<0>(b);
+    const LaneRows carried =
+        add_scaled(d_k, b, shared_.k, for_rows([&](int e) { return rk_[e] * gpu::fast_exp2(total - g[e]); }));
+
+    const LaneRows k_d_e = for_rows([&](int e) { return erased[e] + (group_ == 1 ? pair_sums[e] : 0); });
+    shared_.d_beta[group_].set_rows(warp_, k_d_e);
+    shared_.suffix_terms[group_].set_rows(
+        warp_, for_rows([&](int e) { return read[e] + beta[e] * k_d_e[e] + (group_ == 0 ? pair_sums[e] : 0); }));
+    shared_.prefix_terms[group_].set_rows(warp_, carried);
+    if (lane_index() == 0) shared_.state_terms[group_ * kBlocks + warp_] = kept_sum * gpu::fast_exp2(total);
+    fence_for_async_readers();
+    __syncthreads();
+
+    if (member + 1 < in_.group) {
+      if (is_copier()) start_loading(head + 1);
+      fetch_gates(head + 1);
+    }
+    start_pair_products(d_q, d_k);
+    if (is_gate_warp()) write_gate_gradients(head, raw_g, raw_beta);
+    wgmma_wait<0>(d_q, d_k);
+  }
+
+  // Stores this warpgroup's matrix of pairs, and the column sums of its terms of dg. Returns the row sums, without
+  // beta.
+  __device__ LaneRows write_pairs(Sums& scores, const Sums& raw_scores, LaneRows g, LaneRows beta) {
+    const LaneRows factor = for_rows([&](int e) { return group_ == 0 ? in_.scale * q_norm_[e] : -rk_[e]; });
+    const LaneRows weight = group_ == 0 ? LaneRows{1, 1} : beta;
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j) {
+      const LaneColumns earlier = shared_.log_decay.columns(j), rk = shared_.rk.columns(j);
+      Values pair;
+      assign(pair, [&](int e) {
+        const int apart = (warp_ - j) * kBlock + row_of(e) - column_of(e);
+        const float value = scores[8 * j + e] * factor[e] * rk[e] * gpu::fast_exp2(g[e] - earlier[e]);
+        scores[8 * j + e] = apart > 0 ? value * raw_scores[8 * j + e] : 0;
+        // dP has a diagonal, and dA has none.
+        return apart >= group_ ? value * weight[e] : 0;
+      });
+      store_values<T>(&shared_.pairs[group_], warp_, j, pair);
+    }
+    shared_.column_terms[group_ * kBlocks + warp_].lane_pair() =
+        column_sums([&](int j, int e) { return scores[8 * j + e] * weight[e]; });
+    return row_sums([&](int j, int e) { return scores[8 * j + e]; });
+  }
+
+  __device__ LaneRows row_dots(const Panel* rows, const Sums& sums) const {
+    Values x;
+    return row_sums([&](int j, int e) {
+      if (e == 0) load_values<T>(x, rows + group_, warp_, j);
+      return x[e] * sums[8 * j + e];
+    });
+  }
+
+  // gradient += diag(factor weight) product. Returns the dot products of `rows` with diag(factor) product.
+  __device__ LaneRows add_scaled(Sums& gradient, const Sums& product, const Panel* rows, LaneRows factor,
+                                 LaneRows weight = {1, 1}) const {
+    const LaneRows both = for_rows([&](int e) { return factor[e] * weight[e]; });
+#pragma unroll
+    for (int i = 0; i < 8 * kBlocks; ++i) gradient[i] += both[i % 8] * product[i];
+    const LaneRows dots = row_dots(rows, product);
+    return for_rows([&](int e) { return factor[e] * dots[e]; });
+  }
+
+  __device__ void start_pair_products(Sums& d_q, Sums& d_k) const {
+    const Panel *q = shared_.q + group_, *k = shared_.k + group_, *d_p = shared_.pairs, *d_a = shared_.pairs + 1;
+    wgmma_begin(d_q, d_k);
+#pragma unroll
+    for (int step = 0; step < kBlocks; ++step) {
+      wgmma<T>(d_q, along_rows(d_p, step), across_rows(k, step));
+      wgmma<T>(d_k, along_rows(d_a, step), across_rows(k, step));
+      wgmma<T>(d_k, across_rows(d_p, step), across_rows(q, step));
+      wgmma<T>(d_k, across_rows(d_a, step), across_rows(k, step));
+    }
+    wgmma_commit();
+  }
+
+  __device__ void write_gate_gradients(int head, float2 raw_g, float2 raw_beta) const {
+    const Activations& activations = in_.activations;
+    const float2 d_beta = total_pair(shared_.d_beta);
+    store_pair(args_.d_beta, chunk_, head,
+               {d_beta.x * activations.beta_slope(raw_beta.x), d_beta.y * activations.beta_slope(raw_beta.y)});
+
+    const float2 rows = total_pair(shared_.suffix_terms), columns = total_pair(shared_.column_terms);
+    const float2 later = suffix_sum({rows.x - columns.x, rows.y - columns.y});
+    const float2 earlier = exclusive_prefix_sum(total_pair(shared_.prefix_terms));
+    const float kept = gpu::lane_sum<kWarps>(shared_.state_terms[lane_index() % kWarps]);
+    const float2 d_g = real_only({later.x + earlier.x + kept, later.y + earlier.y + kept}, chunk_.size);
+
+    const float rate = activations.rate(head), bias = activations.bias(head);
+    const auto through_gate = [&](float d, float input) {
+      // Every term of dg has its token's decay as a factor. Where that is zero, only rounding is left.
+      return activations.gate_gradients(activations.log2_decay(input + bias, rate) < kGateFloor ? 0 : d, input + bias,
+                                        rate);
+    };
+    const float2 first = through_gate(d_g.x, raw_g.x), second = through_gate(d_g.y, raw_g.y);
+    store_pair(args_.d_g, chunk_, head, {first.x, second.x});
+    if (args_.parameters.data == nullptr) return;
+    const float2 sums{gpu::lane_sum(first.x + second.x), gpu::lane_sum(first.y + second.y)};
+    if (lane_index() == 0) args_.parameters.data[place(head)] = sums;
+  }
+
+  // With y = x r, `gradient` is r dy, and dx = r dy - x r^2 (x . r dy). It replaces x.
+  __device__ void write_gradient(Panel* rows, const Sums& gradient, LaneRows r, const PerToken (&dots)[2]) const {
+    const LaneRows first = dots[0].rows(warp_), second = dots[1].rows(warp_);
+    const LaneRows along = for_rows([&](int e) { return in_.normalise ? r[e] * r[e] * (first[e] + second[e]) : 0; });
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j) {
+      Values x;
+      load_values<T>(x, rows + group_, warp_, j);
+      assign(x, [&](int e) { return gradient[8 * j + e] - x[e] * along[e]; });
+      store_values<T>(rows + group_, warp_, j, x);
+    }
+  }
+
+  __device__ void start_loading(int head) const {
+    shared_.results.start_loading(args_, chunk_, head, place(head), shared_.results_loaded);
+  }
+
+  // The next head of this block, or else the first of the block that is likely to follow it on this SM.
+  __device__ void prefetch_after(int member) const {
+    const int head = k_head_ * in_.group + member + 1;
+    if (member + 1 < in_.group) return SweepResults::prefetch(args_, chunk_, head, place(head));
+    const ChunkTask next(in_.segments, in_.v_heads / in_.group, blockIdx.x + in_.processors);
+    if (!next) return;
+    in_.q.prefetch(next.chunk, next.head, kHeadPanels);
+    in_.k.prefetch(next.chunk, next.head, kHeadPanels);
+    SweepResults::prefetch(args_, next.chunk, next.head * in_.group,
+                           int64_t{next.slot} * in_.v_heads + next.head * in_.group);
+  }
+
+  __device__ void fetch_gates(int head) {
+    if (!is_gate_warp()) return;
+    next_g_.fetch(in_.g, chunk_, head);
+    next_beta_.fetch(in_.beta, chunk_, head);
+  }
+
+  __device__ int64_t place(int head) const { return int64_t{slot_} * in_.v_heads + head; }
+  __device__ bool is_gate_warp() const { return group_ == 1 && warp_ == 0; }
+  __device__ bool is_copier() const { return group_ == 0 && warp_ == 0 && elect_one(); }
+
+  const KeyInputs& in_;
+  const GradientArguments& args_;
+  ScalarShared& shared_;
+  Chunk chunk_;
+  int slot_, k_head_, group_, warp_;
+  LaneRows q_norm_, rk_;
+  PendingPair next_g_, next_beta_;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kGradientThreads, 1)
+    scalar_gradients(const __grid_constant__ KeyInputs in, const __grid_constant__ GradientArguments args) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  const ChunkTask task(in.segments, in.v_heads / in.group, blockIdx.x);
+  if (task)
+    ScalarGradients<T>(in, args, *reinterpret_cast<ScalarShared*>(memory), task.chunk, task.slot, task.head).run();
+}
+
+}  // namespace
+
+template <class T>
+void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args, int slots, const Call& call) {
+  const gpu::Grid grid{.blocks = dim3(slots * (in.v_heads / in.group)),
+                       .threads = kGradientThreads,
+                       .shared_bytes = sizeof(ScalarShared)};
+  gpu::launch(scalar_gradients<T>, grid, call, in, args);
+}
+
+template void launch_scalar_gradients<gpu::bf16>(const KeyInputs&, const GradientArguments&, int, const Call&);
+template void launch_scalar_gradients<gpu::fp16>(const KeyInputs&, const GradientArguments&, int, const Call&);
+
+}  // namespace verglas::hopper::delta_rule

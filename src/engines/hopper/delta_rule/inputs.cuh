@@ -1,0 +1,28 @@
+// The operands from which the kernels make a chunk's factors.
+#pragma once
+
+#include "engines/hopper/delta_rule/gates.cuh"
+#include "engines/hopper/delta_rule/segments.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+struct KeyInputs {
+  ChunkMap q, k;
+  /// Vector gates come by TMA, and scalar ones by plain loads.
+  ChunkMap vector_g, b;
+  gpu::Tensor<3> g, beta;
+  Activations activations;
+  Segments segments;
+  int keys, v_heads;
+  /// Value heads for each key head.
+  int group;
+  /// About this many blocks of a kernel with one for each SM run at once.
+  int processors;
+  float scale;
+  bool normalise;
+
+  /// GDN-2 has b and w where the others have beta.
+  __host__ __device__ bool has_b() const { return !beta; }
+};
+
+}  // namespace verglas::hopper::delta_rule

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "verglas/engine.h"
+
+namespace verglas::hopper::delta_rule {
+
+Decision configure_forward(const Problem& problem);
+Decision configure_backward(const Problem& problem);
+
+}  // namespace verglas::hopper::delta_rule

@@ -1,0 +1,148 @@
+// The sweep kernels, for any feed. A feed is a struct in shared memory with:
+//
+//   kGroups, kRegisters     its warpgroups, and the registers that each keeps
+//   kWithW                  whether the scan must be able to load w
+//   init_barriers(), run()  what one thread does first, and what those warpgroups do
+//   acquire(), release()    how the scan borrows one step's `ChunkOperands`
+#pragma once
+
+#include "device/launch.cuh"
+#include "engines/hopper/delta_rule/scan/steps.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+template <class Config, class Feed>
+struct SweepShared {
+  ValueStages<Feed::kWithW> values[Config::kValuePanels];
+  Feed feed;
+  ValueBarriers barriers[Config::kValuePanels];
+
+  static constexpr int kGroups = Feed::kGroups + Config::kValuePanels;
+  static constexpr int kThreads = kGroups * kWarpgroupThreads;
+  /// All that the feed leaves of what the block starts with.
+  static constexpr int kScanRegisters = std::min(
+      (512 / kGroups / 8 * 8 * kGroups - Feed::kGroups * Feed::kRegisters) / Config::kValuePanels / 8 * 8, 240);
+};
+
+template <class Config, class Feed>
+__device__ void scan(const KeyInputs& in, const SweepArguments& args, const SweepGrid& grid, const Task<Config>& task,
+                     SweepShared<Config, Feed>& shared, int index, int warp) {
+  const int panel = task.slice * Config::kValuePanels + index;
+  const int entry = task.segment.entry(Config::kReverse), exit = task.segment.exit(Config::kReverse);
+  ValueRing<Config, Feed::kWithW> values(in, args, task, shared.values[index], shared.barriers[index], panel, warp,
+                                         1 + Feed::kGroups + index);
+  StateSlice<Config::kKeyPanels> state(panel * kChunk + warp * kBlock);
+  if constexpr (Config::kSummary) {
+    state.set_identity(args.summaries.values);
+  } else {
+    state.load(entry >= 0 ? args.summaries.matrix(entry, task.v_head)
+                          : args.first_state.matrix(task.segment.sequence, task.v_head));
+  }
+
+  for (unsigned step = 0; step < task.steps(); ++step) {
+    ChunkState* saved = Config::kSavesStates ? args.chunk_states + task.place(in, step) : nullptr;
+    const auto save = [&](const Block& block, int j) {
+      if constexpr (Config::kSavesStates) saved->store(panel * kBlocks + warp, j, block);
+    };
+    const auto operands = shared.feed.acquire(step);
+    if constexpr (Config::kReverse) {
+      step_backwards<Config>(state, operands, values, step, save);
+    } else {
+      step_forwards<Config>(state, operands, values, step, save);
+    }
+    shared.feed.release(in, task, step, index == Config::kValuePanels - 1 && warp == 2);
+  }
+
+  if constexpr (Config::kSummary) {
+    state.store(args.summaries.matrix(exit, task.v_head));
+  } else if constexpr (Config::kSweep != Sweep::states) {
+    if (exit < 0 && task.head == task.v_head * grid.per_v_head)
+      state.store(args.last_state.matrix(task.segment.sequence, task.v_head));
+  }
+  values.finish();
+}
+
+template <class Config, class Feed>
+__device__ __forceinline__ void sweep(const KeyInputs& in, const SweepArguments& args, const SweepGrid& grid,
+                                      int block) {
+  using Shared = SweepShared<Config, Feed>;
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+
+  const Task<Config> task(in, grid, block);
+  if (task.segment.sequence < 0) return;
+  if (threadIdx.x == 0) {
+    shared.feed.init_barriers();
+    for (ValueBarriers& barriers : shared.barriers) {
+      for (Barrier& barrier : barriers.loaded) barrier.init(1);
+    }
+    fence_barrier_init();
+  }
+  __syncthreads();
+
+  // Two warpgroups already have all the registers that a thread can use.
+  const int group = warp_index() / kBlocks, warp = warp_index() % kBlocks;
+  if (group < Feed::kGroups) {
+    if constexpr (Shared::kGroups > 2) shrink_registers<Feed::kRegisters>();
+    shared.feed.run(in, args, task, group, warp);
+  } else {
+    if constexpr (Shared::kGroups > 2) grow_registers<Shared::kScanRegisters>();
+    scan(in, args, grid, task, shared, group - Feed::kGroups, warp);
+  }
+}
+
+template <template <class> class Feed, class Config>
+__global__ void __launch_bounds__(SweepShared<Config, Feed<Config>>::kThreads, 1)
+    one_sweep(const __grid_constant__ KeyInputs in, const __grid_constant__ SweepArguments args,
+              const __grid_constant__ SweepGrid grid) {
+  sweep<Config, Feed<Config>>(in, args, grid, blockIdx.x);
+}
+
+template <template <class> class Feed, class Forward, class Reverse>
+__global__ void __launch_bounds__(SweepShared<Forward, Feed<Forward>>::kThreads, 1)
+    two_sweeps(const __grid_constant__ KeyInputs in, const __grid_constant__ SweepArguments forward,
+               const __grid_constant__ SweepArguments reverse, const __grid_constant__ SweepGrid grid) {
+  // The reverse sweep takes longer, so in each segment its blocks start first.
+  const int per_segment = grid.slices * grid.heads;
+  const int turn = blockIdx.x / per_segment;
+  const int block = turn / 2 * per_segment + blockIdx.x % per_segment;
+  if (turn % 2 == 0) {
+    sweep<Reverse, Feed<Reverse>>(in, reverse, grid, block);
+  } else {
+    sweep<Forward, Feed<Forward>>(in, forward, grid, block);
+  }
+}
+
+template <template <class> class Feed, class... Configs>
+gpu::Grid sweep_grid(const SweepGrid& grid, SweepShape shape) {
+  return {.blocks = dim3(sizeof...(Configs) * shape.segments * grid.heads * grid.slices),
+          .threads = std::max({SweepShared<Configs, Feed<Configs>>::kThreads...}),
+          .shared_bytes = std::max({int{sizeof(SweepShared<Configs, Feed<Configs>>)}...})};
+}
+
+template <template <class> class Feed, class T, int KeyPanels>
+void launch_one_sweep(const KeyInputs& in, const SweepArguments& args, const SweepGrid& grid, SweepShape shape,
+                      const Call& call) {
+  const auto launch = [&]<class Config>(Config) {
+    gpu::launch(one_sweep<Feed, Config>, sweep_grid<Feed, Config>(grid, shape), call, in, args, grid);
+  };
+  if (shape.summary) return launch(SweepConfig<T, KeyPanels, 2, Sweep::summary>{});
+  if (shape.value_panels == 2) return launch(SweepConfig<T, KeyPanels, 2, Sweep::outputs>{});
+  launch(SweepConfig<T, KeyPanels, 1, Sweep::outputs>{});
+}
+
+template <template <class> class Feed, class T>
+void launch_two_sweeps(const KeyInputs& in, const SweepArguments& forward, const SweepArguments& reverse,
+                       const SweepGrid& grid, SweepShape shape, const Call& call) {
+  const auto launch = [&]<int ValuePanels, Sweep First, Sweep Second>() {
+    using Forward = SweepConfig<T, kHeadPanels, ValuePanels, First>;
+    using Reverse = SweepConfig<T, kHeadPanels, ValuePanels, Second>;
+    gpu::launch(two_sweeps<Feed, Forward, Reverse>, sweep_grid<Feed, Forward, Reverse>(grid, shape), call, in, forward,
+                reverse, grid);
+  };
+  if (shape.summary) return launch.template operator()<2, Sweep::summary, Sweep::gradient_summary>();
+  if (shape.value_panels == 2) return launch.template operator()<2, Sweep::states, Sweep::gradients>();
+  launch.template operator()<1, Sweep::states, Sweep::gradients>();
+}
+
+}  // namespace verglas::hopper::delta_rule

@@ -1,0 +1,105 @@
+#include "engines/hopper/delta_rule/setup.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+std::string why_unmapped(std::initializer_list<const Operand*> operands) {
+  for (const Operand* x : operands) {
+    if (std::string reason = ChunkMap::why_not(*x); !reason.empty()) return reason;
+  }
+  return {};
+}
+
+std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
+  const delta::Sizes sizes = delta::sizes_of(in);
+  if (op.num_householder != 1) return concat("num_householder is ", op.num_householder, ", and it takes 1");
+  for (const Operand* x : {&in.q, &in.b, &in.w}) {
+    if (x->dtype == DType::float32) return concat(x->name, " is float32, and it takes bfloat16 or float16");
+  }
+  if (sizes.key_size > kHead) return concat("K is ", sizes.key_size, ", and it takes at most ", kHead);
+  if (in.q.elements() == 0 || sizes.sequences == 0) return "there are no tokens";
+  if (sizes.tokens > INT32_MAX / 2 ||
+      (sizes.batch * sizes.tokens / kChunk + sizes.sequences) * sizes.out_heads() > INT32_MAX / 16) {
+    return "it counts tokens and blocks in 32 bits";
+  }
+  const Operand none;
+  return why_unmapped({&in.q, &in.k, &in.v, &in.b, &in.w, delta::has_vector_gate(op.variant) ? &in.g : &none});
+}
+
+Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps, int key_panels,
+             int value_panels)
+    : op(op),
+      sizes(sizes),
+      schedule(sizes, packed, static_cast<int>(sweeps * sizes.out_heads()) * gpu::ceil_div(value_panels, 2), processors,
+               !op.batch_invariant),
+      processors_(processors),
+      key_panels_(key_panels),
+      value_panels_(value_panels) {
+  // Halving the slices repeats the feed's work, so it pays only on SMs that would be idle.
+  const bool room = schedule.cuts == 0 && sweeps * sizes.sequences * sizes.out_heads() * value_panels <= processors;
+  slice_panels_ = room ? 1 : std::min(value_panels, 2);
+}
+
+std::string Setup::detail() const {
+  return concat("chunks of ", kChunk, ", ", slice_panels_ * kChunk, " of V in each block",
+                schedule.cuts > 0 ? concat(", up to ", schedule.cuts, " cuts") : "");
+}
+
+Summaries Setup::carve_summaries(Carver& workspace) const {
+  return Summaries::carve(workspace, schedule.cuts, static_cast<int>(sizes.v_heads), key_panels_ * kChunk,
+                          value_panels_ * kChunk);
+}
+
+gpu::Tensor<2> Setup::by_channel(const TensorView& x) const {
+  gpu::Tensor<2> tensor(x);
+  if (x && x.elements() == sizes.v_heads) {
+    tensor.strides[1] = 0;
+  } else if (x.rank() == 1) {
+    tensor.strides[1] = tensor.strides[0];
+    tensor.strides[0] *= sizes.key_size;
+  }
+  return tensor;
+}
+
+KeyInputs Setup::bind(const DeltaRule::Inputs<TensorView>& in, const Segments& segments) const {
+  // Of a vector gate, only the dtype is read from here.
+  gpu::Tensor<3> g = has_vector_gate() ? gpu::Tensor<3>() : gpu::Tensor<3>(in.g);
+  g.dtype = in.g.dtype;
+  return {
+      .q = ChunkMap(in.q),
+      .k = ChunkMap(in.k),
+      .vector_g = ChunkMap(has_vector_gate() ? in.g : TensorView{}),
+      .b = ChunkMap(in.b),
+      .g = g,
+      .beta = gpu::Tensor<3>(in.beta),
+      .activations = {.A_log = gpu::Tensor<1>(in.A_log),
+                      .dt_bias = by_channel(in.dt_bias),
+                      .gate = op.use_gate_in_kernel,
+                      .bounded = op.lower_bound.has_value(),
+                      .lower_bound = static_cast<float>(op.lower_bound.value_or(0)),
+                      .beta_range = static_cast<float>(op.use_beta_sigmoid_in_kernel ? 1 + op.allow_neg_eigval : 0)},
+      .segments = segments,
+      .keys = static_cast<int>(sizes.key_size),
+      .v_heads = static_cast<int>(sizes.v_heads),
+      .group = static_cast<int>(sizes.v_heads / sizes.k_heads),
+      .processors = processors_,
+      .scale = static_cast<float>(delta::scale_of(op, sizes)),
+      .normalise = op.use_qk_l2norm_in_kernel};
+}
+
+SweepGrid Setup::grid(bool summary) const {
+  const auto heads = static_cast<int>(summary ? sizes.v_heads : sizes.out_heads());
+  return {
+      .slices = summary ? gpu::ceil_div(value_panels_ + key_panels_, 2) : gpu::ceil_div(value_panels_, slice_panels_),
+      .heads = heads,
+      .per_q_head = std::max(static_cast<int>(heads / sizes.q_heads), 1),
+      .per_v_head = static_cast<int>(heads / sizes.v_heads)};
+}
+
+SweepShape Setup::shape(bool summary) const {
+  return {.key_panels = key_panels_,
+          .value_panels = summary ? 2 : slice_panels_,
+          .summary = summary,
+          .segments = summary ? schedule.cuts : schedule.segments()};
+}
+
+}  // namespace verglas::hopper::delta_rule

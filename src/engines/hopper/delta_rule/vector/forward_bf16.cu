@@ -1,0 +1,12 @@
+#include "engines/hopper/delta_rule/scan/kernel.cuh"
+#include "engines/hopper/delta_rule/vector/feed.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+template <>
+void launch_forward_sweep<gpu::bf16, Gate::vector>(const KeyInputs& in, const SweepArguments& forward,
+                                                   const SweepGrid& grid, SweepShape shape, const Call& call) {
+  launch_one_sweep<VectorFeed, gpu::bf16, kHeadPanels>(in, forward, grid, shape, call);
+}
+
+}  // namespace verglas::hopper::delta_rule

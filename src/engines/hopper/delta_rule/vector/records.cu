@@ -1,0 +1,229 @@
+// Makes the record of one chunk and one value head in each block. A warp has 16 tokens, and walks along the channels.
+#include "device/launch.cuh"
+#include "engines/hopper/delta_rule/inverse.cuh"
+#include "engines/hopper/delta_rule/norms.cuh"
+#include "engines/hopper/delta_rule/vector/feed.cuh"
+#include "engines/hopper/delta_rule/vector/scores.cuh"
+
+namespace verglas::hopper::delta_rule {
+namespace {
+
+// What the warps tell each other about 16 channels.
+struct Exchange {
+  uint4 keys[kBlocks][32];
+  LaneColumns decay[kBlocks][4];
+};
+
+// The panels of b, if there is one, and of g follow.
+struct RecordShared {
+  Panel q[kHeadPanels], k[kHeadPanels];
+  LowerBlocks blocks;
+  Exchange exchange[2];
+  PerToken bias[kHeadPanels], beta, key_size, n_columns, t_columns;
+  Barrier loaded;
+};
+
+constexpr int kResidentBlocks = 3;
+// Only keeps a row of zeros finite.
+constexpr float kTinyEpsilon = 1e-30F;
+
+template <class T>
+class RecordMaker {
+ public:
+  __device__ RecordMaker(const KeyInputs& in, RecordShared& shared, ChunkRecord& record, const ChunkTask& task)
+      : in_(in),
+        shared_(shared),
+        record_(record),
+        task_(task),
+        warp_(warp_index()),
+        b_(reinterpret_cast<Panel*>(&shared + 1)),
+        g_(b_ + (in.has_b() ? kHeadPanels : 0), in) {}
+
+  __device__ void run() {
+    load();
+    const float epsilon = in_.normalise ? kNormEpsilon : kTinyEpsilon;
+    q_unit_ = inverse_norms<T>(shared_.q, warp_, epsilon);
+    k_unit_ = inverse_norms<T>(shared_.k, warp_, epsilon);
+    q_size_ = for_rows([&](int e) { return in_.normalise ? in_.scale : __fdividef(in_.scale, q_unit_[e]); });
+    k_size_ = for_rows([&](int e) { return in_.normalise ? 1 : __fdividef(1, k_unit_[e]); });
+    const LaneRows beta = shared_.beta.rows(warp_);
+    e_size_ = for_rows([&](int e) { return beta[e] * k_size_[e]; });
+    const LaneRows shrink = balance(in_.normalise, k_unit_);
+    const LaneRows grow = for_rows([&](int e) { return __fdividef(1, shrink[e]); });
+    shared_.key_size.set_rows(warp_, k_size_);
+    shared_.n_columns.set_rows(warp_, for_rows([&](int e) { return k_size_[e] * shrink[e]; }));
+    shared_.t_columns.set_rows(warp_, grow);
+
+#pragma unroll 1
+    for (unsigned step = 0; step < kHeadBlocks; ++step) add_channels(step);
+    if (warp_ == 0 && elect_one()) {
+      const ChunkTask next(in_.segments, in_.v_heads, blockIdx.x + kResidentBlocks * in_.processors);
+      if (next) prefetch_keys<T>(in_, next);
+    }
+    write_p();
+    write_t(for_rows([&](int e) { return -e_size_[e] * grow[e]; }), shrink);
+  }
+
+ private:
+  __device__ void load() {
+    if (warp_ == 0 && elect_one()) {
+      shared_.loaded.init(1);
+      fence_barrier_init();
+      start_loading_keys(in_, task_, shared_.q, shared_.k, g_, b_, shared_.loaded);
+    }
+    // All three loads start before any is used.
+    const int channel = threadIdx.x;
+    PendingPair beta;
+    if (warp_ == 1 && !in_.has_b()) beta.fetch(in_.beta, task_.chunk, task_.head);
+    const float log_rate = in_.activations.log_rate(task_.head);
+    shared_.bias[channel / kChunk][channel % kChunk] = in_.activations.bias(task_.head, min(channel, in_.keys - 1));
+    rate_ = __expf(log_rate);
+    if (warp_ == 1) {
+      record_.factors.write.lane_pair() = shared_.beta.lane_pair() =
+          in_.has_b() ? float2{1, 1} : betas(beta.read<T>(in_.beta), task_.chunk.size, in_.activations);
+    }
+    __syncthreads();
+    shared_.loaded.wait(0);
+  }
+
+  __device__ void add_channels(unsigned step) {
+    Values q, k, e, decay;
+    load_values<T>(q, shared_.q, warp_, step);
+    load_values<T>(k, shared_.k, warp_, step);
+    assign(q, [&](int i) { return q[i] * q_unit_[i]; });
+    assign(k, [&](int i) { return k[i] * k_unit_[i]; });
+    assign(e, [&](int i) { return k[i]; });
+    if (in_.has_b()) {
+      load_b<T, false>(e, b_, warp_, step, in_.activations);
+      assign(e, [&](int i) { return e[i] * k[i]; });
+    }
+    g_.template read<false>(decay, warp_, step);
+    to_decays(decay, in_.activations, rate_, shared_.bias[step / kBlocks].columns(step % kBlocks),
+              [&](int i) { return warp_ * kBlock + row_of(i) < task_.chunk.size; });
+
+    Scores::Rows rows;
+    round_block<gpu::fp16>(rows.q, [&](int i) { return q[i]; });
+    round_block<gpu::fp16>(rows.e, [&](int i) { return e[i]; });
+    round_block<gpu::fp16>(rows.k, [&](int i) { return k[i]; });
+#pragma unroll
+    for (int i = 0; i < 8; ++i) own_[i / 2 % 2] += q[i] * k[i];
+    Decays<false> decays(decay);
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      scores_.add_level(level, rows, decays);
+      decays.merge(level);
+    }
+    assign(k, [&](int i) { return k[i] * decays.after[i]; });
+    const LaneColumns later = cross_blocks(shared_.exchange[step % 2], rows, k, decays);
+
+    store(record_.q, step, [&](int i) { return q[i] * decays.through[i] * q_size_[i]; });
+    store(record_.e, step, [&](int i) { return e[i] * decays.through[i] * e_size_[i]; });
+    store(record_.k, step, [&](int i) { return k[i] * later[i] * k_size_[i]; });
+    // The last token has decayed through the whole chunk.
+    if (warp_ == kBlocks - 1 && row_of(0) == 7) {
+      const Values& all = decays.through;
+      record_.factors.decay[step / kBlocks].set_columns(step % kBlocks, {all[2], all[3], all[6], all[7]});
+    }
+  }
+
+  // Adds the pairs with earlier blocks, extends `decays.through` to the start of the chunk, and returns the decay over
+  // the later blocks.
+  __device__ LaneColumns cross_blocks(Exchange& exchange, const Scores::Rows& rows, const Values& decayed_k,
+                                      Decays<false>& decays) {
+    Block keys;
+    round_block<gpu::fp16>(keys, [&](int i) { return decayed_k[i]; });
+    exchange.keys[warp_][lane_index()] = {keys[0], keys[1], keys[2], keys[3]};
+    if (lane_index() < 4)
+      exchange.decay[warp_][lane_index()] = {decays.whole[0], decays.whole[1], decays.whole[4], decays.whole[5]};
+    __syncthreads();
+    LaneColumns later{1, 1, 1, 1};
+#pragma unroll
+    for (int distance = 1; distance < kBlocks; ++distance) {
+      const int other = (warp_ - distance) & (kBlocks - 1);
+      const LaneColumns decay = exchange.decay[other][lane_index() % 4];
+      if (distance <= warp_) {
+        const uint4 earlier = exchange.keys[other][lane_index()];
+        scores_.add_earlier(distance, rows, {earlier.x, earlier.y, earlier.z, earlier.w}, decays.through);
+        assign(decays.through, [&](int i) { return decays.through[i] * decay[i]; });
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) later.values[i] *= decay.values[i];
+      }
+    }
+    return later;
+  }
+
+  template <class Matrix, class Value>
+  __device__ void store(Matrix& matrix, int column, Value value) const {
+    Block block;
+    round_block<T>(block, value);
+    matrix.store(warp_, column, block);
+  }
+
+  __device__ void write_p() {
+    const LaneRows own = for_rows([&](int e) { return gpu::lane_sum<4>(own_[e / 2]); });
+#pragma unroll
+    for (int distance = 0; distance < kBlocks; ++distance) {
+      if (distance > warp_) break;
+      const LaneColumns size = shared_.key_size.columns(warp_ - distance);
+      Block block;
+      round_block<T>(block, [&](int e) { return scores_.at(0, distance, e, own[e]) * q_size_[e] * size[e]; });
+      if (distance == 0) keep_lower(block, 0);
+      record_.p.store(warp_, warp_ - distance, block);
+    }
+  }
+
+  __device__ void write_t(LaneRows n_rows, LaneRows t_rows) {
+    Block inverse[kBlocks] = {};
+#pragma unroll
+    for (int distance = 0; distance < kBlocks; ++distance) {
+      if (distance > warp_) break;
+      const LaneColumns column = shared_.n_columns.columns(warp_ - distance);
+      Block& block = inverse[distance];
+      round_block<gpu::fp16>(block, [&](int e) { return scores_.at(1, distance, e, 0) * n_rows[e] * column[e]; });
+      if (distance == 0) invert_diagonal(block);
+      shared_.blocks.store(warp_, warp_ - distance, block);
+    }
+    __syncthreads();
+    invert_row(inverse, shared_.blocks, warp_);
+    scaled_inverse<T>(inverse, warp_, t_rows, shared_.t_columns,
+                      [&](int j, const Block& block) { record_.t.store(warp_, j, block); });
+  }
+
+  const KeyInputs& in_;
+  RecordShared& shared_;
+  ChunkRecord& record_;
+  ChunkTask task_;
+  int warp_;
+  Panel* b_;
+  GatePanels<T> g_;
+  float rate_;
+  // A row times `unit` has length 1, and that times `size` is what the recurrence uses.
+  LaneRows q_unit_, k_unit_, q_size_, k_size_, e_size_;
+  Scores scores_;
+  // The lane's part of q . k for its two tokens.
+  float own_[2] = {};
+};
+
+template <class T>
+__global__ void __launch_bounds__(kWarpgroupThreads, kResidentBlocks)
+    make_records(const __grid_constant__ KeyInputs in, ChunkRecord* records) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  const ChunkTask task(in.segments, in.v_heads, blockIdx.x);
+  if (task) RecordMaker<T>(in, *reinterpret_cast<RecordShared*>(memory), records[blockIdx.x], task).run();
+}
+
+}  // namespace
+
+template <class T>
+void launch_records(const KeyInputs& in, ChunkRecord* records, int slots, const Call& call) {
+  const int panels = (in.has_b() ? kHeadPanels : 0) + GatePanels<T>::count(in);
+  const gpu::Grid grid{.blocks = dim3(slots * in.v_heads),
+                       .shared_bytes = static_cast<int>(sizeof(RecordShared) + panels * sizeof(Panel))};
+  gpu::launch(make_records<T>, grid, call, in, records);
+}
+
+template void launch_records<gpu::bf16>(const KeyInputs&, ChunkRecord*, int, const Call&);
+template void launch_records<gpu::fp16>(const KeyInputs&, ChunkRecord*, int, const Call&);
+
+}  // namespace verglas::hopper::delta_rule
