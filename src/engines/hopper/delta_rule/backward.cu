@@ -11,12 +11,6 @@ namespace {
 using Inputs = DeltaRuleBackward::Inputs<TensorView>;
 using Outputs = DeltaRuleBackward::Outputs<TensorView>;
 
-// The forward op's inputs are the first of the backward op's.
-template <class T>
-DeltaRule::Inputs<T> forward_inputs(const DeltaRuleBackward::Inputs<T>& in) {
-  return {in.q, in.k, in.v, in.g, in.beta, in.b, in.w, in.initial_state, in.cu_seqlens, in.A_log, in.dt_bias};
-}
-
 // A dense [B,T,HV,kHead] tensor.
 TensorView carve_tokens(Carver& workspace, const delta::Sizes& sizes, DType dtype, bool needed = true) {
   if (!needed) return {};
@@ -122,7 +116,7 @@ void run(const Setup& setup, const Call& call) {
   const Outputs out = call.outputs<DeltaRuleBackward>();
   Carver workspace(call.workspace());
   const Scratch scratch(setup, workspace, in.q.dtype, in.cu_seqlens);
-  const KeyInputs keys = setup.bind(forward_inputs(in), scratch.segments);
+  const KeyInputs keys = setup.bind(delta::shared_inputs(in), scratch.segments);
   setup.schedule.launch(scratch.segments, {out.d_q, out.d_k, out.d_v, out.d_g, out.d_beta, out.d_b, out.d_w}, call);
   run_sweeps<T>(setup, keys, in, out, scratch, call);
   run_gradients<T>(setup, keys, in, out, scratch, call);
@@ -136,7 +130,7 @@ Decision configure_backward(const Problem& problem) {
   const auto out = problem.outputs<DeltaRuleBackward>();
   const delta::Sizes sizes = delta::sizes_of(in);
   const Operand none;
-  if (std::string reason = why_not(op, forward_inputs(in)); !reason.empty()) return Refusal{reason};
+  if (std::string reason = why_not(op, delta::shared_inputs(in)); !reason.empty()) return Refusal{reason};
   if (sizes.q_heads != sizes.k_heads) return refuse("q has more heads than k");
   if (sizes.value_size > kHead || sizes.value_size % 8 != 0) {
     return refuse("V is ", sizes.value_size, ", and it takes multiples of 8 up to ", kHead);

@@ -1,0 +1,120 @@
+// The ways in which `hopper` shares out the work. The other tests are too small to reach most of them.
+#include <gmock/gmock.h>
+
+#include "delta_rule/passes.h"
+
+namespace verglas::test {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr Flavour kTuned[] = {{kGdn}, {kGdn, DType::float16}, {kKda}, {kGdn2, DType::float16}};
+
+class HopperSchedule : public DeltaRulePass {
+ protected:
+  // With slow decay, so that an error in a state lasts.
+  static Sample lasting(Flavour flavour, const Shape& shape) {
+    Sample sample(flavour, shape);
+    sample.in.g = sample.in.g.map([](double g) { return g / 50; });
+    return sample;
+  }
+
+  static std::unique_ptr<Execution> planned(const Sample& sample, const std::string& detail) {
+    auto execution = execute(target(), pass(), sample);
+    EXPECT_EQ(execution->plan().steps()[0].engine, "hopper");
+    EXPECT_THAT(execution->plan().steps()[0].detail, HasSubstr(detail));
+    return execution;
+  }
+};
+
+TEST_P(HopperSchedule, TakesWholeHeadsWhenThereAreMany) {
+  for (const Flavour flavour : kTuned) {
+    const Sample s = lasting(flavour, {.tokens = 470, .offsets = {0, 3, 3, 400, 465}, .k_heads = 9, .v_heads = 18});
+    expect_close(s, planned(s, "128 of V")->run(), expected(s), kUsual);
+  }
+}
+
+TEST_P(HopperSchedule, CutsLongSequences) {
+  for (const Flavour flavour : kTuned) {
+    const Sample s = lasting(flavour, {.batch = 2, .tokens = 2200});
+    expect_close(s, planned(s, "cuts")->run(), expected(s), kUsual);
+  }
+  for (const auto& [keys, values] : {std::pair{64, 64}, {96, 40}, {32, 128}}) {
+    const Sample s = lasting({}, {.tokens = 2200, .key_size = keys, .value_size = values});
+    expect_close(s, planned(s, "cuts")->run(), expected(s), kUsual);
+  }
+}
+
+TEST_P(HopperSchedule, DecidesOnCutsAgainInEachReplay) {
+  for (const Flavour flavour : {Flavour{}, {kKda}}) {
+    const Sample s = lasting(flavour, {.tokens = 3400, .offsets = {0, 0, 0, 0, 0}, .v_heads = 1});
+    const auto execution = planned(s, "cuts");
+    for (const auto& offsets : {std::vector<double>{0, 7, 2300, 2300, 3333}, {5, 100, 300, 301, 900}}) {
+      s.in.cu_seqlens.assign(Array::of(DType::int32, offsets));
+      expect_close(s, execution->run(), expected(s), kUsual);
+    }
+    // The run checks that nothing outside the outputs changes.
+    s.in.cu_seqlens.assign(Array::of(DType::int32, {0, 3400, 0, 9000, -1}));
+    execution->run();
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, HopperSchedule,
+                         testing::Combine(testing::Values(Pass::forward, Pass::backward),
+                                          testing::ValuesIn(targets_of({"hopper"}))),
+                         [](const auto& info) {
+                           return std::get<0>(info.param) == Pass::forward ? "forward_hopper" : "backward_hopper";
+                         });
+
+// What `hopper` makes of a GDN forward on a made-up GPU: its plan, or its reason.
+std::string decision(const TensorSpec& qkv, const DeltaRule& op = {}, int compute_capability = 90) {
+  Graph graph;
+  const Value x = graph.input("x", qkv);
+  const Value gate = graph.input(
+      "gate", TensorSpec::contiguous(DType::float32, {qkv.shape[0], qkv.shape[1], qkv.shape[2]}, qkv.device));
+  graph.output("o", graph.add(op, {.q = x, .k = x, .v = x, .g = gate, .beta = gate}));
+  try {
+    return graph.plan({.engine = "hopper", .device = made_up_gpu(compute_capability)}).explain();
+  } catch (const NotSupported& refusal) {
+    return refusal.what();
+  }
+}
+
+TensorSpec heads(const Dims& shape, DType dtype = DType::bfloat16) {
+  return TensorSpec::contiguous(dtype, shape, Device::cuda());
+}
+
+class HopperPlanning : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!VERGLAS_HAS_CUDA) GTEST_SKIP() << "built without CUDA";
+  }
+};
+
+TEST_F(HopperPlanning, FillsTheGpuAtAnyHeadCount) {
+  EXPECT_THAT(decision(heads({4, 8192, 32, 128})), HasSubstr("128 of V in each block)"));
+  EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("64 of V in each block)"));
+  EXPECT_THAT(decision(heads({1, 32768, 8, 128})), HasSubstr("up to 16 cuts"));
+  EXPECT_THAT(decision(heads({1, 32768, 8, 128}), {.batch_invariant = true}), Not(HasSubstr("cuts")));
+}
+
+TEST_F(HopperPlanning, ReadsSlicesOfAFusedProjectionInPlace) {
+  TensorSpec slice = heads({2, 100, 4, 128});
+  slice.strides = {100 * 1544, 1544, 128, 1};
+  EXPECT_THAT(decision(slice), HasSubstr("gated_delta_net: hopper/"));
+}
+
+TEST_F(HopperPlanning, SaysWhyItDeclines) {
+  TensorSpec shifted = heads({1, 100, 4, 128}), spread = shifted;
+  shifted.alignment = 2;
+  spread.strides = {102400, 1024, 256, 2};
+  EXPECT_THAT(decision(shifted), HasSubstr("q is aligned to 2 bytes"));
+  EXPECT_THAT(decision(spread), HasSubstr("q has strides [102400, 1024, 256, 2]"));
+  EXPECT_THAT(decision(heads({1, 100, 4, 128}, DType::float32)), HasSubstr("q is float32"));
+  EXPECT_THAT(decision(heads({1, 100, 4, 256})), HasSubstr("K is 256"));
+  EXPECT_THAT(decision(heads({1, 100, 4, 128}), {}, 100), HasSubstr("it needs sm_90, and the GPU is sm_100"));
+}
+
+}  // namespace
+}  // namespace verglas::test
