@@ -152,8 +152,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
     x, options = Operands(*ctx.saved_tensors), ctx.options
-    # `hopper` is a choice of forward kernel. Where it has no backward kernel, the next engine's runs.
-    options = options._replace(engine=None) if options.engine == "hopper" else options
     results = backward(gradients[0], gradients[1] if options.output_final_state else None, *x, *options)
     by_name = dict(zip(_differentiable(x), results, strict=True))
     return tuple(by_name.get(name) for name in (*x._fields, *options._fields))
