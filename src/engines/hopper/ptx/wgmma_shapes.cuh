@@ -27,6 +27,12 @@ struct Wgmma;
   VERGLAS_SUMS_192                                                               \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define VERGLAS_SUMS_48 VERGLAS_SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define VERGLAS_SUMS_80 VERGLAS_SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define VERGLAS_SUMS_96 VERGLAS_SUMS_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define VERGLAS_SUMS_112 VERGLAS_SUMS_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define VERGLAS_SUMS_144 VERGLAS_SUMS_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define VERGLAS_SUMS_160 VERGLAS_SUMS_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define VERGLAS_BIND_8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define VERGLAS_BIND_16(i) VERGLAS_BIND_8(i), VERGLAS_BIND_8((i) + 4)
 #define VERGLAS_BIND_32(i) VERGLAS_BIND_16(i), VERGLAS_BIND_16((i) + 8)
@@ -34,6 +40,12 @@ struct Wgmma;
 #define VERGLAS_BIND_128(i) VERGLAS_BIND_64(i), VERGLAS_BIND_64((i) + 32)
 #define VERGLAS_BIND_192(i) VERGLAS_BIND_128(i), VERGLAS_BIND_64((i) + 64)
 #define VERGLAS_BIND_256(i) VERGLAS_BIND_128(i), VERGLAS_BIND_128((i) + 64)
+#define VERGLAS_BIND_48(i) VERGLAS_BIND_32(i), VERGLAS_BIND_16((i) + 16)
+#define VERGLAS_BIND_80(i) VERGLAS_BIND_64(i), VERGLAS_BIND_16((i) + 32)
+#define VERGLAS_BIND_96(i) VERGLAS_BIND_80(i), VERGLAS_BIND_16((i) + 40)
+#define VERGLAS_BIND_112(i) VERGLAS_BIND_96(i), VERGLAS_BIND_16((i) + 48)
+#define VERGLAS_BIND_144(i) VERGLAS_BIND_128(i), VERGLAS_BIND_16((i) + 64)
+#define VERGLAS_BIND_160(i) VERGLAS_BIND_144(i), VERGLAS_BIND_16((i) + 72)
 
 #define VERGLAS_ISSUE(N, TYPES, ADD, A_AND_B, MAJORS, ...)                                             \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N TYPES \
@@ -69,8 +81,14 @@ struct Wgmma;
 VERGLAS_WGMMA(8, "%4", "%5", "%6", "%7", "%8", "%9", "%10")
 VERGLAS_WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
 VERGLAS_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+VERGLAS_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
 VERGLAS_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+VERGLAS_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
+VERGLAS_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
+VERGLAS_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
 VERGLAS_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+VERGLAS_WGMMA(144, "%72", "%73", "%74", "%75", "%76", "%77", "%78")
+VERGLAS_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
 VERGLAS_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 VERGLAS_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 
