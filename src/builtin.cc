@@ -24,9 +24,25 @@ std::string_view version() { return VERGLAS_VERSION; }
 
 std::span<const Op> builtin_ops() {
   static const std::vector<Op> ops{
-      Op(CausalConv1d{}),     Op(CausalConv1dBackward{}),     Op(B2bCausalConv1d{}), Op(B2bCausalConv1dBackward{}),
-      Op(RmsNorm{}),          Op(RmsNormBackward{}),          Op(DeltaRule{}),       Op(DeltaRuleBackward{}),
-      Op(DeltaRuleSummary{}), Op(DeltaRuleSummaryBackward{}),
+      Op(CausalConv1d{}),
+      Op(CausalConv1dBackward{}),
+      Op(B2bCausalConv1d{}),
+      Op(B2bCausalConv1dBackward{}),
+      Op(RmsNorm{}),
+      Op(RmsNormBackward{}),
+      Op(DeltaRule{}),
+      Op(DeltaRuleBackward{}),
+      Op(DeltaRuleSummary{}),
+      Op(DeltaRuleSummaryBackward{}),
+      Op(GroupedMatmul{}),
+      Op(Matmul{}),
+      Op(GroupedMatmulWgrad{}),
+      Op(Glu{}),
+      Op(GluBackward{}),
+      Op(Hadamard{}),
+      Op(Quantize{}),
+      Op(Dequantize{}),
+      Op(Amax{}),
   };
   return ops;
 }

@@ -6,4 +6,8 @@
 #include "verglas/ops/b2b_causal_conv1d.h"
 #include "verglas/ops/causal_conv1d.h"
 #include "verglas/ops/delta_rule.h"
+#include "verglas/ops/glu.h"
+#include "verglas/ops/hadamard.h"
+#include "verglas/ops/matmul.h"
+#include "verglas/ops/quantize.h"
 #include "verglas/ops/rms_norm.h"

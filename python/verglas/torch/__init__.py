@@ -13,21 +13,31 @@ from verglas.torch.delta_rule import (
     gated_delta_product,
     kimi_delta_attention,
 )
+from verglas.torch.formats import QuantizedTensor, dequantize, hadamard, quantize, quantize_tokens
 from verglas.torch.layers import GatedDeltaNet, KimiDeltaAttention
+from verglas.torch.matmul import grouped_matmul, grouped_matmul_glu, grouped_matmul_wgrad
 from verglas.torch.norm import add_rms_norm, rms_norm
 
 __all__ = [
     "ContextParallel",
     "GatedDeltaNet",
     "KimiDeltaAttention",
+    "QuantizedTensor",
     "add_rms_norm",
     "b2b_causal_conv1d",
     "causal_conv1d",
     "delta_rule_summary",
     "delta_rule_summary_backward",
+    "dequantize",
     "gated_delta_net",
     "gated_delta_net_v2",
     "gated_delta_product",
+    "grouped_matmul",
+    "grouped_matmul_glu",
+    "grouped_matmul_wgrad",
+    "hadamard",
     "kimi_delta_attention",
+    "quantize",
+    "quantize_tokens",
     "rms_norm",
 ]

@@ -17,6 +17,7 @@ Engine engine() {
                   device.compute_capability);
   };
   add_delta_rule(engine.kernels);
+  add_matmul(engine.kernels);
 #else
   engine.unavailable = [](const DeviceInfo&) { return gpu::census().reason; };
 #endif

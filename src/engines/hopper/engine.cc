@@ -12,6 +12,7 @@ Engine engine() {
     return concat("it needs sm_90, and the GPU is sm_", device.compute_capability);
   };
   add_delta_rule(engine.kernels);
+  add_matmul(engine.kernels);
 #else
   engine.unavailable = [](const DeviceInfo&) { return gpu::census().reason; };
 #endif

@@ -1,0 +1,93 @@
+// Gated linear units. A row of c holds I gates G and I values U, and y = prob activation(G, U).
+#pragma once
+
+#include "verglas/op.h"
+
+namespace verglas {
+
+enum class Activation : uint8_t {
+  /// U G sigmoid(G).
+  swiglu,
+  /// (U' + offset) G' sigmoid(slope G'), with G' = min(G, limit) and U' = clamp(U, -limit, limit).
+  clamped_swiglu,
+  /// U gelu(G), in the tanh form.
+  geglu,
+  /// relu(c)^2. It has no gate half, so c is [M,I] and the layout has no effect.
+  srelu,
+};
+
+constexpr std::string_view enumerator_names(Activation /*tag*/) { return "swiglu, clamped_swiglu, geglu, srelu"; }
+
+/// Where G and U lie in a row. G comes first in each.
+enum class GluLayout : uint8_t {
+  halves,
+  /// Blocks of 32, which must divide I.
+  interleaved32,
+  /// Alternating columns.
+  interleaved,
+};
+
+constexpr std::string_view enumerator_names(GluLayout /*tag*/) { return "halves, interleaved32, interleaved"; }
+
+struct Glu {
+  static constexpr std::string_view kName = "glu";
+
+  Activation activation = Activation::swiglu;
+  GluLayout glu_layout = GluLayout::halves;
+  /// For `clamped_swiglu`. The defaults are those of gpt-oss.
+  double limit = 7, offset = 1, slope = 1.702;
+  /// For `clamped_swiglu`: G' = clamp(G, -limit, limit).
+  bool clamp_gate_below = false;
+  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below)
+
+  template <class T>
+  struct Inputs {
+    T c{};        ///< [M,2I]: bfloat16, float16 or float32
+    T prob{};     ///< optional, of a float dtype: [M]
+    T offsets{};  ///< optional: [E] end rows. Rows past the last are not read, and their results are zero
+    VERGLAS_FIELDS(c, prob, offsets)
+  };
+
+  template <class T>
+  struct Outputs {
+    T y{};  ///< [M,I] in c's dtype
+    VERGLAS_FIELDS(y)
+  };
+
+  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
+  void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
+};
+
+/// The gradients of `Glu`, whose options it repeats.
+struct GluBackward {
+  static constexpr std::string_view kName = "glu_backward";
+
+  Activation activation = Activation::swiglu;
+  GluLayout glu_layout = GluLayout::halves;
+  double limit = 7, offset = 1, slope = 1.702;
+  bool clamp_gate_below = false;
+  bool output_dbias = false;
+  bool output_y = false;
+  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below, output_dbias, output_y)
+
+  template <class T>
+  struct Inputs {
+    T dy{};  ///< [M,I] in c's dtype
+    T c{}, prob{}, offsets{};
+    VERGLAS_FIELDS(dy, c, prob, offsets)
+  };
+
+  template <class T>
+  struct Outputs {
+    T dc{};     ///< like c
+    T dprob{};  ///< with `prob`: [M], float32
+    T dbias{};  ///< if asked for: [E,2I], float32, the sum of dc over each expert's rows. E is 1 without offsets
+    T y{};      ///< if asked for: the forward result, which the next layer's weight gradient needs
+    VERGLAS_FIELDS(dc, dprob, dbias, y)
+  };
+
+  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
+  void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
+};
+
+}  // namespace verglas

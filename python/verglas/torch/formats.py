@@ -1,0 +1,110 @@
+"""Block-scaled tensors and the Hadamard transform."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from verglas.torch import _format_operators as operators
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """Values `data * scale / norm`, with one scale for each block along `axis`.
+
+    Build one directly to wrap a checkpoint's tensors as they are. Data and one-byte scales may be uint8.
+
+    Attributes:
+        data: The shape of the values, with the blocked axis halved for the 4-bit formats.
+        scales: The shape of the values with the blocked axis counted in blocks, or swizzled.
+        format: "nvfp4", "nvfp4_e5m3", "mxfp4", "mxfp8", "mxfp8_e5m2" or "fp8_block".
+        norm: For the two nvfp4 formats: float32, one element or one for each expert. None stands for 1.
+        axis: "features" (the last axis) or "tokens".
+    """
+
+    data: Tensor
+    scales: Tensor
+    format: str
+    norm: Tensor | None = None
+    axis: str = "features"
+
+    @property
+    def shape(self) -> torch.Size:
+        """Of the values."""
+        return torch.Size(operators.values_shape(self.data, self.format, self.axis))
+
+
+def _own_norm(norm: float | Tensor | None, like: Tensor) -> Tensor | None:
+    # A copy, so that a result keeps its meaning when the caller updates a running norm in place.
+    if isinstance(norm, Tensor):
+        return norm.detach().clone()
+    if norm is not None and not 0 < norm < math.inf:
+        raise ValueError(f"norm is {norm}, but it must be positive and finite")
+    return None if norm is None else like.new_full((1,), norm, dtype=torch.float32)
+
+
+def _wrap(results: list[Tensor], format: str, norm: Tensor | None, axis: str = "features") -> QuantizedTensor:
+    return QuantizedTensor(results[0], results[1], format, results[2] if len(results) > 2 else norm, axis)
+
+
+def _check_signs(signs: Tensor | None, hadamard: int | None) -> None:
+    if signs is not None and hadamard is None:
+        raise ValueError("signs must not be given without hadamard")
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    norm: float | Tensor | None = None,
+    scale_layout: str = "row_major",
+    engine: str | None = None,
+) -> QuantizedTensor:
+    """Quantise `[M,K]`, or expert weights `[E,N,K]`, in blocks along K. The result carries no gradient.
+
+    Args:
+        norm: The tensor's constant, for the nvfp4 formats. By default a first pass finds it, for each expert.
+        scale_layout: "row_major", or "swizzled" as Blackwell libraries store scales.
+    """
+    norm = _own_norm(norm, x)
+    return _wrap(operators.quantize(x.detach(), norm, None, None, format, scale_layout, None, engine), format, norm)
+
+
+def quantize_tokens(
+    x: Tensor,
+    offsets: Tensor,
+    format: str,
+    *,
+    hadamard: int | None = None,
+    signs: Tensor | None = None,
+    norm: float | Tensor | None = None,
+    scale_layout: str = "row_major",
+    engine: str | None = None,
+) -> tuple[QuantizedTensor, Tensor]:
+    """Quantise `[M,K]` in blocks along tokens, after an optional Hadamard transform of that size along them.
+
+    Each expert's rows are padded with zeros to whole blocks. Returns the result and the experts' end rows in it, which
+    `grouped_matmul_wgrad` takes as they are.
+    """
+    _check_signs(signs, hadamard)
+    if offsets is None:
+        raise ValueError("quantize_tokens: offsets is missing")
+    norm = _own_norm(norm, x)
+    results = operators.quantize(x.detach(), norm, offsets, signs, format, scale_layout, hadamard, engine)
+    return _wrap(results[:-1], format, norm, "tokens"), results[-1]
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype, *, engine: str | None = None) -> Tensor:
+    """The values of `q`, in bfloat16, float16 or float32."""
+    y: Tensor = operators.dequantize(q.data, q.scales, q.norm, q.format, q.axis, dtype, engine)
+    return y
+
+
+def hadamard(x: Tensor, size: int = 16, *, signs: Tensor | None = None, engine: str | None = None) -> Tensor:
+    """Multiply each block of `size` (16, 32, 64 or 128) along the last axis by the orthonormal Hadamard matrix.
+
+    First, elements change sign where `signs`, a float `[size]`, is negative.
+    """
+    y: Tensor = operators.hadamard(x.reshape(math.prod(x.shape[:-1]), *x.shape[-1:]), signs, size, engine)
+    return y.view(x.shape)

@@ -1,0 +1,118 @@
+// The stages on rows that come from global memory.
+#include "device/launch.cuh"
+#include "device/matmul/schedule.cuh"
+#include "device/matmul/stages.cuh"
+
+namespace verglas::matmul {
+namespace {
+
+constexpr int kThreadShift = 8, kThreads = 1 << kThreadShift;
+
+// A block takes `slabs` slabs of rows, in which 2^lane_shift lanes lie side by side.
+struct Geometry {
+  int lane_shift, slabs;
+  uint32_t column_blocks, row_blocks;
+};
+
+template <int W, bool Dense, bool WithGlu>
+__device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& experts, const Geometry& geometry) {
+  const uint32_t row_block = blockIdx.x / geometry.column_blocks;
+  const int lanes = 1 << geometry.lane_shift, slab = kThreads >> geometry.lane_shift;
+  const int64_t live_rows = experts.live_rows();
+  Site<W> site(e, row_block / geometry.row_blocks,
+               (int64_t{blockIdx.x % geometry.column_blocks} * lanes + (threadIdx.x & (lanes - 1))) * W);
+  site.row = int64_t{row_block % geometry.row_blocks} * slab * geometry.slabs + (threadIdx.x >> geometry.lane_shift);
+  const float source_norm = e.source.norm(site.batch);
+
+  // This thread's counts of rows, so that the loop compares small numbers.
+  const auto slabs_before = [&](int64_t end) {
+    return site.column < e.width
+               ? static_cast<int>(
+                     gpu::clamp((end - site.row + slab - 1) >> (kThreadShift - geometry.lane_shift), 0, geometry.slabs))
+               : 0;
+  };
+  const int inside = slabs_before(e.rows), live = slabs_before(live_rows);
+
+  // The rows are worked on one at a time, with the next two on their way from memory.
+  const std::byte* ahead = address_of<Dense>(e.source, site.span(e));
+  const auto prefetch = [&](int i) {
+    ahead += slab * e.source.row_stride;
+    if (Dense && !e.halves_width() && i < live) asm volatile("prefetch.global.L2 [%0];" ::"l"(ahead));
+  };
+  prefetch(1);
+#pragma unroll 1
+  for (int i = 0; i < geometry.slabs; ++i, site.row += slab) {
+    prefetch(i + 2);
+    site.inside = i < inside;
+    site.live = i < live;
+    if (WithGlu && site.live && e.prob) site.prob = e.prob.at(site.row);
+    run_stages<W, Dense, WithGlu>(e, site, [&](int k, const Span& at) {
+      if (k == 0 && e.glu == GluPass::none && e.source.is_scaled())
+        return load_scaled_run<W, Dense>(e.source, at, source_norm);
+      return load_run<W, Dense>(e.source, at);
+    });
+  }
+}
+
+// Leaving out the GLU stages saves their registers.
+template <int W, bool Dense, bool WithGlu, class Usual>
+__global__ void __launch_bounds__(kThreads, WithGlu ? 3 : 4)
+    stage_rows(const __grid_constant__ Epilogue epilogue, const ExpertRows experts, const Geometry geometry) {
+  Usual::dispatch(epilogue,
+                  [&](const Epilogue& e) VERGLAS_INLINED { run_rows<W, Dense, WithGlu>(e, experts, geometry); });
+}
+
+// Four-bit codes have no instruction, so those kernels are short of arithmetic and not of bandwidth.
+using Quantizing = Recipes<Recipe{.result = Format::nvfp4}, Recipe{.result = Format::nvfp4_e5m3},
+                           Recipe{.result = Format::mxfp4}, Recipe{.hadamard = 16, .result = Format::nvfp4}>;
+using Expanding =
+    Recipes<Recipe{.source = Format::nvfp4, .copies = true}, Recipe{.source = Format::mxfp4, .copies = true}>;
+
+// Expert weights in `fp8_block`: each block of threads takes the 128 x 128 values of one scale.
+__global__ void __launch_bounds__(1024) quantize_squares(const __grid_constant__ Stages s) {
+  __shared__ float warp_amax[32];
+  const uint32_t across = blocks_of(s.width, 128), down = blocks_of(s.rows, 128);
+  const Span at{blockIdx.x / across / down, int64_t{blockIdx.x / across % down} * 128 + threadIdx.x / 8,
+                int64_t{blockIdx.x % across} * 128 + threadIdx.x % 8 * 16, s.width};
+  const bool inside = at.row < s.rows && at.column < s.width;
+  const Run<16> x = inside ? load_run<16, false>(s.source, at) : Run<16>{};
+  const float own = block_amax(x, 32);
+  if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = own;
+  __syncthreads();
+  const float amax = block_amax(Run<2>{{warp_amax[threadIdx.x % 32]}}, 32);
+  if (inside) store_scaled_run<16, false>(s.quantized, at, x, amax, 1);
+}
+
+template <int W, bool Dense, bool WithGlu, class Usual = Recipes<>>
+void launch_rows(const Work& work, float* dprob_parts, const Call& call) {
+  const Stages& s = work.stages;
+  const int lanes = s.width > 16 * W ? 32 : s.width > 128 ? 16 : 128 / W;
+  // Small tensors are spread over more blocks.
+  const auto slabs = static_cast<int>(std::clamp<int64_t>(s.batch * s.rows * s.width >> 22, 1, 8));
+  const Geometry geometry{std::countr_zero<unsigned>(lanes), slabs,
+                          static_cast<uint32_t>(blocks_of(s.width, lanes * W)),
+                          static_cast<uint32_t>(blocks_of(s.rows, kThreads / lanes * slabs))};
+  gpu::launch(stage_rows<W, Dense, WithGlu, Usual>,
+              {dim3(s.batch * geometry.row_blocks * geometry.column_blocks), kThreads}, call,
+              Epilogue(work, dprob_parts), ExpertRows(work.offsets, s.rows), geometry);
+}
+
+}  // namespace
+
+void launch_along_features(const Work& work, float* dprob_parts, const Call& call) {
+  const Stages& s = work.stages;
+  if (s.quantized.scale_row_shift != 0) {
+    gpu::launch(quantize_squares, {dim3(s.batch * blocks_of(s.rows, 128) * blocks_of(s.width, 128)), 1024}, call, s);
+  } else if (!has_dense_runs(s, 8)) {
+    launch_rows<8, false, true>(work, dprob_parts, call);
+  } else if (s.glu != GluPass::none) {
+    launch_rows<8, true, true>(work, dprob_parts, call);
+  } else if (s.quantized && has_dense_runs(s, 16)) {
+    // Longer runs halve the work that is done for each block's scale.
+    launch_rows<16, true, false, Quantizing>(work, dprob_parts, call);
+  } else {
+    launch_rows<8, true, false, Expanding>(work, dprob_parts, call);
+  }
+}
+
+}  // namespace verglas::matmul

@@ -1,0 +1,43 @@
+// The kernels of this family that are not products. They are bound by memory, so both GPU engines use the same ones.
+#pragma once
+
+#include "host/carver.h"
+#include "ops/matmul/row_tiles.h"
+#include "ops/matmul/work.h"
+
+namespace verglas::matmul {
+
+/// GLU, Hadamard, quantise, dequantise and amax, alone and in chains.
+void add_standalone_kernels(std::vector<Kernel>& kernels);
+
+/// The tiles of each expert's rows, in order, as a kernel finds them from offsets that it clamps.
+struct TileTable {
+  Tiling tiling{};
+  int64_t capacity = 0;
+  /// Entries past the count have no rows.
+  RowTile* tiles = nullptr;
+  uint32_t* count = nullptr;
+
+  TileTable() = default;
+  TileTable(Carver& carver, Tiling cut, int64_t most)
+      : tiling(cut), capacity(most), tiles(carver.take<RowTile>(most)), count(carver.take<uint32_t>(1)) {}
+};
+
+/// Tiles the rows past the last offset too, unless the work is along tokens; then it writes the padded offsets.
+void launch_tile_table(const TileTable& table, const Work& work, int64_t rows, const Call& call);
+
+/// Runs the stages on their source. Along tokens, `blocks` holds the padded blocks, or is null if nothing is padded.
+void launch_along_features(const Work& work, float* dprob_parts, const Call& call);
+void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& call);
+
+/// `amax` is [1], [batch], or one for each offset.
+void launch_amax(const Matrix& x, const TensorView& offsets, const TensorView& amax, const Call& call);
+
+/// Null if the work has no dprob.
+float* take_dprob_parts(Carver& carver, const Work& work);
+/// What must precede the kernel that runs the stages: the norm, and the padding of swizzled scales.
+void launch_before_stages(const Work& work, const Call& call);
+/// What must follow it: dprob and dbias.
+void launch_after_stages(const Work& work, const float* dprob_parts, const Call& call);
+
+}  // namespace verglas::matmul

@@ -1,0 +1,184 @@
+// The `cuda` engine's one matmul kernel. Four warps compute a 128 x 128 tile from a ring of three steps in shared
+// memory. It needs 99 KB, which every supported GPU has, and the larger ones hold two blocks, so that one's epilogue
+// hides under the other's mainloop.
+#include "device/launch.cuh"
+#include "device/matmul/staged_tile.cuh"
+#include "engines/cuda/engine.h"
+#include "engines/cuda/matmul/multiply.cuh"
+
+namespace verglas::cuda_engine::gemm {
+namespace {
+
+constexpr int kRingSteps = 3;
+
+struct Shared {
+  alignas(128) std::byte ring[kRingSteps][2][kPanelBytes];
+  RowFactors<kTile> factors;
+};
+
+// How the operands are multiplied.
+struct Method {
+  DType dtype;
+  bool full_precision;
+  Loading a, b;
+};
+
+struct Arguments {
+  Matrix a, b;
+  Method method;
+  Schedule schedule;
+  Linear linear;
+  Epilogue epilogue;
+};
+
+__device__ __forceinline__ void multiply(Sums& sums, const Method& method, uint32_t a, uint32_t b) {
+  if (method.dtype == DType::float32) {
+    return method.full_precision ? multiply_floats<true>(sums, a, b) : multiply_floats<false>(sums, a, b);
+  }
+  with_half_type(method.dtype, [&]<class T>(T) {
+    if (method.b != Loading::transposed) {
+      multiply_halves<T, false, false>(sums, a, b);
+    } else if (method.a != Loading::transposed) {
+      multiply_halves<T, false, true>(sums, a, b);
+    } else {
+      multiply_halves<T, true, true>(sums, a, b);
+    }
+  });
+}
+
+__device__ __forceinline__ void accumulate(Sums& sums, Shared& shared, const Arguments& args, const Tile& tile) {
+  const Method& method = args.method;
+  const Panel a(args.a, method.a, tile.expert, tile.begin, tile.begin + 64, tile.begin + tile.rows);
+  const Panel b(args.b, method.b, tile.expert, half_start<kTile>(args.epilogue, tile.column_tile, 0),
+                half_start<kTile>(args.epilogue, tile.column_tile, 1), args.b.rows);
+  const int warp = threadIdx.x / 32, depth = method.dtype == DType::float32 ? 32 : 64;
+  const int64_t lead = (kRingSteps - 1) * depth;
+  int slot = 0;
+#pragma unroll 1
+  for (int64_t k = tile.k_begin; k < tile.k_end + lead; k += depth) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kRingSteps - 2) : "memory");
+    __syncthreads();
+    if (k < tile.k_end) {
+      const int left = min(tile.k_end - k, int64_t{depth});
+      a.load(shared.ring[slot][0], method.dtype, k, left);
+      b.load(shared.ring[slot][1], method.dtype, k, left);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    // The slot that is filled next holds the oldest step.
+    slot = slot + 1 == kRingSteps ? 0 : slot + 1;
+    if (k >= tile.k_begin + lead && warp / 2 * 64 < tile.rows) {
+      multiply(sums, method, gpu::shared_address(shared.ring[slot][0]) + warp / 2 * kHalfBytes,
+               gpu::shared_address(shared.ring[slot][1]) + warp % 2 * kHalfBytes);
+    }
+  }
+}
+
+__device__ __forceinline__ void stage(Sums& sums, const StagedRows<kTile>& staged, const RowFactors<kTile>& factors,
+                                      const Arguments& args, const Tile& tile) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int row = warp / 2 * 64 + lane / 4, column = lane % 4 * 2;
+  if (!args.linear.is_identity()) {
+    const int64_t first = half_start<kTile>(args.epilogue, tile.column_tile, warp % 2) + column;
+    unrolled<16>([&](int n) {
+      const float bias = args.linear.bias(tile, first + n / 2 * 8 + n % 2);
+      unrolled<8>([&](int m) {
+        float& sum = sums[m / 2][n / 2][m % 2 * 2 + n % 2];
+        sum = fmaf(factors.scale[row + 8 * m], sum, factors.bias[row + 8 * m] * bias);
+      });
+    });
+  }
+  const auto for_each_pair = [&](auto put) {
+    unrolled<64>([&](int n) {
+      const int m = n / 8, j = n % 8;
+      const float* pair = sums[m / 2][j] + m % 2 * 2;
+      put(staged.memory + staged.offset(row + 8 * m, warp % 2 * 64 + 8 * j + column), pair[0], pair[1]);
+    });
+  };
+  if (staged.dtype == DType::float32) {
+    return for_each_pair([](std::byte* to, float x, float y) { *reinterpret_cast<float2*>(to) = {x, y}; });
+  }
+  with_half_type(staged.dtype, [&]<class T>(T) {
+    for_each_pair([](std::byte* to, float x, float y) { *reinterpret_cast<uint32_t*>(to) = gpu::pack<T>(x, y); });
+  });
+}
+
+__global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(128) std::byte memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const uint32_t row_tiles = args.schedule.row_tiles();
+  if (blockIdx.x >= row_tiles * args.schedule.column_tiles()) return;
+  const Tile tile = args.schedule.at(blockIdx.x, row_tiles);
+  const StagedRows<kTile> staged{shared.ring[0][0], args.epilogue.dtype};
+  if (tile.has_sums) {
+    args.linear.find_factors(shared.factors, args.epilogue, tile, threadIdx.x);
+    Sums sums = {};
+    accumulate(sums, shared, args, tile);
+    __syncthreads();
+    stage(sums, staged, shared.factors, args, tile);
+    __syncthreads();
+  }
+  using Finisher = TileFinisher<kTile, kThreads, false>;
+  const int rows = blocks_of(tile.rows, Finisher::kRows) * Finisher::kRows;
+  Finisher(args.epilogue, tile, threadIdx.x).finish(staged, 0, rows, shared.factors.prob);
+}
+
+// An element times a narrow scale has at most six significant bits, so it is exact in bfloat16, and TF32 holds every
+// 16-bit float. Only float32 scales are rounded, to eleven bits.
+Method method_for(const Work& work) {
+  const Product& p = *work.product;
+  const auto needs = [](const Matrix& m) {
+    return !m.is_scaled() ? m.dtype : m.format == Format::fp8_block ? DType::float32 : DType::bfloat16;
+  };
+  const DType dtype = needs(p.a) == needs(p.b) ? needs(p.a) : DType::float32;
+  // Copies start at multiples of 16 bytes, which the first row of an expert need not be.
+  const auto loading = [&](const Matrix& m, bool may_transpose) {
+    if (m.dtype == dtype && m.dense_rows && !p.is_wgrad) return Loading::rows;
+    return m.dtype == dtype && m.dense_columns && dtype != DType::float32 && may_transpose ? Loading::transposed
+                                                                                           : Loading::converted;
+  };
+  const Loading b = loading(p.b, !work.stages.halves_width() || work.stages.width % 8 == 0);
+  return {dtype, p.a.dtype == DType::float32 || p.b.dtype == DType::float32,
+          loading(p.a, p.is_wgrad && b == Loading::transposed), b};
+}
+
+Arguments arguments_for(const Work& work, Carver& carver) {
+  const Product& p = *work.product;
+  return {p.a,
+          p.b,
+          method_for(work),
+          Schedule(carver, work, {kTile, kTile}, kTile),
+          Linear(p),
+          Epilogue(work, take_dprob_parts(carver, work))};
+}
+
+Decision configure(const Problem& problem) {
+  const Chain chain(problem);
+  if (std::string reason = why_too_narrow(chain.planned().stages, kTile); !reason.empty()) return Refusal{reason};
+  if (problem.device.shared_memory_per_block < int64_t{sizeof(Shared)}) {
+    return refuse("it needs ", sizeof(Shared), " bytes of shared memory, and the GPU has ",
+                  problem.device.shared_memory_per_block);
+  }
+  const auto run = [chain](const Call& call) {
+    const Work work = chain.bind(call);
+    Carver carver(call.workspace());
+    const Arguments args = arguments_for(work, carver);
+    launch_before_stages(work, call);
+    args.schedule.prepare(work, call);
+    gpu::launch(multiply_tiles, {dim3(args.schedule.most_tiles()), kThreads, sizeof(Shared)}, call, args);
+    launch_after_stages(work, args.epilogue.dprob_parts, call);
+  };
+  Carver measure;
+  const Method method = arguments_for(chain.planned(), measure).method;
+  const std::string_view type = method.dtype != DType::float32 ? name_of(method.dtype)
+                                : method.full_precision        ? "3 x TF32"
+                                                               : "TF32";
+  return Launch{run, measure.bytes(), concat("128 x 128 tiles in ", type)};
+}
+
+}  // namespace
+}  // namespace verglas::cuda_engine::gemm
+
+void verglas::cuda_engine::add_matmul(std::vector<Kernel>& kernels) {
+  matmul::add_product_chains(kernels, gemm::configure);
+  matmul::add_standalone_kernels(kernels);
+}

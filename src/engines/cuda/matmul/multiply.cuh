@@ -1,0 +1,69 @@
+// One step of a warp's 64 x 64 product.
+#pragma once
+
+#include "engines/cuda/matmul/panel.cuh"
+
+namespace verglas::cuda_engine::gemm {
+
+/// [16 rows][8 columns], each in the register form of D.
+using Sums = float[4][8][4];
+
+template <class T, bool TransposedA, bool TransposedB>
+__device__ __forceinline__ void multiply_halves(Sums& sums, uint32_t a_half, uint32_t b_half) {
+  unrolled<4>([&](int slice) {
+    uint32_t a[4][4], b[4][4];
+    unrolled<4>([&](int i) { load_fragment<TransposedA>(a[i], a_half, i, slice); });
+    unrolled<4>([&](int j) { load_fragment<TransposedB>(b[j], b_half, j, slice); });
+    unrolled<4>([&](int i) {
+      unrolled<8>([&](int j) { gpu::mma_16x8x16<T>(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]); });
+    });
+  });
+}
+
+__device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// A float32 fragment as the sum of two in TF32.
+struct SplitFragment {
+  uint32_t high[4], low[4];
+
+  __device__ __forceinline__ void load(uint32_t half, int i, int slice) {
+    load_fragment<false>(low, half, i, slice);
+    unrolled<4>([&](int r) {
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[r]) : "f"(float_of(low[r])));
+      low[r] = bits_of(float_of(low[r]) - float_of(high[r]));
+    });
+  }
+};
+
+/// If `Full`, three TF32 products give float32's precision. They are added outside the tensor cores, which truncate.
+template <bool Full>
+__device__ __forceinline__ void multiply_floats(Sums& sums, uint32_t a_half, uint32_t b_half) {
+#pragma unroll 1
+  for (int slice = 0; slice < 4; ++slice) {
+    SplitFragment a[4];
+    unrolled<4>([&](int i) { a[i].load(a_half, i, slice); });
+    unrolled<4>([&](int pair) {
+      SplitFragment b;
+      b.load(b_half, pair, slice);
+      unrolled<8>([&](int n) {
+        const int i = n / 2, j = n % 2;
+        float (&sum)[4] = sums[i][2 * pair + j];
+        if constexpr (Full) {
+          float d[4] = {};
+          mma_tf32(d, a[i].low, b.high[j], b.high[j + 2]);
+          mma_tf32(d, a[i].high, b.low[j], b.low[j + 2]);
+          mma_tf32(d, a[i].high, b.high[j], b.high[j + 2]);
+          unrolled<4>([&](int r) { sum[r] += d[r]; });
+        } else {
+          mma_tf32(sum, a[i].high, b.high[j], b.high[j + 2]);
+        }
+      });
+    });
+  }
+}
+
+}  // namespace verglas::cuda_engine::gemm

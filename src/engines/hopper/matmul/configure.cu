@@ -1,0 +1,139 @@
+// Chooses the form of the matmul kernel, and expands beforehand any operand that no form takes as it is.
+#include "engines/hopper/engine.h"
+#include "engines/hopper/matmul/launch.h"
+#include "engines/hopper/matmul/pipeline.cuh"
+
+namespace verglas::hopper::gemm {
+namespace {
+
+struct Choice {
+  Variant variant;
+  bool expands_x = false, expands_w = false;
+  int cluster = 1;
+};
+
+bool is_mappable(const Matrix& m) {
+  const auto fits = [](int64_t stride) { return 0 <= stride && stride < int64_t{1} << 40; };
+  return m.dense_rows && fits(m.row_stride) && fits(m.batch_stride);
+}
+
+bool expands_in_registers(const Matrix& w) {
+  const int step_bytes = 64 / w.encoding.block();
+  return is_mappable(w) && w.columns % 64 == 0 && w.scale_strides[w.swizzled ? 3 : 2] == 1 &&
+         w.scale_alignment >= step_bytes;
+}
+
+std::variant<Choice, Refusal> choose_for_fp8_blocks(const Work& work) {
+  const Matrix &x = work.product->a, &w = work.product->b;
+  if (x.format != w.format || work.product->is_wgrad)
+    return refuse("it takes fp8_block only for both x and w of a forward product");
+  if (!is_mappable(x) || !is_mappable(w))
+    return refuse("TMA needs rows of x and w that are contiguous and aligned to 16 bytes");
+  if (w.scale_row_shift == 0 || x.scale_row_shift != 0 || x.swizzled) {
+    return refuse("it needs row-major 1 x 128 scales for x, and 128 x 128 scales for w");
+  }
+  if (work.stages.halves_width() && work.stages.options.layout == GluLayout::halves && work.stages.width % 64 != 0) {
+    return refuse("the values start at column ", work.stages.width, ", and with fp8_block it needs a multiple of 64");
+  }
+  return Choice{fp8_blocks()};
+}
+
+std::variant<Choice, Refusal> choose_variant(const Work& work) {
+  const Product& p = *work.product;
+  const Matrix &x = p.a, &w = p.b;
+  for (const int64_t size : {x.rows, w.rows, x.columns}) {
+    if (size == 0 || size >= 1 << 30) return refuse("the product has a size of ", size, ", and TMA needs 1 to 2^30");
+  }
+  if (!has_dense_runs(work.stages, 8))
+    return refuse("it needs results whose rows are contiguous, aligned to 16 bytes and a multiple of 8 long");
+  if (x.format == Format::fp8_block || w.format == Format::fp8_block) return choose_for_fp8_blocks(work);
+  for (const Matrix* m : {&x, &w}) {
+    if (m->is_scaled()) continue;
+    if (m->dtype == DType::float32) return refuse("it has no float32 operands");
+    if (m->dtype == DType::float16 && (x.is_scaled() || w.is_scaled()))
+      return refuse("it pairs block-scaled operands only with bfloat16");
+    const bool rows_do = !p.is_wgrad && is_mappable(*m),
+               columns_do = (p.is_wgrad || m == &w) && is_mappable(transposed(*m));
+    if (!rows_do && !columns_do) return refuse("TMA needs operands whose rows are contiguous and aligned to 16 bytes");
+  }
+  if (p.is_wgrad) return Choice{wgrad_halves(), x.is_scaled(), w.is_scaled()};
+  if (w.is_scaled() && expands_in_registers(w)) {
+    return Choice{w.encoding.packing() == 1 ? four_bit_weights() : eight_bit_weights(), x.is_scaled()};
+  }
+  return Choice{w.is_scaled() || is_mappable(w) ? forward_halves() : transposed_halves(), x.is_scaled(), w.is_scaled()};
+}
+
+// Room for a block-scaled operand in bfloat16, laid out as a float operand would be.
+Matrix room_for(Carver& carver, const Matrix& m, bool along_tokens) {
+  const int64_t rows = along_tokens ? m.columns : m.rows, columns = along_tokens ? m.rows : m.columns;
+  Matrix room = dense_matrix(nullptr, DType::bfloat16, m.batch, rows, columns);
+  room.data = carver.take<std::byte>(m.batch * rows * room.row_stride);
+  return along_tokens ? transposed(room) : room;
+}
+
+// The tensor's constant is left to the epilogue.
+void expand(Matrix source, const Matrix& room, bool along_tokens, const Call& call) {
+  source.norms = nullptr;
+  const Work work{.stages = {.dtype = room.dtype,
+                             .batch = room.batch,
+                             .rows = room.rows,
+                             .width = room.columns,
+                             .source = source,
+                             .copy = room}};
+  along_tokens ? launch_along_tokens(work, nullptr, call) : launch_along_features(work, nullptr, call);
+}
+
+Arguments arguments_for(const Work& work, const Choice& choice, Carver& carver) {
+  const Product& p = *work.product;
+  const Tiling block = choice.variant.tiling;
+  return {.w = choice.expands_w ? room_for(carver, p.b, p.is_wgrad) : p.b,
+          .x = choice.expands_x ? room_for(carver, p.a, p.is_wgrad) : p.a,
+          .cluster = choice.cluster,
+          .schedule = Schedule(carver, work, {choice.cluster * block.most, choice.cluster * block.unit}, kColumns),
+          .linear = Linear(p),
+          .epilogue = Epilogue(work, take_dprob_parts(carver, work))};
+}
+
+Decision configure(const Problem& problem) {
+  const Chain chain(problem);
+  const Work& planned = chain.planned();
+  auto chosen = choose_variant(planned);
+  if (const auto* refusal = std::get_if<Refusal>(&chosen)) return *refusal;
+  Choice choice = std::get<Choice>(chosen);
+  // Sharing weights pays once an expert's rows no longer fit one block.
+  const int64_t rows_each = planned.stages.rows / (planned.product->is_wgrad ? 1 : planned.experts());
+  choice.cluster = rows_each > choice.variant.tiling.most && problem.device.processors > 1 ? 2 : 1;
+  Variant& variant = choice.variant;
+  if (variant.best_tokens > 0 && rows_each > 3 * variant.tiling.most) variant.tiling.most = variant.best_tokens;
+
+  const auto run = [chain, choice, clusters = problem.device.processors / choice.cluster](const Call& call) {
+    const Work work = chain.bind(call);
+    const Product& p = *work.product;
+    Carver carver(call.workspace());
+    Arguments args = arguments_for(work, choice, carver);
+    launch_before_stages(work, call);
+    args.schedule.prepare(work, call);
+    if (choice.expands_w) expand(p.b, args.w, p.is_wgrad, call);
+    if (choice.expands_x) expand(p.a, args.x, p.is_wgrad, call);
+    choice.variant.launch(
+        args, static_cast<int>(std::min<int64_t>(clusters, args.schedule.most_tiles())) * choice.cluster, call);
+    launch_after_stages(work, args.epilogue.dprob_parts, call);
+  };
+  Carver measure;
+  arguments_for(planned, choice, measure);
+  const int expanded = int{choice.expands_x} + int{choice.expands_w};
+  return Launch{
+      run, measure.bytes(),
+      concat(choice.variant.name, "; tiles of up to ", choice.cluster * choice.variant.tiling.most, " x ", kColumns,
+             expanded == 0   ? ""
+             : expanded == 1 ? "; one operand is expanded first"
+                             : "; both operands are expanded first")};
+}
+
+}  // namespace
+}  // namespace verglas::hopper::gemm
+
+void verglas::hopper::add_matmul(std::vector<Kernel>& kernels) {
+  matmul::add_product_chains(kernels, gemm::configure);
+  matmul::add_standalone_kernels(kernels);
+}

@@ -1,0 +1,27 @@
+// The compiled forms of the matmul kernel. Each has a translation unit of its own.
+#pragma once
+
+#include "device/matmul/kernels.h"
+
+namespace verglas::hopper::gemm {
+
+struct Arguments;
+
+struct Variant {
+  std::string_view name;
+  /// Of one block's tokens.
+  matmul::Tiling tiling;
+  /// Takes the place of `tiling.most` for experts of many tiles, unless it is 0.
+  int best_tokens;
+  /// Fills in the tensor maps.
+  void (*launch)(Arguments& args, int blocks, const Call& call);
+};
+
+Variant forward_halves();
+Variant transposed_halves();
+Variant wgrad_halves();
+Variant fp8_blocks();
+Variant four_bit_weights();
+Variant eight_bit_weights();
+
+}  // namespace verglas::hopper::gemm

@@ -1,0 +1,110 @@
+// How TMA sees the operands, and the copies of one step.
+#pragma once
+
+#include "engines/hopper/matmul/pipeline.cuh"
+
+namespace verglas::hopper::gemm {
+
+/// TMA's address arithmetic wraps at 2^64, which is the product of these two. So a map that starts at a valid address
+/// can reach any other, before or after it.
+constexpr int kWindow = 1 << 30;
+constexpr int64_t kLeap = int64_t{1} << 34;
+
+/// With separately allocated experts, the two outer coordinates of the map are the digits of an expert's distance from
+/// `w.data`.
+struct ExpertAddress {
+  int low, high = 0;
+
+  __device__ ExpertAddress(const Matrix& w, int expert) : low(expert) {
+    if (!w.has_pointers) return;
+    const uint64_t distance = w.pointers[expert] - w.data;
+    low = distance % kLeap / 16;
+    high = distance / kLeap;
+  }
+};
+
+/// Bytes of a row, rows, and the expert. Boxes are `box_bytes` by `box_rows`.
+inline CUtensorMap map_of_weights(const Matrix& w, int box_bytes, int box_rows) {
+  const MapAxis bytes{(w.columns >> w.encoding.packing()) * w.column_stride, 1, box_bytes};
+  const MapAxis rows{w.rows, w.row_stride, box_rows};
+  const auto swizzle = box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const MapAxis low = w.has_pointers ? MapAxis{kWindow, 16} : MapAxis{w.batch, w.batch_stride};
+  return make_tensor_map(w.data, 1, {bytes, rows, low, {w.has_pointers ? kWindow : 1, kLeap}}, swizzle);
+}
+
+inline CUtensorMap map_of_tokens(const Matrix& x) {
+  return make_tensor_map(x.data, 1, {{x.columns * x.column_stride, 1, 128}, {x.rows, x.row_stride, 16}});
+}
+
+/// For a sum over an expert's rows. A box of 64 rows must read as zeros past the expert's last one, which TMA does only
+/// at the end of an axis. So the n rows from row r are taken from the end of one axis, at kWindow - n. A second axis,
+/// at r + n, slides them along the tensor, and a third, at kWindow, takes kWindow rows off again.
+inline CUtensorMap map_of_window(const Matrix& x) {
+  const int64_t back = (x.row_stride / kLeap + 1) * kLeap - x.row_stride;
+  return make_tensor_map(
+      x.data, 1,
+      {{2 * x.columns, 1, 128}, {kWindow, x.row_stride, 64}, {x.rows + 1, x.row_stride}, {kWindow + 1, back}});
+}
+
+/// Issues the copies of one job. In a cluster, each block fetches one half of the weights for both.
+class Loader {
+ public:
+  __device__ Loader(const Arguments& args, const Job& job) : args_(args), job_(job), expert_(args.w, job.expert) {}
+
+  /// `box(half, column)` copies that half, whose first column of the product is given.
+  template <class Box>
+  __device__ __forceinline__ void for_each_half(Box box) const {
+#pragma unroll 1
+    for (int half = blockIdx.x & (args_.cluster - 1); half < 2; half += args_.cluster) {
+      box(half, static_cast<int>(half_start<kColumns>(args_.epilogue, job_.column_tile, half)));
+    }
+  }
+
+  template <int Rank>
+  __device__ __forceinline__ void load_shared_box(void* to, const int (&at)[Rank], Barrier& full) const {
+    args_.cluster == 1 ? tma_load(to, args_.w_map, at, full) : tma_multicast(to, args_.w_map, at, full, 0b11);
+  }
+
+  __device__ __forceinline__ void load_weights(void* to, int byte, int row, Barrier& full) const {
+    load_shared_box(to, {byte, row, expert_.low, expert_.high}, full);
+  }
+
+  /// 128 bytes of each token.
+  __device__ __forceinline__ void load_tokens(std::byte* to, int step, Barrier& full) const {
+#pragma unroll 1
+    for (int row = 0; row < job_.tokens; row += 16) {
+      tma_load(to + row * 128, args_.x_map, {step * 128, static_cast<int>(job_.begin) + row}, full);
+    }
+  }
+
+  __device__ const Arguments& args() const { return args_; }
+  __device__ const Job& job() const { return job_; }
+
+ private:
+  const Arguments& args_;
+  const Job& job_;
+  ExpertAddress expert_;
+};
+
+/// What kinds of operands have in common unless they say otherwise: both have k contiguous, and a step is
+/// `WeightBytes` of each row of the weights and 128 bytes of each token.
+template <int WeightBytes>
+struct RowMajorLoads {
+  static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes;
+  /// Whether the producer's other warps fill `Extra`.
+  static constexpr bool kHasHelpers = false;
+  struct Extra {};
+  /// The tokens of a tile for experts that need many, if fewer than the most are faster.
+  static constexpr int kBestTokens = 0;
+
+  static CUtensorMap w_map(const Matrix& w) { return map_of_weights(w, WeightBytes, 128); }
+  static CUtensorMap x_map(const Matrix& x) { return map_of_tokens(x); }
+
+  template <class Slot>
+  __device__ static void load(const Loader& loader, int step, Slot& slot, Barrier& full) {
+    loader.for_each_half([&](int half, int row) { loader.load_weights(slot.w[half], step * WeightBytes, row, full); });
+    loader.load_tokens(slot.x, step, full);
+  }
+};
+
+}  // namespace verglas::hopper::gemm

@@ -1,0 +1,136 @@
+// Weights with one-byte scales, which are expanded to bfloat16 in registers. That is exact, since an element times its
+// scale has at most six significant bits, and memory holds only the packed weights.
+#pragma once
+
+#include "engines/hopper/matmul/loads.cuh"
+
+namespace verglas::hopper::gemm {
+
+/// The two E2M1 values of a byte. Under bfloat16's sign and lowest exponent bits, a code is its value over 2^126.
+__device__ __forceinline__ __nv_bfloat162 expand_e2m1(uint32_t byte) {
+  const uint32_t codes = byte * (1 << 6 | 1 << 18) & 0x03C003C0;
+  const uint32_t bits = codes * (1 | 1 << 6) & 0x81C081C0;
+  return __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), __float2bfloat162_rn(0x1p126F));
+}
+
+template <int Bits>
+struct NarrowWeights : RowMajorLoads<8 * Bits> {
+  using Usual = Recipes<kPlain, kSwiglu, kSwigluToRotatedNvfp4>;
+  static constexpr int kTokens = 160, kDepth = 64, kSlots = Bits == 4 ? 6 : 5, kRowBytes = 8 * Bits;
+  static constexpr bool kHasHelpers = true;
+
+  /// For each row of the weights, the scales of the step's four slices in bfloat16.
+  struct Extra {
+    uint2 scales[kColumns];
+  };
+
+  template <class Cursor>
+  __device__ __forceinline__ static void help(const Cursor& cursor, const Arguments& args, const Job& job, int step) {
+    const Matrix& w = args.w;
+    const int lane = threadIdx.x % 32;
+    const bool four = w.encoding.block() == 16;
+    const std::byte* first = w.first_scale(job.expert) + w.scale_offset(step * (four ? 4 : 2));
+    uint32_t codes[kColumns / 32];
+    unrolled<kColumns / 32>([&](int i) {
+      const int row = static_cast<int>(half_start<kColumns>(args.epilogue, job.column_tile, i / 4)) + i % 4 * 32 + lane;
+      const std::byte* at = first + w.scale_row_offset(min(row, static_cast<int>(w.rows) - 1));
+      codes[i] = four ? __ldg(reinterpret_cast<const uint32_t*>(at)) : __ldg(reinterpret_cast<const uint16_t*>(at));
+    });
+    cursor.wait_until_empty();
+    const auto publish = [&](Number number, int shift) {
+      unrolled<kColumns / 32>([&](int i) {
+        const auto scale = [&](int slice) { return decode(number, codes[i] >> 8 * (slice >> shift) & 0xFF); };
+        cursor.extra().scales[32 * i + lane] = {gpu::pack<gpu::bf16>(scale(0), scale(1)),
+                                                gpu::pack<gpu::bf16>(scale(2), scale(3))};
+      });
+    };
+    if (Bits == 8 || !four) {
+      publish(Number::e8m0, 1);
+    } else if (w.encoding.scale == Number::e4m3) {
+      publish(Number::e4m3, 0);
+    } else {
+      publish(Number::ue5m3, 0);
+    }
+  }
+
+  // Each slab is expanded under the products of the one before.
+  template <int N, class Cursor, int Count>
+  __device__ __forceinline__ static void multiply(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
+                                                  const Job& job, int half) {
+    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    uint32_t fragments[2][4][4];
+    unrolled<N / 2>([&](int i) { sums[0][i] = sums[1][i] = 0; });
+    const auto prepare = [&](int slab) VERGLAS_INLINED {
+      if (slab == 0) cursor.wait_until_full();
+      expand(fragments[slab], cursor.slot().w[half] + (64 * slab + row) * kRowBytes,
+             cursor.extra().scales + 128 * half + 64 * slab + row, args.w.encoding.data);
+    };
+    prepare(0);
+#pragma unroll 1
+    for (int step = 0; step < job.steps; ++step) {
+      const auto x = SharedOperand<Major::k>::at(shared_address(cursor.slot().x));
+      const auto issue = [&](int slab) {
+        wgmma_begin(fragments[slab]);
+        unrolled<4>([&](int slice) {
+          wgmma<gpu::bf16>(sums_of<N>(sums[slab]), fragments[slab][slice], x.plus_bytes(32 * slice));
+        });
+        wgmma_commit();
+      };
+      issue(0);
+      prepare(1);
+      pin(fragments[1]);
+      wgmma_wait<0>(sums_of<N>(sums[0]));
+      issue(1);
+      const int used = cursor.index();
+      cursor.advance();
+      if (step + 1 < job.steps) prepare(0);
+      pin(fragments[0]);
+      wgmma_wait<0>(sums_of<N>(sums[1]));
+      cursor.release(used);
+    }
+  }
+
+ private:
+  // Of each 16 values of a row, lane q of four holds those at 2 q and 2 q + 8, and the next of each.
+  __device__ __forceinline__ static void expand(uint32_t (&fragments)[4][4], const std::byte* rows, const uint2* scales,
+                                                Number number) {
+    const int q = threadIdx.x % 4;
+    const auto fill = [&](auto pair_of) {
+      unrolled<4>([&](int i) {
+        const int row = i / 2, pair = i % 2;
+        const uint2 row_scales = scales[8 * row];
+        const auto scale = reinterpret_cast<const __nv_bfloat162&>(pair == 0 ? row_scales.x : row_scales.y);
+        const uint4* packed = reinterpret_cast<const uint4*>(rows + row * 8 * kRowBytes + pair * kRowBytes / 2);
+        unrolled<4>([&](int j) {
+          const __nv_bfloat162 value =
+              __hmul2(pair_of(packed, j), j < 2 ? __low2bfloat162(scale) : __high2bfloat162(scale));
+          fragments[2 * pair + j / 2][j % 2 * 2 + row] = reinterpret_cast<const uint32_t&>(value);
+        });
+      });
+    };
+    const auto fill_from_bytes = [&](__nv_fp8_interpretation_t type) {
+      fill([&](const uint4* packed, int j) {
+        const uint4 words = packed[j / 2];
+        const uint32_t codes =
+            __byte_perm(j % 2 == 0 ? words.x : words.z, j % 2 == 0 ? words.y : words.w, 0x10 + 0x22 * q);
+        return __float22bfloat162_rn(__half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, type)));
+      });
+    };
+    if constexpr (Bits == 4) {
+      fill([&](const uint4* packed, int j) {
+        const uint4 words = *packed;
+        return expand_e2m1(__byte_perm(j == 0   ? words.x
+                                       : j == 1 ? words.y
+                                       : j == 2 ? words.z
+                                                : words.w,
+                                       0, 0x4440 + q));
+      });
+    } else if (number == Number::e4m3) {
+      fill_from_bytes(__NV_E4M3);
+    } else {
+      fill_from_bytes(__NV_E5M2);
+    }
+  }
+};
+
+}  // namespace verglas::hopper::gemm

@@ -1,0 +1,109 @@
+// What the roles of the matmul kernel share: the arguments, the tiles, and the ring of steps between them.
+//
+// The kernel computes the transposed product. Weights are wgmma's A, which may come from registers, and tokens are its
+// N, which is chosen for each tile in units of 16. So an expert's rows are covered with almost no padding.
+#pragma once
+
+#include "device/matmul/staged_tile.cuh"
+#include "engines/hopper/ptx/cluster.cuh"
+#include "engines/hopper/ptx/wgmma.cuh"
+
+namespace verglas::hopper::gemm {
+
+using namespace matmul;
+
+/// A block's tile has this many columns of the product. Each of two warpgroups has a half, as two slabs of 64.
+constexpr int kColumns = 256, kConsumers = 2 * kWarpgroupThreads;
+
+struct Arguments {
+  CUtensorMap w_map, x_map;
+  Matrix w, x;
+  /// 1, or 2 blocks that split a tile's tokens and share its weights.
+  int cluster;
+  Schedule schedule;
+  Linear linear;
+  Epilogue epilogue;
+};
+
+constexpr Recipe kPlain{.copies = true};
+constexpr Recipe kSwiglu{.glu = GluPass::forward, .keeps_activated = true};
+constexpr Recipe kSwigluForTraining{.copies = true, .glu = GluPass::forward, .keeps_activated = true};
+constexpr Recipe kSwigluBackward{.glu = GluPass::backward, .keeps_activated = true};
+constexpr Recipe kSwigluToFp8{.glu = GluPass::forward, .result = Format::fp8_block};
+constexpr Recipe kSwigluToRotatedNvfp4{.glu = GluPass::forward, .hadamard = 16, .result = Format::nvfp4};
+
+/// One block's share of a tile.
+struct Job : Tile {
+  /// wgmma's N. It is the same in all blocks of a cluster.
+  int tokens;
+  int steps;
+};
+
+/// Calls `run(job)` for each job of this block.
+template <class Operands, class Body>
+__device__ __forceinline__ void for_each_job(const Arguments& args, Body run) {
+  const int shift = args.cluster - 1, rank = blockIdx.x & shift;
+  const uint32_t row_tiles = args.schedule.row_tiles();
+#pragma unroll 1
+  for (uint32_t index = blockIdx.x >> shift; index < row_tiles * args.schedule.column_tiles();
+       index += gridDim.x >> shift) {
+    Job job{args.schedule.at(index, row_tiles)};
+    job.tokens = gpu::ceil_div((job.rows + shift) >> shift, Operands::kUnit) * Operands::kUnit;
+    job.steps = job.has_sums ? gpu::ceil_div<uint32_t>(job.k_end - job.k_begin, Operands::kDepth) : 0;
+    job.tokens = uniform(job.tokens);
+    job.steps = uniform(job.steps);
+    job.begin += rank * job.tokens;
+    job.rows = min(max(job.rows - rank * job.tokens, 0), job.tokens);
+    run(job);
+  }
+}
+
+template <class Operands>
+struct Shared {
+  static constexpr int kSlots = Operands::kSlots;
+
+  struct Slot {
+    alignas(1024) std::byte w[2][Operands::kHalfBytes];
+    alignas(1024) std::byte x[Operands::kTokens * 128];
+  } slots[kSlots];
+  /// Two buffers of 16 rows of 16-bit values, or one of float32.
+  alignas(128) std::byte staging[2][16 * kColumns * 2];
+  typename Operands::Extra extras[kSlots];
+  RowFactors<Operands::kTokens> factors;
+  Barrier full[kSlots], empty[kSlots];
+};
+
+/// One role's position in the ring.
+template <class Operands>
+class Cursor {
+ public:
+  __device__ Cursor(Shared<Operands>& shared, int cluster) : shared_(shared), cluster_(cluster) {}
+
+  __device__ int index() const { return index_; }
+  __device__ auto& slot() const { return shared_.slots[index_]; }
+  __device__ auto& extra() const { return shared_.extras[index_]; }
+  __device__ Barrier& full() const { return shared_.full[index_]; }
+
+  __device__ void wait_until_full() const { full().wait(lap_); }
+  __device__ void wait_until_empty() const { shared_.empty[index_].wait(lap_ - 1); }
+  /// Each consumer warp tells every block that writes into the slot.
+  __device__ void release(int index) const {
+    const int lane = threadIdx.x % 32;
+    if (lane < cluster_) arrive_in_block(shared_.empty[index], lane);
+  }
+  __device__ void advance() {
+    if (++index_ == Operands::kSlots) index_ = 0, ++lap_;
+  }
+
+ private:
+  Shared<Operands>& shared_;
+  int cluster_, index_ = 0, lap_ = 0;
+};
+
+/// The first N / 2 of a slab's sums, which are those of N tokens.
+template <int N, int Count>
+__device__ __forceinline__ auto& sums_of(float (&sums)[Count]) {
+  return reinterpret_cast<float (&)[N / 2]>(sums);
+}
+
+}  // namespace verglas::hopper::gemm

@@ -1,0 +1,59 @@
+#include "verglas/ops/glu.h"
+
+#include <cmath>
+
+#include "ops/matmul/operands.h"
+
+namespace verglas {
+namespace {
+
+// Gives the spec of the forward result.
+template <class O>
+TensorSpec check_glu(const O& op, const typename O::template Inputs<Operand>& in) {
+  require(op.limit > 0, "limit is ", op.limit, ", but it must be positive");
+  require(std::isfinite(op.offset), "offset is ", op.offset, ", but it must be finite");
+  require(std::isfinite(op.slope), "slope is ", op.slope, ", but it must be finite");
+  require(!op.clamp_gate_below || op.activation == Activation::clamped_swiglu,
+          "clamp_gate_below is true, but it needs the activation clamped_swiglu");
+  require_axes(in.c, "[M,2I]");
+  require_float(in.c);
+  matmul::check_factor(in.prob, "[M]", {in.c.shape[0]});
+  matmul::check_offsets(in.offsets);
+
+  Dims shape = in.c.shape;
+  if (op.activation != Activation::srelu) {
+    const int64_t unit = op.glu_layout == GluLayout::interleaved32 ? 64 : 2;
+    require(shape[1] % unit == 0, "c has ", shape[1], " columns, but this glu_layout needs a multiple of ", unit);
+    shape[1] /= 2;
+  }
+  return TensorSpec::contiguous(in.c.dtype, shape, in.c.device);
+}
+
+}  // namespace
+
+Glu::Outputs<TensorSpec> Glu::infer(const Inputs<Operand>& in) const { return {.y = check_glu(*this, in)}; }
+
+void Glu::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  require_offsets("offsets", in.offsets, in.c.shape[0], read);
+}
+
+GluBackward::Outputs<TensorSpec> GluBackward::infer(const Inputs<Operand>& in) const {
+  const TensorSpec y = check_glu(*this, in);
+  require_shape(in.dy, "[M,I]", y.shape);
+  require_same_dtype(in.dy, in.c);
+
+  Outputs<TensorSpec> out;
+  out.dc = TensorSpec::contiguous(in.c.dtype, in.c.shape, y.device);
+  if (in.prob) out.dprob = TensorSpec::contiguous(DType::float32, in.prob.shape, y.device);
+  if (output_dbias) {
+    out.dbias = TensorSpec::contiguous(DType::float32, {in.offsets ? in.offsets.shape[0] : 1, in.c.shape[1]}, y.device);
+  }
+  if (output_y) out.y = y;
+  return out;
+}
+
+void GluBackward::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  require_offsets("offsets", in.offsets, in.c.shape[0], read);
+}
+
+}  // namespace verglas

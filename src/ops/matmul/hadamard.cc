@@ -1,0 +1,40 @@
+#include "verglas/ops/hadamard.h"
+
+#include "ops/matmul/operands.h"
+
+namespace verglas {
+namespace {
+
+void check_block(std::string_view name, int64_t size) {
+  require(size == 16 || size == 32 || size == 64 || size == 128, name, " is ", size,
+          ", but it must be 16, 32, 64 or 128");
+}
+
+}  // namespace
+
+Hadamard::Outputs<TensorSpec> Hadamard::infer(const Inputs<Operand>& in) const {
+  check_block("size", size);
+  if (pad_to) check_block("pad_to", *pad_to);
+  require_axes(in.x, "[M,K]");
+  require_float(in.x);
+  matmul::check_factor(in.signs, "[size]", {size});
+  const int64_t experts = matmul::check_offsets(in.offsets);
+
+  Outputs<TensorSpec> out;
+  Dims shape = in.x.shape;
+  if (axis == Axis::features) {
+    require(!pad_to, "pad_to must not be given along features");
+    require(shape[1] % size == 0, "x has ", shape[1], " features, which is not a multiple of size, ", size);
+  } else {
+    shape[0] = matmul::padded_rows(shape[0], experts, std::max(size, pad_to.value_or(0)));
+    if (in.offsets) out.padded_offsets = TensorSpec::contiguous(in.offsets.dtype, {experts}, in.x.device);
+  }
+  out.y = TensorSpec::contiguous(in.x.dtype, shape, in.x.device);
+  return out;
+}
+
+void Hadamard::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  require_offsets("offsets", in.offsets, in.x.shape[0], read);
+}
+
+}  // namespace verglas

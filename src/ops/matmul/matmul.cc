@@ -1,0 +1,106 @@
+#include "verglas/ops/matmul.h"
+
+#include "core/extent.h"
+#include "host/elements.h"
+#include "ops/matmul/operands.h"
+
+namespace verglas {
+namespace {
+
+using namespace matmul;
+
+DType result_dtype(std::optional<DType> asked, const Operand& a, Format a_format, const Operand& b, Format b_format) {
+  if (a_format == Format::none && b_format == Format::none) require_same_dtype(b, a);
+  const DType dtype = asked.value_or(a_format == Format::none   ? a.dtype
+                                     : b_format == Format::none ? b.dtype
+                                                                : DType::bfloat16);
+  check_out_dtype(dtype);
+  return dtype;
+}
+
+// What the grouped and the dense op have in common. `experts` is absent for the dense one.
+template <class O>
+TensorSpec check_product(const O& op, const typename O::template Inputs<Operand>& in, std::optional<int64_t> experts) {
+  require_axes(in.x, "[M,K]");
+  const Dims x = check_tensor(in.x, in.x_scales, in.x_norm, op.x_format, Axis::features);
+  const Dims w = check_tensor(in.w, in.w_scales, in.w_norm, op.w_format, Axis::features, experts);
+  require(w[-1] == x[1], "w has K = ", w[-1], ", but x has K = ", x[1]);
+  for (const Operand* factor : {&in.prob, &in.row_scale, &in.bias_scale}) check_factor(*factor, "[M]", {x[0]});
+  check_factor(in.alpha, "[E]", {experts.value_or(1)});
+  check_factor(in.bias, experts ? "[E,N]" : "[N]", experts ? Dims{*experts, w[-2]} : Dims{w[-2]});
+  if (!in.bias) require_absent(in.bias_scale, "without a bias");
+  const DType dtype = result_dtype(op.out_dtype, in.x, op.x_format, in.w, op.w_format);
+  return TensorSpec::contiguous(dtype, {x[0], w[-2]}, in.x.device);
+}
+
+void check_pointers(const Operand& pointers, int64_t experts) {
+  require_shape(pointers, "[E]", {experts});
+  require_dtype(pointers, {DType::int64});
+  require(pointers.is_contiguous(), pointers.name, " has stride ", pointers.strides[0], ", but it must be contiguous");
+}
+
+void check_addresses(std::string_view name, const TensorView& pointers, const TensorView& like,
+                     const HostReader& read) {
+  const TensorView addresses = read(pointers);
+  if (!addresses || like.elements() == 0) return;
+  for (int64_t e = 0; e < addresses.shape[0]; ++e) {
+    const int64_t address = host::index_at(addresses, e);
+    require(address != 0 && alignment_of(address) >= like.alignment, name, "[", e, "] is ", address,
+            ", but it must be an address that is aligned to ", like.alignment, " bytes");
+  }
+}
+
+}  // namespace
+
+GroupedMatmul::Outputs<TensorSpec> GroupedMatmul::infer(const Inputs<Operand>& in) const {
+  require_present(in.offsets);
+  const int64_t experts = check_offsets(in.offsets);
+  if (in.w_pointers) {
+    require_axes(in.w, "[N,K]");
+    check_pointers(in.w_pointers, experts);
+  } else {
+    require_axes(in.w, "[E,N,K]");
+    require(in.w.shape[0] == experts, "w has ", in.w.shape[0], " experts, but offsets has ", experts);
+  }
+  if (in.w_pointers && w_format != Format::none) {
+    check_pointers(in.w_scale_pointers, experts);
+  } else {
+    require_absent(in.w_scale_pointers, "without w_pointers and a format");
+  }
+  return {.y = check_product(*this, in, experts)};
+}
+
+void GroupedMatmul::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  require_offsets("offsets", in.offsets, in.x.shape[0], read);
+  check_addresses("w_pointers", in.w_pointers, in.w, read);
+  check_addresses("w_scale_pointers", in.w_scale_pointers, in.w_scales, read);
+}
+
+Matmul::Outputs<TensorSpec> Matmul::infer(const Inputs<Operand>& in) const {
+  require_axes(in.w, "[N,K]");
+  return {.y = check_product(*this, in, std::nullopt)};
+}
+
+GroupedMatmulWgrad::Outputs<TensorSpec> GroupedMatmulWgrad::infer(const Inputs<Operand>& in) const {
+  require_axes(in.dy, "[M,N]");
+  require_axes(in.x, "[M,K]");
+  require_present(in.offsets);
+  const Dims dy = check_tensor(in.dy, in.dy_scales, in.dy_norm, dy_format, Axis::tokens);
+  const Dims x = check_tensor(in.x, in.x_scales, in.x_norm, x_format, Axis::tokens);
+  require(x[0] == dy[0], "x has ", x[0], " rows, but dy has ", dy[0]);
+  const Dims shape{check_offsets(in.offsets), dy[1], x[1]};
+  const DType dtype = result_dtype(out_dtype, in.dy, dy_format, in.x, x_format);
+  if (!in.accumulator) return {.dw = TensorSpec::contiguous(dtype, shape, in.x.device)};
+
+  require_shape(in.accumulator, "[E,N,K]", shape);
+  require_dtype(in.accumulator, {DType::float32});
+  require<InvalidDType>(!out_dtype || dtype == DType::float32, "out_dtype is ", dtype,
+                        ", but an accumulator is float32");
+  return {};
+}
+
+void GroupedMatmulWgrad::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  require_offsets("offsets", in.offsets, in.x.shape[0] << encoding_of(x_format).packing(), read);
+}
+
+}  // namespace verglas

@@ -1,0 +1,176 @@
+#include "ops/matmul/work.h"
+
+#include <cmath>
+
+namespace verglas::matmul {
+namespace {
+
+const TensorView& view_of(const TensorView& view) { return view; }
+
+TensorView view_of(const Operand& operand) {
+  TensorView view;
+  if (operand.stored) static_cast<TensorSpec&>(view) = operand;
+  return view;
+}
+
+// Adds one node after another to a `Work`. `Source` is a `Problem` or a `Call`.
+template <class Source>
+class Reader {
+ public:
+  explicit Reader(const Source& source) : source_(source) {}
+
+  Work read(std::span<const Op> ops) && {
+    for (const Op& op : ops) {
+      try_as<GroupedMatmul, Matmul, GroupedMatmulWgrad, Glu, GluBackward, Hadamard, Quantize, Dequantize>(op);
+      ++node_;
+    }
+    return work_;
+  }
+
+ private:
+  template <class O>
+  using In = typename O::template Inputs<TensorView>;
+  template <class O>
+  using Out = typename O::template Outputs<TensorView>;
+
+  template <class Views, class Operands>
+  static Views views(const Operands& operands) {
+    return std::apply([](const auto&... operand) { return Views{view_of(operand)...}; }, operands.fields());
+  }
+
+  template <class... O>
+  void try_as(const Op& op) {
+    ((op.name() == O::kName ? add(op.as<O>(), views<In<O>>(source_.template inputs<O>(node_)),
+                                  views<Out<O>>(source_.template outputs<O>(node_)))
+                            : void()),
+     ...);
+  }
+
+  void start(const Matrix& source, const TensorView& offsets, Axis axis = Axis::features) {
+    if (node_ > 0) return;
+    stages_ = {
+        .dtype = source.dtype, .batch = source.batch, .rows = source.rows, .width = source.columns, .source = source};
+    work_.offsets = offsets;
+    work_.axis = axis;
+  }
+
+  void start(const Product& product, const TensorView& offsets, const TensorView& y) {
+    work_.product = product;
+    work_.offsets = offsets;
+    stages_ = {.dtype = y.dtype,
+               .batch = product.is_wgrad ? product.experts : 1,
+               .rows = product.a.rows,
+               .width = product.b.rows,
+               .copy = matrix_of({y})};
+  }
+
+  void pad(int block, const TensorView& padded_offsets) {
+    if (node_ > 0 || work_.axis != Axis::tokens) return;
+    work_.padding = block;
+    work_.padded_offsets = padded_offsets;
+    stages_.width = padded_rows(stages_.width, work_.offsets ? work_.experts() : 0, block);
+  }
+
+  template <class O>
+  void add_product(const O& op, const In<O>& in, const Parts& w, const TensorView& offsets, const TensorView& y) {
+    const Matrix b = matrix_of(w, op.w_format);
+    TensorView bias = in.bias;
+    if (bias.rank() == 1) {
+      bias.shape = {1, bias.shape[0]};
+      bias.strides = {0, bias.strides[0]};
+    }
+    const Product product{.a = matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format),
+                          .b = b,
+                          .experts = b.batch,
+                          .prob = in.prob,
+                          .alpha = in.alpha,
+                          .row_scale = in.row_scale,
+                          .bias = bias,
+                          .bias_scale = in.bias_scale};
+    start(product, offsets, y);
+  }
+
+  void add(const GroupedMatmul& op, const In<GroupedMatmul>& in, const Out<GroupedMatmul>& out) {
+    add_product(op, in, {in.w, in.w_scales, in.w_norm, in.w_pointers, in.w_scale_pointers}, in.offsets, out.y);
+  }
+
+  void add(const Matmul& op, const In<Matmul>& in, const Out<Matmul>& out) {
+    add_product(op, in, {in.w, in.w_scales, in.w_norm}, {}, out.y);
+  }
+
+  void add(const GroupedMatmulWgrad& op, const In<GroupedMatmulWgrad>& in, const Out<GroupedMatmulWgrad>& out) {
+    const TensorView& dw = in.accumulator ? in.accumulator : out.dw;
+    start({.a = matrix_of({in.dy, in.dy_scales, in.dy_norm}, op.dy_format, Axis::tokens),
+           .b = matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format, Axis::tokens),
+           .experts = in.offsets.shape[0],
+           .is_wgrad = true,
+           .accumulates = static_cast<bool>(in.accumulator)},
+          in.offsets, dw);
+  }
+
+  void add(const Glu& op, const In<Glu>& in, const Out<Glu>& out) {
+    start(matrix_of({in.c}), in.offsets);
+    stages_.glu = GluPass::forward;
+    stages_.options = glu_options(op);
+    if (stages_.halves_width()) stages_.width /= 2;
+    stages_.activated = matrix_of({out.y});
+    work_.prob = in.prob;
+  }
+
+  void add(const GluBackward& op, const In<GluBackward>& in, const Out<GluBackward>& out) {
+    start(matrix_of({in.dy}), in.offsets);
+    stages_.glu = GluPass::backward;
+    stages_.options = glu_options(op);
+    stages_.activated = matrix_of({out.y});
+    stages_.c = matrix_of({in.c});
+    stages_.dc = matrix_of({out.dc});
+    work_.prob = in.prob;
+    work_.dprob = out.dprob;
+    work_.dbias = out.dbias;
+  }
+
+  void add(const Hadamard& op, const In<Hadamard>& in, const Out<Hadamard>& out) {
+    start(matrix_of({in.x}, Format::none, op.axis), in.offsets, op.axis);
+    pad(static_cast<int>(std::max(op.size, op.pad_to.value_or(0))), out.padded_offsets);
+    stages_.hadamard = static_cast<int>(op.size);
+    stages_.hadamard_factor = static_cast<float>(1 / std::sqrt(op.size));
+    stages_.rotated = matrix_of({out.y}, Format::none, op.axis);
+    work_.signs = in.signs;
+  }
+
+  void add(const Quantize& op, const In<Quantize>& in, const Out<Quantize>& out) {
+    start(matrix_of({in.x}, Format::none, op.axis), in.offsets, op.axis);
+    pad(encoding_of(op.format).block(), out.padded_offsets);
+    stages_.quantized = matrix_of({out.data, out.scales, out.norm ? out.norm : in.norm}, op.format, op.axis);
+    work_.scales = out.scales;
+    work_.found_norm = out.norm;
+  }
+
+  void add(const Dequantize& op, const In<Dequantize>& in, const Out<Dequantize>& out) {
+    start(matrix_of({in.data, in.scales, in.norm}, op.format, op.axis), {}, op.axis);
+    stages_.dtype = op.out_dtype;
+    stages_.copy = matrix_of({out.y}, Format::none, op.axis);
+  }
+
+  const Source& source_;
+  int node_ = 0;
+  Work work_;
+  Stages& stages_ = work_.stages;
+};
+
+}  // namespace
+
+Chain::Chain(const Problem& problem) {
+  for (const Node& node : problem.nodes) ops_.push_back(node.op);
+  planned_ = Reader(problem).read(ops_);
+  // A product that is not stored has no view to tell its dtype.
+  if (planned_.stages.dtype == DType::none) planned_.stages.dtype = problem.nodes[0].outputs[0].dtype;
+}
+
+Work Chain::bind(const Call& call) const {
+  Work work = Reader(call).read(ops_);
+  work.stages.dtype = planned_.stages.dtype;
+  return work;
+}
+
+}  // namespace verglas::matmul

@@ -1,0 +1,140 @@
+// A fused plan rounds where the unfused one does, so on one engine the two give the same bits.
+#include "matmul/chains.h"
+
+namespace verglas::test {
+namespace {
+
+VERGLAS_ON_ALL_TARGETS(Fusion);
+
+Target unfused(Target target) {
+  for (Engine& engine : target.engines)
+    std::erase_if(engine.kernels, [](const Kernel& kernel) { return kernel.chain.size() > 1; });
+  return target;
+}
+
+Arrays inputs_for(Random& random, const ChainOptions& options, int64_t n, DType dtype,
+                  const std::vector<double>& counts) {
+  const Array offsets = offsets_of(counts);
+  const int64_t rows = static_cast<int64_t>(offsets.values().back()), experts = std::ssize(counts);
+  const auto x = encoded(spoil_rows(random.normal(dtype, {rows + 21, 64}), rows), options.operands);
+  const auto w = encoded(random.normal(dtype, {experts, n, 64}, 0.3), options.operands);
+  return {{"x", x.data},
+          {"x_scales", x.scales},
+          {"x_norm", x.norm},
+          {"w", w.data},
+          {"w_scales", w.scales},
+          {"w_norm", w.norm},
+          {"offsets", offsets},
+          {"bias", random.normal(kF32, {experts, n})},
+          {"prob", options.glu ? spoil_rows(random.uniform(kF32, {rows + 21}, 0, 1), rows) : Array{}},
+          {"signs", options.hadamard > 16 ? random.normal(kF32, {options.hadamard}) : Array{}},
+          {"norm", matmul::encoding_of(options.format).has_norm ? Array::of(kF32, {40}) : Array{}}};
+}
+
+void expect_same_as_unfused(const Target& target, const Builder& build, const Arrays& inputs, bool in_one_step) {
+  Execution fused(target, build, inputs), apart(unfused(target), build, inputs);
+  SCOPED_TRACE(fused.plan().explain());
+  if (in_one_step) {
+    EXPECT_EQ(fused.plan().steps().size(), 1);
+    EXPECT_TRUE(target.is(fused.plan().steps()[0].engine));
+  }
+  const Arrays& expected = apart.run();
+  for (const auto& [name, actual] : fused.run()) EXPECT_TRUE(same_bits(actual, expected.at(name))) << name;
+}
+
+const std::vector<double> kFew{37, 0, 2}, kMany{330, 0, 180};
+
+TEST_P(Fusion, OfEveryGlu) {
+  Random random(1);
+  int turn = 0;
+  for (const Activation activation : kActivations) {
+    for (const GluLayout layout : kGluLayouts) {
+      const ChainOptions options{.glu = Glu{activation, layout, 2}, .keeps_intermediates = ++turn % 2 == 0};
+      const Arrays inputs = inputs_for(random, options, layout == GluLayout::interleaved32 ? 320 : 336,
+                                       turn % 4 == 3 ? kF16 : kBf16, turn <= 3 ? kMany : kFew);
+      expect_same_as_unfused(target(), chain_of(options), inputs, target().device.type == DeviceType::cuda);
+      if (layout != GluLayout::interleaved32)
+        expect_same_as_unfused(target(), chain_of(options), inputs_for(random, options, 134, kF32, kFew),
+                               target().is("cuda"));
+    }
+  }
+}
+
+TEST_P(Fusion, OfEveryFormat) {
+  Random random(2);
+  int turn = 0;
+  for (const Format format : kFormats) {
+    for (const int64_t stages : {0, 1, 16, 64}) {
+      const ChainOptions options{
+          .operands = turn % 3 == 0 ? Format::none : format,
+          .glu = stages > 0 ? std::optional(Glu{.glu_layout = kGluLayouts[turn % 3]}) : std::nullopt,
+          .hadamard = stages > 1 ? stages : 0,
+          .format = format,
+          .scale_layout = turn % 2 == 0 ? ScaleLayout::row_major : ScaleLayout::swizzled,
+          .keeps_intermediates = turn % 5 == 0};
+      const bool fuses = target().is("hopper") || (target().is("cuda") && (format != Format::fp8_block || stages == 0));
+      expect_same_as_unfused(target(), chain_of(options),
+                             inputs_for(random, options, 384, kBf16, ++turn % 4 == 3 ? kMany : kFew), fuses);
+    }
+  }
+}
+
+TEST_P(Fusion, OfTheUsualChains) {
+  Random random(6);
+  for (const ChainOptions& options : {ChainOptions{.glu = Glu{}, .keeps_intermediates = true},
+                                      {Format::fp8_block, Glu{}},
+                                      {Format::fp8_block, Glu{}, 0, Format::fp8_block},
+                                      {Format::mxfp4, Glu{}},
+                                      {Format::nvfp4, Glu{}, 16, Format::nvfp4},
+                                      {Format::mxfp8, Glu{}, 16, Format::nvfp4}}) {
+    expect_same_as_unfused(target(), chain_of(options), inputs_for(random, options, 384, kBf16, kMany),
+                           target().is("hopper"));
+  }
+}
+
+TEST_P(Fusion, OfGluBackward) {
+  Random random(3);
+  for (const Activation activation : kActivations) {
+    for (const GluLayout layout : kGluLayouts) {
+      Arrays inputs = inputs_for(random, {.glu = Glu{}}, 288, kBf16, activation == Activation::swiglu ? kMany : kFew);
+      const int64_t rows = inputs["x"].shape[0];
+      inputs["c"] = spoil_rows(random.normal(kBf16, {rows, activation == Activation::srelu ? 288 : 576}, 3), rows - 21);
+      const GluBackward op{.activation = activation, .glu_layout = layout, .output_dbias = true, .output_y = true};
+      expect_same_as_unfused(target(), backward_chain(op), inputs, target().device.type == DeviceType::cuda);
+    }
+  }
+}
+
+TEST_P(Fusion, OfHadamardAndQuantiseAlongTokens) {
+  Random random(4);
+  for (const Format format : kFormats) {
+    const matmul::Encoding encoding = matmul::encoding_of(format);
+    const auto build = [&](Graph& graph, Values& in) {
+      const auto h = graph.add(Hadamard{16, Axis::tokens, encoding.block()}, {in["x"], in["signs"], in["offsets"]});
+      const auto q = graph.add(Quantize{format, {}, Axis::tokens}, {h.y, in["norm"]});
+      return Values{{"data", q.data}, {"scales", q.scales}, {"padded_offsets", h.padded_offsets}};
+    };
+    expect_same_as_unfused(target(), build,
+                           {{"x", spoil_rows(random.normal(kBf16, {200, 72}), 190)},
+                            {"signs", random.normal(kF32, {16})},
+                            {"offsets", offsets_of({1, 0, 189})},
+                            {"norm", encoding.has_norm ? Array::of(kF32, {500}) : Array{}}},
+                           true);
+  }
+}
+
+TEST_P(Fusion, IsCloseToTheReference) {
+  Random random(5);
+  const ChainOptions options{.glu = Glu{}, .hadamard = 32};
+  const Arrays inputs = inputs_for(random, options, 256, kBf16, kMany);
+  Arrays wide = inputs;
+  for (const char* name : {"x", "w"}) wide[name] = wide[name].to(kF32);
+  const Array expected = Execution(reference(), chain_of(options), wide).run().at("y");
+  const auto error_on = [&](const Target& on) {
+    return relative_error(Execution(on, chain_of(options), inputs).run().at("y"), expected);
+  };
+  EXPECT_LT(error_on(target()), 1.05 * error_on(reference()));
+}
+
+}  // namespace
+}  // namespace verglas::test

@@ -1,0 +1,96 @@
+// Plans for GPUs that need not be here.
+#include <gmock/gmock.h>
+
+#include <utility>
+
+#include "matmul/chains.h"
+
+namespace verglas::test {
+namespace {
+
+using testing::HasSubstr;
+
+class Planning : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!VERGLAS_HAS_CUDA) GTEST_SKIP() << "this build has no GPU kernels";
+  }
+
+  void input(const std::string& name, DType dtype, const Dims& shape) {
+    values_[name] = graph_.input(name, TensorSpec::contiguous(dtype, shape, Device::cuda()));
+  }
+
+  Plan plan(const Builder& build, int capability = 90, DType dtype = kBf16) {
+    input("x", dtype, {4096, 2048});
+    input("w", dtype, {16, 1024, 2048});
+    input("offsets", DType::int32, {16});
+    for (const auto& [name, value] : build(graph_, values_)) {
+      if (value) graph_.output(name, value);
+    }
+    values_.clear();
+    return std::exchange(graph_, Graph()).plan({.device = made_up_gpu(capability)});
+  }
+
+ private:
+  Graph graph_;
+  Values values_;
+};
+
+TEST_F(Planning, EachChainIsOneKernelOnAnH100) {
+  for (const bool keep : {false, true}) {
+    for (const ChainOptions& options :
+         {ChainOptions{.format = Format::mxfp8},
+          {.glu = Glu{}},
+          {.glu = Glu{}, .format = Format::fp8_block},
+          {.glu = Glu{}, .hadamard = 16, .format = Format::nvfp4_e5m3, .keeps_intermediates = keep}}) {
+      if (options.hadamard != 0) input("norm", kF32, {1});
+      const Plan fused = plan(chain_of(options));
+      ASSERT_EQ(fused.steps().size(), 1) << fused.explain();
+      EXPECT_EQ(fused.steps()[0].engine, "hopper");
+      EXPECT_LT(fused.workspace_bytes(), 4096);
+    }
+  }
+  input("c", kBf16, {4096, 2048});
+  EXPECT_THAT(plan(backward_chain({})).explain(), HasSubstr("1. grouped_matmul -> glu_backward: hopper"));
+}
+
+TEST_F(Planning, AChainWithoutItsNormTakesASecondPassAndSaysSo) {
+  const Plan split = plan(chain_of({.glu = Glu{}, .hadamard = 16, .format = Format::nvfp4}));
+  EXPECT_EQ(split.steps().size(), 2);
+  EXPECT_THAT(split.explain(), HasSubstr("1. grouped_matmul -> glu -> hadamard: hopper"));
+  EXPECT_THAT(split.explain(), HasSubstr("quantize has no norm"));
+}
+
+TEST_F(Planning, AStageOnPartOfAResultIsNotFused) {
+  const auto build = [](Graph& graph, Values& in) {
+    const Value c = graph.add(GroupedMatmul{}, {.x = in["x"], .w = in["w"], .offsets = in["offsets"]});
+    return Values{{"y", graph.add(Glu{}, graph.view(c, {4096, 512}, {1024, 1}))}};
+  };
+  const Plan split = plan(build);
+  EXPECT_EQ(split.steps().size(), 2);
+  EXPECT_THAT(split.explain(), HasSubstr("glu's c is not the whole result of grouped_matmul"));
+}
+
+TEST_F(Planning, WhatHopperDeclinesRunsOnCuda) {
+  const Plan floats = plan(chain_of({.glu = Glu{}}), 90, kF32);
+  EXPECT_EQ(floats.steps()[0].engine, "cuda");
+  EXPECT_THAT(floats.explain(), HasSubstr("no float32 operands"));
+}
+
+TEST_F(Planning, EveryOtherGpuGetsTheCudaEngineOrAReason) {
+  for (const int capability : {75, 80, 89, 100, 107, 120, 150}) {
+    input("norm", kF32, {1});
+    const Builder build = chain_of({.glu = Glu{}, .hadamard = 16, .format = Format::nvfp4});
+    const Engine& cuda = *std::ranges::find(builtin_engines(), "cuda", &Engine::name);
+    if (const std::string reason = cuda.unavailable(made_up_gpu(capability)); !reason.empty()) {
+      EXPECT_LT(capability, 90);
+      EXPECT_THAT([&] { plan(build, capability); }, testing::ThrowsMessage<NotSupported>(HasSubstr(reason)));
+    } else {
+      EXPECT_THAT(plan(build, capability).explain(),
+                  HasSubstr("1. grouped_matmul -> glu -> hadamard -> quantize: cuda"));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace verglas::test

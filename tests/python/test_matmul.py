@@ -1,0 +1,237 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import verglas.torch as vt  # noqa: E402
+
+ENDS = [0, 37, 37, 90]
+ROWS, N, K = 96, 128, 64
+
+
+def error(actual, expected):
+    return ((actual.double() - expected).norm() / expected.norm()).item()
+
+
+def linear(x, w, prob=1, alpha=None, row_scale=1, bias=None, bias_scale=1):
+    def column(factor):
+        return factor[:, None] if isinstance(factor, torch.Tensor) else factor
+
+    experts = torch.searchsorted(torch.tensor(ENDS), torch.arange(ROWS), right=True).to(x.device)
+    live, experts = experts < len(ENDS), experts % len(ENDS)
+    y = torch.einsum("mk,mnk->mn", x, w[experts]) * column(row_scale) * column(1 if alpha is None else alpha[experts])
+    return column(live * prob) * (y if bias is None else y + column(bias_scale) * bias[experts])
+
+
+def glu(c, activation, layout):
+    if activation == "srelu":
+        return c.relu() ** 2
+    block = {"halves": c.shape[1] // 2, "interleaved32": 32, "interleaved": 1}[layout]
+    gate, value = (half.flatten(1) for half in c.view(ROWS, -1, 2, block).unbind(2))
+    if activation == "clamped_swiglu":
+        gate = gate.clamp(max=7)
+        return (value.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
+    return value * (
+        gate * gate.sigmoid() if activation == "swiglu" else torch.nn.functional.gelu(gate, approximate="tanh")
+    )
+
+
+def make(device, dtype, *factors):
+    torch.manual_seed(0)
+    shapes = {"x": (ROWS, K), "w": (len(ENDS), N, K), "alpha": (len(ENDS),), "bias": (len(ENDS), N)}
+    tensors = {
+        name: torch.randn(shapes.get(name, (ROWS,)), device=device, dtype=dtype) for name in ("x", "w", *factors)
+    }
+    return tensors, torch.tensor(ENDS, device=device, dtype=torch.int32)
+
+
+def compare_with_float64(ours, theirs, tensors, bound):
+    wide = {name: x.double().requires_grad_() for name, x in tensors.items()}
+    for name in tensors.keys() - {"w", "alpha", "bias"}:
+        tensors[name][ENDS[-1] :] = torch.nan
+    y, expected = ours(**{name: x.requires_grad_() for name, x in tensors.items()}), theirs(**wide)
+    assert error(y, expected) < bound
+    dy = torch.randn_like(y)
+    expected.backward(dy.double())
+    dy[ENDS[-1] :] = torch.nan
+    y.backward(dy)
+    for name, x in tensors.items():
+        assert error(x.grad, wide[name].grad) < 2 * bound, name
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 2e-6), (torch.bfloat16, 4e-3), (torch.float16, 5e-4)])
+@pytest.mark.parametrize("factors", [(), ("prob",), ("prob", "alpha", "row_scale", "bias", "bias_scale")])
+def test_product_and_gradients(device, dtype, bound, factors):
+    tensors, offsets = make(device, dtype, *factors)
+    compare_with_float64(lambda **given: vt.grouped_matmul(**given, offsets=offsets), linear, tensors, bound)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "clamped_swiglu", "geglu", "srelu"])
+@pytest.mark.parametrize("layout", ["halves", "interleaved32", "interleaved"])
+@pytest.mark.parametrize("engine", [None, "reference"])
+def test_glu_and_gradients(device, activation, layout, engine):
+    tensors, offsets = make("cpu" if engine else device, torch.float32, "prob", "alpha", "bias")
+    compare_with_float64(
+        lambda **given: vt.grouped_matmul_glu(
+            **given, offsets=offsets, activation=activation, glu_layout=layout, engine=engine
+        ),
+        lambda prob, **given: prob[:, None] * glu(linear(**given), activation, layout),
+        tensors,
+        5e-6,
+    )
+
+
+def test_gradients_pass_through_hadamard(device):
+    tensors, offsets = make(device, torch.bfloat16)
+    signs = torch.randn(32, device=device)
+    matrix = vt.hadamard(torch.eye(N // 2, device=device), 32, signs=signs).double()
+    compare_with_float64(
+        lambda **given: vt.grouped_matmul_glu(**given, offsets=offsets, hadamard=32, signs=signs),
+        lambda **given: glu(linear(**given), "swiglu", "halves") @ matrix,
+        tensors,
+        5e-3,
+    )
+
+
+def test_second_derivatives_of_the_product(device):
+    tensors, offsets = make(device, torch.float32)
+
+    def penalty_gradient(function, x, w):
+        (dw,) = torch.autograd.grad(
+            function(x.requires_grad_(), w.requires_grad_()).square().sum(), w, create_graph=True
+        )
+        return torch.autograd.grad(dw.square().sum(), x)[0]
+
+    expected = penalty_gradient(linear, tensors["x"].double(), tensors["w"].double())
+    assert error(penalty_gradient(lambda x, w: vt.grouped_matmul(x, w, offsets), **tensors), expected) < 1e-5
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4", "mxfp8", "fp8_block"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_separately_allocated_experts(device, format, transposed):
+    tensors, offsets = make(device, torch.bfloat16)
+    x, w = tensors["x"], tensors["w"].mT.contiguous().mT if transposed else tensors["w"]
+    if format is None:
+        experts = [expert.clone() for expert in w]
+    else:
+        x, w = vt.quantize(x, format), vt.quantize(w, format)
+        norms = [None] * len(ENDS) if w.norm is None else w.norm
+        experts = [
+            vt.QuantizedTensor(w.data[e].clone(), w.scales[e].clone(), format, norms[e]) for e in range(len(ENDS))
+        ]
+    assert torch.equal(vt.grouped_matmul_glu(x, experts, offsets), vt.grouped_matmul_glu(x, w, offsets))
+
+
+def test_each_separate_expert_gets_its_gradient(device):
+    tensors, offsets = make(device, torch.bfloat16)
+    x, w = tensors["x"].requires_grad_(), tensors["w"].requires_grad_()
+    experts = [expert.detach().clone().requires_grad_() for expert in w]
+    dx, *dw = torch.autograd.grad(vt.grouped_matmul(x, experts, offsets).sum(), (x, *experts))
+    torch.testing.assert_close(
+        (dx, torch.stack(dw)), torch.autograd.grad(vt.grouped_matmul(x, w, offsets).sum(), (x, w))
+    )
+
+
+def test_the_input_has_a_gradient_through_quantised_weights(device):
+    tensors, offsets = make(device, torch.bfloat16)
+    w = vt.quantize(tensors.pop("w"), "nvfp4")
+    values = vt.dequantize(w, torch.float32).double()
+    compare_with_float64(lambda x: vt.grouped_matmul(x, w, offsets), lambda x: linear(x, values), tensors, 3e-3)
+
+
+@pytest.mark.parametrize(("format", "norm"), [("nvfp4", None), ("nvfp4_e5m3", 30.0), ("fp8_block", None)])
+def test_a_quantised_result_is_the_quantised_float_result(device, format, norm):
+    tensors, offsets = make(device, torch.bfloat16, "prob")
+    tensors["x"].requires_grad_()
+    fused = vt.grouped_matmul_glu(**tensors, offsets=offsets, hadamard=16, out_format=format, norm=norm)
+    apart = vt.quantize(vt.grouped_matmul_glu(**tensors, offsets=offsets, hadamard=16), format, norm=norm)
+    assert torch.equal(vt.dequantize(fused, torch.float32), vt.dequantize(apart, torch.float32))
+    assert not fused.scales.requires_grad
+
+
+def test_wgrad_writes_or_adds_to_out(device):
+    tensors, offsets = make(device, torch.bfloat16)
+    x, out = tensors["x"], torch.full((len(ENDS), K, K), torch.nan, device=device)
+    once = vt.grouped_matmul_wgrad(x, x, offsets, out_dtype=torch.float32)
+    assert vt.grouped_matmul_wgrad(x, x, offsets, out=out) is out
+    version = out._version
+    assert torch.equal(vt.grouped_matmul_wgrad(x, x, offsets, out=out, accumulate=True), 2 * once)
+    assert out._version > version
+
+
+def test_autocast(device):
+    tensors, offsets = make(device, torch.float32, "bias")
+    with torch.autocast(device, torch.bfloat16):
+        y = vt.grouped_matmul_glu(**{name: x.requires_grad_() for name, x in tensors.items()}, offsets=offsets)
+    y.sum().backward()
+    assert (y.dtype, tensors["w"].grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_compiles_to_one_graph_for_any_sizes(device, monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.error_on_recompile", True)
+    torch.compiler.reset()
+
+    def layer(x, w, offsets, prob):
+        q, padded = vt.quantize_tokens(x, offsets, "mxfp8", hadamard=16)
+        fused = vt.grouped_matmul(
+            vt.quantize(x, "nvfp4"), vt.quantize(w, "mxfp4"), offsets, out_format="nvfp4", norm=2.0
+        )
+        return (
+            vt.grouped_matmul_glu(x, w, offsets, prob=prob),
+            vt.grouped_matmul_wgrad(q, q, padded),
+            vt.dequantize(fused, x.dtype),
+        )
+
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for experts in (2, 3, 7):
+        rows = 41 * experts
+        x, w, prob = (
+            torch.randn(shape, device=device, requires_grad=True) for shape in ((rows, K), (experts, N, K), (rows,))
+        )
+        offsets = torch.arange(1, experts + 1, device=device) * 40
+        results = [function(x, w, offsets, prob) for function in (compiled, layer)]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, w, prob)) for y, _, _ in results), rtol=0, atol=0)
+
+
+def test_a_captured_call_follows_new_offsets(gpu):
+    tensors, offsets = make(gpu, torch.bfloat16)
+    x, experts = tensors["x"], [expert.clone() for expert in tensors["w"]]
+    vt.grouped_matmul_glu(x, experts, offsets)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = vt.grouped_matmul_glu(x, experts, offsets)
+    offsets.copy_(torch.tensor([1, 1, 70, 96]))
+    graph.replay()
+    assert torch.equal(y, vt.grouped_matmul_glu(x, tensors["w"], offsets))
+
+
+X, W, OFFSETS = torch.zeros(4, 32), torch.zeros(2, 6, 32), torch.tensor([1, 4])
+
+
+@pytest.mark.parametrize(
+    ("call", "exception", "message"),
+    [
+        (lambda: vt.grouped_matmul(X[:, :16], W, OFFSETS), ValueError, "w has K = 32, but x has K = 16"),
+        (lambda: vt.grouped_matmul(X, W[:1], OFFSETS), ValueError, "w has 1 experts, but offsets has 2"),
+        (lambda: vt.grouped_matmul(X, W.half(), OFFSETS), TypeError, "w has dtype float16"),
+        (lambda: vt.grouped_matmul(X, W, OFFSETS.flip(0)), ValueError, r"offsets\[1\] is 1, but offsets must not fall"),
+        (
+            lambda: vt.grouped_matmul(X, W, OFFSETS.repeat(513)),
+            ValueError,
+            "experts is 1026, but it must be from 1 to 1024",
+        ),
+        (lambda: vt.grouped_matmul(X, W, OFFSETS, bias_scale=X[:, 0]), ValueError, "without a bias"),
+        (lambda: vt.grouped_matmul(X, W, OFFSETS, norm=1.0), ValueError, "without out_format"),
+        (lambda: vt.grouped_matmul(X, [W[0], W[1, :3]], OFFSETS), ValueError, r"w\[1\] differs from w\[0\]"),
+        (lambda: vt.grouped_matmul(X, [], OFFSETS), ValueError, "at least one expert"),
+        (lambda: vt.grouped_matmul_glu(X, W, OFFSETS, glu_layout="interleaved32"), ValueError, "multiple of 64"),
+        (lambda: vt.grouped_matmul_glu(X, W, OFFSETS, activation="relu"), ValueError, "one of swiglu"),
+        (lambda: vt.grouped_matmul_wgrad(vt.quantize(X, "mxfp8"), X, OFFSETS), ValueError, "quantised along features"),
+        (lambda: vt.grouped_matmul_wgrad(X, X, OFFSETS, accumulate=True), ValueError, "needs out"),
+        (lambda: vt.grouped_matmul_wgrad(X[:, :6], X, OFFSETS, out=W.half(), accumulate=True), TypeError, "float32"),
+        (lambda: vt.grouped_matmul_wgrad(X[:, :6], W[0, :4], OFFSETS, out=W), ValueError, "must not overlap"),
+    ],
+)
+def test_bad_input_is_named(call, exception, message):
+    with pytest.raises(exception, match=message):
+        call()
