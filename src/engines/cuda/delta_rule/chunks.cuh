@@ -96,11 +96,18 @@ struct Sweeps {
   int count = 1;
 };
 
-/// How many chunks a sweep holds in shared memory.
-int stages_for(const DeviceInfo& device, const Record& record);
+/// How the sweeps are spread over the GPU.
+struct SweepShape {
+  /// The warps of a block that each own 16 columns of the state: all four, or two, for which the others fetch.
+  int carriers;
+  /// Chunks held in shared memory.
+  int stages;
+};
+
+SweepShape shape_sweeps(const DeviceInfo& device, const delta::Sizes& sizes, const Record& record, int sweeps);
 
 void prepare(const Call& call, const Job& job, const Chunks& chunks);
-void sweep(const Call& call, const Job& job, const Chunks& chunks, const Sweeps& sweeps, int stages);
+void sweep(const Call& call, const Job& job, const Chunks& chunks, const Sweeps& sweeps, SweepShape shape);
 void differentiate(const Call& call, const Job& job, const Chunks& chunks);
 
 /// The columns of `parameter_parts`.

@@ -113,7 +113,7 @@ __device__ void write_keys(const Job& job, const Reader& reader, const Kept& kep
   const bool first_q = head % job.steps.q_group() == 0, first_k = head % job.steps.k_group() == 0;
   for (int j = warp(); 16 * j < job.sizes.key_size; j += kChunkWarps) {
     const Keys x(job, reader, j);
-    const TileGradients<Planes> d(x, scores, kept, j);
+    const TileGradients<Planes> d(x, scores, kept, j, job.rows[kG].is_scalar());
     const Reader::Bits b_bits = reader.fetch(kB, j), g_bits = reader.fetch(kG, j);
     const Tile b = reader.strength(kB, b_bits);
     for_each_element([&](int r, int i) {

@@ -79,9 +79,11 @@ struct ScoreGradients {
 template <int Planes>
 class TileGradients {
  public:
-  __device__ TileGradients(const Keys& x, const ScoreGradients<Planes>& scores, const Kept& kept, int j)
+  __device__ TileGradients(const Keys& x, const ScoreGradients<Planes>& scores, const Kept& kept, int j,
+                           bool scalar_gate)
       : dq(Tile::of([&](int r, int i) { return scores.own[r] * x.k(r, i); })),
-        dk(Tile::of([&](int r, int i) { return scores.own[r] * x.q(r, i); })) {
+        dk(Tile::of([&](int r, int i) { return scores.own[r] * x.q(r, i); })),
+        scalar_gate_(scalar_gate) {
     Decays decays(x.g);
     for_each_level(kLevels, [&](int level) {
       undo_scores(x, scores, decays, level);
@@ -119,12 +121,17 @@ class TileGradients {
   __device__ void undo_states(const Keys& x, const Kept& kept, const Decays& decays, int j) {
     Tile d_qg{}, d_eg{}, d_kr{};
     Quad overlap{};
+    // The states come from further away than the tiles, which all warps read, so they are asked for a round early.
+    F next_s = F::load(kept.state, j), next_d = F::load(kept.d_state, j);
+#pragma unroll 1
     for (int v = 0; v < kept.value_blocks; ++v) {
-      const F s = F::load(kept.state, v * kept.key_blocks + j), d = F::load(kept.d_state, v * kept.key_blocks + j);
+      const F s = next_s, d = next_d;
       F tiles[2][3];
       unrolled<6>([&](int n) {
         tiles[n % 2][n / 2] = F::load(n < 2 ? kept.d_o : n < 4 ? kept.d_z : kept.u, 2 * v + n % 2);
       });
+      const int next = min(v + 1, kept.value_blocks - 1) * kept.key_blocks + j;
+      next_s = F::load(kept.state, next), next_d = F::load(kept.d_state, next);
       unrolled<8>([&](int n) { overlap[n % 4] += s(n / 4, n % 4) * d(n / 4, n % 4); });
       const F s_by_key = s.transposed(), d_by_key = d.transposed();
       unrolled<2>([&](int a) {
@@ -151,17 +158,28 @@ class TileGradients {
   // cancels, and dg is as accurate under a steep gate as under a mild one.
   template <class Arrives>
   __device__ __forceinline__ void add_crossings(Tile flow, int levels, const Arrives& arrives) {
-    for_each_element([&](int r, int i) {
-      if (arrives(r)) dg[r][i] += flow(r, i);
+    if (!scalar_gate_) return add_channel_crossings<4>(flow, levels, arrives);
+    // A scalar gate needs only the sum over the channels, for which the first stands.
+    unrolled<4>([&](int r) { flow[r][0] += flow(r, 1) + flow(r, 2) + flow(r, 3); });
+    add_channel_crossings<1>(flow, levels, arrives);
+  }
+
+  template <int Channels, class Arrives>
+  __device__ __forceinline__ void add_channel_crossings(Tile& flow, int levels, const Arrives& arrives) {
+    unrolled<4 * Channels>([&](int n) {
+      if (arrives(n % 4)) dg[n % 4][n / 4] += flow(n % 4, n / 4);
     });
     for_each_level(levels, [&](int level) {
-      const Tile other = flow.exchanged(level);
-      for_each_element([&](int r, int i) {
+      const Tile other = flow.exchanged<Channels>(level);
+      unrolled<4 * Channels>([&](int n) {
+        const int r = n % 4, i = n / 4;
         if (arrives(r) != is_late(level, r)) dg[r][i] += other(r, i);
         flow[r][i] += other(r, i);
       });
     });
   }
+
+  bool scalar_gate_;
 };
 
 }  // namespace verglas::cuda_engine::delta_rule

@@ -47,9 +47,9 @@ Refusal too_many_blocks(int64_t items) {
   return refuse("the call has ", items, " pieces of work, but a launch holds at most ", INT32_MAX / kMostSlices);
 }
 
-// A chunked kernel for op O. `finish(op, inputs, outputs, call, job, chunks, stages)` runs what follows `prepare`.
+// A chunked kernel for op O. `finish(op, inputs, outputs, call, job, chunks, shape)` runs what follows `prepare`.
 template <class O, class Finish>
-Kernel chunked_kernel(Needs needs, Finish finish) {
+Kernel chunked_kernel(Needs needs, int sweeps, Finish finish) {
   const auto configure = [=](const Problem& problem) -> Decision {
     const DeltaRule& op = problem.op<O>();
     const delta::Sizes sizes = delta::sizes_of(problem.inputs<O>());
@@ -57,7 +57,7 @@ Kernel chunked_kernel(Needs needs, Finish finish) {
     const Chunks layout = carve(measure, op, problem.inputs<O>(), needs);
     const int64_t items = std::max(layout.count, sizes.sequences) * sizes.v_heads;
     if (items > INT32_MAX / kMostSlices) return too_many_blocks(items);
-    const int stages = stages_for(problem.device, layout.record);
+    const SweepShape shape = shape_sweeps(problem.device, sizes, layout.record, sweeps);
     const auto run = [=](const Call& call) {
       const auto in = call.inputs<O>();
       Carver carver(call.workspace());
@@ -65,34 +65,34 @@ Kernel chunked_kernel(Needs needs, Finish finish) {
       Job job(op, delta::shared_inputs(in));
       if constexpr (requires { in.d_o; }) job.rows[kO] = Rows(in.d_o);
       prepare(call, job, chunks);
-      finish(op, in, call.outputs<O>(), call, job, chunks, stages);
+      finish(op, in, call.outputs<O>(), call, job, chunks, shape);
     };
     return Launch{
         .run = run,
         .workspace_bytes = measure.bytes(),
         .detail = concat("chunks of ", kChunk, ", ", layout.record.planes == 1 ? "bfloat16" : "split bfloat16",
-                         " products, ", stages, " stages")};
+                         " products, ", 16 * shape.carriers, " of V in each block")};
   };
   return {std::string(O::kName), {O::kName}, configure};
 }
 
 void finish_forward(const DeltaRule& op, const Inputs& in, const DeltaRule::Outputs<TensorView>& out, const Call& call,
-                    Job& job, const Chunks& chunks, int stages) {
+                    Job& job, const Chunks& chunks, SweepShape shape) {
   job.rows[kO] = Rows(out.o);
   clear_padding(call, job, kO, kO);
-  sweep(call, job, chunks, {.each = {{.writes_output = true, .ends = Ends(op, in, out.final_state)}}}, stages);
+  sweep(call, job, chunks, {.each = {{.writes_output = true, .ends = Ends(op, in, out.final_state)}}}, shape);
 }
 
 void finish_backward(const DeltaRule& op, const DeltaRuleBackward::Inputs<TensorView>& in,
                      const DeltaRuleBackward::Outputs<TensorView>& out, const Call& call, Job& job,
-                     const Chunks& chunks, int stages) {
+                     const Chunks& chunks, SweepShape shape) {
   int kind = kDq;
   for (const TensorView& x : {out.d_q, out.d_k, out.d_v, out.d_g, out.d_b ? out.d_b : out.d_beta, out.d_w})
     job.rows[kind++] = Rows(x);
   clear_padding(call, job, kDq, kDw);
   const Sweep states{.keeps = true, .ends = Ends(op, in.initial_state, {})};
   const Sweep gradients{.backward = true, .keeps = true, .ends = Ends(op, in.d_final_state, out.d_initial_state)};
-  sweep(call, job, chunks, {.each = {states, gradients}, .count = 2}, stages);
+  sweep(call, job, chunks, {.each = {states, gradients}, .count = 2}, shape);
   differentiate(call, job, chunks);
   const int64_t columns = parameter_columns(job.sizes, job.bias_by_channel);
   const TensorView d_bias = job.bias_by_channel ? delta::by_channel(out.d_dt_bias, job.sizes) : out.d_dt_bias;
@@ -104,15 +104,15 @@ void finish_backward(const DeltaRule& op, const DeltaRuleBackward::Inputs<Tensor
 
 void finish_summary(const DeltaRule& op, const DeltaRuleSummary::Inputs<TensorView>& /*in*/,
                     const DeltaRuleSummary::Outputs<TensorView>& out, const Call& call, Job& job, const Chunks& chunks,
-                    int stages) {
+                    SweepShape shape) {
   const Sweep transition{.transition = true, .ends = Ends(op, TensorView(), out.transition)};
-  sweep(call, job, chunks, {.each = {{.ends = Ends(op, TensorView(), out.state)}, transition}, .count = 2}, stages);
+  sweep(call, job, chunks, {.each = {{.ends = Ends(op, TensorView(), out.state)}, transition}, .count = 2}, shape);
 }
 
 void finish_summary_backward(const DeltaRule& op, const DeltaRuleSummaryBackward::Inputs<TensorView>& /*in*/,
                              const DeltaRuleSummaryBackward::Outputs<TensorView>& out, const Call& call, Job& job,
-                             const Chunks& chunks, int stages) {
-  sweep(call, job, chunks, {.each = {{.backward = true, .ends = Ends(op, TensorView(), out.d_state)}}}, stages);
+                             const Chunks& chunks, SweepShape shape) {
+  sweep(call, job, chunks, {.each = {{.backward = true, .ends = Ends(op, TensorView(), out.d_state)}}}, shape);
 }
 
 Decision configure_recurrent(const Problem& problem) {
@@ -135,11 +135,11 @@ Decision configure_recurrent(const Problem& problem) {
     clear_padding(call, job, kO, kO);
     recur(call, job, Ends(op, views, out.final_state), warps);
   };
-  return Launch{.run = run, .detail = concat("float32, ", warps, " warps to a block")};
+  return Launch{.run = run, .detail = "step by step in float32"};
 }
 
 Kernel chunked_forward() {
-  Kernel kernel = chunked_kernel<DeltaRule>(Needs::forward, finish_forward);
+  Kernel kernel = chunked_kernel<DeltaRule>(Needs::forward, 1, finish_forward);
   kernel.configure = [configure = kernel.configure](const Problem& problem) -> Decision {
     if (problem.inputs<DeltaRule>().num_accepted_tokens) return refuse("it has no state after each speculative token");
     return configure(problem);
@@ -154,9 +154,9 @@ void add_delta_rule(std::vector<Kernel>& kernels) {
   using namespace delta_rule;
   kernels.push_back({"delta_rule_decode", {DeltaRule::kName}, configure_recurrent});
   kernels.push_back(chunked_forward());
-  kernels.push_back(chunked_kernel<DeltaRuleBackward>(Needs::gradients, finish_backward));
-  kernels.push_back(chunked_kernel<DeltaRuleSummary>(Needs::forward, finish_summary));
-  kernels.push_back(chunked_kernel<DeltaRuleSummaryBackward>(Needs::backward_sweep, finish_summary_backward));
+  kernels.push_back(chunked_kernel<DeltaRuleBackward>(Needs::gradients, 2, finish_backward));
+  kernels.push_back(chunked_kernel<DeltaRuleSummary>(Needs::forward, 2, finish_summary));
+  kernels.push_back(chunked_kernel<DeltaRuleSummaryBackward>(Needs::backward_sweep, 1, finish_summary_backward));
 }
 
 }  // namespace verglas::cuda_engine

@@ -154,15 +154,16 @@ class Feeder {
 
   /// Chunk i of `count` is item `first + i stride`. `values` is absent for a warp that reads none.
   __device__ Feeder(const Items& records, const Items& values, int column, int64_t first, int stride, int64_t count,
-                    int stages)
+                    SweepShape shape)
       : records_(records),
         values_(values),
         column_(column),
         first_(first),
         count_(count),
         stride_(stride),
-        stages_(stages) {
-    for (int i = 0; kStaged && i < stages - 1; ++i) request(i, i);
+        stages_(shape.stages),
+        carriers_(shape.carriers) {
+    for (int i = 0; kStaged && i < stages_ - 1; ++i) request(i, i);
   }
 
   __device__ int64_t item(int64_t i) const { return first_ + i * stride_; }
@@ -196,15 +197,19 @@ class Feeder {
 
   __device__ void request(int64_t i, int index) const {
     if (i < count_) {
+      // A record is copied in four shares, by all the warps or by the two that carry nothing.
       constexpr int kRoundBytes = 16 * 32 * kSweepWarps;
-      char* target = stage(index) + 16 * threadIdx.x;
-      const char* source = records_[item(i)] + 16 * threadIdx.x;
-      unrolled<gpu::ceil_div(kRecordBytes, kRoundBytes)>([&](int n) {
-        const int at = n * kRoundBytes;
-        if (at + kRoundBytes <= kRecordBytes || at + 16 * threadIdx.x < kRecordBytes)
-          gpu::copy_async(target + at, source + at);
-      });
-      target += kRecordBytes + warp() * (kValueBytes - 512);
+#pragma unroll 1
+      for (int share = carriers_ == kSweepWarps || warp() >= carriers_ ? warp() : -1; share >= 0; share -= carriers_) {
+        const int first = 512 * share + 16 * lane();
+        char* target = stage(index) + first;
+        const char* source = records_[item(i)] + first;
+        unrolled<gpu::ceil_div(kRecordBytes, kRoundBytes)>([&](int n) {
+          const int at = n * kRoundBytes;
+          if (at + kRoundBytes <= kRecordBytes || at + first < kRecordBytes) gpu::copy_async(target + at, source + at);
+        });
+      }
+      char* target = stage(index) + kRecordBytes + warp() * kValueBytes + 16 * lane();
       if (values_)
         unrolled<2 * Planes>([&](int n) { gpu::copy_async(target + 512 * n, values_of(i) + 16 * lane() + 512 * n); });
     }
@@ -214,7 +219,7 @@ class Feeder {
   Items records_, values_;
   int column_;
   int64_t first_, count_;
-  int stride_, stages_, current_ = 0;
+  int stride_, stages_, carriers_, current_ = 0;
 };
 
 __device__ inline void write_output(const Job& job, const Span& span, int64_t chunk, int head, int column,
@@ -239,13 +244,14 @@ __device__ inline void write_output(const Job& job, const Span& span, int64_t ch
 template <int Planes, int KeyBlocks>
 __global__ void __launch_bounds__(32 * kSweepWarps)
     sweep_sequence(const __grid_constant__ Job job, const Chunks chunks, const __grid_constant__ Sweeps sweeps,
-                   uint32_t slices, int stages) {
+                   uint32_t slices, SweepShape shape) {
   const Sweep& sweep = sweeps.each[blockIdx.y];
   const Ends& ends = sweep.ends;
   const auto heads = static_cast<uint32_t>(job.sizes.v_heads);
   const int64_t sequence = blockIdx.x / slices / heads;
-  const int head = blockIdx.x / slices % heads, column = blockIdx.x % slices * kSweepWarps + warp();
-  const bool active = 16 * column < (sweep.transition ? job.sizes.key_size : job.sizes.value_size);
+  const int head = blockIdx.x / slices % heads, column = blockIdx.x % slices * shape.carriers + warp();
+  const bool active =
+      warp() < shape.carriers && 16 * column < (sweep.transition ? job.sizes.key_size : job.sizes.value_size);
   const Span span = job.span(sequence);
   const int64_t count = gpu::ceil_div(span.end - span.begin, kChunk), slot = ends.slots.slot(sequence);
   const int64_t first = chunks.item(chunks.first(job, sequence, span), head);
@@ -255,7 +261,7 @@ __global__ void __launch_bounds__(32 * kSweepWarps)
                                    : sweep.backward            ? chunks.d_o
                                                                : chunks.z,
                                    column, sweep.backward ? first + count - 1 : first, sweep.backward ? -1 : 1, count,
-                                   stages);
+                                   shape);
   Carrier<Planes, KeyBlocks> carrier(column);
   carrier.load(ends.initial, ends.slots.resumes(sequence) ? slot : -1, head);
   if (sweep.transition) carrier.set_identity();
@@ -280,26 +286,26 @@ __global__ void __launch_bounds__(32 * kSweepWarps)
       }
     }
     const States& target = last ? ends.final : ends.checkpoints;
-    if (slot >= 0 && target.rows && (last || first_checkpoint + round < ends.checkpoint_count)) {
+    if (active && slot >= 0 && target.rows && (last || first_checkpoint + round < ends.checkpoint_count)) {
       carrier.store(target, last ? slot : first_checkpoint + round, head);
     }
   }
 }
 
 template <int Planes>
-void launch_sweeps(const Call& call, const Job& job, const Chunks& chunks, const Sweeps& sweeps, int stages) {
+void launch_sweeps(const Call& call, const Job& job, const Chunks& chunks, const Sweeps& sweeps, SweepShape shape) {
   const int blocks = chunks.record.key_blocks;
   const int64_t width = std::max(job.sizes.value_size, sweeps.each[1].transition ? job.sizes.key_size : 0);
-  const auto slices = static_cast<uint32_t>(gpu::ceil_div(width, 16 * kSweepWarps));
+  const auto slices = static_cast<uint32_t>(gpu::ceil_div(width, 16 * shape.carriers));
   gpu::launch(blocks == 4   ? sweep_sequence<Planes, 4>
               : blocks == 8 ? sweep_sequence<Planes, 8>
                             : sweep_sequence<Planes, 16>,
               {.blocks = dim3(job.sizes.sequences * job.sizes.v_heads * slices, sweeps.count),
                .threads = 32 * kSweepWarps,
-               .shared_bytes = stages * stage_bytes(chunks.record)},
-              call, job, chunks, sweeps, slices, stages);
+               .shared_bytes = shape.stages * stage_bytes(chunks.record)},
+              call, job, chunks, sweeps, slices, shape);
 }
 
-extern template void launch_sweeps<2>(const Call&, const Job&, const Chunks&, const Sweeps&, int);
+extern template void launch_sweeps<2>(const Call&, const Job&, const Chunks&, const Sweeps&, SweepShape);
 
 }  // namespace verglas::cuda_engine::delta_rule

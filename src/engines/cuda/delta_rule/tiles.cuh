@@ -23,9 +23,11 @@ struct Tile {
   __device__ const Quad& operator[](int r) const { return blocks[r / 2].rows[r % 2]; }
   __device__ float operator()(int r, int i) const { return (*this)[r][i]; }
 
-  /// Each step exchanged with the one whose number differs in bit `level`.
+  /// Each step exchanged with the one whose number differs in bit `level`, for the lane's first `Channels` channels.
+  template <int Channels = 4>
   __device__ Tile exchanged(int level) const {
     return of([&](int r, int i) {
+      if (i >= Channels) return 0.0F;
       return level < 3 ? __shfl_xor_sync(gpu::kAllLanes, (*this)(r, i), 4 << level)
                        : (*this)(r ^ ((1 << level) / 8), i);
     });
