@@ -14,7 +14,8 @@ constexpr Flavour kTuned[] = {{kGdn}, {kGdn, DType::float16}, {kKda}, {kGdn2, DT
 class HopperSchedule : public DeltaRulePass {
  protected:
   // With slow decay, so that an error in a state lasts.
-  static Sample lasting(Flavour flavour, const Shape& shape) {
+  static Sample lasting(Flavour flavour, Shape shape) {
+    shape.with_states = pass() == Pass::forward || flavour.dtype == DType::bfloat16;
     Sample sample(flavour, shape);
     sample.in.g = sample.in.g.map([](double g) { return g / 50; });
     return sample;

@@ -132,6 +132,9 @@ Decision configure_backward(const Problem& problem) {
   const Operand none;
   if (std::string reason = why_not(op, delta::shared_inputs(in)); !reason.empty()) return Refusal{reason};
   if (sizes.q_heads != sizes.k_heads) return refuse("q has more heads than k");
+  if (in.q.dtype == DType::float16 && in.initial_state) {
+    return refuse("behind a steep gate, the gradient of initial_state is too small for its float16 products");
+  }
   if (sizes.value_size > kHead || sizes.value_size % 8 != 0) {
     return refuse("V is ", sizes.value_size, ", and it takes multiples of 8 up to ", kHead);
   }

@@ -33,9 +33,13 @@ __device__ void add_block_product(Sums& sums, int target, const Block& a, const 
   }
 }
 
-/// What the pairs inside one block of tokens add to dQ, dE and X.
+/// A pair's term of Q * dQ + E * dE must cancel its term of K * X, or the rounding of flat gates would show in the dg
+/// of a steep one. So dg takes q, e and k as the products did: decayed, then rounded.
+__device__ inline float as_rounded(const Block& operand, int e) { return element<gpu::bf16>(operand, e); }
+
+/// What the pairs inside one block of tokens add to dQ, dE and X, and to Q * dQ + E * dE - K * X.
 struct InnerPairs {
-  Values d_q = {}, d_e = {}, x = {};
+  Values d_q = {}, d_e = {}, x = {}, terms = {};
 
   /// Takes `decays` from single tokens to the whole block.
   __device__ InnerPairs(const PairGradients& pairs, int block, const Values& q, const Values& e, const Values& k,
@@ -65,9 +69,13 @@ struct InnerPairs {
             d_p_transposed[tile] & mask, d_a_transposed[tile] & mask);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          d_q[4 * later + i] += side[4 * later + i] * to_q[i];
-          d_e[4 * later + i] += side[4 * later + i] * to_e[i];
-          x[4 * earlier + i] += side[4 * earlier + i] * to_x[i];
+          const int late = 4 * later + i, early = 4 * earlier + i;
+          d_q[late] += side[late] * to_q[i];
+          d_e[late] += side[late] * to_e[i];
+          x[early] += side[early] * to_x[i];
+          terms[late] += as_rounded(q_side, late) * to_q[i];
+          terms[late] += as_rounded(e_side, late) * to_e[i];
+          terms[early] -= as_rounded(k_side, early) * to_x[i];
         }
       };
       if (level == kLevels - 1) {

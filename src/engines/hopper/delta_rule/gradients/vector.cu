@@ -194,7 +194,8 @@ class VectorGradients {
       Decays<true> decays = load_decays(i);
       const InnerPairs inner(shared_.pairs, i, q, e, k, decays);
 
-      Block queries, erasers;
+      Block queries, erasers, keys;
+      round_pair_operand(keys, [&](int n) { return k[n] * decays.after[n]; });
       round_pair_operand(queries, [&](int n) { return q[n] * decays.through[n]; });
       round_pair_operand(erasers, [&](int n) { return e[n] * decays.through[n]; });
 #pragma unroll
@@ -214,7 +215,8 @@ class VectorGradients {
         const float de = decays.through[n] * d_e[kAtHand + n] + inner.d_e[n];
         const float from_pairs = decays.after[n] * x[kAtHand + n] + inner.x[n];
         const float from_state = decays.after[n] * d_k[kAtHand + n];
-        suffix_terms[n] = q[n] * dq + e[n] * de - k[n] * from_pairs;
+        suffix_terms[n] = inner.terms[n] + as_rounded(queries, n) * d_q[kAtHand + n] +
+                          as_rounded(erasers, n) * d_e[kAtHand + n] - as_rounded(keys, n) * x[kAtHand + n];
         prefix_terms[n] = k[n] * from_state;
         d_q[kAtHand + n] = dq + own[n] * k[n];
         d_k[kAtHand + n] = from_pairs + from_state + b[n] * de + own[n] * q[n];

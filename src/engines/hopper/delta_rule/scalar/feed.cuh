@@ -51,12 +51,13 @@ struct ScalarFeed {
   ScalarFactors factors[kStages];
   Barrier loaded[kStages];
   /// A preparer has made its chunk's T, P and factors; the scan is done with them and with that chunk's Q and K.
+  /// Every thread arrives, so that racecheck can follow the order of their plain loads and stores.
   Barrier prepared[kGroups], consumed[kGroups];
 
   __device__ void init_barriers() {
     for (Barrier& barrier : loaded) barrier.init(1);
-    for (Barrier& barrier : prepared) barrier.init(kBlocks);
-    for (Barrier& barrier : consumed) barrier.init(kBlocks * Config::kValuePanels);
+    for (Barrier& barrier : prepared) barrier.init(kWarpgroupThreads);
+    for (Barrier& barrier : consumed) barrier.init(kWarpgroupThreads * Config::kValuePanels);
   }
 
   __device__ void run(const KeyInputs& in, const SweepArguments& args, const Task<Config>& task, int group, int warp);
@@ -70,7 +71,7 @@ struct ScalarFeed {
 
   /// The scan has time to spare and the preparers have none, so one of its warps refills the stage.
   __device__ void release(const KeyInputs& in, const Task<Config>& task, unsigned step, bool refills) {
-    consumed[step % kGroups].arrive_as_warp();
+    consumed[step % kGroups].arrive();
     if (!refills) return;
     consumed[step % kGroups].wait(step / kGroups);
     start_loading(in, task, step + kStages);

@@ -97,7 +97,7 @@ class Preparer {
       write_p(scores, rq, gates.log_decay);
     }
     fence_for_async_readers();
-    feed_.prepared[index_].arrive_as_warp();
+    feed_.prepared[index_].arrive();
   }
 
   // Warps 0 and 1 have the least of each triangle, so they take g and beta, a turn ahead.

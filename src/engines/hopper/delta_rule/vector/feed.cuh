@@ -57,7 +57,7 @@ struct VectorFeed {
 
   __device__ void init_barriers() {
     for (Barrier& barrier : loaded) barrier.init(kBlocks);
-    for (Barrier& barrier : consumed) barrier.init(kBlocks * Config::kValuePanels);
+    for (Barrier& barrier : consumed) barrier.init(kWarpgroupThreads * Config::kValuePanels);
   }
 
   __device__ void run(const KeyInputs& in, const SweepArguments& args, const Task<Config>& task, int /*group*/,
@@ -91,7 +91,7 @@ struct VectorFeed {
   }
 
   __device__ void release(const KeyInputs& /*in*/, const Task<Config>& /*task*/, unsigned step, bool /*refills*/) {
-    consumed[step % kStages].arrive_as_warp();
+    consumed[step % kStages].arrive();
   }
 };
 
