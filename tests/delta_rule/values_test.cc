@@ -99,9 +99,7 @@ TEST_P(DeltaRulePass, CorrelatedKeys) {
     s.correlate_keys(1, 0.01);
     s.in.g = Array::full(DType::float32, s.in.g.shape, -0.02);
     for (Array* x : {&s.in.beta, &s.in.b, &s.in.w}) *x = x->map([](double) { return 1; });
-    // On `cuda` in bfloat16, dg is here the small remainder of large terms that were rounded. The docs give this limit.
-    const bool rounded = longest && flavour.dtype == DType::bfloat16 && target().device.type == DeviceType::cuda;
-    expect_right(s, rounded ? Bounds{kOneKey.output, kOneKey.gradient, 0.2} : kOneKey);
+    expect_right(s, kOneKey);
   }
 }
 
