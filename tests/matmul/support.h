@@ -31,7 +31,7 @@ inline Array offsets_of(std::vector<double> counts, DType dtype = DType::int32) 
 }
 
 /// Fills the rows from `first` on with NaN.
-inline const Array& spoil_rows(const Array& x, int64_t first) {
+inline Array spoil_rows(const Array& x, int64_t first) {
   host::fill(x.slice(0, first, x.shape[0]), kNan);
   return x;
 }
@@ -56,8 +56,10 @@ void expect_same_bits(const Outputs& actual, const Outputs& expected) {
   for (size_t i = 0; i < a.size(); ++i) EXPECT_TRUE((!a[i] && !b[i]) || same_bits(a[i], b[i])) << names[i];
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name of a class
 #define VERGLAS_ON_ALL_TARGETS(Suite) \
   class Suite : public TargetTest {}; \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(all_targets()), testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace verglas::test

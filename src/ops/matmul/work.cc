@@ -5,7 +5,7 @@
 namespace verglas::matmul {
 namespace {
 
-const TensorView& view_of(const TensorView& view) { return view; }
+TensorView view_of(const TensorView& view) { return view; }
 
 TensorView view_of(const Operand& operand) {
   TensorView view;
