@@ -87,7 +87,9 @@ def _replay_times(call: Call, sets: list[Inputs]) -> list[float]:
             events[1].record()
             events[1].synchronize()
             samples.append(events[0].elapsed_time(events[1]) / 1e3)
-    del results
+    # Each graph has a memory pool of its own, which only emptying the cache gives back.
+    del results, graph
+    torch.cuda.empty_cache()
     return samples
 
 
