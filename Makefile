@@ -1,8 +1,6 @@
 # Each target sets up what it needs under build/. A C++20 compiler and Python are enough; nvcc adds the GPU engines.
 
 PYTHON ?= python3
-# This machine's GPU, or else the oldest that is supported.
-GPU ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -E '^([89]|[1-9][0-9])\.' | tr -d .),80)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 VENV := $(abspath build/venv)
@@ -46,7 +44,7 @@ format: $(VENV)/lint.group
 	ruff format
 
 configure: $(VENV)/build.group
-	$(CONFIGURE) --preset dev -DVERGLAS_GPUS=$(GPU) -DVERGLAS_PYTHON=ON -DPython_EXECUTABLE=$(VENV)/bin/python
+	$(CONFIGURE) --preset dev -DVERGLAS_PYTHON=ON -DPython_EXECUTABLE=$(VENV)/bin/python
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv --upgrade-deps $(VENV)
