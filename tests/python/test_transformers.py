@@ -119,7 +119,10 @@ def test_shares_a_cache_with_the_stock_model(models, record_past):
         cache.activate_past_recording()
     turns = zip((model, model, stock, model, model, stock), ids.split([2, 7, 3, 1, 5, 2], 1), strict=True)
     logits = [runner(part, past_key_values=cache).logits for runner, part in turns]
-    assert_close(torch.cat(logits, 1), stock(ids).logits)
+    whole = stock(ids)
+    assert_close(torch.cat(logits, 1), whole.logits)
+    counts = [getattr(x.layers[0], "cumulative_length_linear", None) for x in (cache, whole.past_key_values)]
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("keyword", ["cu_seq_lens_q", "seq_idx"])

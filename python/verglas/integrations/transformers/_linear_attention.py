@@ -1,5 +1,6 @@
 """The families' linear-attention layers. Their projections are called as modules, so adapters on them still apply."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -85,6 +86,9 @@ def _cached_state(cache: Any, index: int, width: int) -> tuple[Tensor, Tensor] |
 def _update_cache(cache: Any, index: int, state: tuple[Tensor, Tensor], qkv: list[Tensor]) -> None:
     conv, recurrent = state
     entry = cache.layers[index]
+    # Later versions count the tokens that pass through update_conv_state, which is not given all of them here.
+    count = getattr(entry, "cumulative_length_linear", None)
+    tokens = None if count is None else count + qkv[0].shape[1]
     if entry.record_past:
         cache.update_conv_state(torch.cat(qkv, 2).mT, index, conv_kernel_size=conv.shape[2])
     elif entry.has_previous_state[0]:
@@ -92,16 +96,21 @@ def _update_cache(cache: Any, index: int, state: tuple[Tensor, Tensor], qkv: lis
     else:
         cache.update_conv_state(conv, index, conv_kernel_size=conv.shape[2])
     cache.update_recurrent_state(recurrent, index)
+    if tokens is not None:
+        entry.cumulative_length_linear.copy_(tokens)
 
 
 def forward(
-    self: Any, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **keywords: Any
+    self: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **keywords: Any
 ) -> Tensor:
+    cache = keywords.get("cache_params", cache)  # Its name in Transformers 5.17.
+    if cache is not None and getattr(cache.layers[self.layer_idx], "recurrent_states_to_keep", 0) > 0:
+        raise NotImplementedError("this cache keeps the state after each draft token; call disable(model) to use it")
     x = hidden_states if attention_mask is None else (hidden_states * attention_mask[..., None]).to(hidden_states.dtype)
     batch, tokens, _ = x.shape
     parts = _FAMILIES[type(self).__name__](self, x)
     weight = self.conv1d.weight.squeeze(1)
-    state = None if cache_params is None else _cached_state(cache_params, self.layer_idx, weight.shape[1])
+    state = None if cache is None else _cached_state(cache, self.layer_idx, weight.shape[1])
 
     offsets = _offsets(keywords)
     if offsets is not None and state is not None:
@@ -115,7 +124,7 @@ def forward(
         Parameters(weight, self.conv1d.bias, parts.A_log, parts.dt_bias, parts.norm.weight),
         parts.config,
         state=state,
-        output_state=cache_params is not None,
+        output_state=cache is not None,
         cu_seqlens=offsets,
     )
     if final is not None:
@@ -123,11 +132,16 @@ def forward(
             row_ends = tokens * torch.arange(1, batch + 1, device=x.device)
             last = (torch.searchsorted(offsets, row_ends) - 1).clamp(0, offsets.shape[0] - 2)
             final = final[0][last], final[1][last]
-        _update_cache(cache_params, self.layer_idx, final, parts.projections[1:-2])
+        _update_cache(cache, self.layer_idx, final, parts.projections[1:-2])
     output: Tensor = parts.out_proj(y.view(batch, tokens, -1))
     return output
 
 
 def forward_for(module: nn.Module) -> Callable[..., Tensor] | None:
-    known = type(module).__name__ in _FAMILIES and getattr(module, "activation", None) in ("silu", "swish")
-    return forward if known else None
+    if type(module).__name__ not in _FAMILIES or getattr(module, "activation", None) not in ("silu", "swish"):
+        return None
+    # An argument that `forward` does not know would vanish among its keywords.
+    arguments = inspect.signature(type(module).forward).parameters
+    if unknown := set(arguments) - {"self", "hidden_states", "cache", "cache_params", "attention_mask", "kwargs"}:
+        raise NotImplementedError(f"{type(module).__name__} takes {', '.join(sorted(unknown))}, which Verglas does not")
+    return forward
