@@ -86,7 +86,9 @@ def _cpu_product(engine: str | None) -> Case:
 def _streaming(label: str, format: str | None, size: int | None, device: torch.device, engine: str | None) -> Case:
     """Its peer is a plain copy that moves as many bytes."""
     shape = (32768, 4096) if device.type == "cuda" else (2048, 4096)
-    offsets = torch.tensor([shape[0]], device=device)
+
+    def make_inputs() -> Inputs:
+        return {"x": normal(*shape, device=device), "offsets": torch.tensor([shape[0]], device=device)}
 
     def call(inputs: Inputs) -> Tensor | vt.QuantizedTensor:
         if format is None:
@@ -94,7 +96,7 @@ def _streaming(label: str, format: str | None, size: int | None, device: torch.d
         norm = 400.0 if format.startswith("nvfp4") else None
         if size is None:
             return vt.quantize(inputs["x"], format, norm=norm, engine=engine)
-        return vt.quantize_tokens(inputs["x"], offsets, format, hadamard=size, norm=norm, engine=engine)[0]
+        return vt.quantize_tokens(inputs["x"], inputs["offsets"], format, hadamard=size, norm=norm, engine=engine)[0]
 
     def error(inputs: Inputs, result: Any) -> float:
         y = _values(result)[:1024].float()
@@ -103,14 +105,14 @@ def _streaming(label: str, format: str | None, size: int | None, device: torch.d
         return relative_error(y, inputs["x"][:1024])
 
     def copy() -> Call:
-        result = call({"x": normal(*shape, device=device)})
+        result = call(make_inputs())
         written = result.nbytes if isinstance(result, Tensor) else result.data.nbytes + result.scales.nbytes
         return lambda inputs: inputs["x"].flatten()[: (inputs["x"].nbytes + written) // 4].clone()
 
     return Case(
         f"rows-{shape[0] // 1024}kx4k",
         label,
-        lambda: {"x": normal(*shape, device=device)},
+        make_inputs,
         call,
         error,
         _quantization_error(format),

@@ -89,7 +89,7 @@ double relative_error(const std::vector<uint16_t>& actual, const std::vector<uin
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const int64_t tokens = argc > 1 ? std::atoll(argv[1]) : 2048;
+  const int64_t tokens = argc > 1 ? std::strtoll(argv[1], nullptr, 10) : 2048;
   require(tokens > 0, "the number of tokens must be a positive integer");
   // The first device that an engine serves: a GPU that is too old leaves the CPU.
   const std::vector<EngineStatus> engines = engine_status();

@@ -142,6 +142,7 @@ void bind_devices(nb::module_& module) {
 
   const auto device_names = [](const EngineStatus& status) {
     std::vector<std::string> names;
+    names.reserve(status.devices.size());
     for (const Device device : status.devices) names.push_back(concat(device));
     return names;
   };

@@ -38,7 +38,9 @@ def engine(request, device):
 def compile_once():
     """`torch.compile` with a whole graph and dynamic shapes. Compiling a function again is an error."""
     import torch
+    from torch._dynamo.testing import CompileCounterWithBackend
 
     torch.compiler.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        yield lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    backend = CompileCounterWithBackend("aot_eager")
+    yield lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    assert backend.frame_count == 1

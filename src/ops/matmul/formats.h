@@ -39,13 +39,13 @@ constexpr Encoding encoding_of(Format format) {
       {e5m2, e8m0, 5, false},
       {e4m3, float32, 7, false},
   }};
-  return kEncodings.at(static_cast<size_t>(format));
+  return kEncodings[static_cast<size_t>(format)];
 }
 
 constexpr DType dtype_of(Number number) {
   constexpr std::array kDTypes{DType::float4_e2m1fn_x2, DType::float8_e4m3fn, DType::float8_e5m2, DType::uint8,
                                DType::float8_e8m0fnu,   DType::float32};
-  return kDTypes.at(static_cast<size_t>(number));
+  return kDTypes[static_cast<size_t>(number)];
 }
 
 /// The largest finite value of a type of data, or of UE5M3.
