@@ -59,6 +59,7 @@ DeviceInfo query_device(Device device) {
 
 std::vector<DeviceInfo> devices() {
   std::vector<DeviceInfo> found;
+  found.reserve(gpu::census().count + 1);
   for (int index = 0; index < gpu::census().count; ++index) found.push_back(gpu::query_device(index));
   found.push_back(cpu::query_device());
   return found;

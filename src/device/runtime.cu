@@ -30,6 +30,7 @@ const Census& census() {
 DeviceInfo query_device(int index) {
   static const std::vector<DeviceInfo> all = [] {
     std::vector<DeviceInfo> result;
+    result.reserve(census().count);
     for (int i = 0; i < census().count; ++i) result.push_back(read_properties(i));
     return result;
   }();
