@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -38,9 +39,16 @@ def engine(request, device):
 def compile_once():
     """`torch.compile` with a whole graph and dynamic shapes. Compiling a function again is an error."""
     import torch
-    from torch._dynamo.testing import CompileCounterWithBackend
+
+    def compile_function(function):
+        compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+        stances = itertools.chain(["default"], itertools.repeat("fail_on_recompile"))
+
+        def call(*arguments, **keywords):
+            with torch.compiler.set_stance(next(stances)):
+                return compiled(*arguments, **keywords)
+
+        return call
 
     torch.compiler.reset()
-    backend = CompileCounterWithBackend("aot_eager")
-    yield lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
-    assert backend.frame_count == 1
+    return compile_function
