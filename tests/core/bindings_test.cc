@@ -1,3 +1,4 @@
+#include <cstring>
 #include <set>
 #include <thread>
 
@@ -70,6 +71,33 @@ TEST_F(Bindings, OfManyThreadsShareOnePlan) {
       }
     });
   }
+}
+
+TEST(Validation, ReadsIndicesBackFromAGpuOnRequest) {
+  // A GPU engine whose memory is the host's, and whose kernel does nothing.
+  const auto configure = [](const Problem&) -> Decision { return Launch{.run = [](const Call&) {}}; };
+  const auto read_back = [](void* host, const void* source, int64_t bytes, Device, Stream) {
+    std::memcpy(host, source, bytes);
+  };
+  const std::vector<Engine> engines{{.name = "pretend",
+                                     .device_type = DeviceType::cuda,
+                                     .kernels = {{"nothing", {DeltaRule::kName}, configure}},
+                                     .read_back = read_back}};
+  Array x = Array::empty(DType::float32, {1, 4, 1, 1}), o = Array::empty(DType::float32, x.shape);
+  Array gate = Array::empty(DType::float32, {1, 4, 1}), offsets = Array::of(DType::int32, {0, 3, 2});
+  for (Array* array : {&x, &o, &gate, &offsets}) array->device = Device::cuda();
+
+  Graph graph;
+  const Value qkv = graph.input("x", x), g = graph.input("gate", gate);
+  graph.output(
+      "o", graph.add(DeltaRule{},
+                     {.q = qkv, .k = qkv, .v = qkv, .g = g, .beta = g, .cu_seqlens = graph.input("offsets", offsets)}));
+  const Plan plan = graph.plan({.engines = engines, .device = made_up_gpu(90)});
+  const auto run = [&] { plan.run({{"x", x}, {"gate", gate}, {"offsets", offsets}, {"o", o}}); };
+  setenv("VERGLAS_VALIDATE", "1", 1);
+  expect_error(run, "gated_delta_net: cu_seqlens[2] is 2, but offsets must not fall");
+  unsetenv("VERGLAS_VALIDATE");
+  EXPECT_NO_THROW(run());
 }
 
 TEST(Overlap, TellsSlicesOfOneProjectionApart) {

@@ -27,6 +27,7 @@ const Target& reference() {
 std::vector<Target> all_targets() {
   std::vector<Target> targets;
   const std::vector<Engine> cpus = cpu::engines();
+  targets.reserve(cpus.size() + 2);
   const std::array names{"cpu_baseline", "cpu_avx2", "cpu_avx512"};
   for (size_t i = 0; i < cpus.size(); ++i)
     targets.push_back({names.at(i), {cpus[cpus.size() - 1 - i]}, Device::cpu(), ""});

@@ -5,8 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 _library = torch.library.Library("verglas", "FRAGMENT")
+
+
+def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One operand on the meta device is enough to send a call to `fake`, whose outputs are uninitialised."""
+
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        names = [argument.name for argument in getattr(torch.ops.verglas, name).default._schema.arguments]
+        given = [*zip(names, arguments, strict=False), *keywords.items()]
+        tensors = [(key, x) for key, value in given for x in tree_leaves(value) if isinstance(x, Tensor)]
+        for key, x in tensors:
+            if x.device != tensors[0][1].device:
+                first = f"{tensors[0][0]} is on {tensors[0][1].device}"
+                raise ValueError(f"{name}: {key} is on {x.device}, but {first}; all operands must be on one device")
+        return fake(*arguments, **keywords)
+
+    return checked
 
 
 def define(
@@ -26,7 +43,7 @@ def define(
     schema = schema or torch.library.infer_schema(run, mutates_args=mutates)
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"verglas::{name}", fake, lib=_library)
+    torch.library.register_fake(f"verglas::{name}", _on_one_device(name, fake), lib=_library)
     if backward is not None:
         torch.library.register_autograd(f"verglas::{name}", backward, setup_context=setup_context, lib=_library)
     operator: Callable[..., Any] = getattr(torch.ops.verglas, name).default
@@ -54,6 +71,10 @@ def refuse_second_derivative(ctx: Any, gradients: Sequence[Tensor]) -> None:
 def autocast(x: Tensor) -> Tensor:
     """A float tensor in the autocast dtype of its device, if autocast is on there."""
     device = x.device.type
-    if x.dtype in (torch.float32, torch.float16, torch.bfloat16) and torch.is_autocast_enabled(device):
+    if (
+        not x.is_meta
+        and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and torch.is_autocast_enabled(device)
+    ):
         return x.to(torch.get_autocast_dtype(device))
     return x

@@ -74,6 +74,9 @@ def run_graph(
     `build` is part of the cache key, so it must be a module-level function. Inputs that are None are left out of its
     values. Outputs that are named in `into` are written there; the others are allocated.
     """
+    # PyTorch has dropped any tangents by now, and would take the derivative to be zero.
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise NotImplementedError("Verglas's ops have no forward-mode derivative")
     addresses = []
     layouts = []
     for name, x in (*inputs.items(), *into.items()):

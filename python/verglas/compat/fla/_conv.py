@@ -34,7 +34,7 @@ def causal_conv1d(
         raise NotImplementedError("verglas.compat.fla does not support cp_context")
     weight = _require_weight(weight)
     y, state = conv.causal_conv1d(
-        x.flatten(2),
+        x.flatten(2) if x.dim() > 3 else x,
         weight,
         bias,
         activation=activation,
@@ -45,7 +45,7 @@ def causal_conv1d(
         state_length=weight.shape[-1],
     )
     y = y.view(x.shape)
-    return y if residual is None else y + residual, state
+    return y if residual is None else (y + residual).to(y.dtype), state
 
 
 @torch.no_grad()
@@ -59,6 +59,8 @@ def causal_conv1d_update(
 ) -> tuple[Tensor, Tensor]:
     """One token for each of N sequences: x is [N,C], [N,1,C] or [1,N,C]. Returns y and `cache`, updated in place."""
     weight = _require_weight(weight)
+    if weight.shape[0] not in (*x.shape[-1:], x.shape[2:].numel()):
+        raise ValueError(f"causal_conv1d_update: x has shape {list(x.shape)}, but weight has {len(weight)} channels")
     y, _ = conv.causal_conv1d(x.reshape(-1, 1, weight.shape[0]), weight, bias, activation=activation, state_pool=cache)
     y = y.view(x.shape)
-    return y if residual is None else y + residual, cache
+    return y if residual is None else (y + residual).to(y.dtype), cache

@@ -66,6 +66,7 @@ def chunk_gated_delta_rule(
     **kwargs: Any,
 ) -> Result:
     """See `verglas.torch.gated_delta_net`."""
+    kwargs.pop("lower_bound", None)  # FLA bounds only its vector gates.
     keywords = _keywords(
         scale=scale,
         initial_state=initial_state,
@@ -215,6 +216,7 @@ def fused_recurrent_gated_delta_rule(
     **kwargs: Any,
 ) -> Result:
     """See `verglas.torch.gated_delta_net`. gk is a log decay for each channel of the keys; beta is 1 by default."""
+    kwargs.pop("lower_bound", None)  # FLA bounds only its vector gates.
     keywords = _keywords(
         gv=gv,
         scale=scale,
