@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "convert.h"
+#include "replay.h"
 #include "verglas/builtin.h"
 #include "verglas/graph.h"
 
@@ -74,16 +75,6 @@ void run_arrays(const Plan& plan, const std::map<std::string, nb::object>& tenso
   }
   const nb::gil_scoped_release unlocked;
   plan.run(bindings, scratch, pointer(stream));
-}
-
-void run_addresses(const Plan& plan, const std::vector<uintptr_t>& addresses, uintptr_t workspace, uintptr_t stream) {
-  const std::span<const Port> ports = plan.ports();
-  std::vector<Binding> bindings;
-  bindings.reserve(ports.size());
-  for (size_t i = 0; i < ports.size(); ++i)
-    bindings.push_back({ports[i].name, {pointer(addresses.at(i)), ports[i].spec}});
-  const nb::gil_scoped_release unlocked;
-  plan.run(bindings, {pointer(workspace), plan.workspace_bytes()}, pointer(stream));
 }
 
 void bind_errors(nb::module_& module) {
@@ -181,9 +172,7 @@ void bind_plan(nb::module_& module) {
       .def(
           "run", &run_arrays, "tensors"_a, "workspace"_a = nb::none(), "stream"_a = 0,
           "Run on DLPack arrays, one for each input and output by name. `workspace` is a contiguous array of at least\n"
-          "`workspace_bytes`, and `stream` a CUDA stream's handle. All checks come before the first write.")
-      .def("_run_addresses", &run_addresses, "addresses"_a, "workspace"_a, "stream"_a,
-           "Run on memory that the caller knows to match the ports, in their order.");
+          "`workspace_bytes`, and `stream` a CUDA stream's handle. All checks come before the first write.");
 }
 
 void bind_graph(nb::module_& module) {
@@ -250,4 +239,5 @@ NB_MODULE(_core, module) {
   bind_devices(module);
   bind_plan(module);
   bind_graph(module);
+  bind_replay(module);
 }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from verglas import _core
 from verglas.torch._library import define
+from verglas.torch._replay import replayed
 from verglas.torch._runtime import dtype_name, run_graph, run_op
 
 Values = Mapping[str, _core.Value]
@@ -154,8 +155,8 @@ def _differentiate_hadamard(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return inverse_hadamard(dy, *ctx.saved_tensors, *ctx.options), None, None, None
 
 
-quantize = define(_quantize, _fake_quantize)
-dequantize = define(_dequantize, _fake_dequantize)
-hadamard = define(
-    _hadamard, lambda x, *_: x.new_empty(x.shape), backward=_differentiate_hadamard, setup_context=_save_signs
+quantize = replayed(define(_quantize, _fake_quantize))
+dequantize = replayed(define(_dequantize, _fake_dequantize))
+hadamard = replayed(
+    define(_hadamard, lambda x, *_: x.new_empty(x.shape), backward=_differentiate_hadamard, setup_context=_save_signs)
 )

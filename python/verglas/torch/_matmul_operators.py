@@ -10,6 +10,7 @@ from torch import Tensor
 from verglas import _core
 from verglas.torch._format_operators import Values, add_quantize, empty_quantized, in_order
 from verglas.torch._library import define
+from verglas.torch._replay import replayed
 from verglas.torch._runtime import dtype_name, run_graph, run_op
 
 
@@ -187,7 +188,7 @@ def _grouped_matmul_wgrad_into(out: Tensor, accumulate: bool, *arguments: Any) -
     _run_wgrad(arguments, accumulator=out) if accumulate else _run_wgrad(arguments, None, dw=out)
 
 
-chain = define(_grouped_matmul, _fake_chain, schema=_SCHEMA)
+chain = replayed(define(_grouped_matmul, _fake_chain, schema=_SCHEMA))
 glu_backward = define(
     _glu_backward,
     _fake_glu_backward,

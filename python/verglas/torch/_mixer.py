@@ -13,6 +13,7 @@ from torch import Tensor
 from verglas import _core
 from verglas.torch._library import define, gradients_by_input, refuse_second_derivative
 from verglas.torch._mixer_layout import Config, Field, find_fields, find_runs, part_of, within
+from verglas.torch._replay import replayed
 from verglas.torch._runtime import run_graph, run_op
 
 
@@ -34,7 +35,12 @@ def _norm_options(config: Config) -> dict[str, Hashable]:
 
 
 def _build(
-    graph: _core.Graph, values: Mapping[str, _core.Value], config: Config, keep_states: bool, for_backward: bool
+    graph: _core.Graph,
+    values: Mapping[str, _core.Value],
+    config: Config,
+    keep_states: bool = False,
+    for_backward: bool = False,
+    state_role: str = "initial_state",
 ) -> dict[str, _core.Value]:
     def view(value: _core.Value, field: Field) -> _core.Value:
         spec = graph.spec(value)
@@ -53,7 +59,7 @@ def _build(
     packing = {name: value for name, value in values.items() if name == "cu_seqlens"}
     outputs: dict[str, _core.Value] = {}
     for number, run in enumerate(find_runs(fields)):
-        given = {"weight": ("conv_weight", 0), "bias": ("conv_bias", 0), "initial_state": ("conv_state", 1)}
+        given = {"weight": ("conv_weight", 0), "bias": ("conv_bias", 0), state_role: ("conv_state", 1)}
         conv = graph.add(
             "causal_conv1d",
             x=view(projections[run.field.tensor], run.field),
@@ -68,7 +74,8 @@ def _build(
         outputs |= {f"conv_state{number}": conv["final_state"]} if keep_states else {}
 
     z = x.pop("z")
-    x |= {name: values[name] for name in ("A_log", "dt_bias", "initial_state") if name in values}
+    given_to_delta = {"A_log": "A_log", "dt_bias": "dt_bias", state_role: "initial_state"}
+    x |= {role: values[name] for role, name in given_to_delta.items() if name in values}
     delta = graph.add("delta_rule", **x, **packing, **_delta_options(config), output_final_state=keep_states)
     outputs |= {name: value for name, value in delta.items() if name != "o" or for_backward}
     norm = graph.add("rms_norm", x=delta["o"], weight=values["norm_weight"], gate=z, **_norm_options(config))
@@ -76,7 +83,7 @@ def _build(
 
 
 class _Arguments(NamedTuple):
-    """What both operators take, after their own arguments."""
+    """What the operators take, after their own arguments."""
 
     projections: Sequence[Tensor]
     parameters: Parameters
@@ -92,6 +99,17 @@ class _Arguments(NamedTuple):
     def fields(self) -> dict[str, Field]:
         return find_fields(self.config, [x.shape[2] for x in self.projections])
 
+    def inputs(self) -> dict[str, Tensor | None]:
+        """Those of the forward graph."""
+        weight = self.parameters.conv_weight
+        shape = (find_runs(self.fields())[-1].channels.stop, weight.shape[-1])
+        for name, x in (("conv_weight", weight), ("conv_state", self.conv_state)):
+            if x is not None and x.shape[-2:] != shape:
+                problem = f"{name} has shape {list(x.shape)}, but it must end in {list(shape)}"
+                raise ValueError(f"{self.config.variant}: {problem}")
+        others = {"conv_state": self.conv_state, "initial_state": self.initial_state, "cu_seqlens": self.cu_seqlens}
+        return {f"projection{i}": x for i, x in enumerate(self.projections)} | self.parameters._asdict() | others
+
     def empty_conv_state(self) -> Tensor:
         x = self.projections[0] if self.conv_state is None else self.conv_state
         sequences = self.projections[0].shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
@@ -105,21 +123,20 @@ class _Arguments(NamedTuple):
 def _delta_mixer(keep_states: bool, for_backward: bool, *flat: Any) -> list[Tensor]:
     """y; with `keep_states` both states; with `for_backward` the delta rule's output and the convolutions'."""
     a = _Arguments.unpack(flat)
-    inputs: dict[str, Tensor | None] = {f"projection{i}": x for i, x in enumerate(a.projections)}
-    inputs |= a.parameters._asdict()
-    inputs |= {"conv_state": a.conv_state, "initial_state": a.initial_state, "cu_seqlens": a.cu_seqlens}
-    runs = find_runs(a.fields())
-    shape = (runs[-1].channels.stop, a.parameters.conv_weight.shape[-1])
-    for name, x in (("conv_weight", a.parameters.conv_weight), ("conv_state", a.conv_state)):
-        if x is not None and x.shape[-2:] != shape:
-            raise ValueError(f"{a.config.variant}: {name} has shape {list(x.shape)}, but it must end in {list(shape)}")
-    states = [a.empty_conv_state()] if keep_states else []
-    into = {f"conv_state{i}": state[:, run.channels] for state in states for i, run in enumerate(runs)}
+    inputs, runs = a.inputs(), find_runs(a.fields())
+    # Several convolutions write the parts of one state.
+    joined = a.empty_conv_state() if keep_states and len(runs) > 1 else None
+    into = {} if joined is None else {f"conv_state{i}": joined[:, run.channels] for i, run in enumerate(runs)}
     options = {"config": a.config, "keep_states": keep_states, "for_backward": for_backward}
     outputs = run_graph(_build, inputs, options, a.config.engine, into)
-    states += [outputs["final_state"]] if keep_states else []
+    states = [outputs["conv_state0"] if joined is None else joined, outputs["final_state"]] if keep_states else []
     saved = ["o", *(f"convolved{i}" for i in range(len(runs)))] if for_backward else []
     return [outputs["y"], *states, *(outputs[name] for name in saved)]
+
+
+def _delta_mixer_update(*flat: Any) -> Tensor:
+    a = _Arguments.unpack(flat)
+    return run_graph(_build, a.inputs(), {"config": a.config, "state_role": "state_pool"}, a.config.engine)["y"]
 
 
 def _fake_forward(keep_states: bool, for_backward: bool, *flat: Any) -> list[Tensor]:
@@ -220,12 +237,18 @@ _ARGUMENTS = (
     "Tensor? conv_state, Tensor? initial_state, Tensor? cu_seqlens, str variant, int k_heads, int v_heads, "
     "int key_size, int value_size, float eps, str gate_activation, bool allow_neg_eigval, str? engine"
 )
-_forward = define(
-    _delta_mixer,
-    _fake_forward,
-    schema=f"(bool keep_states, bool for_backward, {_ARGUMENTS}) -> Tensor[]",
-    backward=_differentiate,
-    setup_context=_save,
+_forward = replayed(
+    define(
+        _delta_mixer,
+        _fake_forward,
+        schema=f"(bool keep_states, bool for_backward, {_ARGUMENTS}) -> Tensor[]",
+        backward=_differentiate,
+        setup_context=_save,
+    )
+)
+_IN_PLACE = _ARGUMENTS.replace("Tensor? conv_state, Tensor? ", "Tensor(a!) conv_state, Tensor(b!) ")
+_update = replayed(
+    define(_delta_mixer_update, lambda *flat: _fake_forward(False, False, *flat)[0], schema=f"({_IN_PLACE}) -> Tensor")
 )
 _backward = define(
     _delta_mixer_backward,
@@ -251,3 +274,11 @@ def mix(
         output_state, torch.is_grad_enabled(), list(projections), *parameters, *states, cu_seqlens, *config
     )
     return y.flatten(2), (rest[0], rest[1]) if output_state else None
+
+
+def advance(
+    projections: Sequence[Tensor], parameters: Parameters, config: Config, state: tuple[Tensor, Tensor]
+) -> Tensor:
+    """`mix` outside autograd, with both states updated in place. Returns y, [B,T,HV,V]."""
+    y: Tensor = _update(list(projections), *parameters, *state, None, *config)
+    return y

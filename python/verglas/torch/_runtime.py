@@ -1,28 +1,20 @@
 """Runs graphs on PyTorch tensors: one cached plan for each layout, with outputs and workspace from PyTorch."""
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from types import MappingProxyType
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from verglas import _core
+from verglas.torch._replay import note_run
 
 Builder = Callable[..., Mapping[str, _core.Value]]
 """`build(graph, values, **options)` adds ops that read the named input values, and returns the outputs by name."""
 
 _Layout = tuple[str, torch.dtype, torch.Size, tuple[int, ...], torch.device, int]
 _NONE: Mapping[str, Tensor] = MappingProxyType({})
-
-
-class _Prepared(NamedTuple):
-    plan: _core.Plan
-    device: torch.device
-    workspace_bytes: int
-    allocated: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]
-    updated_inputs: list[str]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -37,6 +29,13 @@ def _spec(layout: _Layout) -> _core.TensorSpec:
     return _core.TensorSpec(dtype_name(dtype), shape, strides, device=str(device), alignment=alignment)
 
 
+def _allocator(spec: _core.TensorSpec, device: torch.device) -> Callable[[], Tensor]:
+    dtype = getattr(torch, spec.dtype)
+    if spec.shape and spec.strides == _core.TensorSpec(spec.dtype, spec.shape).strides:
+        return partial(torch.empty, *spec.shape, dtype=dtype, device=device)  # PyTorch parses this form fastest.
+    return partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device)
+
+
 @lru_cache(maxsize=4096)
 def _prepare(
     build: Builder,
@@ -45,7 +44,8 @@ def _prepare(
     given_outputs: int,
     engine: str | None,
     threads: int,
-) -> _Prepared:
+) -> tuple[_core._Runner, list[str]]:
+    """The plan, and the names of its outputs."""
     split = len(layouts) - given_outputs
     graph = _core.Graph()
     results = dict(build(graph, {x[0]: graph.input(x[0], _spec(x)) for x in layouts[:split]}, **dict(options)))
@@ -58,8 +58,15 @@ def _prepare(
     cpu = _core.DeviceInfo("cpu", name="PyTorch's threads", processors=threads)
     plan = graph.plan(engine=engine, device=cpu if device.type == "cpu" else None)
     ports = plan.ports
-    allocated = [(x.name, x.spec.shape, x.spec.strides, getattr(torch, x.spec.dtype)) for x in ports[len(layouts) :]]
-    return _Prepared(plan, device, plan.workspace_bytes, allocated, [x.name for x in ports[:split] if x.is_written])
+    runner = _core._Runner(
+        plan,
+        [_allocator(port.spec, device) for port in ports[len(layouts) :]],
+        _allocator(_core.TensorSpec("uint8", [plan.workspace_bytes]), device) if plan.workspace_bytes else None,
+        # torch.cuda.current_stream() builds a Stream object, which costs more than the launch does.
+        None if device.type == "cpu" else partial(torch._C._cuda_getCurrentRawStream, device.index),
+        torch._C._increment_version,
+    )
+    return runner, [port.name for port in ports[split:]]
 
 
 def run_graph(
@@ -77,29 +84,12 @@ def run_graph(
     # PyTorch has dropped any tangents by now, and would take the derivative to be zero.
     if torch.autograd.forward_ad._current_level >= 0:
         raise NotImplementedError("Verglas's ops have no forward-mode derivative")
-    addresses = []
-    layouts = []
-    for name, x in (*inputs.items(), *into.items()):
-        if x is not None:
-            address = x.data_ptr()
-            addresses.append(address)
-            layouts.append((name, x.dtype, x.shape, x.stride(), x.device, address & 15))
-    plan, device, workspace_bytes, allocated, updated_inputs = _prepare(
-        build, tuple(options.items()), tuple(layouts), len(into), engine, torch.get_num_threads()
-    )
-
-    outputs = dict(into)
-    for name, shape, strides, dtype in allocated:
-        outputs[name] = x = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        addresses.append(x.data_ptr())
-    workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device) if workspace_bytes else None
-    # torch.cuda.current_stream() builds a Stream object, which costs more than the launch does.
-    stream = 0 if device.index is None or device.type == "cpu" else torch._C._cuda_getCurrentRawStream(device.index)
-    plan._run_addresses(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
-    if updated_inputs or into:
-        written = [inputs[name] for name in updated_inputs] + list(into.values())
-        torch.autograd.graph.increment_version([x for x in written if x is not None])
-    return outputs
+    given = [(name, x) for name, x in (*inputs.items(), *into.items()) if x is not None]
+    layouts = tuple([(name, x.dtype, x.shape, x.stride(), x.device, x.data_ptr() & 15) for name, x in given])
+    runner, names = _prepare(build, tuple(options.items()), layouts, len(into), engine, torch.get_num_threads())
+    tensors = runner.run([x for _, x in given])
+    note_run(runner, tensors, len(given))
+    return dict(zip(names, tensors[len(given) - len(into) :], strict=True))
 
 
 @cache

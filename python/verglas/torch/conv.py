@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from verglas.torch._library import autocast, define, gradients_by_input, in_order, refuse_second_derivative
+from verglas.torch._replay import replayed
 from verglas.torch._runtime import run_op
 
 _OPERANDS = ("x", "weight", "bias", "initial_state", "cu_seqlens", "seq_idx")
@@ -92,6 +93,7 @@ _update = define(
 )
 
 
+@replayed
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -183,6 +185,7 @@ _b2b_forward = define(
 )
 
 
+@replayed
 def b2b_causal_conv1d(
     x: Tensor, weights_proj: Tensor, weights_mixer: Tensor, skip_bias: Tensor, *, engine: str | None = None
 ) -> Tensor:

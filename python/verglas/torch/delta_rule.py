@@ -12,6 +12,7 @@ from torch import Tensor
 
 from verglas.torch import _delta_operators as operators
 from verglas.torch._library import autocast
+from verglas.torch._replay import replayed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -83,6 +84,7 @@ def _attend(variant: str, tensors: dict[str, Tensor | None], keywords: Any, num_
     return o, state if keywords.get("output_final_state") else None
 
 
+@replayed
 def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]") -> Result:
     """Gated DeltaNet: one decay for each head, with b = w = beta. Returns o and the final state or None.
 
@@ -125,6 +127,7 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **
     return _attend("gated_delta_net", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 
 
+@replayed
 def kimi_delta_attention(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]"
 ) -> Result:
@@ -132,6 +135,7 @@ def kimi_delta_attention(
     return _attend("kimi_delta_attention", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 
 
+@replayed
 def gated_delta_net_v2(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, **keywords: "Unpack[Keywords]"
 ) -> Result:
@@ -139,6 +143,7 @@ def gated_delta_net_v2(
     return _attend("gated_delta_net_v2", {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w}, keywords)
 
 
+@replayed
 def gated_delta_product(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, num_householder: int, **keywords: "Unpack[Keywords]"
 ) -> Result:

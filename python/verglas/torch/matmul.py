@@ -12,6 +12,7 @@ from torch import Tensor
 from verglas.torch import _matmul_autograd
 from verglas.torch import _matmul_operators as operators
 from verglas.torch._library import autocast
+from verglas.torch._replay import replayed
 from verglas.torch.formats import QuantizedTensor, _check_signs, _own_norm, _wrap
 
 _matmul_autograd.register()
@@ -65,6 +66,7 @@ def _run_chain(
         return _wrap(operators.chain(*arguments), options.out_format, norm)
 
 
+@replayed
 def grouped_matmul(
     x: Operand,
     w: Weights,
@@ -98,6 +100,7 @@ def grouped_matmul(
     return _run_chain(x, w, offsets, factors, norm, operators.Glu(), options)
 
 
+@replayed
 def grouped_matmul_glu(
     x: Operand,
     w: Weights,

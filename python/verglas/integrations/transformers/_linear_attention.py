@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from verglas.torch._mixer import Parameters, mix
+from verglas.torch._mixer import Parameters, advance, mix
 from verglas.torch._mixer_layout import Config
 
 
@@ -100,6 +100,14 @@ def _update_cache(cache: Any, index: int, state: tuple[Tensor, Tensor], qkv: lis
         entry.cumulative_length_linear.copy_(tokens)
 
 
+def _advance_cache(entry: Any, parts: _Parts, parameters: Parameters, state: tuple[Tensor, Tensor]) -> Tensor:
+    """One generated token, with the cache's states updated where they lie."""
+    y = advance(parts.projections, parameters, parts.config, state)
+    if hasattr(entry, "cumulative_length_linear"):
+        entry.cumulative_length_linear.add_(1)
+    return y
+
+
 def forward(
     self: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **keywords: Any
 ) -> Tensor:
@@ -119,9 +127,13 @@ def forward(
                 f"a cache holds {batch} sequences, so {offsets.shape[0] - 1} packed ones cannot continue it"
             )
         offsets = None
+    parameters = Parameters(weight, self.conv1d.bias, parts.A_log, parts.dt_bias, parts.norm.weight)
+    out_proj: Callable[[Tensor], Tensor] = parts.out_proj
+    if state is not None and tokens == 1 and not (torch.is_grad_enabled() or cache.layers[self.layer_idx].record_past):
+        return out_proj(_advance_cache(cache.layers[self.layer_idx], parts, parameters, state).flatten(2))
     y, final = mix(
         parts.projections if offsets is None else [part.flatten(0, 1)[None] for part in parts.projections],
-        Parameters(weight, self.conv1d.bias, parts.A_log, parts.dt_bias, parts.norm.weight),
+        parameters,
         parts.config,
         state=state,
         output_state=cache is not None,
@@ -133,8 +145,7 @@ def forward(
             last = (torch.searchsorted(offsets, row_ends) - 1).clamp(0, offsets.shape[0] - 2)
             final = final[0][last], final[1][last]
         _update_cache(cache, self.layer_idx, final, parts.projections[1:-2])
-    output: Tensor = parts.out_proj(y.view(batch, tokens, -1))
-    return output
+    return out_proj(y.view(batch, tokens, -1))
 
 
 def forward_for(module: nn.Module) -> Callable[..., Tensor] | None:

@@ -1,0 +1,110 @@
+"""A repeated eager call goes straight to its plan, and nothing that a caller can see changes."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch_checks import normal  # noqa: E402
+
+import verglas.torch as vt  # noqa: E402
+from verglas.torch import _mixer, _runtime  # noqa: E402
+from verglas.torch._mixer_layout import Config  # noqa: E402
+
+
+def plain_norm(x, weight, eps=1e-6):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def plans_looked_up():
+    info = _runtime._prepare.cache_info()
+    return info.hits + info.misses
+
+
+def decode(q, k, v, g, beta, pool):
+    return vt.gated_delta_net(q, k, v, g, beta, state_pool=pool, use_gate_in_kernel=True)
+
+
+def advance(projection, *others):
+    config = Config("gated_delta_net", 1, 2, 8, 8, 1e-6, "silu")
+    return _mixer.advance([projection], _mixer.Parameters(others[0], None, *others[1:4]), config, others[4:])
+
+
+CALLS = {
+    "norm": (vt.add_rms_norm, (3, 8), (3, 8), (8,)),
+    "convolution": (lambda x, w: vt.causal_conv1d(x.mT, w, output_final_state=True), (2, 8, 5), (8, 4)),
+    "decode": (decode, *[(2, 1, 3, 8)] * 3, (2, 1, 3), (2, 1, 3), (2, 3, 8, 8)),
+    "layer": (advance, (2, 1, 52), (32, 4), (2,), (2,), (8,), (2, 32, 4), (2, 2, 8, 8)),
+    "matmul": (lambda x, w: vt.grouped_matmul_glu(x, w, torch.tensor([1, 4]).to(x.device)), (4, 16), (2, 32, 16)),
+    "formats": (lambda x: vt.dequantize(vt.quantize(vt.hadamard(x), "mxfp8"), x.dtype), (4, 32)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_repeated_call_skips_python_and_gives_the_same_bits(name, device):
+    function, *shapes = CALLS[name]
+    function(*normal(device, *shapes))
+    short, long = (normal(device, *shapes, seed=1) for _ in range(2))
+    before = plans_looked_up()
+    result = function(*short)
+    assert plans_looked_up() == before
+    with torch.device("cpu"):  # A mode.
+        expected = function(*long)
+    assert plans_looked_up() > before
+    torch.testing.assert_close((result, short), (expected, long), atol=0, rtol=0)
+    assert [x._version > 0 for x in short] == [x._version > 0 for x in long]
+
+
+def test_each_layout_and_option_has_its_own_plan(device):
+    base, weight = normal(device, (9, 16), (8,))
+    negated = torch.complex(base, base).conj().imag
+    views = [base[:8, :8], base[:8, 1:9], base[:8, :8].T, base[:4, :8], base[:8, ::2], negated[:8, :8]]
+    views += [negated.resolve_neg().repeat_interleave(2, 1)[:8, :16:2], base[:8, :8].bfloat16(), base[:0, :8]]
+    for x, eps in [(x, eps) for x in views for eps in (1e-6, 1, 2.0)] * 2:
+        expected = plain_norm(x.float(), weight, eps).to(x.dtype)
+        torch.testing.assert_close(vt.rms_norm(x, weight, eps=eps), expected)
+
+
+def test_one_tensor_in_two_places_is_not_remembered_as_such(device):
+    x, other, weight = normal(device, (5, 24), (5, 24), (24,))
+    for residual in (x, other, x, other):
+        torch.testing.assert_close(vt.add_rms_norm(x, residual, weight)[1], x + residual)
+
+
+def test_gradients_autocast_and_modes_still_apply(device):
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            self.seen = str(function)
+            return function(*arguments, **keywords or {})
+
+    x, weight = normal(device, (2, 5, 8), (8, 4))
+    weight.requires_grad_()
+    for context in (torch.no_grad, torch.no_grad, contextlib.nullcontext, torch.inference_mode):
+        with context():
+            assert vt.causal_conv1d(x, weight)[0].requires_grad == (context is contextlib.nullcontext)
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        assert vt.causal_conv1d(x, weight)[0].dtype == torch.bfloat16
+    with torch.no_grad(), Watcher() as watcher:
+        vt.causal_conv1d(x, weight)
+    assert watcher.seen == "verglas.causal_conv1d.default"
+
+
+def test_contents_and_overlaps_are_checked_in_every_call():
+    x, weight, pool = normal("cpu", (2, 1, 8), (8, 4), (3, 8, 3))
+    vt.causal_conv1d(x, weight, state_pool=pool, state_indices=torch.tensor([0, 1]))
+    with pytest.raises(ValueError, match="gives slot 1 to sequences 0 and 1"):
+        vt.causal_conv1d(x, weight, state_pool=pool, state_indices=torch.tensor([1, 1]))
+    with pytest.raises(ValueError, match="state_pool is written, so it must not overlap x"):
+        vt.causal_conv1d(pool.flatten()[:16].view_as(x), weight, state_pool=pool, state_indices=torch.tensor([0, 1]))
+
+
+def test_many_threads_share_a_function(device):
+    def check(seed):
+        x, weight = normal(device, (1 + seed % 5, 40), (40,), seed=seed)
+        torch.testing.assert_close(vt.rms_norm(x, weight), plain_norm(x, weight))
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(check, range(200)))
