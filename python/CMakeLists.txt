@@ -3,8 +3,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VA
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core STABLE_ABI NB_DOMAIN verglas NB_SUPPRESS_WARNINGS binding/module.cc binding/convert.cc
-                    binding/replay.cc)
+file(GLOB sources CONFIGURE_DEPENDS binding/*.cc)
+nanobind_add_module(_core STABLE_ABI NB_DOMAIN verglas NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE verglas)
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 

@@ -1,6 +1,9 @@
 // Ties the core to the ops, engines and devices that come with it.
 #include "verglas/builtin.h"
 
+#include <iostream>
+
+#include "core/environment.h"
 #include "core/planner.h"
 #include "core/text.h"
 #include "device/runtime.h"
@@ -14,8 +17,17 @@ namespace verglas {
 namespace {
 
 detail::Planned find_plans(const detail::GraphData& graph, const PlanOptions& options, int limit) {
-  return detail::find_plans(graph, options.device ? *options.device : query_device(graph.device()),
-                            options.engines ? *options.engines : builtin_engines(), options.engine, limit);
+  detail::Planned planned =
+      detail::find_plans(graph, {.device = options.device ? *options.device : query_device(graph.device()),
+                                 .engines = options.engines ? *options.engines : builtin_engines(),
+                                 .options = options,
+                                 .limit = limit,
+                                 .annotate = gpu::annotate});
+  if (is_switched_on("VERGLAS_LOG")) {
+    for (const Plan& plan : planned.plans) std::cerr << concat("verglas: ", plan.explain(), '\n');
+    if (planned.plans.empty()) std::cerr << concat("verglas: ", planned.failure, '\n');
+  }
+  return planned;
 }
 
 }  // namespace
@@ -90,6 +102,11 @@ Plan Graph::plan(const PlanOptions& options) const {
 
 std::vector<Plan> Graph::candidates(const PlanOptions& options, int limit) const {
   return find_plans(*data_, options, limit).plans;
+}
+
+std::string Graph::why_unsupported(const PlanOptions& options) const {
+  const detail::Planned planned = find_plans(*data_, options, 1);
+  return planned.plans.empty() ? planned.failure : std::string();
 }
 
 }  // namespace verglas

@@ -68,6 +68,8 @@ class Call {
   auto outputs(int node = 0) const {
     return views<typename O::template Outputs<TensorView>>(nodes_[node].outputs);
   }
+  /// The memory of any operand of the problem.
+  TensorView view(const Operand& operand) const { return locate_(operand); }
   Device device() const { return device_; }
   /// The bytes that the kernel asked for, aligned to 256, holding garbage.
   std::byte* workspace() const { return workspace_; }

@@ -36,6 +36,10 @@ struct PlanOptions {
   std::optional<std::span<const Engine>> engines{};
   /// Plan for this device instead of asking the one that holds the tensors.
   std::optional<DeviceInfo> device{};
+  /// Leave out the plans that need more workspace than this.
+  std::optional<int64_t> max_workspace_bytes{};
+  /// Use the kernels that an earlier plan's `choice()` names.
+  std::string choice{};
 };
 
 namespace detail {
@@ -69,6 +73,13 @@ class Graph {
   /// Other elements of the tensor that `base` is part of, with no copy. `offset` is in elements from base's first.
   Value view(Value base, const Dims& shape, const Dims& strides, int64_t offset = 0);
 
+  /// Joins results along an axis with no copy: their ops write straight into their parts of it. Each part is the whole
+  /// result of an op, and has no view or output name yet.
+  Value concatenate(std::span<const Value> parts, int axis);
+  Value concatenate(std::initializer_list<Value> parts, int axis) {
+    return concatenate(std::span(parts.begin(), parts.size()), axis);
+  }
+
   /// Has an op's result written to memory that the caller binds under `name`. Other results may never reach memory.
   void output(std::string_view name, Value value);
   /// The same, with the strides and alignment of `layout`.
@@ -80,6 +91,8 @@ class Graph {
   Plan plan(const PlanOptions& options = {}) const;
   /// Up to `limit` plans, the preferred one first. Empty if there is none.
   std::vector<Plan> candidates(const PlanOptions& options = {}, int limit = 32) const;
+  /// What `plan` would throw as `NotSupported`, or an empty string if it would succeed.
+  std::string why_unsupported(const PlanOptions& options = {}) const;
 
  private:
   int index_of(Value value) const;

@@ -93,12 +93,27 @@ void assign(std::optional<T>& option, std::string_view name, const OptionValue& 
   if (!std::holds_alternative<std::monostate>(value)) assign(option.emplace(), name, value);
 }
 
+/// The inverse of `assign`.
+template <class T>
+OptionValue value_of(const T& option) {
+  if constexpr (std::is_same_v<T, DType>) {
+    return std::string(name_of(option));
+  } else if constexpr (std::is_enum_v<T>) {
+    return std::string(split_names(enumerator_names(option)).at(static_cast<size_t>(option)));
+  } else if constexpr (requires { option.has_value(); }) {
+    return option ? value_of(*option) : OptionValue{};
+  } else {
+    return option;
+  }
+}
+
 /// An op's declaration with its type erased.
 struct Schema {
   std::string_view name;
   std::vector<std::string_view> options, inputs, outputs, in_place;
   std::string_view (*label)(const std::any& op) = nullptr;
   void (*set_option)(std::any& op, int index, std::string_view name, const OptionValue& value) = nullptr;
+  std::vector<OptionValue> (*option_values)(const std::any& op) = nullptr;
   std::vector<TensorSpec> (*infer)(const std::any& op, std::span<const Operand> inputs) = nullptr;
   void (*check_indices)(const std::any& op, const std::function<TensorView(int)>& input, const HostReader&) = nullptr;
 };
@@ -115,6 +130,10 @@ Schema make_schema() {
   schema.set_option = [](std::any& op, int index, std::string_view name, const OptionValue& value) {
     std::apply([&](auto&... option) { ((index-- == 0 ? assign(option, name, value) : void()), ...); },
                std::any_cast<O&>(op).fields());
+  };
+  schema.option_values = [](const std::any& op) {
+    return std::apply([](const auto&... option) { return std::vector<OptionValue>{value_of(option)...}; },
+                      std::any_cast<const O&>(op).fields());
   };
   schema.infer = [](const std::any& op, std::span<const Operand> inputs) {
     const auto named = make_fields<Inputs>([&](int i) { return inputs[i]; });
@@ -153,6 +172,8 @@ class Op {
   /// What messages call this op.
   std::string_view label() const { return schema_->label != nullptr ? schema_->label(options_) : name(); }
   std::span<const std::string_view> option_names() const { return schema_->options; }
+  /// One for each option name.
+  std::vector<OptionValue> option_values() const { return schema_->option_values(options_); }
   std::span<const std::string_view> input_names() const { return schema_->inputs; }
   std::span<const std::string_view> output_names() const { return schema_->outputs; }
   /// Whether the op writes its input number `input` in place.

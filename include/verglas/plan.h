@@ -55,6 +55,8 @@ class Plan {
   int64_t workspace_bytes() const;
   /// Which kernel runs each op, and why the preferred ones do not.
   std::string explain() const;
+  /// Its kernels, as in "hopper/a, cuda/b". Store this, and pass it as `PlanOptions::choice` to get them again.
+  std::string choice() const;
 
   /// Runs on the CPU, or enqueues on `stream`. Every port needs a binding that matches its spec. All checks come
   /// before the first write. A GPU run never allocates or synchronises, so it can be captured in a CUDA graph.

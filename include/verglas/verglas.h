@@ -1,6 +1,7 @@
 // All of Verglas's public interface.
 #pragma once
 
+#include "verglas/autotune.h"
 #include "verglas/builtin.h"
 #include "verglas/graph.h"
 #include "verglas/ops/b2b_causal_conv1d.h"

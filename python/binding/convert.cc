@@ -4,34 +4,38 @@
 
 #include <charconv>
 
+#include "verglas/builtin.h"
+
 namespace nb = nanobind;
 
 namespace verglas::python {
 namespace {
 
+using enum nb::dlpack::dtype_code;
+
+struct Entry {
+  nb::dlpack::dtype_code code;
+  DType dtype;
+  int lanes = 1;
+};
+constexpr std::array<Entry, 14> kEntries{{
+    {Bfloat, DType::bfloat16},
+    {Float, DType::float16},
+    {Float, DType::float32},
+    {Float, DType::float64},
+    {Int, DType::int8},
+    {Int, DType::int16},
+    {Int, DType::int32},
+    {Int, DType::int64},
+    {UInt, DType::uint8},
+    {Bool, DType::boolean},
+    {Float8_E4M3FN, DType::float8_e4m3fn},
+    {Float8_E5M2, DType::float8_e5m2},
+    {Float8_E8M0FNU, DType::float8_e8m0fnu},
+    {Float4_E2M1FN, DType::float4_e2m1fn_x2, 2},
+}};
+
 DType dtype_of(std::string_view name, nb::dlpack::dtype dtype) {
-  using enum nb::dlpack::dtype_code;
-  struct Entry {
-    nb::dlpack::dtype_code code;
-    DType dtype;
-    int lanes = 1;
-  };
-  static constexpr std::array<Entry, 14> kEntries{{
-      {Bfloat, DType::bfloat16},
-      {Float, DType::float16},
-      {Float, DType::float32},
-      {Float, DType::float64},
-      {Int, DType::int8},
-      {Int, DType::int16},
-      {Int, DType::int32},
-      {Int, DType::int64},
-      {UInt, DType::uint8},
-      {Bool, DType::boolean},
-      {Float8_E4M3FN, DType::float8_e4m3fn},
-      {Float8_E5M2, DType::float8_e5m2},
-      {Float8_E8M0FNU, DType::float8_e8m0fnu},
-      {Float4_E2M1FN, DType::float4_e2m1fn_x2, 2},
-  }};
   for (const Entry& entry : kEntries) {
     if (dtype.code == static_cast<uint8_t>(entry.code) && dtype.lanes == entry.lanes &&
         int64_t{dtype.bits} * dtype.lanes == 8 * size_of(entry.dtype)) {
@@ -71,6 +75,31 @@ ImportedArray import_array(std::string_view name, nb::handle object, bool writab
   return array;
 }
 
+BoundArrays::BoundArrays(const Plan& plan, const Arrays& tensors, nb::handle scratch) {
+  for (const auto& [name, object] : tensors) {
+    const auto port = std::ranges::find(plan.ports(), name, &Port::name);
+    owners.push_back(import_array(name, object, port != plan.ports().end() && port->is_written));
+    bindings.push_back({name, owners.back().view});
+  }
+  if (scratch.is_none()) return;
+  const TensorView& view = owners.emplace_back(import_array("workspace", scratch, true)).view;
+  require(view.is_contiguous() && view.device == plan.device(), "workspace is ", view,
+          ", but it must be contiguous and on ", plan.device());
+  workspace = {view.data, view.elements() * size_of(view.dtype)};
+}
+
+nb::object export_array(const TensorView& view) {
+  const Entry& entry = *std::ranges::find(kEntries, view.dtype, &Entry::dtype);
+  const nb::dlpack::dtype dtype{static_cast<uint8_t>(entry.code),
+                                static_cast<uint8_t>(8 * size_of(view.dtype) / entry.lanes),
+                                static_cast<uint16_t>(entry.lanes)};
+  const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
+  const int type = view.device.type == DeviceType::cpu ? nb::device::cpu::value : nb::device::cuda::value;
+  return nb::ndarray<nb::array_api>(view.data, shape.size(), shape.data(), {}, view.strides.begin(), dtype, type,
+                                    view.device.index)
+      .cast(nb::rv_policy::reference);
+}
+
 DType parse_dtype(std::string_view name, std::string_view dtype) {
   const DType found = dtype_named(dtype);
   require<InvalidDType>(found != DType::none, name, " has dtype ", dtype, ", which is not supported");
@@ -87,6 +116,15 @@ Device parse_device(std::string_view name, std::string_view device) {
       device.starts_with(kPrefix) && std::from_chars(device.data() + kPrefix.size(), end, index).ptr == end;
   require(parsed && index >= 0, name, " is on ", device, ", but it must be on cpu or cuda:N");
   return Device::cuda(index);
+}
+
+Op op_named(std::string_view name) {
+  std::string known;
+  for (const Op& op : builtin_ops()) {
+    if (op.name() == name) return op;
+    known += concat(known.empty() ? "" : ", ", op.name());
+  }
+  throw InvalidArgument(concat("there is no op ", name, "; the ops are ", known));
 }
 
 OptionValue parse_option(std::string_view name, nb::handle object) {

@@ -4,9 +4,17 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include "verglas/op.h"
+#include <map>
+
+#include "verglas/plan.h"
 
 namespace verglas::python {
+
+using Sizes = std::vector<int64_t>;
+using Arrays = std::map<std::string, nanobind::object>;
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): Python passes addresses as integers
+inline void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 /// A DLPack array, kept alive while its view is in use.
 struct ImportedArray {
@@ -14,12 +22,26 @@ struct ImportedArray {
   TensorView view;
 };
 
+/// The memory of one run. It borrows the names of `tensors`.
+struct BoundArrays {
+  BoundArrays(const Plan& plan, const Arrays& tensors, nanobind::handle scratch);
+
+  std::vector<ImportedArray> owners;
+  std::vector<Binding> bindings;
+  Workspace workspace;
+};
+
+/// A DLPack array that borrows the view's memory.
+nanobind::object export_array(const TensorView& view);
+
 // `name` is what an error calls the object.
 ImportedArray import_array(std::string_view name, nanobind::handle object, bool writable);
 DType parse_dtype(std::string_view name, std::string_view dtype);
 /// "cpu", "cuda" or "cuda:N".
 Device parse_device(std::string_view name, std::string_view device);
 OptionValue parse_option(std::string_view name, nanobind::handle object);
+/// A built-in op, with default options.
+Op op_named(std::string_view name);
 
 nanobind::typed<nanobind::tuple, int64_t, nanobind::ellipsis> to_tuple(const Dims& dims);
 

@@ -6,9 +6,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "convert.h"
+#include "engines.h"
+#include "graph.h"
 #include "replay.h"
 #include "verglas/builtin.h"
-#include "verglas/graph.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -16,65 +17,10 @@ using namespace nb::literals;
 namespace verglas::python {
 namespace {
 
-using Sizes = std::vector<int64_t>;
-
-// NOLINTNEXTLINE(performance-no-int-to-ptr): Python passes addresses as integers
-void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
-
-TensorSpec spec_of(std::string_view name, nb::handle like) {
-  return nb::isinstance<TensorSpec>(like) ? nb::cast<TensorSpec>(like) : import_array(name, like, false).view;
-}
-
-Op op_named(std::string_view name) {
-  std::string known;
-  for (const Op& op : builtin_ops()) {
-    if (op.name() == name) return op;
-    known += concat(known.empty() ? "" : ", ", op.name());
-  }
-  throw InvalidArgument(concat("there is no op ", name, "; the ops are ", known));
-}
-
-std::map<std::string_view, Value> add_node(Graph& graph, std::string_view name, const nb::kwargs& arguments) {
-  Op op = op_named(name);
-  const std::span<const std::string_view> names = op.input_names();
-  std::vector<Value> inputs(names.size());
-  for (const auto [key, object] : arguments) {
-    const auto argument = nb::cast<std::string_view>(key);
-    if (const auto input = std::ranges::find(names, argument); input != names.end()) {
-      require(object.is_none() || nb::isinstance<Value>(object), op.label(), ": ", argument, " has type ",
-              nb::inst_name(object).c_str(), ", but it must be a Value of the graph");
-      if (!object.is_none()) inputs[input - names.begin()] = nb::cast<Value>(object);
-    } else {
-      require(!nb::isinstance<Value>(object), op.label(), ": there is no input ", argument);
-      op.set_option(argument, parse_option(argument, object));
-    }
-  }
-  const std::vector<Value> outputs = graph.add(op, inputs);
-  std::map<std::string_view, Value> results;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i]) results[op.output_names()[i]] = outputs[i];
-  }
-  return results;
-}
-
-void run_arrays(const Plan& plan, const std::map<std::string, nb::object>& tensors, nb::handle workspace,
-                uintptr_t stream) {
-  std::vector<ImportedArray> arrays;
-  std::vector<Binding> bindings;
-  for (const auto& [name, object] : tensors) {
-    const auto port = std::ranges::find(plan.ports(), name, &Port::name);
-    arrays.push_back(import_array(name, object, port != plan.ports().end() && port->is_written));
-    bindings.push_back({name, arrays.back().view});
-  }
-  Workspace scratch;
-  if (!workspace.is_none()) {
-    const TensorView& view = arrays.emplace_back(import_array("workspace", workspace, true)).view;
-    require(view.is_contiguous() && view.device == plan.device(), "workspace is ", view,
-            ", but it must be contiguous and on ", plan.device());
-    scratch = {view.data, view.elements() * size_of(view.dtype)};
-  }
+void run_arrays(const Plan& plan, const Arrays& tensors, nb::handle workspace, uintptr_t stream) {
+  const BoundArrays bound(plan, tensors, workspace);
   const nb::gil_scoped_release unlocked;
-  plan.run(bindings, scratch, pointer(stream));
+  plan.run(bound.bindings, bound.workspace, pointer(stream));
 }
 
 void bind_errors(nb::module_& module) {
@@ -168,55 +114,12 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("ports", [](const Plan& plan) { return std::vector(plan.ports().begin(), plan.ports().end()); })
       .def_prop_ro("steps", [](const Plan& plan) { return std::vector(plan.steps().begin(), plan.steps().end()); })
       .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
+      .def_prop_ro("choice", &Plan::choice, "Its kernels. Store this, and pass it to `Graph.plan` to get them again.")
       .def("explain", &Plan::explain, "Which kernel runs each op, and why the preferred ones do not.")
       .def(
           "run", &run_arrays, "tensors"_a, "workspace"_a = nb::none(), "stream"_a = 0,
           "Run on DLPack arrays, one for each input and output by name. `workspace` is a contiguous array of at least\n"
           "`workspace_bytes`, and `stream` a CUDA stream's handle. All checks come before the first write.");
-}
-
-void bind_graph(nb::module_& module) {
-  const auto options = [](const std::optional<std::string>& engine, const std::optional<DeviceInfo>& device) {
-    return PlanOptions{.engine = engine.value_or(""), .device = device};
-  };
-  const nb::class_<Value> value(module, "Value", "A tensor in a graph.");
-  nb::class_<Graph>(module, "Graph", "A graph of ops, run in the order they were added.")
-      .def(nb::init<>())
-      .def(
-          "input",
-          [](Graph& graph, std::string_view name, nb::handle like) { return graph.input(name, spec_of(name, like)); },
-          "name"_a, "like"_a, "A tensor that the caller binds under `name`, laid out as a TensorSpec or an array is.")
-      .def("add", &add_node, "op"_a, "arguments"_a,
-           nb::sig("def add(self, op: str, /, **arguments: object) -> dict[str, Value]"),
-           "Append an op, given its inputs and options by name. Returns the outputs that it has, by name.")
-      .def(
-          "view",
-          [](Graph& graph, Value base, const Sizes& shape, const Sizes& strides, int64_t offset) {
-            return graph.view(base, Dims(shape), Dims(strides), offset);
-          },
-          "base"_a, "shape"_a, "strides"_a, "offset"_a = 0, "Other elements of `base`, with no copy.")
-      .def(
-          "output",
-          [](Graph& graph, std::string_view name, Value result, nb::handle like) {
-            graph.output(name, result, like.is_none() ? graph.spec(result) : spec_of(name, like));
-          },
-          "name"_a, "value"_a, "like"_a = nb::none(),
-          "Have a result written to the array bound under `name`: dense, or laid out as `like` is.")
-      .def("spec", &Graph::spec, "value"_a)
-      .def(
-          "plan",
-          [options](const Graph& graph, const std::optional<std::string>& engine,
-                    const std::optional<DeviceInfo>& device) { return graph.plan(options(engine, device)); },
-          nb::kw_only(), "engine"_a = nb::none(), "device"_a = nb::none(),
-          "The preferred plan, or the one on the named engine. Raises NotSupported, with every reason, if there is "
-          "none.")
-      .def(
-          "candidates",
-          [options](const Graph& graph, const std::optional<std::string>& engine,
-                    const std::optional<DeviceInfo>& device,
-                    int limit) { return graph.candidates(options(engine, device), limit); },
-          nb::kw_only(), "engine"_a = nb::none(), "device"_a = nb::none(), "limit"_a = 32,
-          "Up to `limit` plans, the preferred one first.");
 }
 
 }  // namespace
@@ -238,6 +141,7 @@ NB_MODULE(_core, module) {
   bind_tensor_spec(module);
   bind_devices(module);
   bind_plan(module);
+  bind_engines(module);
   bind_graph(module);
   bind_replay(module);
 }

@@ -5,33 +5,51 @@ The PyTorch functions are in `verglas.torch`.
 
 from verglas import _core
 from verglas._core import (
+    Call,
     DeviceError,
     DeviceInfo,
+    Engine,
     EngineStatus,
     Graph,
+    Kernel,
+    Launch,
+    Node,
     NotSupported,
+    Op,
+    Operand,
     Plan,
     Port,
     Step,
     TensorSpec,
+    Timing,
     Value,
     devices,
     engines,
+    ops,
 )
 
 __version__ = _core.version()
 
 __all__ = [
+    "Call",
     "DeviceError",
     "DeviceInfo",
+    "Engine",
     "EngineStatus",
     "Graph",
+    "Kernel",
+    "Launch",
+    "Node",
     "NotSupported",
+    "Op",
+    "Operand",
     "Plan",
     "Port",
     "Step",
     "TensorSpec",
+    "Timing",
     "Value",
     "devices",
     "engines",
+    "ops",
 ]

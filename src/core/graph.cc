@@ -34,19 +34,38 @@ int add_port(GraphData& graph, std::string_view name, const TensorSpec& spec, bo
   return static_cast<int>(graph.ports.size()) - 1;
 }
 
-// Gives a buffer without views another layout, wherever it is used.
-void set_layout(GraphData& graph, int buffer, const TensorSpec& layout) {
+// Moves a buffer without views to the place and layout of `target`, wherever it is used.
+void move_buffer(GraphData& graph, int buffer, const Operand& target) {
   const auto update = [&](std::vector<Operand>& operands) {
     for (Operand& operand : operands) {
-      if (operand.buffer == buffer) static_cast<TensorSpec&>(operand) = layout;
+      if (operand.buffer != buffer) continue;
+      const std::string_view name = operand.name;
+      operand = target;
+      operand.name = name;
     }
   };
-  graph.buffers[buffer].spec = layout;
   update(graph.values);
   for (Node& node : graph.nodes) {
     update(node.inputs);
     update(node.outputs);
   }
+}
+
+// The dense tensor that `parts` make along `axis`.
+TensorSpec joined_spec(std::span<const Operand> parts, int axis) {
+  const Operand& first = parts.front();
+  Dims shape = first.shape;
+  for (const Operand& part : parts.subspan(1)) {
+    require<InvalidDType>(part.dtype == first.dtype, "concatenate: the parts have dtypes ", first.dtype, " and ",
+                          part.dtype);
+    Dims expected = first.shape;
+    if (part.rank() == first.rank()) expected[axis] = part.shape[axis];
+    require(part.shape == expected, "concatenate: the parts have shapes ", first.shape, " and ", part.shape,
+            ", which may differ only along axis ", axis);
+    require(!__builtin_add_overflow(shape[axis], part.shape[axis], &shape[axis]),
+            "concatenate: the result is too large");
+  }
+  return TensorSpec::contiguous(first.dtype, shape, first.device);
 }
 
 }  // namespace
@@ -132,6 +151,37 @@ Value Graph::view(Value base, const Dims& shape, const Dims& strides, int64_t of
   return {data_->id, static_cast<int>(data_->values.size()) - 1};
 }
 
+Value Graph::concatenate(std::span<const Value> parts, int axis) {
+  require(!parts.empty(), "concatenate: there are no parts");
+  Buffer whole{.spec = {}, .has_views = true, .is_joined = true};
+  std::vector<Operand> operands;
+  for (const Value part : parts) {
+    const Operand& operand = data_->values[index_of(part)];
+    const Buffer& buffer = data_->buffers[operand.buffer];
+    const bool is_repeated = std::ranges::count(operands, operand.buffer, &Operand::buffer) > 0;
+    require(buffer.producer >= 0 && buffer.port < 0 && !buffer.has_views && !is_repeated, "concatenate: part ",
+            operands.size(), " must be the result of an op, and not yet viewed, named as an output or concatenated");
+    whole.producer = std::max(whole.producer, buffer.producer);
+    whole.last_use = std::max(whole.last_use, buffer.last_use);
+    operands.push_back(operand);
+  }
+  const int rank = operands[0].rank();
+  require(-rank <= axis && axis < rank, "concatenate: axis is ", axis, ", but the parts have ", rank, " axes");
+  whole.spec = joined_spec(operands, axis);
+
+  const int index = add_buffer(*data_, whole);
+  int64_t offset = 0;
+  for (const Operand& part : operands) {
+    Operand place = data_->values[index];
+    place.shape = part.shape;
+    place.offset = part.elements() == 0 ? 0 : offset;
+    place.alignment = alignment_of(place.offset);
+    move_buffer(*data_, part.buffer, place);
+    offset += part.shape[axis] * whole.spec.strides[axis] * size_of(part.dtype);
+  }
+  return {data_->id, index};
+}
+
 void Graph::output(std::string_view name, Value value) { output(name, value, spec(value)); }
 
 void Graph::output(std::string_view name, Value value, const TensorSpec& layout) {
@@ -150,7 +200,9 @@ void Graph::output(std::string_view name, Value value, const TensorSpec& layout)
   const bool as_inferred = same_layout(layout, result) && layout.alignment >= result.alignment;
   require(as_inferred || !buffer.has_views, "output ", name, " cannot change its layout once it has views");
   buffer.port = add_port(*data_, name, layout, true);
-  if (!as_inferred) set_layout(*data_, result.buffer, layout);
+  if (as_inferred) return;
+  buffer.spec = layout;
+  move_buffer(*data_, result.buffer, make_operand(layout, result.buffer));
 }
 
 }  // namespace verglas

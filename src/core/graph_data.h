@@ -13,6 +13,8 @@ struct Buffer {
   /// The node that makes it (-1 for an input), and the last node that uses it.
   int producer = -1, last_use = -1;
   bool has_views = false;
+  /// Several nodes each write a part of it. `producer` is the last of them.
+  bool is_joined = false;
 };
 
 struct GraphData {

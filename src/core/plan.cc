@@ -1,9 +1,9 @@
 #include "verglas/plan.h"
 
-#include <cstdlib>
 #include <list>
 
 #include "core/bindings.h"
+#include "core/environment.h"
 #include "core/extent.h"
 #include "core/program.h"
 #include "core/text.h"
@@ -13,11 +13,6 @@ namespace {
 
 using detail::Program;
 using detail::Stage;
-
-bool validation_requested() {
-  const char* value = std::getenv("VERGLAS_VALIDATE");
-  return value != nullptr && std::string_view(value) == "1";
-}
 
 // The memory of one run.
 class Memory {
@@ -87,10 +82,16 @@ std::string Plan::explain() const {
   return text.str();
 }
 
+std::string Plan::choice() const {
+  std::vector<std::string> kernels;
+  for (const Step& step : steps()) kernels.push_back(concat(step.engine, "/", step.kernel));
+  return join(kernels);
+}
+
 void Plan::run(std::span<const Binding> bindings, Workspace workspace, Stream stream) const {
   detail::check_bindings(*this, bindings, workspace);
   const Memory memory(*program_, bindings, workspace);
-  if (device().type == DeviceType::cpu || validation_requested()) {
+  if (device().type == DeviceType::cpu || is_switched_on("VERGLAS_VALIDATE")) {
     for (const Stage& stage : program_->stages) check_indices(stage, memory, stream);
   }
   const Call::Locate locate = [&memory](const Operand& operand) { return memory.locate(operand); };

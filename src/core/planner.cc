@@ -11,14 +11,20 @@ namespace {
 struct Offer {
   const Engine* engine;
   const Kernel* kernel;
+
+  std::string name() const { return concat(engine->name, "/", kernel->name); }
 };
 
 // A depth-first search over the kernels that may start at each node.
 class Planner {
  public:
-  Planner(const GraphData& graph, const DeviceInfo& device, std::vector<const Engine*> engines, size_t limit)
-      : graph_(graph), engines_(std::move(engines)), limit_(limit), dead_end_(graph.nodes.size()) {
-    draft_.device = device;
+  Planner(const GraphData& graph, const Request& request, std::vector<const Engine*> engines)
+      : graph_(graph),
+        request_(request),
+        engines_(std::move(engines)),
+        chosen_(split_names(request.options.choice)),
+        dead_end_(graph.nodes.size()) {
+    draft_.device = request.device;
     draft_.ports = graph.ports;
   }
 
@@ -62,7 +68,8 @@ class Planner {
     const auto mark = [&](Operand& operand) {
       if (!operand) return;
       const Buffer& buffer = graph_.buffers[operand.buffer];
-      operand.stored = buffer.port >= 0 || buffer.producer < first || buffer.producer == last || buffer.last_use > last;
+      operand.stored = buffer.port >= 0 || buffer.is_joined || buffer.producer < first || buffer.producer == last ||
+                       buffer.last_use > last;
     };
     for (Node& node : nodes) {
       std::ranges::for_each(node.inputs, mark);
@@ -71,7 +78,27 @@ class Planner {
     return nodes;
   }
 
-  Decision ask(const Offer& offer, std::span<const Node> nodes) const {
+  // Why an earlier choice rules the offer out as the next step, or an empty string.
+  std::string why_not_chosen(const Offer& offer, bool is_last) const {
+    const size_t step = draft_.steps.size();
+    if (chosen_.empty()) return {};
+    if (step >= chosen_.size() || (is_last && step + 1 < chosen_.size())) {
+      return concat("the choice has ", chosen_.size(), " steps, which is not this graph's number");
+    }
+    return offer.name() == chosen_[step] ? std::string() : concat("the choice is ", chosen_[step]);
+  }
+
+  // Why the draft passes the workspace ceiling, or an empty string. Later steps can only add to its workspace.
+  std::string why_too_large() {
+    const std::optional<int64_t> ceiling = request_.options.max_workspace_bytes;
+    if (!ceiling) return {};
+    lay_out_workspace(graph_, draft_);
+    if (draft_.workspace_bytes <= *ceiling) return {};
+    return concat("it takes the workspace to ", draft_.workspace_bytes, " bytes, and the ceiling is ", *ceiling);
+  }
+
+  Decision ask(const Offer& offer, std::span<const Node> nodes, bool is_last) const {
+    if (std::string reason = why_not_chosen(offer, is_last); !reason.empty()) return Refusal{reason};
     if (std::string reason = why_unavailable(*offer.engine, draft_.device); !reason.empty()) return Refusal{reason};
     for (const Node& node : nodes.first(nodes.size() - 1)) {
       for (const Operand& output : node.outputs) {
@@ -93,11 +120,19 @@ class Planner {
                              "\n  ", join(reasons, "\n  "));
   }
 
+  void push_step(const Offer& offer, int first, std::vector<Node> nodes, Launch launch,
+                 const std::vector<std::string>& declined) {
+    Step step{offer.engine->name, offer.kernel->name, launch.detail, {}, declined};
+    for (const Node& node : nodes) step.ops.emplace_back(node.op.label());
+    if (request_.annotate != nullptr) request_.annotate(launch, concat(join(step.ops, " -> "), ": ", offer.name()));
+    draft_.steps.push_back(std::move(step));
+    draft_.stages.push_back({first, std::move(nodes), std::move(launch), offer.engine->read_back});
+  }
+
   void cover_from(int first) {
     if (first == node_count()) {
-      auto program = std::make_shared<Program>(draft_);
-      lay_out_workspace(graph_, *program);
-      result_.plans.emplace_back(std::move(program));
+      lay_out_workspace(graph_, draft_);
+      result_.plans.emplace_back(std::make_shared<Program>(draft_));
       return;
     }
     if (dead_end_[first]) return;
@@ -107,46 +142,47 @@ class Planner {
     for (const Offer& offer : offers) {
       const int next = first + static_cast<int>(offer.kernel->chain.size());
       std::vector<Node> nodes = chain_nodes(first, next - 1);
-      Decision decision = ask(offer, nodes);
+      Decision decision = ask(offer, nodes, next == node_count());
       if (const auto* refusal = std::get_if<Refusal>(&decision)) {
-        declined.push_back(concat(offer.engine->name, "/", offer.kernel->name, ": ", refusal->reason));
+        declined.push_back(concat(offer.name(), ": ", refusal->reason));
         continue;
       }
-      auto& launch = std::get<Launch>(decision);
-      Step step{offer.engine->name, offer.kernel->name, launch.detail, {}, declined};
-      for (const Node& node : nodes) step.ops.emplace_back(node.op.label());
-      draft_.steps.push_back(std::move(step));
-      draft_.stages.push_back({first, std::move(nodes), std::move(launch), offer.engine->read_back});
-      cover_from(next);
+      push_step(offer, first, std::move(nodes), std::get<Launch>(std::move(decision)), declined);
+      const std::string excess = why_too_large();
+      excess.empty() ? cover_from(next) : declined.push_back(concat(offer.name(), ": ", excess));
       draft_.steps.pop_back();
       draft_.stages.pop_back();
-      if (result_.plans.size() >= limit_) return;
+      if (std::ssize(result_.plans) >= request_.limit) return;
     }
+    // However a node is reached, the same values are live there, so it is not tried again.
     dead_end_[first] = result_.plans.size() == found_before;
     if (declined.size() == offers.size()) note_failure(first, offers, std::move(declined));
   }
 
   const GraphData& graph_;
+  const Request& request_;
   std::vector<const Engine*> engines_;
-  size_t limit_;
+  std::vector<std::string_view> chosen_;
   std::vector<bool> dead_end_;
   Program draft_;
   Planned result_;
 };
 
-std::vector<const Engine*> engines_to_ask(std::span<const Engine> engines, std::string_view pinned, Device device) {
-  std::vector<const Engine*> chosen;
+std::vector<const Engine*> engines_to_ask(const Request& request) {
+  const std::string& pinned = request.options.engine;
+  std::vector<const Engine*> asked;
   std::vector<std::string_view> names;
-  for (const Engine& engine : engines) {
+  for (const Engine& engine : request.engines) {
     names.emplace_back(engine.name);
-    if (pinned.empty() ? engine.automatic && engine.device_type == device.type : engine.name == pinned) {
-      chosen.push_back(&engine);
+    const bool may_run = engine.automatic || !split_names(request.options.choice).empty();
+    if (pinned.empty() ? may_run && engine.device_type == request.device.device.type : engine.name == pinned) {
+      asked.push_back(&engine);
     }
   }
-  if (!pinned.empty() && chosen.empty()) {
+  if (!pinned.empty() && asked.empty()) {
     throw InvalidArgument(concat("engine is \"", pinned, "\", but it must be one of ", join(names)));
   }
-  return chosen;
+  return asked;
 }
 
 }  // namespace
@@ -159,13 +195,14 @@ std::string why_unavailable(const Engine& engine, const DeviceInfo& device) {
   return engine.unavailable ? engine.unavailable(device) : std::string();
 }
 
-Planned find_plans(const GraphData& graph, const DeviceInfo& device, std::span<const Engine> engines,
-                   std::string_view pinned, int limit) {
-  require(limit >= 1, "limit is ", limit, ", but it must be at least 1");
-  require(device.device == graph.device(), "the plan is for ", device.device, ", but the tensors are on ",
-          graph.device());
+Planned find_plans(const GraphData& graph, const Request& request) {
+  const int64_t ceiling = request.options.max_workspace_bytes.value_or(0);
+  require(request.limit >= 1, "limit is ", request.limit, ", but it must be at least 1");
+  require(ceiling >= 0, "max_workspace_bytes is ", ceiling, ", but it must not be negative");
+  require(request.device.device == graph.device(), "the plan is for ", request.device.device,
+          ", but the tensors are on ", graph.device());
   require(std::ranges::any_of(graph.ports, &Port::is_written), "the graph has no outputs");
-  return Planner(graph, device, engines_to_ask(engines, pinned, device.device), limit).run();
+  return Planner(graph, request, engines_to_ask(request)).run();
 }
 
 }  // namespace verglas::detail

@@ -12,10 +12,18 @@ struct Planned {
   std::string failure;
 };
 
-/// Finds up to `limit` plans. At each node, longer chains come first, then earlier engines, then earlier kernels.
-/// If `pinned` is not empty, only the engine of that name is asked.
-Planned find_plans(const GraphData& graph, const DeviceInfo& device, std::span<const Engine> engines,
-                   std::string_view pinned, int limit);
+struct Request {
+  const DeviceInfo& device;
+  std::span<const Engine> engines;
+  /// For the pinned engine, the earlier choice and the workspace ceiling.
+  const PlanOptions& options;
+  int limit = 1;
+  /// Makes a launch show in a profiler under a name.
+  void (*annotate)(Launch&, const std::string& name) = nullptr;
+};
+
+/// At each node, longer chains come first, then earlier engines, then earlier kernels.
+Planned find_plans(const GraphData& graph, const Request& request);
 
 /// Why `engine` can serve nothing on `device`, or an empty string.
 std::string why_unavailable(const Engine& engine, const DeviceInfo& device);

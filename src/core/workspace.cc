@@ -34,16 +34,21 @@ class Arena {
 }  // namespace
 
 void lay_out_workspace(const GraphData& graph, Program& program) {
+  program.placements.clear();
   for (const Buffer& buffer : graph.buffers) program.placements.push_back({.port = buffer.port});
+  std::vector<bool> is_placed(graph.buffers.size());
   Arena arena;
   for (Stage& stage : program.stages) {
     // All that a fused kernel touches is live from its first node.
     const int now = stage.first_node;
     for (const Node& node : stage.nodes) {
       for (const Operand& output : node.outputs) {
-        if (!output || !output.stored || graph.buffers[output.buffer].port >= 0) continue;
+        if (!output || !output.stored || is_placed[output.buffer]) continue;
+        is_placed[output.buffer] = true;
+        const Buffer& buffer = graph.buffers[output.buffer];
+        if (buffer.port >= 0) continue;
         program.placements[output.buffer].workspace_offset =
-            arena.reserve(extent_of(output).bytes(), now, graph.buffers[output.buffer].last_use);
+            arena.reserve(extent_of(buffer.spec).bytes(), now, buffer.last_use);
       }
     }
     stage.workspace_offset = arena.reserve(stage.launch.workspace_bytes, now, now);

@@ -1,3 +1,5 @@
+#include <nvtx3/nvtx3.hpp>
+
 #include "device/launch.cuh"
 #include "device/runtime.h"
 
@@ -14,6 +16,23 @@ DeviceInfo read_properties(int index) {
           .shared_memory_per_block = static_cast<int64_t>(properties.sharedMemPerBlockOptin),
           .l2_bytes = properties.l2CacheSize};
 }
+
+void copy_and_wait(void* to, const void* from, int64_t bytes, cudaStream_t queue) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue), "copying memory");
+  check(cudaStreamSynchronize(queue), "copying memory");
+}
+
+using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+
+Event new_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreate(&event), "making an event");
+  return {event, cudaEventDestroy};
+}
+
+struct Domain {
+  static constexpr const char* name = "verglas";  // NOLINT(readability-identifier-naming): NVTX reads it
+};
 
 }  // namespace
 
@@ -45,9 +64,34 @@ void read_back(void* host, const void* source, int64_t bytes, Device device, Str
   const auto queue = static_cast<cudaStream_t>(stream);
   cudaStreamCaptureStatus capture{};
   check(cudaStreamIsCapturing(queue, &capture), "asking whether the stream is captured");
-  require(capture == cudaStreamCaptureStatusNone, "VERGLAS_VALIDATE is 1, but indices cannot be read during a capture");
-  check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, queue), "reading indices");
-  check(cudaStreamSynchronize(queue), "reading indices");
+  require(capture == cudaStreamCaptureStatusNone,
+          "the stream is being captured, so VERGLAS_VALIDATE=1 and autotune cannot read memory");
+  copy_and_wait(host, source, bytes, queue);
+}
+
+void write(void* target, const void* host, int64_t bytes, Device device, Stream stream) {
+  const DeviceGuard guard(device);
+  copy_and_wait(target, host, bytes, static_cast<cudaStream_t>(stream));
+}
+
+double microseconds_of(const std::function<void()>& enqueue, Device device, Stream stream) {
+  const DeviceGuard guard(device);
+  const auto queue = static_cast<cudaStream_t>(stream);
+  const Event start = new_event(), stop = new_event();
+  check(cudaEventRecord(start.get(), queue), "timing a plan");
+  enqueue();
+  check(cudaEventRecord(stop.get(), queue), "timing a plan");
+  check(cudaEventSynchronize(stop.get()), "timing a plan");
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "timing a plan");
+  return 1e3 * milliseconds;
+}
+
+void annotate(Launch& launch, const std::string& name) {
+  launch.run = [run = std::move(launch.run), name](const Call& call) {
+    const nvtx3::scoped_range_in<Domain> range(name.c_str());
+    run(call);
+  };
 }
 
 }  // namespace verglas::gpu

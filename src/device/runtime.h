@@ -17,5 +17,13 @@ const Census& census();
 DeviceInfo query_device(int index);
 
 void read_back(void* host, const void* source, int64_t bytes, Device device, Stream stream);
+/// The other way, and it also waits.
+void write(void* target, const void* host, int64_t bytes, Device device, Stream stream);
+
+/// How long the stream takes over the work that `enqueue` gives it.
+double microseconds_of(const std::function<void()>& enqueue, Device device, Stream stream);
+
+/// Makes each run of `launch` an NVTX range.
+void annotate(Launch& launch, const std::string& name);
 
 }  // namespace verglas::gpu

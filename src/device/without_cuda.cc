@@ -13,4 +13,15 @@ void read_back(void* /*host*/, const void* /*source*/, int64_t /*bytes*/, Device
   throw NotSupported(census().reason);
 }
 
+void write(void* /*target*/, const void* /*host*/, int64_t /*bytes*/, Device /*device*/, Stream /*stream*/) {
+  throw NotSupported(census().reason);
+}
+
+double microseconds_of(const std::function<void()>& /*enqueue*/, Device /*device*/, Stream /*stream*/) {
+  throw NotSupported(census().reason);
+}
+
+// NVTX comes with the CUDA toolkit.
+void annotate(Launch& /*launch*/, const std::string& /*name*/) {}
+
 }  // namespace verglas::gpu

@@ -33,6 +33,40 @@ TEST(Graph, TracksTheAlignmentOfViews) {
   EXPECT_EQ(graph.spec(graph.view(graph.view(x, {8}, {1}, 1), {4}, {1}, 3)).alignment, 16);
 }
 
+TEST(Graph, ConcatenatesResultsWithNoStepOfItsOwn) {
+  for (const bool is_output : {false, true}) {
+    const auto build = [&](Graph& g, Values& in) {
+      const Value early = g.add(Scale{2}, g.add(Scale{5}, in["x"]));
+      const Value late = g.add(Scale{}, {.x = g.add(Scale{7}, in["x"]), .bias = early});
+      const Value whole = g.concatenate({late, early}, -1);
+      return Values{{"y", is_output ? whole : g.add(Scale{}, whole)}};
+    };
+    Execution execution(toy(), build, {{"x", Array::of(DType::float32, {1, 2})}});
+    EXPECT_THAT(execution.run().at("y").values(), ElementsAre(17, 34, 10, 20));
+    EXPECT_EQ(execution.plan().steps().size(), is_output ? 3 : 4);
+  }
+}
+
+TEST(Graph, RefusesPartsThatCannotBeJoined) {
+  Graph graph;
+  const Value x = graph.input("x", TensorSpec::contiguous(DType::float32, {2, 3}));
+  const Value a = graph.add(Scale{}, x), b = graph.add(Scale{}, x);
+  const Value wide = graph.add(Scale{}, graph.input("wide", TensorSpec::contiguous(DType::float32, {2, 4})));
+  const Value half = graph.add(Scale{}, graph.input("half", TensorSpec::contiguous(DType::float16, {2, 3})));
+  expect_error([&] { graph.concatenate({}, 0); }, "no parts");
+  expect_error([&] { graph.concatenate({a, x}, 0); }, "part 1 must be the result of an op");
+  expect_error([&] { graph.concatenate({a, a}, 0); }, "part 1 must be");
+  expect_error([&] { graph.concatenate({a, b}, 2); }, "axis is 2");
+  expect_error([&] { graph.concatenate({a, wide}, 0); }, "may differ only along axis 0");
+  expect_error<InvalidDType>([&] { graph.concatenate({a, half}, 0); }, "float32 and float16");
+
+  EXPECT_EQ(graph.spec(graph.concatenate({a, wide}, 1)).shape, Dims({2, 7}));
+  EXPECT_EQ(graph.spec(wide).strides, Dims({7, 1}));
+  EXPECT_EQ(graph.spec(wide).alignment, 4);
+  expect_error([&] { graph.concatenate({a, b}, 0); }, "part 0 must be");
+  expect_error([&] { graph.output("a", a); }, "must be the whole result of an op");
+}
+
 TEST(Graph, RefusesMisuse) {
   Graph graph, other;
   const Value x = graph.input("x", vector_spec());

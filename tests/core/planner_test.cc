@@ -77,6 +77,33 @@ TEST(Planner, UsesAPinnedEngineAlone) {
                              "it runs on a GPU, and the tensors are on cpu");
 }
 
+TEST(Planner, MakesAChoiceAgain) {
+  const Graph graph = chain_of_scales(3);
+  for (const Plan& plan : graph.candidates({.engines = toy().engines})) {
+    EXPECT_EQ(kernels_of(graph.plan({.engines = toy().engines, .choice = plan.choice()})), kernels_of(plan));
+  }
+  const auto why = [&](const char* choice) {
+    return graph.why_unsupported({.engines = toy().engines, .choice = choice});
+  };
+  EXPECT_EQ(why("plain/scale, fancy/two_scales"), "");
+  EXPECT_THAT(why("plain/scale, fancy/gone"), HasSubstr("the choice is fancy/gone"));
+  EXPECT_THAT(why("fancy/two_scales"), HasSubstr("the choice has 1 steps"));
+  EXPECT_THAT(why("fancy/two_scales, plain/scale, plain/scale"), HasSubstr("the choice has 3 steps"));
+}
+
+TEST(Planner, KeepsUnderAWorkspaceCeiling) {
+  std::vector<Engine> engines = toy().engines;
+  const auto hungry = [](const Problem&) { return Launch{.run = [](const Call&) {}, .workspace_bytes = 1 << 20}; };
+  engines.insert(engines.begin(), {.name = "hungry", .kernels = {{"scale", {"scale"}, hungry}}});
+  const Graph graph = chain_of_scales(41, 1024);
+  EXPECT_GT(graph.plan({.engines = engines}).workspace_bytes(), 1 << 20);
+  const Plan plan = graph.plan({.engines = engines, .max_workspace_bytes = 10000});
+  EXPECT_LE(plan.workspace_bytes(), 10000);
+  EXPECT_THAT(plan.explain(), HasSubstr("declined by hungry/scale: it takes the workspace to"));
+  EXPECT_THAT(graph.why_unsupported({.engines = engines, .max_workspace_bytes = 5000}), HasSubstr("ceiling is 5000"));
+  expect_error([&] { graph.plan({.max_workspace_bytes = -1}); }, "must not be negative");
+}
+
 TEST(Planner, ReusesWorkspaceOnceAValueIsDead) {
   const PlanOptions plain{.engine = "plain", .engines = toy().engines};
   const int64_t two_live = chain_of_scales(3, 1024).plan(plain).workspace_bytes();

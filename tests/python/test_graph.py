@@ -121,3 +121,48 @@ def test_info_says_what_is_unavailable():
     lines = python("-m", "verglas", "info").splitlines()
     assert lines[0] == f"verglas {verglas.__version__}"
     assert any(line.split()[:2] == ["hopper", "unavailable:"] for line in lines)
+
+
+def test_a_stored_choice_gives_the_same_kernels():
+    graph = gdn_graph(gdn_arrays())
+    choice = graph.plan(engine="reference").choice
+    assert graph.plan(choice=choice).steps[0].engine == "reference"
+    assert "the choice is cpu/gone" in graph.why_unsupported(choice="cpu/gone")
+
+
+def test_a_workspace_ceiling_is_kept_or_explained():
+    graph = gdn_graph(gdn_arrays())
+    needed = graph.plan().workspace_bytes
+    assert graph.why_unsupported(max_workspace_bytes=needed) == ""
+    with pytest.raises(verglas.NotSupported, match=f"workspace to {needed} bytes, and the ceiling is {needed - 1}"):
+        graph.plan(max_workspace_bytes=needed - 1)
+
+
+def test_autotune_times_each_candidate_and_leaves_the_state(device):
+    torch = pytest.importorskip("torch")
+    tensors = {name: torch.from_numpy(x).to(device) for name, x in gdn_arrays().items()}
+    tensors = {name: x[:, :1] for name, x in tensors.items()} | {"state_pool": torch.ones(1, 2, 16, 16, device=device)}
+    graph, engines = gdn_graph(tensors), ["reference", "cpu", "cuda"]
+    workspace = torch.empty(1 << 24, dtype=torch.uint8, device=device)
+    timings = graph.autotune(tensors | {"o": torch.empty_like(tensors["v"])}, workspace, engines=engines)
+    assert sorted(x.plan.choice for x in timings) == sorted(x.choice for x in graph.candidates(engines=engines))
+    assert 0 < timings[0].microseconds <= timings[-1].microseconds
+    assert (tensors["state_pool"] == 1).all()
+
+
+def test_the_log_has_each_choice_and_refusal(monkeypatch, capfd):
+    graph = gdn_graph(gdn_arrays())
+    graph.plan()
+    assert capfd.readouterr().err == ""
+    monkeypatch.setenv("VERGLAS_LOG", "1")
+    graph.plan()
+    graph.why_unsupported(engine="hopper")
+    log = capfd.readouterr().err
+    assert "gated_delta_net: cpu/delta_rule" in log
+    assert "it runs on a GPU, and the tensors are on cpu" in log
+
+
+@pytest.mark.parametrize("op", verglas.ops(), ids=lambda op: op.name)
+def test_every_op_takes_its_own_defaults_and_names_a_missing_input(op):
+    with pytest.raises(ValueError, match=r"is missing|is required|format"):
+        verglas.Graph().add(op.name, **op.options)

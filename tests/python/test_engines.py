@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import verglas
+
+
+def two_norms(x, **options):
+    graph = verglas.Graph()
+    first = graph.add("rms_norm", x=graph.input("x", x), **options)["y"]
+    graph.output("y", graph.add("rms_norm", x=first)["y"])
+    return graph
+
+
+def engine_of(configure, chain=("rms_norm",)):
+    return verglas.Engine("mine", [verglas.Kernel("kernel", chain, configure)])
+
+
+def test_a_fused_kernel_sees_options_layouts_and_memory():
+    def run(call):
+        assert [list(arrays) for arrays in call.inputs + call.outputs] == [["x"], [], [], ["y"]]
+        assert np.from_dlpack(call.workspace).shape == (24,)
+        np.from_dlpack(call.outputs[1]["y"])[...] = 2 * np.from_dlpack(call.inputs[0]["x"])
+
+    def configure(nodes, device):
+        first, second = nodes
+        assert first.op.options == {"eps": 0.5, "zero_centered": False, "gate_activation": "sigmoid"}
+        assert (first.inputs["x"].strides, device.device) == ((-3, 1), "cpu")
+        assert first.outputs["y"].same_value(second.inputs["x"])
+        assert not second.inputs["x"].stored
+        return verglas.Launch(run, workspace_bytes=24, detail="doubled")
+
+    x, y = np.arange(6, dtype=np.float32).reshape(2, 3)[::-1], np.empty((2, 3), np.float32)
+    graph = two_norms(x, eps=0.5, gate_activation="sigmoid")
+    plan = graph.plan(engines=["cpu", engine_of(configure, ["rms_norm"] * 2)])
+    plan.run({"x": x, "y": y}, np.empty(plan.workspace_bytes, np.uint8))
+    assert "mine/kernel (doubled)" in plan.explain()
+    np.testing.assert_array_equal(y, 2 * x)
+
+
+def test_a_refusal_is_explained_and_the_next_engine_runs():
+    plan = two_norms(np.ones((2, 3), np.float32)).plan(engines=[engine_of(lambda *_: "it is tired"), "cpu"])
+    assert [(step.engine, step.declined) for step in plan.steps] == [("cpu", ["mine/kernel: it is tired"])] * 2
+
+
+def test_errors_reach_the_caller():
+    x = np.ones((2, 3), np.float32)
+    plan = two_norms(x).plan(engines=[engine_of(lambda *_: verglas.Launch(lambda call: 1 / 0))])
+    with pytest.raises(ZeroDivisionError):
+        plan.run({"x": x, "y": x.copy()}, np.empty(plan.workspace_bytes, np.uint8))
+    with pytest.raises(ValueError, match="there is no op norm"):
+        engine_of(print, ["norm"])
+    with pytest.raises(ValueError, match='"fast", which is not a built-in engine'):
+        two_norms(x).plan(engines=["fast"])
