@@ -15,6 +15,7 @@
 //   static constexpr std::string_view kInPlace = "a, b";    the inputs that the op writes
 //   std::string_view label() const;                         what messages call the op, if not kName
 //   void check_indices(const Inputs<TensorView>&, const HostReader&) const;    rules on the contents of inputs
+//   Outputs<Value> expand(Graph&, const Inputs<Value>&) const;    adds the ops that this one consists of, in its place
 #pragma once
 
 #include <any>
@@ -35,6 +36,9 @@
   auto fields() const { return std::tie(__VA_ARGS__); }
 
 namespace verglas {
+
+class Graph;
+class Value;
 
 /// An input or an output of an op in a graph.
 struct Operand : TensorSpec {
@@ -116,6 +120,7 @@ struct Schema {
   std::vector<OptionValue> (*option_values)(const std::any& op) = nullptr;
   std::vector<TensorSpec> (*infer)(const std::any& op, std::span<const Operand> inputs) = nullptr;
   void (*check_indices)(const std::any& op, const std::function<TensorView(int)>& input, const HostReader&) = nullptr;
+  std::vector<Value> (*expand)(const std::any& op, Graph& graph, const Value* inputs) = nullptr;
 };
 
 template <class O>
@@ -146,6 +151,12 @@ Schema make_schema() {
   if constexpr (requires { &O::check_indices; }) {
     schema.check_indices = [](const std::any& op, const std::function<TensorView(int)>& input, const HostReader& read) {
       std::any_cast<const O&>(op).check_indices(make_fields<Views>(input), read);
+    };
+  }
+  if constexpr (requires { &O::expand; }) {
+    schema.expand = [](const std::any& op, Graph& graph, const auto* inputs) {
+      const auto named = make_fields<typename O::template Inputs<Value>>([&](int i) { return inputs[i]; });
+      return list_fields<Value>(std::any_cast<const O&>(op).expand(graph, named));
     };
   }
   return schema;
@@ -191,6 +202,8 @@ class Op {
   void check_indices(const std::function<TensorView(int)>& input, const HostReader& read) const;
 
  private:
+  friend class Graph;
+
   const detail::Schema* schema_;
   std::any options_;
 };

@@ -113,6 +113,15 @@ std::vector<Value> Graph::add(const Op& op, std::span<const Value> inputs) {
             " is written in place, so its elements must not overlap, but its strides are ", input.strides);
   }
   const std::vector<TensorSpec> specs = op.infer(node.inputs);
+  if (op.schema_->expand != nullptr) {
+    GraphData before = *data_;
+    try {
+      return op.schema_->expand(op.options_, *this, inputs.data());
+    } catch (...) {
+      *data_ = std::move(before);
+      throw;
+    }
+  }
 
   const int position = static_cast<int>(data_->nodes.size());
   for (int i = 0; i < input_count; ++i) {

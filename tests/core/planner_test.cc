@@ -30,6 +30,24 @@ TEST(Planner, PrefersTheLongestChainAndKeepsItsValuesOutOfMemory) {
   EXPECT_THAT(execution.plan().explain(), HasSubstr("1. scale -> scale: fancy/two_scales (one pass)"));
 }
 
+struct ScaleTwice : Scale {
+  static constexpr std::string_view kName = "scale_twice";
+
+  Outputs<Value> expand(Graph& graph, const Inputs<Value>& in) const {
+    return graph.add(Scale{factor - 1}, graph.add(Scale{factor}, in));
+  }
+};
+
+TEST(Planner, PlansTheOpsThatAnOpExpandsToAndDropsThemIfOneIsRefused) {
+  const auto build = [](Graph& g, Values& in) {
+    expect_error([&] { g.add(ScaleTwice{{1}}, in["x"]); }, "factor is 0");
+    return Values{{"y", g.add(ScaleTwice{{3}}, in["x"])}};
+  };
+  Execution execution(toy(), build, {{"x", kX}});
+  EXPECT_THAT(execution.run().at("y").values(), ElementsAre(6, 12, 18));
+  EXPECT_THAT(kernels_of(execution.plan()), ElementsAre("two_scales"));
+}
+
 TEST(Planner, RunsADeclinedChainUnfusedAndSaysWhy) {
   const auto build = [](Graph& g, Values& in) {
     return Values{{"y", g.add(Scale{3}, {.x = g.add(Scale{2}, in["x"]), .bias = in["x"]})}};
