@@ -1,5 +1,7 @@
 """The functions of the causal-conv1d package, under its names and signatures. It need not be installed."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,19 @@ def _require_rank(function: str, x: Tensor, ranks: tuple[int, ...], axes: str) -
         raise ValueError(f"{function}: x has shape {list(x.shape)}, but it must be {axes}")
 
 
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, final_states_out: Tensor | None, **keywords: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    _require_rank("causal_conv1d", x, (3,), "[B,C,T]")
+    y, states = causal_conv1d(x.transpose(1, 2), weight, bias, **keywords)
+    if states is None:
+        return y.transpose(1, 2)
+    if final_states_out is not None and final_states_out.shape != states.shape:
+        given, wanted = list(final_states_out.shape), list(states.shape)
+        raise ValueError(f"causal_conv1d: final_states_out has shape {given}, but it must be {wanted}")
+    return y.transpose(1, 2), states if final_states_out is None else final_states_out.copy_(states)
+
+
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -24,22 +39,16 @@ def causal_conv1d_fn(
     activation: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`verglas.torch.causal_conv1d` for x of shape [B,C,T]. Returns y, and with `return_final_states` those too."""
-    _require_rank("causal_conv1d_fn", x, (3,), "[B,C,T]")
-    y, states = causal_conv1d(
-        x.transpose(1, 2),
+    return _convolve(
+        x,
         weight,
         bias,
+        final_states_out,
         activation=activation,
         seq_idx=seq_idx,
         initial_state=initial_states,
         output_final_state=return_final_states,
     )
-    if states is None:
-        return y.transpose(1, 2)
-    if final_states_out is not None and final_states_out.shape != states.shape:
-        given, wanted = list(final_states_out.shape), list(states.shape)
-        raise ValueError(f"causal_conv1d_fn: final_states_out has shape {given}, but it must be {wanted}")
-    return y.transpose(1, 2), states if final_states_out is None else final_states_out.copy_(states)
 
 
 @torch.no_grad()

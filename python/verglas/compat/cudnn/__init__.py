@@ -1,0 +1,36 @@
+"""The PyTorch functions of cuDNN Frontend, under its names, signatures and data layouts. It need not be installed.
+
+They run on any GPU or CPU, whatever architecture a name mentions. Arguments that only tune its kernels are accepted and
+have no effect. One that would change the result and is not supported raises `NotImplementedError`.
+"""
+
+from verglas.compat.cudnn._backward import grouped_gemm_dglu_wrapper_sm100, grouped_gemm_wgrad_wrapper_sm100
+from verglas.compat.cudnn._conv import b2b_causal_conv1d, causal_conv1d, causal_conv1d_nwh, causal_conv1d_update
+from verglas.compat.cudnn._delta_rule import (
+    gated_delta_net,
+    gated_delta_net_v2,
+    gated_delta_product,
+    kimi_delta_attention,
+)
+from verglas.compat.cudnn._forward import grouped_gemm_glu_wrapper_sm100, grouped_gemm_quant_wrapper_sm100
+from verglas.compat.cudnn._hadamard import (
+    grouped_gemm_glu_hadamard_quant_wrapper_sm100,
+    grouped_gemm_glu_hadamard_wrapper_sm100,
+)
+
+__all__ = [
+    "b2b_causal_conv1d",
+    "causal_conv1d",
+    "causal_conv1d_nwh",
+    "causal_conv1d_update",
+    "gated_delta_net",
+    "gated_delta_net_v2",
+    "gated_delta_product",
+    "grouped_gemm_dglu_wrapper_sm100",
+    "grouped_gemm_glu_hadamard_quant_wrapper_sm100",
+    "grouped_gemm_glu_hadamard_wrapper_sm100",
+    "grouped_gemm_glu_wrapper_sm100",
+    "grouped_gemm_quant_wrapper_sm100",
+    "grouped_gemm_wgrad_wrapper_sm100",
+    "kimi_delta_attention",
+]
