@@ -13,9 +13,11 @@ class Mixture(NamedTuple):
     intermediate: int
     tokens: int
 
-    def route(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The weights and indices of the top-k of normal logits."""
+    def route(self, device: torch.device, skewed: bool = False) -> tuple[Tensor, Tensor]:
+        """The weights and indices of the top-k of normal logits. If `skewed`, half of all choices are of one expert."""
         logits, indices = torch.randn(self.tokens, self.experts, device=device).topk(self.top_k)
+        if skewed:
+            indices[::2] = 0
         return logits.softmax(1), indices
 
     def offsets_of(self, indices: Tensor) -> Tensor:

@@ -55,6 +55,12 @@ std::span<const Op> builtin_ops() {
       Op(Quantize{}),
       Op(Dequantize{}),
       Op(Amax{}),
+      Op(Route{}),
+      Op(Combine{}),
+      Op(RouteBackward{}),
+      Op(Moe{}),
+      Op(MoeDownBackward{}),
+      Op(MoeUpBackward{}),
   };
   return ops;
 }

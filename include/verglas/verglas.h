@@ -10,5 +10,7 @@
 #include "verglas/ops/glu.h"
 #include "verglas/ops/hadamard.h"
 #include "verglas/ops/matmul.h"
+#include "verglas/ops/moe.h"
 #include "verglas/ops/quantize.h"
 #include "verglas/ops/rms_norm.h"
+#include "verglas/ops/route.h"

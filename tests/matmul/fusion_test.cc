@@ -60,6 +60,21 @@ TEST_P(Fusion, OfEveryGlu) {
   }
 }
 
+TEST_P(Fusion, OfFp8BlocksWithManyRowsForEachExpert) {
+  Random random(9);
+  for (const Format format : {Format::none, Format::fp8_block}) {
+    for (const GluLayout layout : {GluLayout::halves, GluLayout::interleaved}) {
+      const ChainOptions options{.operands = Format::fp8_block, .glu = Glu{.glu_layout = layout}, .format = format};
+      Arrays inputs = inputs_for(random, options, 384, kBf16, {830, 45});
+      expect_same_as_unfused(target(), chain_of(options), inputs, target().is("hopper"));
+      const Builder build = chain_of({.operands = options.operands, .glu = options.glu});
+      EXPECT_LT(relative_error(Execution(target(), build, inputs).run().at("y"),
+                               Execution(reference(), build, inputs).run().at("y")),
+                tolerance(kBf16));
+    }
+  }
+}
+
 TEST_P(Fusion, OfEveryFormat) {
   Random random(2);
   int turn = 0;

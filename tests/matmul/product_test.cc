@@ -119,6 +119,57 @@ TEST_P(Product, OfFp8BlocksWithManyRowsForEachExpert) {
                         Format::fp8_block, ScaleLayout::row_major, true);
 }
 
+TEST_P(Product, OfFourBitWeightsWithFewRowsForEachExpert) {
+  Random random(11);
+  for (const Format format : {Format::nvfp4, Format::nvfp4_e5m3, Format::mxfp4}) {
+    for (const int64_t k : {64, 512, 1472}) {
+      const Inputs in = with_factors(random, inputs_for(random, {{1, 0, 37, 2, 16, 0, 3}, 264, k}, kBf16));
+      expect_scaled_product(target(), in, Format::none, format,
+                            k == 512 ? ScaleLayout::swizzled : ScaleLayout::row_major, true);
+    }
+  }
+}
+
+// Rows of `tokens`, with some that are out of range.
+Array random_rows(Random& random, DType dtype, int64_t count, int64_t tokens) {
+  return Array::generate(dtype, {count}, [&](int64_t i) {
+    return i == 3 && dtype == DType::int64 ? 0x1p32 : static_cast<double>(random.integer(-1, tokens));
+  });
+}
+
+TEST_P(Product, GathersItsRows) {
+  Random random(12);
+  const Case few{{1, 0, 20, 2, 0}, 136, 576}, many{{1100, 31}, 136, 272};
+  for (const Case* c : {&kTall, &kShort, &kOdd, &few, &many}) {
+    Inputs in = with_factors(random, inputs_for(random, *c, kBf16));
+    in.x_rows = random_rows(random, c == &kShort ? DType::int64 : DType::int32, in.x.shape[0], 50);
+    in.x = random.normal(kBf16, {50, c->k});
+    const bool common = c != &kOdd;
+    expect_product(target(), GroupedMatmul{}, in, tolerance(kBf16), common);
+    expect_scaled_product(target(), in, Format::fp8_block, Format::fp8_block, ScaleLayout::row_major, common);
+    expect_scaled_product(target(), in, c == &few ? Format::none : Format::mxfp8, Format::nvfp4, ScaleLayout::row_major,
+                          common);
+    in.w = in.w.with_strides({c->n * c->k, 1, c->n});
+    expect_product(target(), GroupedMatmul{}, in, tolerance(kBf16), common);
+  }
+}
+
+TEST_P(Product, WeightGradientGathersEitherOperand) {
+  Random random(13);
+  for (const auto& [n, k] : {std::pair(328, 136), {40, 576}, {67, 46}}) {
+    for (const DType dtype : {kBf16, kF16, kF32}) {
+      const Array offsets = offsets_of({70, 0, 1, 330}), rows = random_rows(random, DType::int32, 410, 50);
+      const Array tokens = random.normal(dtype, {50, n}), sorted = spoil_rows(random.normal(dtype, {410, k}), 401);
+      const GroupedMatmulWgrad op{.out_dtype = dtype == kF16 ? kF32 : dtype};
+      const bool common = n != 67 && dtype != kF32;
+      expect_product(target(), op, {.dy = tokens, .x = sorted, .offsets = offsets, .dy_rows = rows}, tolerance(dtype),
+                     common);
+      expect_product(target(), op, {.dy = sorted, .x = tokens, .offsets = offsets, .x_rows = rows}, tolerance(dtype),
+                     common);
+    }
+  }
+}
+
 TEST_P(Product, TakesAnyPairing) {
   Random random(5);
   for (const Format format : kFormats) {

@@ -1,14 +1,13 @@
 """Two and three Gloo processes, on the loopback device, against one process."""
 
 import itertools
-import os
-from datetime import timedelta
 
 import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from delta_rule_oracle import VARIANTS  # noqa: E402
+from ranks import needs_distributed, on_two_and_three_ranks  # noqa: E402
 from torch_checks import leaves, normal  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
@@ -73,20 +72,14 @@ def check_delta_rule(counts, group, batch, cu_seqlens, variant):
     compare(function, sliced, [a_log], counts, group)
 
 
-def run_rank(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 3, rank)
-    groups = {2: dist.new_group([1, 2]), 3: dist.group.WORLD}
+def check_group(group):
     for (counts, offsets), variant in zip(itertools.product(SPLITS, PACKINGS), itertools.cycle(VARIANTS)):
-        if len(counts) == 2 and rank == 0:
-            continue
-        case = (counts, groups[len(counts)], *((2, None) if offsets is None else (1, torch.tensor(offsets))))
-        check_convolution(*case)
-        check_delta_rule(*case, variant)
-    dist.destroy_process_group()
+        if len(counts) == dist.get_world_size(group):
+            case = (counts, group, *((2, None) if offsets is None else (1, torch.tensor(offsets))))
+            check_convolution(*case)
+            check_delta_rule(*case, variant)
 
 
-@pytest.mark.skipif(not dist.is_available(), reason="PyTorch was built without torch.distributed")
+@needs_distributed
 def test_ranks_give_the_outputs_and_gradients_of_one_process(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=3)
+    on_two_and_three_ranks(check_group, tmp_path)

@@ -32,8 +32,10 @@ struct GroupedMatmul {
     T w_pointers{}, w_scale_pointers{};
     /// Each is optional, and of any float dtype: [M], [E], [M], [E,N], [M].
     T prob{}, alpha{}, row_scale{}, bias{}, bias_scale{};
+    /// Optional, int32 or int64: [M]. Row m is then x[x_rows[m]], or zeros if x, which is [T,K], has no such row.
+    T x_rows{};
     VERGLAS_FIELDS(x, w, offsets, x_scales, x_norm, w_scales, w_norm, w_pointers, w_scale_pointers, prob, alpha,
-                   row_scale, bias, bias_scale)
+                   row_scale, bias, bias_scale, x_rows)
   };
 
   template <class T>
@@ -82,7 +84,9 @@ struct GroupedMatmulWgrad {
     T offsets{};  ///< [E], int32 or int64
     T dy_scales{}, dy_norm{}, x_scales{}, x_norm{};
     T accumulator{};  ///< optional, float32: [E,N,K]. The product is added to it, and there is no output
-    VERGLAS_FIELDS(dy, x, offsets, dy_scales, dy_norm, x_scales, x_norm, accumulator)
+    /// At most one, for a float operand: as `GroupedMatmul`'s `x_rows`.
+    T dy_rows{}, x_rows{};
+    VERGLAS_FIELDS(dy, x, offsets, dy_scales, dy_norm, x_scales, x_norm, accumulator, dy_rows, x_rows)
   };
 
   template <class T>

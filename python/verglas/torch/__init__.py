@@ -13,6 +13,8 @@ from verglas.torch.delta_rule import (
     gated_delta_product,
     kimi_delta_attention,
 )
+from verglas.torch.expert_parallel import expert_parallel_moe
+from verglas.torch.experts import moe
 from verglas.torch.formats import QuantizedTensor, dequantize, hadamard, quantize, quantize_tokens
 from verglas.torch.layers import GatedDeltaNet, KimiDeltaAttention
 from verglas.torch.matmul import grouped_matmul, grouped_matmul_glu, grouped_matmul_wgrad
@@ -29,6 +31,7 @@ __all__ = [
     "delta_rule_summary",
     "delta_rule_summary_backward",
     "dequantize",
+    "expert_parallel_moe",
     "gated_delta_net",
     "gated_delta_net_v2",
     "gated_delta_product",
@@ -37,6 +40,7 @@ __all__ = [
     "grouped_matmul_wgrad",
     "hadamard",
     "kimi_delta_attention",
+    "moe",
     "quantize",
     "quantize_tokens",
     "rms_norm",

@@ -62,11 +62,11 @@ class Call(NamedTuple):
         return self.w, self.w_scales, *self.operands, *self.glu, *self.options
 
 
-_GLU_SCHEMA = "str? activation, str glu_layout, float limit, float offset, float slope"
+GLU_SCHEMA = "str? activation, str glu_layout, float limit, float offset, float slope"
 _SCHEMA = (
     "(Tensor[] w, Tensor[] w_scales, Tensor x, Tensor offsets, "
     + "".join(f"Tensor? {name}, " for name in Operands._fields[2:])
-    + f"{_GLU_SCHEMA}, str? x_format, str? w_format, bool w_is_list, ScalarType? out_dtype, bool keeps_c, "
+    + f"{GLU_SCHEMA}, str? x_format, str? w_format, bool w_is_list, ScalarType? out_dtype, bool keeps_c, "
     "int? hadamard, str? out_format, str scale_layout, str? engine) -> Tensor[]"
 )
 
@@ -192,7 +192,7 @@ chain = replayed(define(_grouped_matmul, _fake_chain, schema=_SCHEMA))
 glu_backward = define(
     _glu_backward,
     _fake_glu_backward,
-    schema=f"(Tensor dy, Tensor c, Tensor? prob, Tensor offsets, str? engine, {_GLU_SCHEMA}) -> Tensor[]",
+    schema=f"(Tensor dy, Tensor c, Tensor? prob, Tensor offsets, str? engine, {GLU_SCHEMA}) -> Tensor[]",
 )
 wgrad = define(_grouped_matmul_wgrad, _fake_wgrad, schema=f"({_WGRAD_SCHEMA}) -> Tensor")
 wgrad_into = define(

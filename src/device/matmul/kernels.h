@@ -7,7 +7,7 @@
 
 namespace verglas::matmul {
 
-/// GLU, Hadamard, quantise, dequantise and amax, alone and in chains.
+/// GLU, Hadamard, quantise, dequantise and amax, alone and in chains, and routing.
 void add_standalone_kernels(std::vector<Kernel>& kernels);
 
 /// The tiles of each expert's rows, in order, as a kernel finds them from offsets that it clamps.
@@ -32,6 +32,10 @@ void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& ca
 
 /// `amax` is [1], [batch], or one for each offset.
 void launch_amax(const Matrix& x, const TensorView& offsets, const TensorView& amax, const Call& call);
+
+/// sums[e] = the sum over the rows m of expert e of prob[m] x[tokens[m]]. All three of the vectors are optional.
+void launch_expert_sums(const Matrix& x, const TensorView& offsets, const TensorView& tokens, const TensorView& prob,
+                        const TensorView& sums, const Call& call);
 
 /// Null if the work has no dprob.
 float* take_dprob_parts(Carver& carver, const Work& work);

@@ -21,6 +21,13 @@ struct Recipe {
   }
 };
 
+constexpr Recipe kPlain{.copies = true};
+constexpr Recipe kSwiglu{.glu = GluPass::forward, .keeps_activated = true};
+constexpr Recipe kSwigluForTraining{.copies = true, .glu = GluPass::forward, .keeps_activated = true};
+constexpr Recipe kSwigluBackward{.glu = GluPass::backward, .keeps_activated = true};
+constexpr Recipe kSwigluToFp8{.glu = GluPass::forward, .result = Format::fp8_block};
+constexpr Recipe kSwigluToRotatedNvfp4{.glu = GluPass::forward, .hadamard = 16, .result = Format::nvfp4};
+
 /// The code of the recipe that the work follows, or one that no recipe has.
 inline uint32_t recipe_code(const Work& work) {
   const Stages& s = work.stages;

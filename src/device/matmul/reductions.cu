@@ -1,4 +1,5 @@
 // The small kernels around the stages: amax and the norm, the padding of scales, dprob and dbias.
+#include "device/indices.cuh"
 #include "device/launch.cuh"
 #include "device/matmul/schedule.cuh"
 #include "device/matmul/stages.cuh"
@@ -71,25 +72,28 @@ __global__ void sum_dprob(const float* parts, int64_t rows, int64_t count, gpu::
 
 // A block sums 64 columns over one expert's rows.
 __global__ void __launch_bounds__(kThreads)
-    sum_dbias(const __grid_constant__ Matrix dc, ExpertRows rows, gpu::Tensor<2> dbias) {
+    sum_by_expert(const __grid_constant__ Matrix x, ExpertRows rows, gpu::Indices<1> tokens, gpu::Tensor<1> prob,
+                  gpu::Tensor<2> result) {
   __shared__ float warp_sums[kWarps][64];
   const int expert = blockIdx.y;
   const int64_t first = int64_t{blockIdx.x} * 64, end = rows.end(expert);
   Run<8> sums;
-  for (Span at{0, rows.begin(expert) + threadIdx.x / 8, first + threadIdx.x % 8 * 8, dc.columns}; at.row < end;
-       at.row += kThreads / 8) {
-    const Run<8> run = load_run<8, false>(dc, at);
-    unrolled<8>([&](int i) { sums[i] += run[i]; });
+  for (int64_t m = rows.begin(expert) + threadIdx.x / 8; m < end; m += kThreads / 8) {
+    const int64_t row = tokens ? tokens.at(m) : m;
+    if (row < 0) continue;
+    const float factor = prob ? prob.at(m) : 1;
+    const Run<8> run = load_run<8, false>(x, {0, row, first + threadIdx.x % 8 * 8, x.columns});
+    unrolled<8>([&](int i) { sums[i] += factor * run[i]; });
   }
   unrolled<8>([&](int i) {
     for (int distance = 8; distance < 32; distance *= 2) sums[i] += __shfl_xor_sync(gpu::kAllLanes, sums[i], distance);
     if (threadIdx.x % 32 < 8) warp_sums[threadIdx.x / 32][threadIdx.x % 8 * 8 + i] = sums[i];
   });
   __syncthreads();
-  if (threadIdx.x >= 64 || first + threadIdx.x >= dc.columns) return;
+  if (threadIdx.x >= 64 || first + threadIdx.x >= x.columns) return;
   float sum = 0;
   for (const auto& warp : warp_sums) sum += warp[threadIdx.x];
-  dbias.store(dbias.offset(expert, first + threadIdx.x), sum);
+  result.store(result.offset(expert, first + threadIdx.x), sum);
 }
 
 }  // namespace
@@ -98,6 +102,13 @@ void launch_amax(const Matrix& x, const TensorView& offsets, const TensorView& a
   launch_zeros(amax, call);
   gpu::launch(find_amax, grid_for(32 * x.batch * x.rows * blocks_of(x.columns, kAmaxColumns)), call, x,
               ExpertRows(offsets, x.rows), gpu::Tensor<1>(amax), amax.shape[0] > x.batch);
+}
+
+void launch_expert_sums(const Matrix& x, const TensorView& offsets, const TensorView& tokens, const TensorView& prob,
+                        const TensorView& sums, const Call& call) {
+  gpu::launch(sum_by_expert, {dim3(blocks_of(x.columns, 64), sums.shape[0]), kThreads}, call, x,
+              ExpertRows(offsets, tokens ? tokens.shape[0] : x.rows), gpu::Indices<1>(tokens, x.rows),
+              gpu::Tensor<1>(prob), gpu::Tensor<2>(sums));
 }
 
 float* take_dprob_parts(Carver& carver, const Work& work) {
@@ -120,10 +131,7 @@ void launch_after_stages(const Work& work, const float* dprob_parts, const Call&
     gpu::launch(sum_dprob, grid_for(s.rows), call, dprob_parts, s.rows, blocks_of(s.width, kDprobColumns),
                 gpu::Tensor<1>(work.dprob));
   }
-  if (work.dbias) {
-    gpu::launch(sum_dbias, {dim3(blocks_of(s.dc.columns, 64), work.experts()), kThreads}, call, s.dc,
-                ExpertRows(work.offsets, s.rows), gpu::Tensor<2>(work.dbias));
-  }
+  if (work.dbias) launch_expert_sums(s.dc, work.offsets, {}, {}, work.dbias, call);
 }
 
 }  // namespace verglas::matmul

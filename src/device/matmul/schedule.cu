@@ -1,5 +1,5 @@
+#include "device/block_scan.cuh"
 #include "device/launch.cuh"
-#include "device/math.cuh"
 #include "device/matmul/schedule.cuh"
 
 namespace verglas::matmul {
@@ -7,34 +7,19 @@ namespace {
 
 constexpr int kThreads = kMaxExperts;
 
-// The inclusive scan over the block's threads of values that are not negative.
-template <class Combine>
-__device__ int64_t scan(int64_t x, int64_t (&totals)[32], Combine combine) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const auto within_warp = [&](int64_t y) {
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int64_t before = __shfl_up_sync(gpu::kAllLanes, y, distance);
-      if (lane >= distance) y = combine(y, before);
-    }
-    return y;
-  };
-  x = within_warp(x);
-  if (lane == 31) totals[warp] = x;
-  __syncthreads();
-  return combine(x, __shfl_sync(gpu::kAllLanes, within_warp(lane < warp ? totals[lane] : 0), 31));
-}
-
 __global__ void __launch_bounds__(kThreads)
     find_tiles(TileTable table, ExpertRows rows, bool with_rest, gpu::Tensor<1> padded_offsets) {
   // Entry e is where expert e starts, in rows and in tiles.
   __shared__ int64_t row_starts[kThreads + 1], tile_starts[kThreads + 1], totals[2][32];
   const int e = threadIdx.x, experts = rows.experts;
+  gpu::await_previous_kernel();
   if (e == 0) row_starts[0] = tile_starts[0] = 0;
   // The running maximum keeps experts apart even if the offsets fall.
-  row_starts[e + 1] = scan(e < experts ? rows.end(e) : 0, totals[0], [](int64_t a, int64_t b) { return max(a, b); });
+  row_starts[e + 1] =
+      gpu::block_scan(e < experts ? rows.end(e) : 0, totals[0], [](int64_t a, int64_t b) { return max(a, b); });
   __syncthreads();
-  tile_starts[e + 1] = scan(table.tiling.count(row_starts[e + 1] - row_starts[e]), totals[1],
-                            [](int64_t a, int64_t b) { return a + b; });
+  tile_starts[e + 1] = gpu::block_scan(table.tiling.count(row_starts[e + 1] - row_starts[e]), totals[1],
+                                       [](int64_t a, int64_t b) { return a + b; });
   __syncthreads();
 
   const int64_t count = tile_starts[experts] + (with_rest ? table.tiling.count(rows.rows - row_starts[experts]) : 0);
@@ -65,8 +50,8 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_tile_table(const TileTable& table, const Work& work, int64_t rows, const Call& call) {
   const dim3 blocks(std::max<int64_t>(1, blocks_of(table.capacity, kThreads)));
-  gpu::launch(find_tiles, {blocks, kThreads}, call, table, ExpertRows(work.offsets, rows), work.axis == Axis::features,
-              gpu::Tensor<1>(work.padded_offsets));
+  gpu::launch(find_tiles, {.blocks = blocks, .threads = kThreads, .starts_early = true}, call, table,
+              ExpertRows(work.offsets, rows), work.axis == Axis::features, gpu::Tensor<1>(work.padded_offsets));
 }
 
 }  // namespace verglas::matmul

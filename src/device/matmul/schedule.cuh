@@ -34,7 +34,7 @@ class Schedule {
   Schedule(Carver& carver, const Work& work, Tiling tiling, int columns)
       : is_wgrad_(work.product->is_wgrad),
         rows_(work.stages.rows),
-        depth_(work.offsets, work.product->a.columns),
+        depth_(work.offsets, work.product->depth()),
         row_tiles_(is_wgrad_ ? work.experts() * tiling.count(rows_) : tiling.bound(rows_, work.experts())),
         column_tiles_(blocks_of(work.stages.width, work.stages.halves_width() ? columns / 2 : columns)),
         table_(carver, tiling, is_wgrad_ ? 0 : row_tiles_) {}

@@ -33,22 +33,27 @@ class Linear {
     return bias_ && tile.has_sums && column < columns_ ? bias_.at(tile.expert, column) : 0;
   }
 
+  __device__ float expert_scale(const Tile& tile) const {
+    const float a_norm = a_norms_ != nullptr ? *a_norms_ : 1;
+    const float b_norm = b_norms_ != nullptr ? b_norms_[tile.expert * b_norm_stride_] : 1;
+    return factor(alpha_, tile.expert) / a_norm / b_norm;
+  }
+
   /// Fills in row `r` of the tile.
   template <int Rows>
   __device__ void find_factors(RowFactors<Rows>& factors, const Epilogue& e, const Tile& tile, int r) const {
     if (r >= tile.rows || !tile.has_sums) return;
-    const auto factor = [](const gpu::Tensor<1>& x, int64_t i) { return x ? x.at(i) : 1.0F; };
     const int64_t row = tile.begin + r;
     factors.prob[r] = factor(e.prob, row);
     if (is_identity_) return;
-    const float a_norm = a_norms_ != nullptr ? *a_norms_ : 1;
-    const float b_norm = b_norms_ != nullptr ? b_norms_[tile.expert * b_norm_stride_] : 1;
     const float prob = factor(prob_, row);
-    factors.scale[r] = prob * factor(row_scale_, row) * (factor(alpha_, tile.expert) / a_norm / b_norm);
+    factors.scale[r] = prob * factor(row_scale_, row) * expert_scale(tile);
     factors.bias[r] = prob * factor(bias_scale_, row);
   }
 
  private:
+  __device__ static float factor(const gpu::Tensor<1>& x, int64_t i) { return x ? x.at(i) : 1.0F; }
+
   gpu::Tensor<1> prob_, alpha_, row_scale_, bias_scale_;
   gpu::Tensor<2> bias_;
   const float *a_norms_, *b_norms_;

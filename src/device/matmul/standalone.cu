@@ -1,4 +1,5 @@
 #include "device/matmul/kernels.h"
+#include "device/moe/kernels.h"
 
 namespace verglas::matmul {
 namespace {
@@ -45,6 +46,7 @@ Decision configure_amax(const Problem& /*problem*/) {
 void add_standalone_kernels(std::vector<Kernel>& kernels) {
   add_stage_chains(kernels, configure_stages);
   kernels.push_back({.name = "amax", .chain = {Amax::kName}, .configure = configure_amax});
+  kernels.insert(kernels.end(), {moe::route_kernel(), moe::combine_kernel(), moe::route_backward_kernel()});
 }
 
 }  // namespace verglas::matmul

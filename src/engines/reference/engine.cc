@@ -9,6 +9,7 @@ Engine engine() {
   add_rms_norm(engine.kernels);
   add_delta_rule(engine.kernels);
   add_matmul(engine.kernels);
+  add_routing(engine.kernels);
   return engine;
 }
 

@@ -22,6 +22,7 @@ void add_causal_conv1d(std::vector<Kernel>& kernels);
 void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
 void add_rms_norm(std::vector<Kernel>& kernels);
 void add_matmul(std::vector<Kernel>& kernels);
+void add_routing(std::vector<Kernel>& kernels);
 void add_delta_rule(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::reference

@@ -18,11 +18,22 @@ DType result_dtype(std::optional<DType> asked, const Operand& a, Format a_format
   return dtype;
 }
 
+// The shape that `x`, whose values have `shape`, has in the product.
+Dims gathered(Dims shape, const Operand& x, const Operand& rows) {
+  if (!rows) return shape;
+  require_axes(rows, "[M]");
+  require_index(rows);
+  require_range(concat("with ", rows.name, ", the number of ", x.name, "'s rows"), shape[0], 0, INT32_MAX);
+  shape[0] = rows.shape[0];
+  return shape;
+}
+
 // What the grouped and the dense op have in common. `experts` is absent for the dense one.
 template <class O>
-TensorSpec check_product(const O& op, const typename O::template Inputs<Operand>& in, std::optional<int64_t> experts) {
+TensorSpec check_product(const O& op, const typename O::template Inputs<Operand>& in, std::optional<int64_t> experts,
+                         const Operand& x_rows = {}) {
   require_axes(in.x, "[M,K]");
-  const Dims x = check_tensor(in.x, in.x_scales, in.x_norm, op.x_format, Axis::features);
+  const Dims x = gathered(check_tensor(in.x, in.x_scales, in.x_norm, op.x_format, Axis::features), in.x, x_rows);
   const Dims w = check_tensor(in.w, in.w_scales, in.w_norm, op.w_format, Axis::features, experts);
   require(w[-1] == x[1], "w has K = ", w[-1], ", but x has K = ", x[1]);
   for (const Operand* factor : {&in.prob, &in.row_scale, &in.bias_scale}) check_factor(*factor, "[M]", {x[0]});
@@ -67,11 +78,11 @@ GroupedMatmul::Outputs<TensorSpec> GroupedMatmul::infer(const Inputs<Operand>& i
   } else {
     require_absent(in.w_scale_pointers, "without w_pointers and a format");
   }
-  return {.y = check_product(*this, in, experts)};
+  return {.y = check_product(*this, in, experts, in.x_rows)};
 }
 
 void GroupedMatmul::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
-  require_offsets("offsets", in.offsets, in.x.shape[0], read);
+  require_offsets("offsets", in.offsets, (in.x_rows ? in.x_rows : in.x).shape[0], read);
   check_addresses("w_pointers", in.w_pointers, in.w, read);
   check_addresses("w_scale_pointers", in.w_scale_pointers, in.w_scales, read);
 }
@@ -85,8 +96,10 @@ GroupedMatmulWgrad::Outputs<TensorSpec> GroupedMatmulWgrad::infer(const Inputs<O
   require_axes(in.dy, "[M,N]");
   require_axes(in.x, "[M,K]");
   require_present(in.offsets);
-  const Dims dy = check_tensor(in.dy, in.dy_scales, in.dy_norm, dy_format, Axis::tokens);
-  const Dims x = check_tensor(in.x, in.x_scales, in.x_norm, x_format, Axis::tokens);
+  if (dy_format != Format::none) require_absent(in.dy_rows, "with a dy_format");
+  if (x_format != Format::none || in.dy_rows) require_absent(in.x_rows, "with an x_format or with dy_rows");
+  const Dims dy = gathered(check_tensor(in.dy, in.dy_scales, in.dy_norm, dy_format, Axis::tokens), in.dy, in.dy_rows);
+  const Dims x = gathered(check_tensor(in.x, in.x_scales, in.x_norm, x_format, Axis::tokens), in.x, in.x_rows);
   require(x[0] == dy[0], "x has ", x[0], " rows, but dy has ", dy[0]);
   const Dims shape{check_offsets(in.offsets), dy[1], x[1]};
   const DType dtype = result_dtype(out_dtype, in.dy, dy_format, in.x, x_format);
@@ -100,7 +113,8 @@ GroupedMatmulWgrad::Outputs<TensorSpec> GroupedMatmulWgrad::infer(const Inputs<O
 }
 
 void GroupedMatmulWgrad::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
-  require_offsets("offsets", in.offsets, in.x.shape[0] << encoding_of(x_format).packing(), read);
+  require_offsets("offsets", in.offsets, (in.x_rows ? in.x_rows : in.x).shape[0] << encoding_of(x_format).packing(),
+                  read);
 }
 
 }  // namespace verglas

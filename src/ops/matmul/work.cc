@@ -59,7 +59,7 @@ class Reader {
     work_.offsets = offsets;
     stages_ = {.dtype = y.dtype,
                .batch = product.is_wgrad ? product.experts : 1,
-               .rows = product.a.rows,
+               .rows = product.rows(),
                .width = product.b.rows,
                .copy = matrix_of({y})};
   }
@@ -72,7 +72,8 @@ class Reader {
   }
 
   template <class O>
-  void add_product(const O& op, const In<O>& in, const Parts& w, const TensorView& offsets, const TensorView& y) {
+  void add_product(const O& op, const In<O>& in, const Parts& w, const TensorView& offsets, const TensorView& x_rows,
+                   const TensorView& y) {
     const Matrix b = matrix_of(w, op.w_format);
     TensorView bias = in.bias;
     if (bias.rank() == 1) {
@@ -81,6 +82,7 @@ class Reader {
     }
     const Product product{.a = matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format),
                           .b = b,
+                          .a_tokens = x_rows,
                           .experts = b.batch,
                           .prob = in.prob,
                           .alpha = in.alpha,
@@ -91,17 +93,20 @@ class Reader {
   }
 
   void add(const GroupedMatmul& op, const In<GroupedMatmul>& in, const Out<GroupedMatmul>& out) {
-    add_product(op, in, {in.w, in.w_scales, in.w_norm, in.w_pointers, in.w_scale_pointers}, in.offsets, out.y);
+    add_product(op, in, {in.w, in.w_scales, in.w_norm, in.w_pointers, in.w_scale_pointers}, in.offsets, in.x_rows,
+                out.y);
   }
 
   void add(const Matmul& op, const In<Matmul>& in, const Out<Matmul>& out) {
-    add_product(op, in, {in.w, in.w_scales, in.w_norm}, {}, out.y);
+    add_product(op, in, {in.w, in.w_scales, in.w_norm}, {}, {}, out.y);
   }
 
   void add(const GroupedMatmulWgrad& op, const In<GroupedMatmulWgrad>& in, const Out<GroupedMatmulWgrad>& out) {
     const TensorView& dw = in.accumulator ? in.accumulator : out.dw;
     start({.a = matrix_of({in.dy, in.dy_scales, in.dy_norm}, op.dy_format, Axis::tokens),
            .b = matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format, Axis::tokens),
+           .a_tokens = in.dy_rows,
+           .b_tokens = in.x_rows,
            .experts = in.offsets.shape[0],
            .is_wgrad = true,
            .accumulates = static_cast<bool>(in.accumulator)},

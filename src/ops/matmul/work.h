@@ -13,12 +13,18 @@ namespace verglas::matmul {
 /// gradient.
 struct Product {
   Matrix a{}, b{};
+  /// If present, the index in a, or in b, of each position on the axis that the offsets divide.
+  TensorView a_tokens{}, b_tokens{};
   int64_t experts = 1;
   bool is_wgrad = false;
   /// Add to the stored result.
   bool accumulates = false;
   /// `bias` is [E,N], for the dense op too.
   TensorView prob{}, alpha{}, row_scale{}, bias{}, bias_scale{};
+
+  /// The ranges of i and of k.
+  int64_t rows() const { return a_tokens && !is_wgrad ? a_tokens.shape[0] : a.rows; }
+  int64_t depth() const { return a_tokens && is_wgrad ? a_tokens.shape[0] : a.columns; }
 };
 
 enum class GluPass : uint8_t { none, forward, backward };

@@ -8,7 +8,7 @@
 #include "engines/cpu/simd/parallel.h"
 #include "engines/cpu/simd/vector.h"
 #include "host/carver.h"
-#include "host/elements.h"
+#include "host/indices.h"
 
 namespace verglas::cpu::VERGLAS_ISA::gemm {
 namespace {
@@ -54,17 +54,27 @@ void add_dots(float* sums, const float* a, const float* b, int64_t depth) {
   }
 }
 
+// With `tokens`, the span's row is the one that they name.
+void load_line(float* values, const Matrix& m, const TensorView& tokens, const Span& at) {
+  if (const std::optional<int64_t> row = tokens ? host::index_below(m.rows, tokens, at.row) : at.row) {
+    load_span(values, m, {at.batch, *row, at.column, at.count});
+  } else {
+    std::fill_n(values, at.count, 0.0F);
+  }
+}
+
 // `rows` rows from that of `at`, padded with zeros to whole vectors.
-void load_panel(float (*panel)[kPitch], const Matrix& m, const Span& at, int64_t rows) {
-  if (!m.is_scaled() && std::abs(m.row_stride) < std::abs(m.column_stride) && rows > 1) {
+void load_panel(float (*panel)[kPitch], const Matrix& m, const TensorView& tokens, bool is_wgrad, const Span& at,
+                int64_t rows) {
+  if (tokens ? is_wgrad : !m.is_scaled() && std::abs(m.row_stride) < std::abs(m.column_stride) && rows > 1) {
     const Matrix other = transposed(m);
     std::array<float, kRows> line;
     for (int64_t k = 0; k < at.count; ++k) {
-      load_span(line.data(), other, {at.batch, at.column + k, at.row, rows});
+      load_line(line.data(), other, tokens, {at.batch, at.column + k, at.row, rows});
       for (int64_t i = 0; i < rows; ++i) panel[i][k] = line[i];
     }
   } else {
-    for (int64_t i = 0; i < rows; ++i) load_span(panel[i], m, {at.batch, at.row + i, at.column, at.count});
+    for (int64_t i = 0; i < rows; ++i) load_line(panel[i], m, tokens, {at.batch, at.row + i, at.column, at.count});
   }
   for (int64_t i = 0; i < rows; ++i) std::fill(panel[i] + at.count, panel[i] + padded(at.count), 0.0F);
 }
@@ -79,10 +89,10 @@ void accumulate(Scratch& s, const Product& p, const Task& task) {
   for (int i = 0; i < tile.rows; ++i) std::ranges::fill(s.sums[i], 0.0F);
   for (int64_t k = task.k_begin; k < task.k_end; k += kDepth) {
     const int64_t depth = std::min(kDepth, task.k_end - k);
-    load_panel(s.a, p.a, {0, tile.begin, k, depth}, tile.rows);
+    load_panel(s.a, p.a, p.a_tokens, p.is_wgrad, {0, tile.begin, k, depth}, tile.rows);
     for (int64_t first = 0; first < task.columns; first += kPanel) {
       const int64_t columns = std::min(kPanel, task.columns - first);
-      load_panel(s.b, p.b, {tile.expert, task.column + first, k, depth}, columns);
+      load_panel(s.b, p.b, p.b_tokens, p.is_wgrad, {tile.expert, task.column + first, k, depth}, columns);
       for (int64_t j = columns; j % 4 != 0; ++j) std::ranges::fill(s.b[j], 0.0F);
       for (int64_t j = 0; j < columns; j += 4) {
         int i = 0;
@@ -124,7 +134,7 @@ struct Memory {
 
 void multiply(const Work& work, const Memory& memory, int threads) {
   const Product& p = *work.product;
-  const int64_t rows = work.stages.rows, width = work.stages.width, depth = p.a.columns;
+  const int64_t rows = work.stages.rows, width = work.stages.width, depth = p.depth();
   const int64_t each = kTiling.count(rows), across = blocks_of(width, kColumns);
   const int64_t row_tiles = p.is_wgrad ? p.experts * each : find_tiles(memory.tiles, kTiling, work, rows);
   parallel_for(row_tiles * across, threads, [&](int64_t index, int thread) {

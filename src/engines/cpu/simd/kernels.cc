@@ -9,6 +9,7 @@ std::vector<Kernel> kernels() {
   add_rms_norm(all);
   add_delta_rule(all);
   add_matmul(all);
+  add_routing(all);
   return all;
 }
 

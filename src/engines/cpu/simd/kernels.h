@@ -16,5 +16,6 @@ void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
 void add_rms_norm(std::vector<Kernel>& kernels);
 void add_delta_rule(std::vector<Kernel>& kernels);
 void add_matmul(std::vector<Kernel>& kernels);
+void add_routing(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::cpu::VERGLAS_ISA

@@ -1,6 +1,7 @@
 // The `cuda` engine's one matmul kernel. Four warps compute a 128 x 128 tile from a ring of three steps in shared
 // memory. It needs 99 KB, which every supported GPU has, and the larger ones hold two blocks, so that one's epilogue
 // hides under the other's mainloop.
+#include "device/async_copy.cuh"
 #include "device/launch.cuh"
 #include "device/matmul/staged_tile.cuh"
 #include "engines/cuda/engine.h"
@@ -20,56 +21,112 @@ struct Shared {
 struct Method {
   DType dtype;
   bool full_precision;
-  Loading a, b;
+  Source a, b;
 };
 
 struct Arguments {
-  Matrix a, b;
   Method method;
   Schedule schedule;
   Linear linear;
   Epilogue epilogue;
 };
 
+// This warp's halves of a slot.
+__device__ uint32_t a_half(Shared& shared, int slot) {
+  return gpu::shared_address(shared.ring[slot][0]) + threadIdx.x / 64 * kHalfBytes;
+}
+__device__ uint32_t b_half(Shared& shared, int slot) {
+  return gpu::shared_address(shared.ring[slot][1]) + threadIdx.x / 32 % 2 * kHalfBytes;
+}
+__device__ int next_slot(int slot) { return slot + 1 == kRingSteps ? 0 : slot + 1; }
+__device__ bool warp_has_rows(const Tile& tile) { return threadIdx.x / 64 * 64 < tile.rows; }
+
+// For 16-bit operands that are copied as they are. Each slice is read under the products of the one before, also across
+// the barrier between steps.
+template <class T, bool TransposedA, bool TransposedB>
+__device__ __forceinline__ void accumulate_copies(Sums& sums, Shared& shared, const Panel& a, const Panel& b,
+                                                  const Tile& tile) {
+  const auto left = [&](int64_t k) -> int { return gpu::clamp(tile.k_end - k, 0, 64); };
+  int64_t ahead = tile.k_begin;
+#pragma unroll 1
+  for (int slot = 0; slot < kRingSteps - 1; ++slot, ahead += 64) {
+    a.copy<TransposedA>(shared.ring[slot][0], ahead, left(ahead));
+    b.copy<TransposedB>(shared.ring[slot][1], ahead, left(ahead));
+    gpu::commit_copies();
+  }
+  gpu::wait_for_copies<kRingSteps - 2>();
+  __syncthreads();
+  Slice<T, TransposedA, TransposedB> slices[2];
+  slices[0].load(a_half(shared, 0), b_half(shared, 0), 0);
+#pragma unroll 1
+  for (int slot = 0, free = kRingSteps - 1; ahead < tile.k_end + (kRingSteps - 1) * 64; ahead += 64) {
+    unrolled<4>([&](int i) {
+      if (i == 3) {
+        gpu::commit_copies();
+        gpu::wait_for_copies<kRingSteps - 2>();
+        __syncthreads();
+        free = slot;
+        slot = next_slot(slot);
+      }
+      slices[(i + 1) % 2].load(a_half(shared, slot), b_half(shared, slot), (i + 1) % 4);
+      if (i == 0) a.copy<TransposedA>(shared.ring[free][0], ahead, left(ahead));
+      if (i == 1) b.copy<TransposedB>(shared.ring[free][1], ahead, left(ahead));
+      slices[i % 2].add_to(sums);
+    });
+  }
+  gpu::wait_for_copies<0>();
+}
+
 __device__ __forceinline__ void multiply(Sums& sums, const Method& method, uint32_t a, uint32_t b) {
   if (method.dtype == DType::float32) {
     return method.full_precision ? multiply_floats<true>(sums, a, b) : multiply_floats<false>(sums, a, b);
   }
   with_half_type(method.dtype, [&]<class T>(T) {
-    if (method.b != Loading::transposed) {
-      multiply_halves<T, false, false>(sums, a, b);
-    } else if (method.a != Loading::transposed) {
-      multiply_halves<T, false, true>(sums, a, b);
-    } else {
-      multiply_halves<T, true, true>(sums, a, b);
-    }
+    method.b.loading == Loading::transposed ? multiply_halves<T, true>(sums, a, b)
+                                            : multiply_halves<T, false>(sums, a, b);
   });
 }
 
-__device__ __forceinline__ void accumulate(Sums& sums, Shared& shared, const Arguments& args, const Tile& tile) {
-  const Method& method = args.method;
-  const Panel a(args.a, method.a, tile.expert, tile.begin, tile.begin + 64, tile.begin + tile.rows);
-  const Panel b(args.b, method.b, tile.expert, half_start<kTile>(args.epilogue, tile.column_tile, 0),
-                half_start<kTile>(args.epilogue, tile.column_tile, 1), args.b.rows);
-  const int warp = threadIdx.x / 32, depth = method.dtype == DType::float32 ? 32 : 64;
+__device__ __forceinline__ void accumulate_any(Sums& sums, Shared& shared, const Panel& a, const Panel& b,
+                                               const Method& method, const Tile& tile) {
+  const int depth = method.dtype == DType::float32 ? 32 : 64;
   const int64_t lead = (kRingSteps - 1) * depth;
   int slot = 0;
 #pragma unroll 1
   for (int64_t k = tile.k_begin; k < tile.k_end + lead; k += depth) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kRingSteps - 2) : "memory");
+    gpu::wait_for_copies<kRingSteps - 2>();
     __syncthreads();
     if (k < tile.k_end) {
       const int left = min(tile.k_end - k, int64_t{depth});
       a.load(shared.ring[slot][0], method.dtype, k, left);
       b.load(shared.ring[slot][1], method.dtype, k, left);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    gpu::commit_copies();
     // The slot that is filled next holds the oldest step.
-    slot = slot + 1 == kRingSteps ? 0 : slot + 1;
-    if (k >= tile.k_begin + lead && warp / 2 * 64 < tile.rows) {
-      multiply(sums, method, gpu::shared_address(shared.ring[slot][0]) + warp / 2 * kHalfBytes,
-               gpu::shared_address(shared.ring[slot][1]) + warp % 2 * kHalfBytes);
-    }
+    slot = next_slot(slot);
+    if (k >= tile.k_begin + lead && warp_has_rows(tile))
+      multiply(sums, method, a_half(shared, slot), b_half(shared, slot));
+  }
+}
+
+template <bool Usual>
+__device__ __forceinline__ void accumulate(Sums& sums, Shared& shared, const Arguments& args, const Tile& tile) {
+  const Method& method = args.method;
+  const Panel a(method.a, tile.expert, tile.begin, tile.begin + 64, tile.begin + tile.rows);
+  const Panel b(method.b, tile.expert, half_start<kTile>(args.epilogue, tile.column_tile, 0),
+                half_start<kTile>(args.epilogue, tile.column_tile, 1), method.b.m.rows);
+  if constexpr (Usual) {
+    with_half_type(method.dtype, [&]<class T>(T) VERGLAS_INLINED {
+      if (method.b.loading == Loading::rows) {
+        accumulate_copies<T, false, false>(sums, shared, a, b, tile);
+      } else if (method.a.loading == Loading::rows) {
+        accumulate_copies<T, false, true>(sums, shared, a, b, tile);
+      } else {
+        accumulate_copies<T, true, true>(sums, shared, a, b, tile);
+      }
+    });
+  } else {
+    accumulate_any(sums, shared, a, b, method, tile);
   }
 }
 
@@ -102,6 +159,8 @@ __device__ __forceinline__ void stage(Sums& sums, const StagedRows<kTile>& stage
   });
 }
 
+// `Usual` promises 16-bit operands that need no conversion, and dense results.
+template <bool Usual>
 __global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(128) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -112,14 +171,17 @@ __global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant
   if (tile.has_sums) {
     args.linear.find_factors(shared.factors, args.epilogue, tile, threadIdx.x);
     Sums sums = {};
-    accumulate(sums, shared, args, tile);
+    accumulate<Usual>(sums, shared, args, tile);
     __syncthreads();
     stage(sums, staged, shared.factors, args, tile);
     __syncthreads();
   }
-  using Finisher = TileFinisher<kTile, kThreads, false>;
+  using Finisher = TileFinisher<kTile, kThreads, Usual>;
   const int rows = blocks_of(tile.rows, Finisher::kRows) * Finisher::kRows;
-  Finisher(args.epilogue, tile, threadIdx.x).finish(staged, 0, rows, shared.factors.prob);
+  using Known = std::conditional_t<Usual, Recipes<kPlain, kSwiglu, kSwigluForTraining, kSwigluBackward>, Recipes<>>;
+  Known::dispatch(args.epilogue, [&](const Epilogue& e) VERGLAS_INLINED {
+    Finisher(e, tile, threadIdx.x).finish({staged.memory, e.dtype}, 0, rows, shared.factors.prob);
+  });
 }
 
 // An element times a narrow scale has at most six significant bits, so it is exact in bfloat16, and TF32 holds every
@@ -132,22 +194,31 @@ Method method_for(const Work& work) {
   const DType dtype = needs(p.a) == needs(p.b) ? needs(p.a) : DType::float32;
   // Copies start at multiples of 16 bytes, which the first row of an expert need not be.
   const auto loading = [&](const Matrix& m, bool may_transpose) {
-    if (m.dtype == dtype && m.dense_rows && !p.is_wgrad) return Loading::rows;
-    return m.dtype == dtype && m.dense_columns && dtype != DType::float32 && may_transpose ? Loading::transposed
-                                                                                           : Loading::converted;
+    const auto is_copied = [&](const Matrix& x) {
+      return x.dtype == dtype && x.dense_rows && gpu::are_whole_copies(x.columns * x.column_stride, x.row_stride);
+    };
+    if (is_copied(m) && !p.is_wgrad) return Loading::rows;
+    return is_copied(transposed(m)) && dtype != DType::float32 && may_transpose ? Loading::transposed
+                                                                                : Loading::converted;
   };
   const Loading b = loading(p.b, !work.stages.halves_width() || work.stages.width % 8 == 0);
-  return {dtype, p.a.dtype == DType::float32 || p.b.dtype == DType::float32,
-          loading(p.a, p.is_wgrad && b == Loading::transposed), b};
+  const auto source = [&](const Matrix& m, Loading how, const TensorView& tokens) {
+    return Source{m, how, {tokens, p.is_wgrad ? m.columns : m.rows}, p.is_wgrad && tokens};
+  };
+  return {
+      dtype, p.a.dtype == DType::float32 || p.b.dtype == DType::float32,
+      source(p.a, loading(p.a, p.is_wgrad && b == Loading::transposed && has_dense_runs(work.stages, 8)), p.a_tokens),
+      source(p.b, b, p.b_tokens)};
+}
+
+bool is_usual(const Method& method, const Stages& stages) {
+  return method.dtype != DType::float32 && method.a.loading != Loading::converted &&
+         method.b.loading != Loading::converted && has_dense_runs(stages, 8);
 }
 
 Arguments arguments_for(const Work& work, Carver& carver) {
   const Product& p = *work.product;
-  return {p.a,
-          p.b,
-          method_for(work),
-          Schedule(carver, work, {kTile, kTile}, kTile),
-          Linear(p),
+  return {method_for(work), Schedule(carver, work, {kTile, kTile}, kTile), Linear(p),
           Epilogue(work, take_dprob_parts(carver, work))};
 }
 
@@ -164,7 +235,8 @@ Decision configure(const Problem& problem) {
     const Arguments args = arguments_for(work, carver);
     launch_before_stages(work, call);
     args.schedule.prepare(work, call);
-    gpu::launch(multiply_tiles, {dim3(args.schedule.most_tiles()), kThreads, sizeof(Shared)}, call, args);
+    gpu::launch(is_usual(args.method, work.stages) ? multiply_tiles<true> : multiply_tiles<false>,
+                {dim3(args.schedule.most_tiles()), kThreads, sizeof(Shared)}, call, args);
     launch_after_stages(work, args.epilogue.dprob_parts, call);
   };
   Carver measure;

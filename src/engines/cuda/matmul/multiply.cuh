@@ -8,16 +8,31 @@ namespace verglas::cuda_engine::gemm {
 /// [16 rows][8 columns], each in the register form of D.
 using Sums = float[4][8][4];
 
+/// 16 of k, of 16-bit operands.
 template <class T, bool TransposedA, bool TransposedB>
-__device__ __forceinline__ void multiply_halves(Sums& sums, uint32_t a_half, uint32_t b_half) {
-  unrolled<4>([&](int slice) {
-    uint32_t a[4][4], b[4][4];
+struct Slice {
+  uint32_t a[4][4], b[4][4];
+
+  __device__ __forceinline__ void load(uint32_t a_half, uint32_t b_half, int slice) {
     unrolled<4>([&](int i) { load_fragment<TransposedA>(a[i], a_half, i, slice); });
     unrolled<4>([&](int j) { load_fragment<TransposedB>(b[j], b_half, j, slice); });
+  }
+
+  __device__ __forceinline__ void add_to(Sums& sums) const {
     unrolled<4>([&](int i) {
       unrolled<8>([&](int j) { gpu::mma_16x8x16<T>(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]); });
     });
-  });
+  }
+};
+
+template <class T, bool TransposedB>
+__device__ __forceinline__ void multiply_halves(Sums& sums, uint32_t a_half, uint32_t b_half) {
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    Slice<T, false, TransposedB> slice;
+    slice.load(a_half, b_half, i);
+    slice.add_to(sums);
+  }
 }
 
 __device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -1,8 +1,8 @@
 // One operand of a tile on its way from global memory, through shared memory, into mma fragments.
 #pragma once
 
+#include "device/indices.cuh"
 #include "device/matmul/block_scale.cuh"
-#include "device/mma.cuh"
 
 namespace verglas::cuda_engine::gemm {
 
@@ -13,7 +13,7 @@ constexpr int kThreads = 128, kTile = 128;
 constexpr int kHalfBytes = 64 * 128, kPanelBytes = 2 * kHalfBytes;
 
 enum class Loading : uint8_t {
-  /// Asynchronous copies, of an operand that is aligned and has the dtype of the mma.
+  /// Asynchronous copies, of an operand whose lines are whole, aligned pieces in the dtype of the mma.
   rows,
   transposed,
   /// Through registers: any strides, dtype and format.
@@ -23,55 +23,78 @@ enum class Loading : uint8_t {
 /// The permutation of pieces puts eight lines of one piece in different banks.
 __device__ inline int piece_offset(int line, int piece) { return line * 128 + ((piece ^ line) & 7) * 16; }
 
-/// Copies `bytes`, from 0 to 16, and fills the rest of the 16 with zeros.
-__device__ inline void copy_piece(const std::byte* shared, const std::byte* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(gpu::shared_address(shared)), "l"(global),
-               "r"(bytes)
-               : "memory");
-}
+/// An operand of the product.
+struct Source {
+  Matrix m;
+  Loading loading;
+  /// If present, they pick its rows, or its columns if `gathers_k`.
+  gpu::Indices<1> tokens;
+  bool gathers_k;
+};
 
 class Panel {
  public:
   /// Each half has `counts[half]` rows, from `starts[half]` on. The others load as zeros.
-  __device__ Panel(const Matrix& m, Loading loading, int expert, int64_t start0, int64_t start1, int64_t row_end)
-      : m_(m), loading_(loading), expert_(expert), base_(m.base(expert)), starts_{start0, start1} {
+  __device__ Panel(const Source& source, int expert, int64_t start0, int64_t start1, int64_t row_end)
+      : source_(source), m_(source.m), expert_(expert), starts_{start0, start1} {
     unrolled<2>([&](int half) { counts_[half] = gpu::clamp(row_end - starts_[half], 0, 64); });
+    const bool by_rows = source.loading == Loading::rows;
+    unrolled<2>([&](int half) {
+      firsts_[half] = m_.address(expert, by_rows && source.tokens ? 0 : starts_[half], 0) + threadIdx.x % 8 * 16;
+    });
+    k_bytes_ = source.gathers_k ? 0 : m_.column_stride;
+    piece_k_ = threadIdx.x % 8 * (m_.dtype == DType::float32 ? 4 : 8);
+    if (!by_rows) return;
+    unrolled<8>([&](int n) { lines_[n] = line_at(starts_[n / 4], n % 4, counts_[n / 4]); });
   }
 
   /// The step of `dtype` that starts at k, of which `left` are in range.
   __device__ __forceinline__ void load(std::byte* shared, DType dtype, int64_t k, int left) const {
-    if (loading_ == Loading::rows) {
-      load_rows(shared, k, left);
-    } else if (loading_ == Loading::transposed) {
-      load_transposed(shared, k, left);
+    if (source_.loading == Loading::rows) {
+      copy<false>(shared, k, left);
+    } else if (source_.loading == Loading::transposed) {
+      copy<true>(shared, k, left);
     } else {
       convert(shared, dtype, k, left);
     }
   }
 
- private:
-  __device__ __forceinline__ void load_rows(std::byte* shared, int64_t k, int left) const {
-    const int line = threadIdx.x / 8, piece = threadIdx.x % 8;
-    const int bytes = min(max(left * static_cast<int>(m_.column_stride) - 16 * piece, 0), 16);
+  template <bool Transposed>
+  __device__ __forceinline__ void copy(std::byte* shared, int64_t k, int left) const {
+    const int piece = threadIdx.x % 8;
+    const uint32_t target = gpu::shared_address(shared) + piece_offset(threadIdx.x / 8, piece);
+    const uint32_t stride = Transposed ? m_.column_stride : m_.row_stride;
+    int k_lines[4];
+    if (Transposed) unrolled<4>([&](int i) { k_lines[i] = line_at(k, i, left); });
     unrolled<2>([&](int half) {
-      const std::byte* first = base_ + (starts_[half] + line) * m_.row_stride + k * m_.column_stride + 16 * piece;
+      const std::byte* first = firsts_[half] + k * k_bytes_;
+      const bool in_line = Transposed ? 8 * piece < counts_[half] : piece_k_ < left;
       unrolled<4>([&](int i) {
-        copy_piece(shared + half * kHalfBytes + piece_offset(line, piece) + i * 16 * 128,
-                   first + i * 16 * m_.row_stride, line + 16 * i < counts_[half] ? bytes : 0);
+        const int line = Transposed ? k_lines[i] : lines_[4 * half + i];
+        gpu::copy_async_or_zero(target + half * kHalfBytes + i * 16 * 128,
+                                first + uint64_t{stride} * static_cast<uint32_t>(line), in_line && line != kNone);
       });
     });
   }
 
-  __device__ __forceinline__ void load_transposed(std::byte* shared, int64_t k, int left) const {
-    const int line = threadIdx.x / 8, piece = threadIdx.x % 8;
-    unrolled<2>([&](int half) {
-      const int bytes = min(max(2 * counts_[half] - 16 * piece, 0), 16);
-      const std::byte* first = base_ + (k + line) * m_.column_stride + 2 * starts_[half] + 16 * piece;
-      unrolled<4>([&](int i) {
-        copy_piece(shared + half * kHalfBytes + piece_offset(line, piece) + i * 16 * 128,
-                   first + i * 16 * m_.column_stride, line + 16 * i < left ? bytes : 0);
-      });
-    });
+ private:
+  static constexpr int kNone = gpu::Indices<1>::kNone;
+
+  // This thread's i-th line of `count`: its token, or without tokens its distance from `first`.
+  __device__ int line_at(int64_t first, int i, int count) const {
+    const int line = threadIdx.x / 8 + 16 * i;
+    return line >= count ? kNone : source_.tokens ? source_.tokens.at(first + line) : line;
+  }
+
+  __device__ __forceinline__ Run<16> gather_along_k(const Span& at) const {
+    Run<16> x;
+#pragma unroll 1
+    for (int64_t k = at.column; k < at.column + 16; ++k) {
+      unrolled<15>([&](int j) { x[j] = x[j + 1]; });
+      const int token = k < at.end ? source_.tokens.at(k) : kNone;
+      x[15] = token == kNone ? 0 : element_of(m_, m_.address(0, at.row, token)).load(0);
+    }
+    return x;
   }
 
   // Each thread converts one row. The tensor's constant is left to the epilogue.
@@ -79,11 +102,18 @@ class Panel {
     const bool second = threadIdx.x >= 64;
     const int line = threadIdx.x % 64, pieces = dtype == DType::float32 ? 4 : 2;
     Span at{expert_, (second ? starts_[1] : starts_[0]) + line, k, k + left};
+    if (line >= (second ? counts_[1] : counts_[0])) {
+      at.row = kNone;
+    } else if (source_.tokens && !source_.gathers_k) {
+      at.row = source_.tokens.at(at.row);
+    }
 #pragma unroll 1
     for (int piece = 0; piece < 8; piece += pieces, at.column += 16) {
       Run<16> x;
-      if (line < (second ? counts_[1] : counts_[0]) && at.column < at.end) {
-        x = m_.is_scaled() ? load_scaled_run<16, false>(m_, at, 1) : load_run<16, false>(m_, at);
+      if (at.row != kNone && at.column < at.end) {
+        x = m_.is_scaled()      ? load_scaled_run<16, false>(m_, at, 1)
+            : source_.gathers_k ? gather_along_k(at)
+                                : load_run<16, false>(m_, at);
       }
       pack_run(dtype, x, [&](int i, uint4 bits) {
         *reinterpret_cast<uint4*>(shared + piece_offset(threadIdx.x, piece + i)) = bits;
@@ -91,12 +121,15 @@ class Panel {
     }
   }
 
+  const Source& source_;
   const Matrix& m_;
-  Loading loading_;
   int expert_;
-  const std::byte* base_;
+  // For copies: this thread's piece of line 0 in each half, how far that moves with k, and its k within a row's line.
+  const std::byte* firsts_[2];
+  uint32_t k_bytes_;
+  int piece_k_;
   int64_t starts_[2];
-  int counts_[2];
+  int counts_[2], lines_[8];
 };
 
 /// Rows 16 i to 16 i + 15 of a half, at its `slice`-th 32 bytes of k, in the register form of A.

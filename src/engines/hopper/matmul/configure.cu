@@ -12,6 +12,18 @@ struct Choice {
   int cluster = 1;
 };
 
+int64_t rows_each(const Work& work) { return work.stages.rows / (work.product->is_wgrad ? 1 : work.experts()); }
+
+// Only the operand in the place of the tokens can be gathered, so a weight gradient may have to exchange its two.
+Work oriented(Work work) {
+  Product& p = *work.product;
+  if (!p.b_tokens) return work;
+  std::swap(p.a, p.b);
+  std::swap(p.a_tokens, p.b_tokens);
+  std::swap(work.stages.rows, work.stages.width);
+  return work;
+}
+
 bool is_mappable(const Matrix& m) {
   const auto fits = [](int64_t stride) { return 0 <= stride && stride < int64_t{1} << 40; };
   return m.dense_rows && fits(m.row_stride) && fits(m.batch_stride);
@@ -35,17 +47,25 @@ std::variant<Choice, Refusal> choose_for_fp8_blocks(const Work& work) {
   if (work.stages.halves_width() && work.stages.options.layout == GluLayout::halves && work.stages.width % 64 != 0) {
     return refuse("the values start at column ", work.stages.width, ", and with fp8_block it needs a multiple of 64");
   }
-  return Choice{fp8_blocks()};
+  const Variant upright = upright_fp8_blocks();
+  const bool has_many_tiles = rows_each(work) > 3 * upright.tiling.most;
+  return Choice{has_many_tiles && work.stages.dtype != DType::float32 ? upright : fp8_blocks()};
 }
 
 std::variant<Choice, Refusal> choose_variant(const Work& work) {
   const Product& p = *work.product;
   const Matrix &x = p.a, &w = p.b;
-  for (const int64_t size : {x.rows, w.rows, x.columns}) {
+  for (const int64_t size : {x.rows, w.rows, x.columns, p.rows(), p.depth()}) {
     if (size == 0 || size >= 1 << 30) return refuse("the product has a size of ", size, ", and TMA needs 1 to 2^30");
   }
   if (!has_dense_runs(work.stages, 8))
     return refuse("it needs results whose rows are contiguous, aligned to 16 bytes and a multiple of 8 long");
+  if (p.a_tokens || p.b_tokens) {
+    const Matrix m = p.b_tokens ? transposed(w) : p.is_wgrad ? transposed(x) : x;
+    const int64_t size = m.is_scaled() && m.format != Format::fp8_block ? 2 : size_of(m.dtype);
+    if (!gpu::are_whole_copies(m.columns * size, m.row_stride))
+      return refuse("it gathers rows that are a multiple of 16 bytes long, and under 2^32 bytes apart");
+  }
   if (x.format == Format::fp8_block || w.format == Format::fp8_block) return choose_for_fp8_blocks(work);
   for (const Matrix* m : {&x, &w}) {
     if (m->is_scaled()) continue;
@@ -56,9 +76,14 @@ std::variant<Choice, Refusal> choose_variant(const Work& work) {
                columns_do = (p.is_wgrad || m == &w) && is_mappable(transposed(*m));
     if (!rows_do && !columns_do) return refuse("TMA needs operands whose rows are contiguous and aligned to 16 bytes");
   }
-  if (p.is_wgrad) return Choice{wgrad_halves(), x.is_scaled(), w.is_scaled()};
+  if (p.is_wgrad) {
+    if (!is_mappable(work.stages.copy)) return refuse("TMA needs a result whose strides are from 0 to 2^40 bytes");
+    return Choice{wgrad_halves(), x.is_scaled(), w.is_scaled()};
+  }
   if (w.is_scaled() && expands_in_registers(w)) {
-    return Choice{w.encoding.packing() == 1 ? four_bit_weights() : eight_bit_weights(), x.is_scaled()};
+    if (w.encoding.packing() == 0) return Choice{eight_bit_weights(), x.is_scaled()};
+    const Variant decode = four_bit_decode();
+    return Choice{rows_each(work) < decode.tiling.most ? decode : four_bit_weights(), x.is_scaled()};
   }
   return Choice{w.is_scaled() || is_mappable(w) ? forward_halves() : transposed_halves(), x.is_scaled(), w.is_scaled()};
 }
@@ -83,11 +108,14 @@ void expand(Matrix source, const Matrix& room, bool along_tokens, const Call& ca
   along_tokens ? launch_along_tokens(work, nullptr, call) : launch_along_features(work, nullptr, call);
 }
 
-Arguments arguments_for(const Work& work, const Choice& choice, Carver& carver) {
+Arguments arguments_for(const Work& given, const Choice& choice, Carver& carver) {
+  const Work work = oriented(given);
   const Product& p = *work.product;
   const Tiling block = choice.variant.tiling;
   return {.w = choice.expands_w ? room_for(carver, p.b, p.is_wgrad) : p.b,
           .x = choice.expands_x ? room_for(carver, p.a, p.is_wgrad) : p.a,
+          .tokens = {p.a_tokens, p.is_wgrad ? p.a.columns : p.a.rows},
+          .swapped = static_cast<bool>(given.product->b_tokens),
           .cluster = choice.cluster,
           .schedule = Schedule(carver, work, {choice.cluster * block.most, choice.cluster * block.unit}, kColumns),
           .linear = Linear(p),
@@ -100,15 +128,13 @@ Decision configure(const Problem& problem) {
   auto chosen = choose_variant(planned);
   if (const auto* refusal = std::get_if<Refusal>(&chosen)) return *refusal;
   Choice choice = std::get<Choice>(chosen);
+  if (planned.product->b_tokens) std::swap(choice.expands_x, choice.expands_w);
   // Sharing weights pays once an expert's rows no longer fit one block.
-  const int64_t rows_each = planned.stages.rows / (planned.product->is_wgrad ? 1 : planned.experts());
-  choice.cluster = rows_each > choice.variant.tiling.most && problem.device.processors > 1 ? 2 : 1;
-  Variant& variant = choice.variant;
-  if (variant.best_tokens > 0 && rows_each > 3 * variant.tiling.most) variant.tiling.most = variant.best_tokens;
+  choice.cluster = rows_each(oriented(planned)) > choice.variant.tiling.most && problem.device.processors > 1 ? 2 : 1;
 
   const auto run = [chain, choice, clusters = problem.device.processors / choice.cluster](const Call& call) {
     const Work work = chain.bind(call);
-    const Product& p = *work.product;
+    const Product p = *oriented(work).product;
     Carver carver(call.workspace());
     Arguments args = arguments_for(work, choice, carver);
     launch_before_stages(work, call);

@@ -6,36 +6,56 @@
 
 namespace verglas::hopper::gemm {
 
+/// One step's scales. Lane i has that of the i-th 64 rows of the tile's weights, and those of its lines of x.
+template <int Tokens>
+struct BlockScales {
+  static constexpr int kEach = SourceRows<Tokens>::kEach;
+  float w, x[kEach];
+
+  __device__ BlockScales(const Arguments& args, const Job& job, int step, const SourceRows<Tokens>& source) {
+    const int lane = threadIdx.x % 32;
+    const auto read = [](const std::byte* at) { return __ldg(reinterpret_cast<const float*>(at)); };
+    const int64_t column = half_start<kColumns>(args.epilogue, job.column_tile, lane / 2 % 2) + lane % 2 * 64;
+    w = read(args.w.row_scales(job.expert, min(column, args.w.rows - 1)) + args.w.scale_offset(step));
+    const int64_t* strides = args.x.scale_strides;
+    const std::byte* first = args.x.scales + step * strides[2];
+    unrolled<kEach>([&](int i) { x[i] = source.rows[i] >= 0 ? read(first + source.rows[i] * strides[1]) : 0; });
+  }
+};
+
+/// The sums of one block of k, for 64 rows of A.
+template <int Count>
+__device__ __forceinline__ void start_block(float (&block)[Count], const std::byte* a_rows, const std::byte* b_rows) {
+  const auto a = SharedOperand<Major::k>::at(shared_address(a_rows));
+  const auto b = SharedOperand<Major::k>::at(shared_address(b_rows));
+  wgmma_begin();
+  unrolled<4>([&](int i) { wgmma<__nv_fp8_e4m3>(block, a.plus_bytes(32 * i), b.plus_bytes(32 * i), i > 0); });
+  wgmma_commit();
+}
+
 struct Fp8Blocks : RowMajorLoads<128> {
   using Usual = Recipes<kPlain, kSwiglu, kSwigluToFp8>;
-  static constexpr int kTokens = 144, kBestTokens = 128, kDepth = 128, kSlots = 4;
-  static constexpr bool kHasHelpers = true;
+  static constexpr int kTokens = 144, kDepth = 128, kSlots = 4;
 
   /// The product of the two scales, for each slab and token. A lane's four among 16 tokens are adjacent.
   struct Extra {
     alignas(16) float scales[4][kTokens];
   };
 
-  template <class Cursor>
-  __device__ __forceinline__ static void help(const Cursor& cursor, const Arguments& args, const Job& job, int step) {
-    constexpr int kEach = gpu::ceil_div(kTokens, 32);
-    const int lane = threadIdx.x % 32;
-    const auto read = [](const std::byte* at) { return __ldg(reinterpret_cast<const float*>(at)); };
-    const int64_t column = half_start<kColumns>(args.epilogue, job.column_tile, lane / 2 % 2) + lane % 2 * 64;
-    const float w_scale = read(args.w.row_scales(job.expert, min(column, args.w.rows - 1)) + args.w.scale_offset(step));
-    const int64_t* strides = args.x.scale_strides;
-    const std::byte* first = args.x.scales + (job.begin + lane) * strides[1] + step * strides[2];
-    float x_scales[kEach];
-    unrolled<kEach>([&](int i) { x_scales[i] = lane + 32 * i < job.rows ? read(first + 32 * i * strides[1]) : 0; });
-    cursor.wait_until_empty();
-    const int place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane % 16 / 8 * 2 + lane % 2;
-    unrolled<4>([&](int slab) {
-      const float scale = __shfl_sync(gpu::kAllLanes, w_scale, slab);
-      unrolled<kEach>([&](int i) {
-        if (lane + 32 * i < kTokens) cursor.extra().scales[slab][place + 32 * i] = scale * x_scales[i];
+  struct Scales : BlockScales<kTokens> {
+    using BlockScales::BlockScales;
+
+    __device__ __forceinline__ void publish(Extra& extra, const Arguments& /*args*/) const {
+      const int lane = threadIdx.x % 32;
+      const int place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane % 16 / 8 * 2 + lane % 2;
+      unrolled<4>([&](int slab) {
+        const float scale = __shfl_sync(gpu::kAllLanes, w, slab);
+        unrolled<kEach>([&](int i) {
+          if (lane + 32 * i < kTokens) extra.scales[slab][place + 32 * i] = scale * x[i];
+        });
       });
-    });
-  }
+    }
+  };
 
   template <int N, class Cursor, int Count>
   __device__ __forceinline__ static void multiply(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
@@ -47,17 +67,11 @@ struct Fp8Blocks : RowMajorLoads<128> {
     unrolled<N / 2>([&](int i) { sums[0][i] = sums[1][i] = 0; });
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step, cursor.advance()) {
-      const auto w = SharedOperand<Major::k>::at(shared_address(cursor.slot().w[half]));
-      const auto x = SharedOperand<Major::k>::at(shared_address(cursor.slot().x));
       float4 held[kHeld];
       cursor.wait_until_full();
       unrolled<2>([&](int slab) {
         float block[N / 2];
-        wgmma_begin();
-        unrolled<4>([&](int slice) {
-          wgmma<__nv_fp8_e4m3>(block, w.plus_bytes(slab * 64 * 128 + 32 * slice), x.plus_bytes(32 * slice), slice > 0);
-        });
-        wgmma_commit();
+        start_block(block, cursor.slot().w[half] + slab * 64 * 128, cursor.slot().x);
         const float4* scales =
             reinterpret_cast<const float4*>(cursor.extra().scales[2 * half + slab]) + threadIdx.x % 4;
         if (slab == 0 || !slabs_share_scales) unrolled<kHeld>([&](int unit) { held[unit] = scales[4 * unit]; });
@@ -71,6 +85,56 @@ struct Fp8Blocks : RowMajorLoads<128> {
       });
       __syncwarp();
       cursor.release(cursor.index());
+    }
+  }
+};
+
+/// For experts of many tiles, where padding to 64 tokens costs little. Tokens are wgmma's A, so that a lane needs the
+/// scales of four tokens, and not of a quarter of them all.
+struct UprightFp8Blocks : RowMajorLoads<128> {
+  using Usual = Fp8Blocks::Usual;
+  static constexpr int kTokens = 128, kUnit = 64, kDepth = 128, kSlots = 4;
+  template <int Tokens>
+  using Results = UprightResults<Tokens>;
+
+  /// The products of the two scales: [half][slab][quad of lanes][its row], for the first and second 64 columns.
+  struct Extra {
+    alignas(16) float2 scales[2][2][32][2];
+  };
+
+  struct Scales : BlockScales<kTokens> {
+    using BlockScales::BlockScales;
+
+    __device__ __forceinline__ void publish(Extra& extra, const Arguments& /*args*/) const {
+      const int lane = threadIdx.x % 32;
+      unrolled<2>([&](int half) {
+        const float first = __shfl_sync(gpu::kAllLanes, w, 2 * half),
+                    second = __shfl_sync(gpu::kAllLanes, w, 2 * half + 1);
+        unrolled<kEach>([&](int i) {
+          extra.scales[half][i / 2][i % 2 * 16 + lane / 16 * 8 + lane % 8][lane / 8 % 2] = {first * x[i],
+                                                                                            second * x[i]};
+        });
+      });
+    }
+  };
+
+  template <int N, class Cursor>
+  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Cursor& cursor, const Arguments& /*args*/,
+                                                  const Job& job, int half) {
+    unrolled<64>([&](int i) { sums[0][i] = sums[1][i] = 0; });
+#pragma unroll 1
+    for (int step = 0; step < job.steps; ++step, cursor.advance()) {
+      cursor.wait_until_full();
+      unrolled<N / 64>([&](int slab) {
+        const float4 four = reinterpret_cast<const float4&>(cursor.extra().scales[half][slab][threadIdx.x % 128 / 4]);
+        const float scale[2][2] = {{four.x, four.y}, {four.z, four.w}};
+        float block[64];
+        start_block(block, cursor.slot().x + slab * 64 * 128, cursor.slot().w[half]);
+        wgmma_wait<0>(block);
+        if (slab == N / 64 - 1) cursor.release(cursor.index());
+        unrolled<64>([&](int i) { sums[slab][i] += scale[i / 2 % 2][i / 32] * block[i]; });
+        pin(sums[slab]);
+      });
     }
   }
 };

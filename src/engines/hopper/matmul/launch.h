@@ -11,8 +11,6 @@ struct Variant {
   std::string_view name;
   /// Of one block's tokens.
   matmul::Tiling tiling;
-  /// Takes the place of `tiling.most` for experts of many tiles, unless it is 0.
-  int best_tokens;
   /// Fills in the tensor maps.
   void (*launch)(Arguments& args, int blocks, const Call& call);
 };
@@ -21,7 +19,9 @@ Variant forward_halves();
 Variant transposed_halves();
 Variant wgrad_halves();
 Variant fp8_blocks();
+Variant upright_fp8_blocks();
 Variant four_bit_weights();
+Variant four_bit_decode();
 Variant eight_bit_weights();
 
 }  // namespace verglas::hopper::gemm

@@ -1,7 +1,8 @@
 // How TMA sees the operands, and the copies of one step.
 #pragma once
 
-#include "engines/hopper/matmul/pipeline.cuh"
+#include "engines/hopper/matmul/gather.cuh"
+#include "engines/hopper/matmul/results.cuh"
 
 namespace verglas::hopper::gemm {
 
@@ -69,11 +70,12 @@ class Loader {
     load_shared_box(to, {byte, row, expert_.low, expert_.high}, full);
   }
 
-  /// 128 bytes of each token.
-  __device__ __forceinline__ void load_tokens(std::byte* to, int step, Barrier& full) const {
+  /// The `panel`-th 128 bytes of each token, unless they are gathered.
+  __device__ __forceinline__ void load_tokens(std::byte* to, int panel, Barrier& full) const {
+    if (args_.tokens) return;
 #pragma unroll 1
     for (int row = 0; row < job_.tokens; row += 16) {
-      tma_load(to + row * 128, args_.x_map, {step * 128, static_cast<int>(job_.begin) + row}, full);
+      tma_load(to + row * 128, args_.x_map, {panel * 128, static_cast<int>(job_.begin) + row}, full);
     }
   }
 
@@ -87,23 +89,42 @@ class Loader {
 };
 
 /// What kinds of operands have in common unless they say otherwise: both have k contiguous, and a step is
-/// `WeightBytes` of each row of the weights and 128 bytes of each token.
-template <int WeightBytes>
+/// `WeightBytes` of each row of the weights and `Panels` times 128 bytes of each token.
+template <int WeightBytes, int Panels = 1>
 struct RowMajorLoads {
-  static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes;
-  /// Whether the producer's other warps fill `Extra`.
-  static constexpr bool kHasHelpers = false;
-  struct Extra {};
-  /// The tokens of a tile for experts that need many, if fewer than the most are faster.
-  static constexpr int kBestTokens = 0;
+  static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128 * Panels;
+  template <int Tokens>
+  using Results = TransposedResults<Tokens>;
 
-  static CUtensorMap w_map(const Matrix& w) { return map_of_weights(w, WeightBytes, 128); }
-  static CUtensorMap x_map(const Matrix& x) { return map_of_tokens(x); }
+  /// What a helper warp reads before a slot is free, and then writes to the slot's `Extra`.
+  struct Extra {};
+  struct Scales {
+    template <class Rows>
+    __device__ Scales(const Arguments& /*args*/, const Job& /*job*/, int /*step*/, const Rows& /*rows*/) {}
+    __device__ void publish(Extra& /*extra*/, const Arguments& /*args*/) const {}
+  };
+
+  static void make_maps(Arguments& args) {
+    args.w_map = map_of_weights(args.w, WeightBytes, 128);
+    args.x_map = map_of_tokens(args.x);
+  }
 
   template <class Slot>
   __device__ static void load(const Loader& loader, int step, Slot& slot, Barrier& full) {
     loader.for_each_half([&](int half, int row) { loader.load_weights(slot.w[half], step * WeightBytes, row, full); });
-    loader.load_tokens(slot.x, step, full);
+    unrolled<Panels>([&](int i) { loader.load_tokens(slot.x + i * sizeof(slot.x) / Panels, step * Panels + i, full); });
+  }
+
+  template <int Tokens>
+  __device__ static SourceRows<Tokens> source_rows(const Arguments& args, const Job& job, int /*step*/) {
+    return {args, static_cast<int>(job.begin), job.rows};
+  }
+
+  template <class Rows>
+  __device__ __forceinline__ static void gather(const Rows& rows, const Arguments& args, const Job& job, int step,
+                                                std::byte* to) {
+    const Matrix& x = args.x;
+    rows.template copy<Panels>(to, job.tokens, x.data, x.row_stride, step * kTokenBytes, x.columns * x.column_stride);
   }
 };
 

@@ -4,6 +4,7 @@
 // N, which is chosen for each tile in units of 16. So an expert's rows are covered with almost no padding.
 #pragma once
 
+#include "device/indices.cuh"
 #include "device/matmul/staged_tile.cuh"
 #include "engines/hopper/ptx/cluster.cuh"
 #include "engines/hopper/ptx/wgmma.cuh"
@@ -16,21 +17,18 @@ using namespace matmul;
 constexpr int kColumns = 256, kConsumers = 2 * kWarpgroupThreads;
 
 struct Arguments {
-  CUtensorMap w_map, x_map;
+  CUtensorMap w_map, x_map, y_map;
   Matrix w, x;
+  /// If present, x is gathered.
+  gpu::Indices<1> tokens;
+  /// In a weight gradient: the schedule is that of dw's transpose.
+  bool swapped;
   /// 1, or 2 blocks that split a tile's tokens and share its weights.
   int cluster;
   Schedule schedule;
   Linear linear;
   Epilogue epilogue;
 };
-
-constexpr Recipe kPlain{.copies = true};
-constexpr Recipe kSwiglu{.glu = GluPass::forward, .keeps_activated = true};
-constexpr Recipe kSwigluForTraining{.copies = true, .glu = GluPass::forward, .keeps_activated = true};
-constexpr Recipe kSwigluBackward{.glu = GluPass::backward, .keeps_activated = true};
-constexpr Recipe kSwigluToFp8{.glu = GluPass::forward, .result = Format::fp8_block};
-constexpr Recipe kSwigluToRotatedNvfp4{.glu = GluPass::forward, .hadamard = 16, .result = Format::nvfp4};
 
 /// One block's share of a tile.
 struct Job : Tile {
@@ -64,12 +62,10 @@ struct Shared {
 
   struct Slot {
     alignas(1024) std::byte w[2][Operands::kHalfBytes];
-    alignas(1024) std::byte x[Operands::kTokens * 128];
+    alignas(1024) std::byte x[Operands::kTokens * Operands::kTokenBytes];
   } slots[kSlots];
-  /// Two buffers of 16 rows of 16-bit values, or one of float32.
-  alignas(128) std::byte staging[2][16 * kColumns * 2];
+  typename Operands::template Results<Operands::kTokens> results;
   typename Operands::Extra extras[kSlots];
-  RowFactors<Operands::kTokens> factors;
   Barrier full[kSlots], empty[kSlots];
 };
 
@@ -99,6 +95,19 @@ class Cursor {
   Shared<Operands>& shared_;
   int cluster_, index_ = 0, lap_ = 0;
 };
+
+/// Calls `use` with `value`, a multiple of `Step` from `Least` to `Most`, as a compile-time constant.
+template <int Least, int Most, int Step, class Use>
+__device__ __forceinline__ void with_constant(int value, Use use) {
+  constexpr int kMiddle = Least + (Most - Least) / Step / 2 * Step;
+  if constexpr (Least == Most) {
+    use(std::integral_constant<int, Least>{});
+  } else if (value <= kMiddle) {
+    with_constant<Least, kMiddle, Step>(value, use);
+  } else {
+    with_constant<kMiddle + Step, Most, Step>(value, use);
+  }
+}
 
 /// The first N / 2 of a slab's sums, which are those of N tokens.
 template <int N, int Count>

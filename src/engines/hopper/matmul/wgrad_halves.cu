@@ -1,5 +1,5 @@
-#include "engines/hopper/matmul/halves.cuh"
 #include "engines/hopper/matmul/kernel.cuh"
+#include "engines/hopper/matmul/wgrad.cuh"
 
 namespace verglas::hopper::gemm {
 

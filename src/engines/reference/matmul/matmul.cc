@@ -15,9 +15,22 @@ std::vector<std::vector<double>> values_of(const Matrix& m, int64_t batch) {
   return values;
 }
 
+// The rows of an operand that `rows` names, or all of them.
+std::vector<std::vector<double>> tokens_of(const Matrix& m, Axis axis, const TensorView& rows) {
+  const bool flipped = axis == Axis::tokens;
+  const int64_t tokens = flipped ? m.columns : m.rows, width = flipped ? m.rows : m.columns;
+  std::vector values(rows ? rows.shape[0] : tokens, std::vector<double>(width));
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const std::optional<int64_t> t = rows ? host::index_below(tokens, rows, i) : i;
+    for (int64_t j = 0; t && j < width; ++j) values[i][j] = flipped ? value_at(m, 0, j, *t) : value_at(m, 0, *t, j);
+  }
+  return values;
+}
+
 template <class O, class Inputs>
-void multiply(const O& op, const Inputs& in, const Matrix& weights, const TensorView& offsets, const TensorView& y) {
-  const auto x = values_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format), 0);
+void multiply(const O& op, const Inputs& in, const Matrix& weights, const TensorView& offsets, const TensorView& x_rows,
+              const TensorView& y) {
+  const auto x = tokens_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format), Axis::features, x_rows);
   const std::vector<int64_t> experts = experts_of_rows(offsets, y.shape[0]);
   std::vector<std::vector<double>> w;
   host::fill(y, 0);
@@ -37,26 +50,26 @@ void multiply(const O& op, const Inputs& in, const Matrix& weights, const Tensor
 void grouped(const GroupedMatmul& op, const GroupedMatmul::Inputs<TensorView>& in,
              const GroupedMatmul::Outputs<TensorView>& out) {
   multiply(op, in, matrix_of({in.w, in.w_scales, in.w_norm, in.w_pointers, in.w_scale_pointers}, op.w_format),
-           in.offsets, out.y);
+           in.offsets, in.x_rows, out.y);
 }
 
 void dense(const Matmul& op, const Matmul::Inputs<TensorView>& in, const Matmul::Outputs<TensorView>& out) {
-  multiply(op, in, matrix_of({in.w, in.w_scales, in.w_norm}, op.w_format), {}, out.y);
+  multiply(op, in, matrix_of({in.w, in.w_scales, in.w_norm}, op.w_format), {}, {}, out.y);
 }
 
 void wgrad(const GroupedMatmulWgrad& op, const GroupedMatmulWgrad::Inputs<TensorView>& in,
            const GroupedMatmulWgrad::Outputs<TensorView>& out) {
-  const Matrix dy_matrix = matrix_of({in.dy, in.dy_scales, in.dy_norm}, op.dy_format, Axis::tokens);
-  const auto dy = values_of(dy_matrix, 0);
-  const auto x = values_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format, Axis::tokens), 0);
-  const std::vector<int64_t> experts = experts_of_rows(in.offsets, dy_matrix.columns);
+  constexpr Axis kAxis = Axis::tokens;
+  const auto dy = tokens_of(matrix_of({in.dy, in.dy_scales, in.dy_norm}, op.dy_format, kAxis), kAxis, in.dy_rows);
+  const auto x = tokens_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format, kAxis), kAxis, in.x_rows);
+  const std::vector<int64_t> experts = experts_of_rows(in.offsets, std::ssize(dy));
   const TensorView& dw = in.accumulator ? in.accumulator : out.dw;
   for (int64_t e = 0, begin = 0; e < dw.shape[0]; ++e) {
     const int64_t end = begin + std::ranges::count(experts, e);
     for (int64_t n = 0; n < dw.shape[1]; ++n) {
       for (int64_t k = 0; k < dw.shape[2]; ++k) {
         double sum = in.accumulator ? host::at(dw, e, n, k) : 0;
-        for (int64_t m = begin; m < end; ++m) sum += dy[n][m] * x[k][m];
+        for (int64_t m = begin; m < end; ++m) sum += dy[m][n] * x[m][k];
         host::put(dw, sum, e, n, k);
       }
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engines/reference/engine.h"
-#include "host/elements.h"
+#include "host/indices.h"
 #include "ops/matmul/matrix.h"
 #include "verglas/ops/glu.h"
 #include "verglas/ops/hadamard.h"

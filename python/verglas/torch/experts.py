@@ -1,0 +1,51 @@
+"""The mixture-of-experts layer."""
+
+import torch
+from torch import Tensor
+
+from verglas.torch import _moe_operators as operators
+from verglas.torch._library import autocast
+from verglas.torch._replay import replayed
+from verglas.torch.matmul import Operand, _parts
+
+
+@replayed
+def moe(
+    x: Tensor,
+    topk_indices: Tensor,
+    topk_weights: Tensor,
+    gate_up: Operand,
+    down: Operand,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "swiglu",
+    glu_layout: str = "halves",
+    limit: float = 7.0,
+    offset: float = 1.0,
+    slope: float = 1.702,
+    engine: str | None = None,
+) -> Tensor:
+    """The sum over each token's experts e of `weight * (activation(x @ gate_up[e].T + bias) @ down[e].T + bias)`.
+
+    Nothing is read on the host, so a call can be captured in a CUDA graph and replayed with other routing. Every float
+    tensor gets a gradient. Backward keeps only the inputs and the pre-activation.
+
+    Args:
+        x: `[T,H]`. The result has its shape and dtype.
+        topk_indices: `[T,k]`, int32 or int64. An index outside `[0,E)` adds nothing.
+        topk_weights: `[T,k]`, of any float dtype.
+        gate_up: `[E,2I,H]`, or `[E,I,H]` for "srelu"; and down `[E,H,I]`. Each has x's dtype, with either inner axis
+            contiguous, or is a `QuantizedTensor`. With "fp8_block", the activations are quantised to it too.
+        gate_up_bias: `[E,2I]`, and down_bias `[E,H]`, of any float dtype.
+        activation: With `glu_layout`, `limit`, `offset` and `slope`, as in `grouped_matmul_glu`.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"moe: x is a {type(x).__name__}, but it must be a Tensor")
+    *up_parts, up_format = _parts("gate_up", gate_up)
+    *down_parts, down_format = _parts("down", down)
+    tensors = autocast(x), topk_indices, topk_weights, *up_parts, *down_parts, gate_up_bias, down_bias
+    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    glu = activation, glu_layout, limit, offset, slope
+    y: Tensor = operators.moe(*tensors, *glu, up_format or "none", down_format or "none", trains, engine)[0]
+    return y

@@ -1,0 +1,106 @@
+// Routing, and the sums that undo it.
+#include "verglas/ops/route.h"
+
+#include <numeric>
+
+#include "engines/cpu/matmul/segment.h"
+#include "engines/cpu/simd/kernels.h"
+#include "engines/cpu/simd/parallel.h"
+#include "engines/cpu/simd/vector.h"
+#include "host/indices.h"
+
+namespace verglas::cpu::VERGLAS_ISA::gemm {
+namespace {
+
+// A counting sort.
+void route(const Call& call, int /*threads*/) {
+  const auto in = call.inputs<Route>();
+  const auto out = call.outputs<Route>();
+  const int64_t experts = out.offsets.shape[0];
+  const auto for_each_choice = [&](auto visit) {
+    for (int64_t t = 0; t < out.rows.shape[0]; ++t) {
+      for (int64_t j = 0; j < out.rows.shape[1]; ++j) visit(t, j, host::index_below(experts, in.topk_indices, t, j));
+    }
+  };
+  std::array<int, kMaxExperts + 1> next{};
+  for_each_choice([&](int64_t, int64_t, std::optional<int64_t> e) { ++next[e.value_or(experts)]; });
+  std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
+  for_each_choice([&](int64_t t, int64_t j, std::optional<int64_t> e) {
+    const int row = next[e.value_or(experts)]++;
+    host::put(out.rows, e ? row : -1, t, j);
+    host::put(out.tokens, e ? static_cast<double>(t) : -1, row);
+    if (out.prob) host::put(out.prob, e ? host::at(in.topk_weights, t, j) : 0, row);
+  });
+  for (int64_t e = 0; e < experts; ++e) host::put(out.offsets, next[e], e);
+}
+
+// Row i of y is the sum of the multiples of x's rows that `terms(i, add)` names by calling `add(row, factor)`.
+template <class Terms>
+void sum_rows(const Matrix& y, const Matrix& x, int threads, const Terms& terms) {
+  const int64_t segments = blocks_of(y.columns, kSegment);
+  parallel_for(y.rows * segments, threads, [&](int64_t task, int) {
+    const int64_t column = task % segments * kSegment, count = std::min<int64_t>(kSegment, y.columns - column);
+    Segment sums{}, values;
+    terms(task / segments, [&](std::optional<int64_t> row, float factor) {
+      if (!row) return;
+      load_span(values.data(), x, {0, *row, column, count});
+      for (int64_t i = 0; i < count; ++i) sums[i] += factor * values[i];
+    });
+    store_span(sums.data(), y, {0, task / segments, column, count});
+  });
+}
+
+void combine(const Call& call, int threads) {
+  const auto in = call.inputs<Combine>();
+  sum_rows(matrix_of({call.outputs<Combine>().y}), matrix_of({in.x}), threads, [&](int64_t t, auto add) {
+    for (int64_t j = 0; j < in.rows.shape[1]; ++j) add(host::index_below(in.x.shape[0], in.rows, t, j), 1);
+  });
+}
+
+float dot(const Matrix& a, int64_t a_row, const Matrix& b, int64_t b_row) {
+  Vec total{};
+  for (int64_t column = 0; column < a.columns; column += kSegment) {
+    const int64_t count = std::min<int64_t>(kSegment, a.columns - column);
+    Segment x{}, y{};
+    load_span(x.data(), a, {0, a_row, column, count});
+    load_span(y.data(), b, {0, b_row, column, count});
+    for (int64_t i = 0; i < count; i += kLanes) total += load(&x[i]) * load(&y[i]);
+  }
+  return sum(total);
+}
+
+void route_backward(const Call& call, int threads) {
+  const auto in = call.inputs<RouteBackward>();
+  const auto out = call.outputs<RouteBackward>();
+  const Matrix dy = matrix_of({in.dy}), bias = matrix_of({in.bias});
+  const int64_t rows = in.dprob.shape[0];
+  parallel_for(in.rows.shape[0], threads, [&](int64_t t, int) {
+    for (int64_t j = 0; j < in.rows.shape[1]; ++j) {
+      const auto row = host::index_below(rows, in.rows, t, j);
+      const auto e = row && bias ? host::index_below(bias.rows, in.topk_indices, t, j) : std::nullopt;
+      host::put(out.d_topk_weights, (row ? host::at(in.dprob, *row) : 0) + (e ? dot(dy, t, bias, *e) : 0), t, j);
+    }
+  });
+  sum_rows(matrix_of({out.dbias}), dy, threads, [&](int64_t e, auto add) {
+    for (int64_t m = expert_end(in.offsets, e - 1, rows); m < expert_end(in.offsets, e, rows); ++m) {
+      add(host::index_below(dy.rows, in.tokens, m), static_cast<float>(host::at(in.prob, m)));
+    }
+  });
+}
+
+Kernel kernel_of(std::string_view op, void (*run)(const Call&, int threads)) {
+  const auto configure = [run](const Problem& problem) -> Decision {
+    return Launch{[run, threads = problem.device.processors](const Call& call) { run(call, threads); }, 0,
+                  std::string(kIsaName)};
+  };
+  return {.name = std::string(op), .chain = {op}, .configure = configure};
+}
+
+}  // namespace
+}  // namespace verglas::cpu::VERGLAS_ISA::gemm
+
+void verglas::cpu::VERGLAS_ISA::add_routing(std::vector<Kernel>& kernels) {
+  kernels.push_back(gemm::kernel_of(Route::kName, gemm::route));
+  kernels.push_back(gemm::kernel_of(Combine::kName, gemm::combine));
+  kernels.push_back(gemm::kernel_of(RouteBackward::kName, gemm::route_backward));
+}

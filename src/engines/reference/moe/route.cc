@@ -1,0 +1,71 @@
+#include "verglas/ops/route.h"
+
+#include "engines/reference/matmul/values.h"
+
+namespace verglas::reference {
+namespace {
+
+void route(const Route& op, const Route::Inputs<TensorView>& in, const Route::Outputs<TensorView>& out) {
+  host::fill(out.tokens, -1);
+  host::fill(out.rows, -1);
+  if (out.prob) host::fill(out.prob, 0);
+  int64_t row = 0;
+  for (int64_t e = 0; e < op.experts; ++e) {
+    for (int64_t t = 0; t < out.rows.shape[0]; ++t) {
+      for (int64_t j = 0; j < out.rows.shape[1]; ++j) {
+        if (host::index_at(in.topk_indices, t, j) != e) continue;
+        host::put(out.tokens, static_cast<double>(t), row);
+        host::put(out.rows, static_cast<double>(row), t, j);
+        if (out.prob) host::put(out.prob, host::at(in.topk_weights, t, j), row);
+        ++row;
+      }
+    }
+    host::put(out.offsets, static_cast<double>(row), e);
+  }
+}
+
+void combine(const Combine& /*op*/, const Combine::Inputs<TensorView>& in, const Combine::Outputs<TensorView>& out) {
+  for (int64_t t = 0; t < out.y.shape[0]; ++t) {
+    for (int64_t h = 0; h < out.y.shape[1]; ++h) {
+      double sum = 0;
+      for (int64_t j = 0; j < in.rows.shape[1]; ++j) {
+        if (const auto row = host::index_below(in.x.shape[0], in.rows, t, j)) sum += host::at(in.x, *row, h);
+      }
+      host::put(out.y, sum, t, h);
+    }
+  }
+}
+
+void route_backward(const RouteBackward& /*op*/, const RouteBackward::Inputs<TensorView>& in,
+                    const RouteBackward::Outputs<TensorView>& out) {
+  const int64_t tokens = in.rows.shape[0], rows = in.dprob.shape[0];
+  for (int64_t t = 0; t < tokens; ++t) {
+    for (int64_t j = 0; j < in.rows.shape[1]; ++j) {
+      const auto row = host::index_below(rows, in.rows, t, j);
+      const auto e = row && in.bias ? host::index_below(in.bias.shape[0], in.topk_indices, t, j) : std::nullopt;
+      double sum = row ? host::at(in.dprob, *row) : 0;
+      for (int64_t h = 0; e && h < in.bias.shape[1]; ++h) sum += host::at(in.dy, t, h) * host::at(in.bias, *e, h);
+      host::put(out.d_topk_weights, sum, t, j);
+    }
+  }
+  if (!in.bias) return;
+  const std::vector<int64_t> experts = experts_of_rows(in.offsets, rows);
+  for (int64_t h = 0; h < in.bias.shape[1]; ++h) {
+    std::vector<double> sums(in.bias.shape[0]);
+    for (int64_t m = 0; m < rows && experts[m] >= 0; ++m) {
+      const auto t = host::index_below(tokens, in.tokens, m);
+      if (t) sums[experts[m]] += host::at(in.prob, m) * host::at(in.dy, *t, h);
+    }
+    for (int64_t e = 0; e < in.bias.shape[0]; ++e) host::put(out.dbias, sums[e], e, h);
+  }
+}
+
+}  // namespace
+
+void add_routing(std::vector<Kernel>& kernels) {
+  kernels.push_back(kernel_of<Route>(route));
+  kernels.push_back(kernel_of<Combine>(combine));
+  kernels.push_back(kernel_of<RouteBackward>(route_backward));
+}
+
+}  // namespace verglas::reference

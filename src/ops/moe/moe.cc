@@ -1,0 +1,160 @@
+#include "verglas/ops/moe.h"
+
+#include "ops/matmul/operands.h"
+#include "ops/moe/choices.h"
+#include "verglas/ops/matmul.h"
+#include "verglas/ops/route.h"
+
+namespace verglas {
+namespace {
+
+// A tensor that may be block-scaled.
+template <class T>
+struct Encoded {
+  T data{}, scales{}, norm{};
+  Format format = Format::none;
+};
+
+// Gives M.
+int64_t check_tokens(const Operand& x, const Operand& indices, const Operand& weights = {}) {
+  require_axes(x, "[T,H]");
+  require_float(x);
+  const int64_t rows = moe::check_choices(indices, weights);
+  require(indices.shape[0] == x.shape[0], indices.name, " has ", indices.shape[0], " tokens, but ", x.name, " has ",
+          x.shape[0]);
+  return rows;
+}
+
+// Gives the shape of the values. Their axis number `hidden` is H.
+Dims check_weights(const Encoded<Operand>& w, std::string_view axes, int hidden, const Operand& x) {
+  require_axes(w.data, axes);
+  const int64_t experts = w.data.shape[0];
+  require_range("the number of experts", experts, 1, kMaxExperts);
+  const Dims shape = matmul::check_tensor(w.data, w.scales, w.norm, w.format, Axis::features, experts);
+  if (w.format == Format::none) require_same_dtype(w.data, x);
+  require(shape[hidden] == x.shape[1], w.data.name, " has shape ", shape, ", but it must be ", axes, " with ", x.name,
+          "'s H = ", x.shape[1]);
+  return shape;
+}
+
+int64_t columns_of_c(Activation activation, int64_t intermediate) {
+  return activation == Activation::srelu ? intermediate : 2 * intermediate;
+}
+
+TensorSpec if_asked(bool asked, DType dtype, const Dims& shape, const Operand& beside) {
+  return asked ? TensorSpec::contiguous(dtype, shape, beside.device) : TensorSpec{};
+}
+
+// The op multiplies x by w'. FP8 tensor cores need both in that format.
+Value multiply(Graph& graph, GroupedMatmul::Inputs<Value> in, const Encoded<Value>& w) {
+  GroupedMatmul product{.w_format = w.format, .out_dtype = graph.spec(in.x).dtype};
+  if (w.format == Format::fp8_block) {
+    const auto quantized = graph.add(Quantize{.format = w.format}, in.x);
+    product.x_format = w.format;
+    in.x = quantized.data;
+    in.x_scales = quantized.scales;
+  }
+  in.w = w.data;
+  in.w_scales = w.scales;
+  in.w_norm = w.norm;
+  return graph.add(product, in);
+}
+
+// Backward sums over the axis that blocks do not run along, so block-scaled weights are expanded.
+Value transposed(Graph& graph, const Encoded<Value>& w, DType dtype) {
+  const Value values =
+      w.format == Format::none ? w.data : graph.add(Dequantize{w.format, dtype}, {w.data, w.scales, w.norm}).y;
+  TensorSpec spec = graph.spec(values);
+  std::swap(spec.shape[1], spec.shape[2]);
+  std::swap(spec.strides[1], spec.strides[2]);
+  return graph.view(values, spec.shape, spec.strides);
+}
+
+Results<Route> route(Graph& graph, Value expert_weights, const Route::Inputs<Value>& choices) {
+  return graph.add(Route{graph.spec(expert_weights).shape[0]}, choices);
+}
+
+}  // namespace
+
+Moe::Outputs<TensorSpec> Moe::infer(const Inputs<Operand>& in) const {
+  const int64_t rows = check_tokens(in.x, in.topk_indices, in.topk_weights);
+  require_present(in.topk_weights);
+  const Dims up = check_weights({in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, "[E,2I,H]", 2, in.x);
+  const Dims down = check_weights({in.down, in.down_scales, in.down_norm, down_format}, "[E,H,I]", 1, in.x);
+  require(down[0] == up[0], "down has ", down[0], " experts, but gate_up has ", up[0]);
+  require(up[1] == columns_of_c(activation, down[2]), "gate_up has ", up[1],
+          " rows for each expert, but down's I = ", down[2], " and this activation need ",
+          columns_of_c(activation, down[2]));
+  matmul::check_factor(in.gate_up_bias, "[E,2I]", {up[0], up[1]});
+  matmul::check_factor(in.down_bias, "[E,H]", {down[0], down[1]});
+  return {.y = dense_like(in.x), .c = if_asked(output_c, in.x.dtype, {rows, up[1]}, in.x)};
+}
+
+// prob is applied before the second product, so that backward needs none of that product's results.
+Moe::Outputs<Value> Moe::expand(Graph& graph, const Inputs<Value>& in) const {
+  const auto [offsets, tokens, rows, prob] = route(graph, in.down, {in.topk_indices, in.topk_weights});
+  const Value c = multiply(graph, {.x = in.x, .offsets = offsets, .bias = in.gate_up_bias, .x_rows = tokens},
+                           {in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format});
+  const Value h = graph.add(Glu{activation, glu_layout, limit, offset, slope}, {c, prob, offsets});
+  const Value by_row =
+      multiply(graph, {.x = h, .offsets = offsets, .bias = in.down_bias, .bias_scale = in.down_bias ? prob : Value{}},
+               {in.down, in.down_scales, in.down_norm, down_format});
+  return {.y = graph.add(Combine{}, {by_row, rows}), .c = output_c ? c : Value{}};
+}
+
+MoeDownBackward::Outputs<TensorSpec> MoeDownBackward::infer(const Inputs<Operand>& in) const {
+  const int64_t rows = check_tokens(in.dy, in.topk_indices, in.topk_weights);
+  require_present(in.topk_weights);
+  const Dims down = check_weights({in.down, in.down_scales, in.down_norm, down_format}, "[E,H,I]", 1, in.dy);
+  require_shape(in.c, "[T k,2I]", {rows, columns_of_c(activation, down[2])});
+  require_same_dtype(in.c, in.dy);
+  matmul::check_factor(in.down_bias, "[E,H]", {down[0], down[1]});
+  return {.dc = dense_like(in.c),
+          .d_topk_weights = TensorSpec::contiguous(DType::float32, in.topk_weights.shape, in.dy.device),
+          .d_down = if_asked(output_d_down, in.dy.dtype, down, in.dy),
+          .d_gate_up_bias = if_asked(output_d_gate_up_bias, DType::float32, {down[0], in.c.shape[1]}, in.dy),
+          .d_down_bias = if_asked(static_cast<bool>(in.down_bias), DType::float32, in.down_bias.shape, in.dy)};
+}
+
+MoeDownBackward::Outputs<Value> MoeDownBackward::expand(Graph& graph, const Inputs<Value>& in) const {
+  const auto [offsets, tokens, rows, prob] = route(graph, in.down, {in.topk_indices, in.topk_weights});
+  const Value w = transposed(graph, {in.down, in.down_scales, in.down_norm, down_format}, graph.spec(in.dy).dtype);
+  const Value dh = graph.add(GroupedMatmul{}, {.x = in.dy, .w = w, .offsets = offsets, .x_rows = tokens});
+  GluBackward derivative{activation, glu_layout, limit, offset, slope};
+  derivative.output_dbias = output_d_gate_up_bias;
+  derivative.output_y = output_d_down;
+  const auto [dc, dprob, d_gate_up_bias, h] = graph.add(derivative, {dh, in.c, prob, offsets});
+
+  RouteBackward::Inputs<Value> routing{dprob, rows};
+  if (in.down_bias) routing = {dprob, rows, in.down_bias, in.dy, in.topk_indices, offsets, tokens, prob};
+  const auto [d_topk_weights, d_down_bias] = graph.add(RouteBackward{}, routing);
+  Value d_down;
+  if (h) d_down = graph.add(GroupedMatmulWgrad{}, {.dy = in.dy, .x = h, .offsets = offsets, .dy_rows = tokens});
+  return {dc, d_topk_weights, d_down, d_gate_up_bias, d_down_bias};
+}
+
+MoeUpBackward::Outputs<TensorSpec> MoeUpBackward::infer(const Inputs<Operand>& in) const {
+  const int64_t rows = check_tokens(in.x, in.topk_indices);
+  const Dims up = check_weights({in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, "[E,2I,H]", 2, in.x);
+  require_shape(in.dc, "[T k,2I]", {rows, up[1]});
+  require_same_dtype(in.dc, in.x);
+  require(output_dx || output_d_gate_up, "output_dx and output_d_gate_up are both false");
+  return {.dx = if_asked(output_dx, in.x.dtype, in.x.shape, in.x),
+          .d_gate_up = if_asked(output_d_gate_up, in.x.dtype, up, in.x)};
+}
+
+MoeUpBackward::Outputs<Value> MoeUpBackward::expand(Graph& graph, const Inputs<Value>& in) const {
+  const auto [offsets, tokens, rows, prob] = route(graph, in.gate_up, {in.topk_indices});
+  Outputs<Value> out;
+  if (output_dx) {
+    const Value w =
+        transposed(graph, {in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, graph.spec(in.x).dtype);
+    out.dx = graph.add(Combine{}, {graph.add(GroupedMatmul{}, {in.dc, w, offsets}), rows});
+  }
+  if (output_d_gate_up) {
+    out.d_gate_up = graph.add(GroupedMatmulWgrad{}, {.dy = in.dc, .x = in.x, .offsets = offsets, .x_rows = tokens});
+  }
+  return out;
+}
+
+}  // namespace verglas
