@@ -81,7 +81,7 @@ struct GroupedMatmulWgrad {
   struct Inputs {
     T dy{};       ///< [M,N]
     T x{};        ///< [M,K]
-    T offsets{};  ///< [E], int32 or int64
+    T offsets{};  ///< [E], int32 or int64. Without them the product is dense, and [N,K]
     T dy_scales{}, dy_norm{}, x_scales{}, x_norm{};
     T accumulator{};  ///< optional, float32: [E,N,K]. The product is added to it, and there is no output
     /// At most one, for a float operand: as `GroupedMatmul`'s `x_rows`.

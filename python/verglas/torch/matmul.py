@@ -162,6 +162,8 @@ def grouped_matmul_wgrad(
         out: `[E,N,K]`, to write the result to. No gradient passes through it.
         accumulate: Add to `out`, which must then be float32.
     """
+    if offsets is None:
+        raise ValueError("grouped_matmul_wgrad: offsets is missing")
     dy_parts, x_parts = _parts("dy", dy, "tokens"), _parts("x", x, "tokens")
     arguments = (*dy_parts[:3], *x_parts[:3], offsets, dy_parts[3], x_parts[3])
     if out is None:

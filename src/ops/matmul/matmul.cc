@@ -95,17 +95,16 @@ Matmul::Outputs<TensorSpec> Matmul::infer(const Inputs<Operand>& in) const {
 GroupedMatmulWgrad::Outputs<TensorSpec> GroupedMatmulWgrad::infer(const Inputs<Operand>& in) const {
   require_axes(in.dy, "[M,N]");
   require_axes(in.x, "[M,K]");
-  require_present(in.offsets);
   if (dy_format != Format::none) require_absent(in.dy_rows, "with a dy_format");
   if (x_format != Format::none || in.dy_rows) require_absent(in.x_rows, "with an x_format or with dy_rows");
   const Dims dy = gathered(check_tensor(in.dy, in.dy_scales, in.dy_norm, dy_format, Axis::tokens), in.dy, in.dy_rows);
   const Dims x = gathered(check_tensor(in.x, in.x_scales, in.x_norm, x_format, Axis::tokens), in.x, in.x_rows);
   require(x[0] == dy[0], "x has ", x[0], " rows, but dy has ", dy[0]);
-  const Dims shape{check_offsets(in.offsets), dy[1], x[1]};
+  const Dims shape = in.offsets ? Dims{check_offsets(in.offsets), dy[1], x[1]} : Dims{dy[1], x[1]};
   const DType dtype = result_dtype(out_dtype, in.dy, dy_format, in.x, x_format);
   if (!in.accumulator) return {.dw = TensorSpec::contiguous(dtype, shape, in.x.device)};
 
-  require_shape(in.accumulator, "[E,N,K]", shape);
+  require_shape(in.accumulator, in.offsets ? "[E,N,K]" : "[N,K]", shape);
   require_dtype(in.accumulator, {DType::float32});
   require<InvalidDType>(!out_dtype || dtype == DType::float32, "out_dtype is ", dtype,
                         ", but an accumulator is float32");

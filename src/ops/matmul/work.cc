@@ -107,7 +107,7 @@ class Reader {
            .b = matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format, Axis::tokens),
            .a_tokens = in.dy_rows,
            .b_tokens = in.x_rows,
-           .experts = in.offsets.shape[0],
+           .experts = in.offsets ? in.offsets.shape[0] : 1,
            .is_wgrad = true,
            .accumulates = static_cast<bool>(in.accumulator)},
           in.offsets, dw);

@@ -63,7 +63,11 @@ void wgrad(const GroupedMatmulWgrad& op, const GroupedMatmulWgrad::Inputs<Tensor
   const auto dy = tokens_of(matrix_of({in.dy, in.dy_scales, in.dy_norm}, op.dy_format, kAxis), kAxis, in.dy_rows);
   const auto x = tokens_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format, kAxis), kAxis, in.x_rows);
   const std::vector<int64_t> experts = experts_of_rows(in.offsets, std::ssize(dy));
-  const TensorView& dw = in.accumulator ? in.accumulator : out.dw;
+  TensorView dw = in.accumulator ? in.accumulator : out.dw;
+  if (!in.offsets) {
+    dw.shape = {1, dw.shape[0], dw.shape[1]};
+    dw.strides = {0, dw.strides[0], dw.strides[1]};
+  }
   for (int64_t e = 0, begin = 0; e < dw.shape[0]; ++e) {
     const int64_t end = begin + std::ranges::count(experts, e);
     for (int64_t n = 0; n < dw.shape[1]; ++n) {
