@@ -46,6 +46,8 @@ std::span<const Op> builtin_ops() {
       Op(DeltaRuleBackward{}),
       Op(DeltaRuleSummary{}),
       Op(DeltaRuleSummaryBackward{}),
+      Op(DeltaLayer{}),
+      Op(DeltaLayerBackward{}),
       Op(GroupedMatmul{}),
       Op(Matmul{}),
       Op(GroupedMatmulWgrad{}),

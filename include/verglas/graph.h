@@ -74,7 +74,7 @@ class Graph {
   Value view(Value base, const Dims& shape, const Dims& strides, int64_t offset = 0);
 
   /// Joins results along an axis with no copy: their ops write straight into their parts of it. Each part is the whole
-  /// result of an op, and has no view or output name yet.
+  /// result of an op, as it is or reshaped by a view, and has no other view and no output name yet.
   Value concatenate(std::span<const Value> parts, int axis);
   Value concatenate(std::initializer_list<Value> parts, int axis) {
     return concatenate(std::span(parts.begin(), parts.size()), axis);

@@ -6,6 +6,7 @@
 #include "verglas/graph.h"
 #include "verglas/ops/b2b_causal_conv1d.h"
 #include "verglas/ops/causal_conv1d.h"
+#include "verglas/ops/delta_layer.h"
 #include "verglas/ops/delta_rule.h"
 #include "verglas/ops/glu.h"
 #include "verglas/ops/hadamard.h"

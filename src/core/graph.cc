@@ -34,14 +34,11 @@ int add_port(GraphData& graph, std::string_view name, const TensorSpec& spec, bo
   return static_cast<int>(graph.ports.size()) - 1;
 }
 
-// Moves a buffer without views to the place and layout of `target`, wherever it is used.
-void move_buffer(GraphData& graph, int buffer, const Operand& target) {
+// Applies `change` to a buffer's operands, wherever it is used.
+void update_operands(GraphData& graph, int buffer, const std::function<void(Operand&)>& change) {
   const auto update = [&](std::vector<Operand>& operands) {
     for (Operand& operand : operands) {
-      if (operand.buffer != buffer) continue;
-      const std::string_view name = operand.name;
-      operand = target;
-      operand.name = name;
+      if (operand.buffer == buffer) change(operand);
     }
   };
   update(graph.values);
@@ -49,6 +46,35 @@ void move_buffer(GraphData& graph, int buffer, const Operand& target) {
     update(node.inputs);
     update(node.outputs);
   }
+}
+
+// The strides of a dense tensor once each `run` of its elements starts `pitch` after the one before. Absent if an axis
+// crosses from one run to the next.
+std::optional<Dims> spread(const Operand& x, int64_t run, int64_t pitch) {
+  Dims strides = TensorSpec::contiguous(x.dtype, x.shape).strides;
+  for (int axis = 0; axis < x.rank() && x.elements() > 0; ++axis) {
+    if (strides[axis] % run == 0) {
+      strides[axis] = strides[axis] / run * pitch;
+    } else if (run % (strides[axis] * x.shape[axis]) != 0) {
+      return {};
+    }
+  }
+  return strides;
+}
+
+// The elements of a part that stay adjacent when it is joined along `axis`.
+int64_t run_of(const TensorSpec& part, int axis) {
+  return part.shape[axis] * TensorSpec::contiguous(part.dtype, part.shape).strides[axis];
+}
+
+bool can_be_joined(const GraphData& graph, const Operand& part, int axis) {
+  const Buffer& buffer = graph.buffers[part.buffer];
+  const auto is_reshaping = [&](const Operand& x) {
+    return x.buffer != part.buffer ||
+           (x.is_contiguous() && x.elements() == part.elements() && spread(x, run_of(part, axis), 0));
+  };
+  return buffer.producer >= 0 && buffer.port < 0 && !buffer.is_joined &&
+         (!buffer.has_views || std::ranges::all_of(graph.values, is_reshaping));
 }
 
 // The dense tensor that `parts` make along `axis`.
@@ -166,27 +192,27 @@ Value Graph::concatenate(std::span<const Value> parts, int axis) {
   std::vector<Operand> operands;
   for (const Value part : parts) {
     const Operand& operand = data_->values[index_of(part)];
-    const Buffer& buffer = data_->buffers[operand.buffer];
+    require(-operand.rank() <= axis && axis < operand.rank(), "concatenate: axis is ", axis, ", but part ",
+            operands.size(), " has ", operand.rank(), " axes");
     const bool is_repeated = std::ranges::count(operands, operand.buffer, &Operand::buffer) > 0;
-    require(buffer.producer >= 0 && buffer.port < 0 && !buffer.has_views && !is_repeated, "concatenate: part ",
-            operands.size(), " must be the result of an op, and not yet viewed, named as an output or concatenated");
-    whole.producer = std::max(whole.producer, buffer.producer);
-    whole.last_use = std::max(whole.last_use, buffer.last_use);
+    require(can_be_joined(*data_, operand, axis) && !is_repeated, "concatenate: part ", operands.size(),
+            " must be the whole result of an op, not yet sliced, named as an output or concatenated");
+    whole.producer = std::max(whole.producer, data_->buffers[operand.buffer].producer);
+    whole.last_use = std::max(whole.last_use, data_->buffers[operand.buffer].last_use);
     operands.push_back(operand);
   }
-  const int rank = operands[0].rank();
-  require(-rank <= axis && axis < rank, "concatenate: axis is ", axis, ", but the parts have ", rank, " axes");
   whole.spec = joined_spec(operands, axis);
 
   const int index = add_buffer(*data_, whole);
   int64_t offset = 0;
   for (const Operand& part : operands) {
-    Operand place = data_->values[index];
-    place.shape = part.shape;
-    place.offset = part.elements() == 0 ? 0 : offset;
-    place.alignment = alignment_of(place.offset);
-    move_buffer(*data_, part.buffer, place);
-    offset += part.shape[axis] * whole.spec.strides[axis] * size_of(part.dtype);
+    update_operands(*data_, part.buffer, [&](Operand& x) {
+      x.strides = spread(x, run_of(part, axis), run_of(whole.spec, axis)).value_or(x.strides);
+      x.buffer = data_->values[index].buffer;
+      x.offset = x.elements() == 0 ? 0 : offset;
+      x.alignment = alignment_of(x.offset);
+    });
+    offset += run_of(part, axis) * size_of(part.dtype);
   }
   return {data_->id, index};
 }
@@ -211,7 +237,7 @@ void Graph::output(std::string_view name, Value value, const TensorSpec& layout)
   buffer.port = add_port(*data_, name, layout, true);
   if (as_inferred) return;
   buffer.spec = layout;
-  move_buffer(*data_, result.buffer, make_operand(layout, result.buffer));
+  update_operands(*data_, result.buffer, [&](TensorSpec& x) { x = layout; });
 }
 
 }  // namespace verglas

@@ -47,6 +47,16 @@ TEST(Graph, ConcatenatesResultsWithNoStepOfItsOwn) {
   }
 }
 
+TEST(Graph, JoinsReshapedResults) {
+  Graph graph;
+  const Value x = graph.input("x", TensorSpec::contiguous(DType::float32, {1, 2, 3, 4}));
+  const Value a = graph.add(Scale{}, x), b = graph.add(Scale{}, x), c = graph.add(Scale{}, x);
+  const Value rows = graph.view(a, {2, 12}, {12, 1});
+  expect_error([&] { graph.concatenate({graph.view(c, {4, 6}, {6, 1})}, 1); }, "part 0 must be");
+  graph.concatenate({rows, graph.view(b, {2, 12}, {12, 1})}, 1);
+  EXPECT_EQ(graph.spec(b).strides, Dims({48, 24, 4, 1}));
+}
+
 TEST(Graph, RefusesPartsThatCannotBeJoined) {
   Graph graph;
   const Value x = graph.input("x", TensorSpec::contiguous(DType::float32, {2, 3}));
@@ -54,7 +64,7 @@ TEST(Graph, RefusesPartsThatCannotBeJoined) {
   const Value wide = graph.add(Scale{}, graph.input("wide", TensorSpec::contiguous(DType::float32, {2, 4})));
   const Value half = graph.add(Scale{}, graph.input("half", TensorSpec::contiguous(DType::float16, {2, 3})));
   expect_error([&] { graph.concatenate({}, 0); }, "no parts");
-  expect_error([&] { graph.concatenate({a, x}, 0); }, "part 1 must be the result of an op");
+  expect_error([&] { graph.concatenate({a, x}, 0); }, "part 1 must be the whole result of an op");
   expect_error([&] { graph.concatenate({a, a}, 0); }, "part 1 must be");
   expect_error([&] { graph.concatenate({a, b}, 2); }, "axis is 2");
   expect_error([&] { graph.concatenate({a, wide}, 0); }, "may differ only along axis 0");

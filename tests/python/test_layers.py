@@ -7,6 +7,7 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 from torch_checks import normal  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
+from verglas.torch._runtime import run_op  # noqa: E402
 
 RAW = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
 
@@ -108,3 +109,44 @@ def test_misuse_is_named():
         layer(torch.zeros(5, 24))
     with pytest.raises(ValueError, match=r"conv_state has shape \[1, 200, 4\]"):
         layer(torch.zeros(1, 5, 24), state=(torch.zeros(1, 200, 4), torch.zeros(1, 4, 8, 16)))
+
+
+def as_graph_operands(layer):
+    """The layer's parameters for the `delta_layer` op, and its options."""
+    operands = {name.removesuffix(".weight"): x for name, x in layer.named_parameters() if name.count(".") < 2}
+    if isinstance(layer, vt.GatedDeltaNet):
+        return operands, {"k_heads": 2, "key_size": 8}
+    (z_down, z_up), (g_down, g_up) = (x.parameters() for x in (layer.gate_proj, layer.decay_proj))
+    operands |= {"in_proj": torch.cat([z_down, operands["in_proj"], g_down]), "z_proj": z_up, "g_proj": g_up}
+    return operands, {"variant": "kimi_delta_attention", "k_heads": 4, "key_size": 8, "gate_activation": "sigmoid"}
+
+
+@pytest.mark.parametrize("offsets", [[0, 1, 1, 28], [0, 0, 1, 1], [0, 0, 0, 0]])
+def test_the_layer_as_one_op_matches_the_module(layer, device, offsets):
+    tokens, size = offsets[-1], len(layer.norm_weight)
+    shapes = (tokens, 24), (3, 96, 4), (3, 4, 8, size)
+    x, conv_state, state = (t.requires_grad_() for t in normal(device, *shapes))
+    weights, options = as_graph_operands(layer)
+    cu_seqlens = torch.tensor(offsets, device=device)
+    inputs = {"x": x, **weights, "conv_state": conv_state, "initial_state": state}
+    y, final = layer(x[None], state=(conv_state, state), output_state=True, cu_seqlens=cu_seqlens)
+    expected = {"y": y[0], "final_conv_state": final[0], "final_state": final[1]}
+    upstream = dict(zip((f"d_{name}" for name in expected), normal(device, *shapes, seed=1), strict=True))
+
+    given = inputs | {"cu_seqlens": cu_seqlens}
+    saved = run_op("delta_layer", given, options | {"output_final_state": True, "output_saved": True}, None)
+    torch.testing.assert_close({name: saved.pop(name) for name in expected}, expected, atol=1e-4, rtol=1e-4)
+    gradients = run_op("delta_layer_backward", given | saved | upstream, options, None)
+    leaves = [x, conv_state, state, *layer.parameters()]
+    torch.testing.assert_close(
+        torch.autograd.grad(list(inputs.values()), leaves, [gradients[f"d_{name}"] for name in inputs]),
+        torch.autograd.grad(list(expected.values()), leaves, list(upstream.values())),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+def test_the_op_names_a_projection_of_the_wrong_size():
+    weights, options = as_graph_operands(vt.GatedDeltaNet(24, 2, 4, 8, 16))
+    with pytest.raises(ValueError, match=r"delta_layer: in_proj has shape \[168, 24\].*\[200, 24\]"):
+        run_op("delta_layer", {"x": torch.zeros(5, 24), **weights}, options | {"k_heads": 4}, None)
