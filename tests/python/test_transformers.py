@@ -39,9 +39,9 @@ FAMILIES = {
 }
 
 
-def build(family, device="cpu"):
+def build(family, device="cpu", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     # As initialised, norms are all alike and states decay within a token or two, which would hide mistakes.
     for name, parameter in model.named_parameters():
@@ -94,6 +94,7 @@ def test_runs_on_verglas_until_it_is_disabled(models):
         return {event.key for event in profile.key_averages() if event.key.startswith("verglas::")}
 
     assert verglas_calls() >= {"verglas::delta_mixer", "verglas::rms_norm"}
+    assert ("verglas::moe" in verglas_calls()) == any("experts" in name for name in model.state_dict())
     torch.testing.assert_close(enable(model).state_dict(), stock.state_dict(), atol=0, rtol=0)
     disable(model)
     assert not verglas_calls()
@@ -149,8 +150,31 @@ def test_gradient_checkpointing_changes_nothing(models):
     assert_same_training(logits_and_gradients(model, ids, use_cache=False), expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "operator"),
+    [
+        ("gpt_oss", {"head_dim": 16, "swiglu_limit": 1.0}, "verglas::moe"),
+        ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}, "verglas::moe"),
+        ("mixtral", {"hidden_act": "tanh"}, "verglas::grouped_matmul"),
+    ],
+)
+def test_takes_the_experts_of_other_models(family, changes, operator, device):
+    sizes = {"layer_types": ["full_attention"] * 3, "num_local_experts": 4, "num_experts_per_tok": 2}
+    stock = build(family, device, **sizes, **changes)
+    for name, parameter in stock.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_()
+    model = copy.deepcopy(stock, {id(stock.config): stock.config})
+    ids = tokens(enable(model), 2, 20)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_same_training(*(logits_and_gradients(m, ids) for m in (model, stock)))
+    assert operator in {event.key for event in profile.key_averages()}
+    assert stock.config._experts_implementation != "verglas"
+    assert torch.equal(disable(model)(ids).logits, stock(ids).logits)
+
+
 def test_compiles_as_a_whole(device):
-    model = enable(build("qwen3_5_text", device))
+    model = enable(build("qwen3_5_moe_text", device))
     ids = tokens(model, 2, 20)
     expected = logits_and_gradients(model, ids, use_cache=False)
     model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")

@@ -1,29 +1,21 @@
 """Speeds up a Hugging Face Transformers model in place: `enable(model)`.
 
-The families are qwen3_next, qwen3_5, qwen3_5_moe, kimi_linear and olmo_hybrid. Only the `forward` of some of that
-model's modules changes: its classes, parameters, `state_dict` and caches stay as they are.
+It takes the linear-attention layers and RMS norms of qwen3_next, qwen3_5, qwen3_5_moe, kimi_linear and olmo_hybrid,
+and the experts of any mixture-of-experts model. Its classes, parameters, `state_dict` and caches stay as they are.
 """
 
 import warnings
-from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
-from verglas.integrations.transformers import _linear_attention, _norms
+from verglas.integrations.transformers import _experts, _linear_attention, _norms
 
 __all__ = ["disable", "enable"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _REPLACED = "_verglas_replaced"
-
-
-def _replacement(module: nn.Module) -> Callable[..., Any] | None:
-    # A checkpoint's own code may use the same class names for other layers.
-    if not type(module).__module__.startswith("transformers.models."):
-        return None
-    return _linear_attention.forward_for(module) or _norms.forward_for(module)
 
 
 def _forward_name(module: nn.Module) -> str:
@@ -32,10 +24,15 @@ def _forward_name(module: nn.Module) -> str:
 
 
 def enable(model: _Model) -> _Model:
-    """Run the model's linear-attention layers and RMS norms on Verglas, and return it. Warns if it has none."""
-    found = [(module, forward) for module in model.modules() if (forward := _replacement(module)) is not None]
-    if not found:
+    """Run the model's linear attention, RMS norms and experts on Verglas, and return it. Warns if it has none."""
+    # A checkpoint's own code may use the same class names for other layers.
+    stock = [module for module in model.modules() if type(module).__module__.startswith("transformers.models.")]
+    found = [(x, forward) for x in stock if (forward := _linear_attention.forward_for(x) or _norms.forward_for(x))]
+    experts = [module for module in stock if _experts.is_experts(module)]
+    if not found and not experts:
         warnings.warn(f"{type(model).__name__} has no layer that Verglas can speed up, and is unchanged", stacklevel=2)
+    for module in experts:
+        _experts.enable(module)
     for module, forward in found:
         name = _forward_name(module)
         vars(module).setdefault(_REPLACED, vars(module).get(name))
@@ -46,6 +43,7 @@ def enable(model: _Model) -> _Model:
 def disable(model: _Model) -> _Model:
     """Undo `enable`, and return the model."""
     for module in model.modules():
+        _experts.disable(module)
         if _REPLACED not in vars(module):
             continue
         name, previous = _forward_name(module), vars(module).pop(_REPLACED)

@@ -1,0 +1,73 @@
+"""The experts of any mixture-of-experts model, through Transformers' own interface for them."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from verglas.torch import grouped_matmul, moe
+
+_NAME = "verglas"
+_STOCK_CONFIG = "_verglas_stock_config"
+_GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu", "NewGELUActivation": "geglu"}
+_UNGATED = {"ReLUSquaredActivation": "srelu"}
+
+
+def _activation_options(module: Any) -> dict[str, Any] | None:
+    """The module's activation in `moe`'s terms, if it has them."""
+    gate = type(module)._apply_gate
+    if gate.__qualname__ == "GptOssExperts._apply_gate":
+        return {
+            "activation": "clamped_swiglu",
+            "glu_layout": "interleaved",
+            "limit": module.limit,
+            "slope": module.alpha,
+        }
+    if module.has_gate and gate.__qualname__ != "_default_apply_gate":
+        return None
+    activation = (_GATED if module.has_gate else _UNGATED).get(type(module.act_fn).__name__)
+    return None if activation is None else {"activation": activation}
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    up, down = (getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names)
+    up_bias, down_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
+    options = module._verglas_activation
+    if options is not None:
+        y = moe(
+            hidden_states, top_k_index, top_k_weights, up, down, gate_up_bias=up_bias, down_bias=down_bias, **options
+        )
+        return y.to(hidden_states.dtype)
+
+    # The model's own activation runs between two grouped matmuls. Another rank's experts sort past the last offset.
+    experts, order = top_k_index.flatten().sort(stable=True)
+    offsets = torch.searchsorted(experts, torch.arange(1, len(up) + 1, device=experts.device))
+    c = grouped_matmul(hidden_states[order // top_k_index.shape[1]], up, offsets, bias=up_bias)
+    h = module._apply_gate(c) if module.has_gate else module.act_fn(c)
+    rows = grouped_matmul(h, down, offsets, bias=down_bias, prob=top_k_weights.flatten()[order])
+    assert isinstance(rows, Tensor)
+    return rows[order.argsort()].view(*top_k_index.shape, down.shape[1]).sum(1).to(hidden_states.dtype)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether the module uses the interface, and has nothing after its second product."""
+    flags = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
+    return all(hasattr(module, flag) for flag in flags) and not getattr(module, "has_post_expert_norm", False)
+
+
+def enable(module: Any) -> None:
+    from transformers.integrations.moe import ExpertsInterface
+
+    ExpertsInterface.register(_NAME, _forward)
+    # The module reads its choice from its configuration, which other models may share.
+    module.config = copy.copy(vars(module).setdefault(_STOCK_CONFIG, module.config))
+    module.config._experts_implementation = _NAME
+    module._verglas_activation = _activation_options(module)
+
+
+def disable(module: Any) -> None:
+    if _STOCK_CONFIG in vars(module):
+        module.config = vars(module).pop(_STOCK_CONFIG)
+        del module._verglas_activation
