@@ -11,6 +11,16 @@
 #include <cuda_runtime.h>
 #endif
 
+/// The first device that an engine serves, and that this program can allocate on.
+inline verglas::Device best_device() {
+#if WITH_CUDA
+  for (const verglas::EngineStatus& engine : verglas::engine_status()) {
+    if (!engine.devices.empty()) return engine.devices.front();
+  }
+#endif
+  return verglas::Device::cpu();
+}
+
 class Buffer {
  public:
   Buffer(int64_t bytes, verglas::Device device) : bytes_(bytes), on_gpu_(device.type == verglas::DeviceType::cuda) {

@@ -13,6 +13,17 @@ target_include_directories(test_support PUBLIC . "${PROJECT_SOURCE_DIR}/src")
 target_compile_definitions(test_support PUBLIC VERGLAS_HAS_CUDA=$<BOOL:${VERGLAS_CUDA}>)
 target_link_libraries(test_support PUBLIC verglas GTest::gmock GTest::gtest_main)
 
+# Installs the library, then builds and runs a separate project against it.
+set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
+if(NOT VERGLAS_SANITIZE)
+  add_test(NAME install COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}" --component library)
+  add_test(NAME installed COMMAND "${CMAKE_CTEST_COMMAND}" --build-and-test "${CMAKE_CURRENT_SOURCE_DIR}/installed"
+           "${CMAKE_CURRENT_BINARY_DIR}/installed" --build-generator "${CMAKE_GENERATOR}"
+           --build-options "-DCMAKE_PREFIX_PATH=${prefix}" --test-command "${CMAKE_CTEST_COMMAND}" --output-on-failure)
+  set_tests_properties(install PROPERTIES FIXTURES_SETUP prefix)
+  set_tests_properties(installed PROPERTIES FIXTURES_REQUIRED prefix)
+endif()
+
 # One program for each folder that has *_test.cc files: <folder>_test.
 file(GLOB folders CONFIGURE_DEPENDS */*_test.cc)
 list(TRANSFORM folders REPLACE ".*/([^/]+)/[^/]+$" "\\1")
