@@ -10,11 +10,11 @@ CCACHE := $(shell command -v ccache)
 CONFIGURE := cmake --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
 SOURCES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu')
 
-.PHONY: demo test sanitize bench lint format configure clean
+.PHONY: demo test sanitize bench dist docs lint format configure clean
 
 demo: configure
-	cmake --build build/dev -j $(JOBS) --target gdn_prefill
-	build/dev/examples/gdn_prefill
+	cmake --build build/dev -j $(JOBS) --target hybrid_block
+	build/dev/examples/hybrid_block
 
 test: configure $(VENV)/test.group
 	cmake --build build/dev -j $(JOBS)
@@ -29,7 +29,17 @@ sanitize: $(VENV)/build.group
 
 bench: configure $(VENV)/test.group
 	cmake --build build/dev -j $(JOBS) --target python_package
-	PYTHONPATH=python python -m benchmarks $(ARGS)
+	PYTHONPATH=python python -m verglas bench $(ARGS)
+
+# An sdist, and from it one wheel for every supported GPU. Each architecture takes as long as a whole build does.
+dist: $(VENV)/dist.group
+	python -m build -C 'cmake.define.VERGLAS_GPUS=80;90;100;120'
+
+# The parts of the manual that are generated.
+docs: configure $(VENV)/test.group
+	cmake --build build/dev -j $(JOBS) --target python_package
+	PYTHONPATH=python python -m verglas support > docs/support.md
+	python -m benchmarks._chart README.md > docs/speed.svg
 
 lint: configure $(VENV)/test.group $(VENV)/lint.group
 	clang-format --dry-run --Werror $(SOURCES)

@@ -1,55 +1,68 @@
 """Times Verglas on the standard workloads, after checking each result, beside the peers that are installed."""
 
 import argparse
+import csv
 import importlib
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-import benchmarks
-from benchmarks import harness
+from . import _chart, harness
+
+
+class Row(NamedTuple):
+    workload: str
+    pass_name: str
+    library: str
+    microseconds: float
 
 
 def all_cases(device: torch.device, engine: str | None) -> Iterator[harness.Case]:
-    for module in pkgutil.iter_modules(benchmarks.__path__):
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         if not module.name.startswith("_") and module.name != "harness":
-            yield from importlib.import_module(f"benchmarks.{module.name}").cases(device, engine)
+            yield from importlib.import_module(f".{module.name}", __package__).cases(device, engine)
 
 
-def measure(case: harness.Case, device: torch.device, with_peers: bool) -> bool:
-    """Print the case's row. A wrong result is not timed, and gives False."""
+def measure(case: harness.Case, device: torch.device, with_peers: bool) -> list[Row]:
+    """Print the case's line, and return its times. A wrong result is not timed, and has none."""
     torch.manual_seed(0)
     error = harness.check(case)
-    row = f"{case.workload:<18} {case.pass_name:<34} error {error:.4f}"
+    line = f"{case.workload:<18} {case.pass_name:<34} error {error:.4f}"
     if not error <= case.tolerance:
-        print(f"{row}  WRONG: the bound is {case.tolerance}", flush=True)
-        return False
-    sets = harness.input_sets(case, device)
-    ours = harness.microseconds(case.call, sets, device)
-    row += f" {ours:12.1f} us"
+        print(f"{line}  WRONG: the bound is {case.tolerance}", flush=True)
+        return []
+    sets = [case.make_inputs()] if case.is_eager else harness.input_sets(case, device)
+    ours = harness.microseconds(case.call, sets, device, case.is_eager)
+    rows = [Row(case.workload, case.pass_name, _chart.OURS, ours)]
+    line += f" {ours:12.1f} us"
     if device.type == "cuda":
-        row += f" {harness.peak_bytes(case.call, sets[0]) / 2**20:7.0f} MiB"
+        line += f" {harness.peak_bytes(case.call, sets[0]) / 2**20:7.0f} MiB"
     for name, load in case.peers.items() if with_peers else ():
         try:
             call = load()
         except ImportError:
             continue
-        theirs = harness.microseconds(call, sets, device)
-        row += f"   {name} {theirs:.1f} us ({theirs / ours:.2f}x)"
-    print(row, flush=True)
-    return True
+        theirs = harness.microseconds(call, sets, device, case.is_eager)
+        rows.append(Row(case.workload, case.pass_name, name, theirs))
+        line += f"   {name} {theirs:.1f} us ({theirs / ours:.2f}x)"
+    print(line, flush=True)
+    return rows
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+def main(command: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m verglas bench", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression on '<workload> <pass>'")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--engine", help="use this engine alone")
     parser.add_argument("--no-peers", action="store_true", help="FLA compiles for minutes on its first call")
-    arguments = parser.parse_args()
+    parser.add_argument("--csv", type=Path, help="also write the times to this file")
+    parser.add_argument("--chart", type=Path, help="also draw them in this SVG file")
+    arguments = parser.parse_args(command)
 
     device = arguments.device
     cases = [
@@ -59,9 +72,17 @@ def main() -> int:
         parser.error(f"no workload for {device} matches {arguments.pattern!r}")
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-    print(torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads")
-    passed = [measure(case, device, not arguments.no_peers) for case in cases]
-    return 0 if all(passed) else 1
+    machine = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    print(machine)
+    results = [measure(case, device, not arguments.no_peers) for case in cases]
+
+    if arguments.csv:
+        with arguments.csv.open("w", newline="") as file:
+            csv.writer(file).writerows([Row._fields, *(row for rows in results for row in rows)])
+    if arguments.chart:
+        times = {" ".join(rows[0][:2]): {x.library: x.microseconds for x in rows} for rows in results if rows}
+        arguments.chart.write_text(_chart.draw(machine, times))
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Inputs
+from .harness import Inputs
 
 
 def with_gradients(function: Callable[..., Tensor], inputs: Inputs) -> dict[str, Tensor]:

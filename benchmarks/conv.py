@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks._gradients import with_gradients
-from benchmarks.harness import Call, Case, Inputs, relative_error
 from verglas.torch import b2b_causal_conv1d, causal_conv1d
+
+from ._gradients import with_gradients
+from .harness import Call, Case, Inputs, relative_error
 
 _CHANNELS = 8192
 _RAGGED = (0, 37, 548, 1848, 3896, 3992, 7163, 7164, 8192)

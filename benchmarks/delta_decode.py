@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 import verglas.torch
-from benchmarks import delta_rule
-from benchmarks.harness import Case, Inputs, relative_error
+
+from . import delta_rule
+from .harness import Case, Inputs, relative_error
 
 
 def _make_inputs(work: delta_rule.Workload, dtype: torch.dtype, device: torch.device) -> Inputs:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 import verglas.torch
-from benchmarks.harness import Call, Case, Inputs, relative_error
+
+from .harness import Call, Case, Inputs, relative_error
 
 _HEAD = 128
 _RAGGED = (37, 511, 1300, 2048, 96, 3171, 1, 1028)

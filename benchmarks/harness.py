@@ -31,6 +31,8 @@ class Case:
     tolerance: float
     peers: Mapping[str, Callable[[], Call]] = field(default_factory=dict)
     """Each gives the same call in another library, or raises ImportError."""
+    is_eager: bool = False
+    """On a GPU too, time calls on one set of inputs as the host makes them, with no CUDA graph."""
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -63,9 +65,10 @@ def peak_bytes(call: Call, inputs: Inputs) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def microseconds(call: Call, sets: list[Inputs], device: torch.device) -> float:
-    """The median time of one call. On a GPU all that it launches counts, and none of its host time."""
-    samples = _replay_times(call, sets) if device.type == "cuda" else _wall_times(call, sets[0])
+def microseconds(call: Call, sets: list[Inputs], device: torch.device, is_eager: bool = False) -> float:
+    """The median time of one call. On a GPU all that it launches counts, and unless it is eager no host time."""
+    replays = device.type == "cuda" and not is_eager
+    samples = _replay_times(call, sets) if replays else _wall_times(call, sets[0], device)
     return 1e6 * statistics.median(samples) / len(sets)
 
 
@@ -93,11 +96,15 @@ def _replay_times(call: Call, sets: list[Inputs]) -> list[float]:
     return samples
 
 
-def _wall_times(call: Call, inputs: Inputs, budget_seconds: float = 5) -> list[float]:
-    call(inputs)
-    samples: list[float] = []
-    while len(samples) < _REPLAYS and sum(samples) < budget_seconds:
+def _wall_times(call: Call, inputs: Inputs, device: torch.device, budget_seconds: float = 5) -> list[float]:
+    def seconds() -> float:
         start = time.perf_counter()
         call(inputs)
-        samples.append(time.perf_counter() - start)
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter() - start
+
+    seconds()
+    samples: list[float] = []
+    while len(samples) < _REPLAYS and sum(samples) < budget_seconds:
+        samples.append(seconds())
     return samples

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 import verglas.torch as vt
-from benchmarks._experts import MIXTURES, Mixture, normal, swiglu
-from benchmarks.harness import Call, Case, Inputs, relative_error
+
+from ._experts import MIXTURES, Mixture, normal, swiglu
+from .harness import Call, Case, Inputs, relative_error
 
 _FORMATS = ("nvfp4", "nvfp4_e5m3", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_block")
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 import verglas.torch as vt
-from benchmarks._experts import MIXTURES, Mixture, normal, swiglu
-from benchmarks._gradients import with_gradients
-from benchmarks.harness import Call, Case, Inputs, relative_error
+
+from ._experts import MIXTURES, Mixture, normal, swiglu
+from ._gradients import with_gradients
+from .harness import Call, Case, Inputs, relative_error
 
 _OPERANDS = ("x", "topk_indices", "topk_weights", "gate_up", "down", "d_y")
 

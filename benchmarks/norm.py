@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import verglas.torch  # noqa: F401  (registers the operators)
-from benchmarks.harness import Case, Inputs, relative_error
+
+from .harness import Case, Inputs, relative_error
 
 
 def _inputs(device: torch.device, width: int, names: tuple[str, ...]) -> Inputs:

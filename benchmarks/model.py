@@ -1,0 +1,94 @@
+"""Four layers of Qwen3.5-35B-A3B in Transformers, with seeded weights, after `enable`. The peer is the stock model.
+
+Three layers have linear attention and one has full attention. There is no output head, and no optimiser.
+"""
+
+import copy
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verglas.integrations.transformers import disable, enable
+
+from .harness import Call, Case, Inputs
+
+_VOCABULARY = 1024
+_CHECKED = 256
+_SIZES = {
+    "hidden_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_Pass = Callable[[Any, Inputs], Tensor]
+
+
+@lru_cache(maxsize=1)
+def _models(device: torch.device) -> tuple[Any, Any]:
+    """The enabled model and the stock one, which share their parameters."""
+    from transformers import AutoConfig, AutoModel
+
+    with device:
+        config = AutoConfig.for_model("qwen3_5_moe_text", vocab_size=_VOCABULARY, **_SIZES)
+        model = enable(AutoModel.from_config(config, dtype=torch.bfloat16))
+    return model, disable(copy.deepcopy(model, {id(x): x for x in model.parameters()}))
+
+
+@torch.no_grad()
+def _prefill(model: Any, inputs: Inputs) -> Tensor:
+    hidden: Tensor = model(inputs["ids"], use_cache=True).last_hidden_state
+    return hidden
+
+
+def _train(model: Any, inputs: Inputs) -> Tensor:
+    """Finds every parameter's gradient, and returns that of the embedded tokens."""
+    embedded = model.embed_tokens(inputs["ids"])
+    hidden = model(inputs_embeds=embedded, use_cache=False).last_hidden_state
+    return torch.autograd.grad(hidden, [embedded, *model.parameters()], inputs["d_y"][:, : hidden.shape[1]])[0]
+
+
+@torch.no_grad()
+def _generate(model: Any, inputs: Inputs) -> Tensor:
+    """The first call fills the model's cache, and each one adds a token."""
+    if model not in inputs["caches"]:
+        inputs["caches"][model] = model(inputs["ids"], use_cache=True).past_key_values
+    hidden: Tensor = model(inputs["ids"][:, :1], past_key_values=inputs["caches"][model]).last_hidden_state
+    return hidden
+
+
+def _inputs(device: torch.device, tokens: int) -> Inputs:
+    d_y = torch.randn(1, tokens, _SIZES["hidden_size"], device=device, dtype=torch.bfloat16)
+    return {"ids": torch.randint(_VOCABULARY, (1, tokens), device=device), "d_y": d_y, "caches": {}}
+
+
+def _error(run: _Pass, inputs: Inputs, _: Tensor) -> float:
+    """The median over the first tokens, against the stock model: a rounding can change a token's experts."""
+    first = inputs | {"ids": inputs["ids"][:, :_CHECKED]}
+    ours, stock = (run(model, first | {"caches": {}}).float() for model in _models(inputs["ids"].device))
+    return float(((ours - stock).norm(dim=2) / stock.norm(dim=2)).median())
+
+
+def _call(run: _Pass, device: torch.device, which: int) -> Call:
+    return lambda inputs: run(_models(device)[which], inputs)
+
+
+def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
+    if device.type != "cuda" or engine is not None or importlib.util.find_spec("transformers") is None:
+        return
+    for name, run in (("prefill", _prefill), ("training step", _train), ("one token", _generate)):
+        peers = {"Transformers": partial(_call, run, device, 1)}
+        make_inputs = partial(_inputs, device, 8192)
+        yield Case("qwen3.5-4-layers", name, make_inputs, _call(run, device, 0), partial(_error, run), 0.1, peers, True)

@@ -1,0 +1,39 @@
+"""`python -m verglas check` and `support`."""
+
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+import verglas  # noqa: E402
+from verglas._tools import check, samples, support  # noqa: E402
+
+
+def test_there_is_a_sample_of_every_op():
+    assert {sample.op for sample in samples.samples(torch.bfloat16)} == {op.name for op in verglas.ops()}
+
+
+def test_check_passes_on_every_engine_here(capsys):
+    assert check.main([]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].endswith(" passed, 0 failed")
+
+
+@pytest.mark.parametrize("factor", [1.05, float("nan")])
+def test_check_fails_on_a_wrong_state(factor, monkeypatch, capsys):
+    def run_op(op, inputs, options, engine, run=samples.run_op):
+        outputs = run(op, inputs, options, engine)
+        if engine != "reference" and "state_pool" in inputs:
+            inputs["state_pool"].mul_(factor)
+        return outputs
+
+    monkeypatch.setattr(samples, "run_op", run_op)
+    assert check.main(["delta_rule, decode bfloat16"]) == 1
+    assert "FAILED on cpu: state_pool" in capsys.readouterr().out
+
+
+def test_the_manual_has_the_planners_table(capsys):
+    if "built without CUDA" in verglas.engines()[0].reason:
+        pytest.skip("Verglas was built without CUDA")
+    support.main([])
+    assert capsys.readouterr().out == (Path(__file__).parents[2] / "docs" / "support.md").read_text(), "run `make docs`"
