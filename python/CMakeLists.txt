@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cc)
 nanobind_add_module(_core STABLE_ABI NB_DOMAIN verglas NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE verglas)
-target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/binding/exports.map")
 
 # Outside a wheel build the extension lands in the package's folder, so that python/ can go on PYTHONPATH.
 set(package "${CMAKE_CURRENT_SOURCE_DIR}/verglas")

@@ -164,5 +164,5 @@ def test_the_log_has_each_choice_and_refusal(monkeypatch, capfd):
 
 @pytest.mark.parametrize("op", verglas.ops(), ids=lambda op: op.name)
 def test_every_op_takes_its_own_defaults_and_names_a_missing_input(op):
-    with pytest.raises(ValueError, match=r"is missing|is required|format"):
+    with pytest.raises(ValueError, match=r"is missing|format is none|experts is 0"):
         verglas.Graph().add(op.name, **op.options)
