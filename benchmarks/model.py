@@ -6,6 +6,7 @@ Three layers have linear attention and one has full attention. There is no outpu
 import copy
 import importlib.util
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from verglas.integrations.transformers import disable, enable
 
-from .harness import Call, Case, Inputs
+from .harness import Call, Case, Inputs, relative_error
 
 _VOCABULARY = 1024
 _CHECKED = 256
@@ -74,11 +75,28 @@ def _inputs(device: torch.device, tokens: int) -> Inputs:
     return {"ids": torch.randint(_VOCABULARY, (1, tokens), device=device), "d_y": d_y, "caches": {}}
 
 
-def _error(run: _Pass, inputs: Inputs, _: Tensor) -> float:
-    """The median over the first tokens, against the stock model: a rounding can change a token's experts."""
-    first = inputs | {"ids": inputs["ids"][:, :_CHECKED]}
-    ours, stock = (run(model, first | {"caches": {}}).float() for model in _models(inputs["ids"].device))
-    return float(((ours - stock).norm(dim=2) / stock.norm(dim=2)).median())
+def _error(run: _Pass, device: torch.device, inputs: Inputs, _: Tensor) -> float:
+    """Against the stock model, on the first tokens.
+
+    A rounding can change a token's experts, and with them its whole result, so both models get the same routing.
+    """
+    first = inputs | {"ids": inputs["ids"][:, :_CHECKED], "caches": {}}
+    choices: list[Tensor] = []
+    results = []
+
+    def record(_: Any, __: Any, routing: tuple[Tensor, ...]) -> None:
+        choices.append(routing[2])
+
+    def replay(_: Any, __: Any, routing: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        logits, indices = routing[0], choices.pop(0)
+        return logits, logits.gather(1, indices).softmax(1), indices
+
+    for model, hook in zip(_models(device), (record, replay), strict=True):
+        with ExitStack() as hooks:
+            for layer in model.layers:
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(hook))
+            results.append(run(model, first))
+    return relative_error(*results)
 
 
 def _call(run: _Pass, device: torch.device, which: int) -> Call:
@@ -90,5 +108,5 @@ def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
         return
     for name, run in (("prefill", _prefill), ("training step", _train), ("one token", _generate)):
         peers = {"Transformers": partial(_call, run, device, 1)}
-        make_inputs = partial(_inputs, device, 8192)
-        yield Case("qwen3.5-4-layers", name, make_inputs, _call(run, device, 0), partial(_error, run), 0.1, peers, True)
+        make_inputs, error = partial(_inputs, device, 8192), partial(_error, run, device)
+        yield Case("qwen3.5-4-layers", name, make_inputs, _call(run, device, 0), error, 0.1, peers, is_eager=True)
