@@ -80,7 +80,7 @@ def _error(run: _Pass, device: torch.device, inputs: Inputs, _: Tensor) -> float
 
     A rounding can change a token's experts, and with them its whole result, so both models get the same routing.
     """
-    first = inputs | {"ids": inputs["ids"][:, :_CHECKED], "caches": {}}
+    first: Inputs = inputs | {"ids": inputs["ids"][:, :_CHECKED], "caches": {}}
     choices: list[Tensor] = []
     results = []
 
