@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from verglas.integrations.transformers import disable, enable
 
@@ -66,7 +67,9 @@ def _generate(model: Any, inputs: Inputs) -> Tensor:
     """The first call fills the model's cache, and each one adds a token."""
     if model not in inputs["caches"]:
         inputs["caches"][model] = model(inputs["ids"], use_cache=True).past_key_values
-    hidden: Tensor = model(inputs["ids"][:, :1], past_key_values=inputs["caches"][model]).last_hidden_state
+    # cuDNN's attention makes a plan for each new length, which takes far longer than the step.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        hidden: Tensor = model(inputs["ids"][:, :1], past_key_values=inputs["caches"][model]).last_hidden_state
     return hidden
 
 

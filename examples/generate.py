@@ -29,6 +29,8 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(arguments.checkpoint)
     model: Any = AutoModelForCausalLM.from_pretrained(arguments.checkpoint)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
+    # cuDNN's attention makes a plan for each new length, which would take most of the time in both runs.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     report("stock", model, tokenizer, arguments.prompt, arguments.tokens)
     report("Verglas", enable(model), tokenizer, arguments.prompt, arguments.tokens)
 
