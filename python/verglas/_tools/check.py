@@ -19,7 +19,7 @@ _TOLERANCES = {torch.bfloat16: 0.025, torch.float16: 0.005, torch.float32: 0.005
 def _difference(actual: Tensor, expected: Tensor) -> float:
     """Indices and the codes of a format must be equal."""
     if expected.dtype not in _TOLERANCES:
-        return 0 if torch.equal(*(x.cpu().contiguous().view(torch.uint8) for x in (actual, expected))) else math.inf
+        return 0 if torch.equal(*(x.view(torch.uint8).cpu() for x in (actual, expected))) else math.inf
     error = float((actual.cpu().double() - expected).norm() / expected.double().norm())
     return math.inf if math.isnan(error) else error
 

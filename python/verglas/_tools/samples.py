@@ -27,7 +27,8 @@ class Sample(NamedTuple):
 
     def run(self, engine: str | None, device: str = "cpu") -> dict[str, Tensor]:
         """The outputs, and the inputs that are updated in place."""
-        inputs = {name: x.to(device, copy=True) for name, x in self.inputs.items()}
+        # As bytes, since PyTorch 2.8 cannot copy 4-bit tensors.
+        inputs = {name: x.view(torch.uint8).to(device, copy=True).view(x.dtype) for name, x in self.inputs.items()}
         versions = {name: x._version for name, x in inputs.items()}
         outputs = run_op(self.op, inputs, self.options, engine)
         return outputs | {name: x for name, x in inputs.items() if x._version != versions[name]}

@@ -100,11 +100,13 @@ def _attend(function: Callable[..., Result], given: Arguments) -> tuple[Tensor, 
 def _adapted(declaration: Callable[_P, Any]) -> Callable[_P, tuple[Tensor, ...]]:
     """`declaration` has the signature, and returns the function that does the work on the translated arguments."""
     defaults = {name: x.default for name, x in inspect.signature(declaration).parameters.items()}
+    names = list(defaults)
 
     @functools.wraps(declaration)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> tuple[Tensor, ...]:
         function = declaration(*arguments, **keywords)
-        return _attend(function, {**defaults, **dict(zip(defaults, arguments, strict=False)), **keywords})
+        by_position = {names[i]: x for i, x in enumerate(arguments)}
+        return _attend(function, {**defaults, **by_position, **keywords})
 
     return call
 
