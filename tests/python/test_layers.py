@@ -111,6 +111,12 @@ def test_misuse_is_named():
         layer(torch.zeros(1, 5, 24), state=(torch.zeros(1, 200, 4), torch.zeros(1, 4, 8, 16)))
 
 
+def reversed_in_memory(tensors):
+    """The same values, with the first axis contiguous."""
+    axes = {name: list(reversed(range(x.dim()))) for name, x in tensors.items()}
+    return {name: x.permute(axes[name]).contiguous().permute(axes[name]) for name, x in tensors.items()}
+
+
 def as_graph_operands(layer):
     """The layer's parameters for the `delta_layer` op, and its options."""
     operands = {name.removesuffix(".weight"): x for name, x in layer.named_parameters() if name.count(".") < 2}
@@ -133,10 +139,11 @@ def test_the_layer_as_one_op_matches_the_module(layer, device, offsets):
     expected = {"y": y[0], "final_conv_state": final[0], "final_state": final[1]}
     upstream = dict(zip((f"d_{name}" for name in expected), normal(device, *shapes, seed=1), strict=True))
 
-    given = inputs | {"cu_seqlens": cu_seqlens}
+    given = reversed_in_memory(inputs) | {"cu_seqlens": cu_seqlens}
     saved = run_op("delta_layer", given, options | {"output_final_state": True, "output_saved": True}, None)
     torch.testing.assert_close({name: saved.pop(name) for name in expected}, expected, atol=1e-4, rtol=1e-4)
-    gradients = run_op("delta_layer_backward", given | saved | upstream, options, None)
+    dense = {"projection": saved["projection"]}
+    gradients = run_op("delta_layer_backward", given | reversed_in_memory(saved | upstream) | dense, options, None)
     leaves = [x, conv_state, state, *layer.parameters()]
     torch.testing.assert_close(
         torch.autograd.grad(list(inputs.values()), leaves, [gradients[f"d_{name}"] for name in inputs]),

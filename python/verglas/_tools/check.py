@@ -12,8 +12,8 @@ import verglas
 from verglas._tools.samples import DTYPES, Sample, samples
 from verglas.torch._runtime import dtype_name
 
-# RMS(difference) / RMS(reference). The delta rule multiplies float32 as TF32 on a GPU.
-_TOLERANCES = {torch.bfloat16: 0.025, torch.float16: 0.005, torch.float32: 0.005}
+# RMS(difference) / RMS(reference). The bound for float32 is set by the sums of FP8 tensor cores.
+_TOLERANCES = {torch.bfloat16: 0.025, torch.float16: 0.005, torch.float32: 0.001}
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:

@@ -182,6 +182,8 @@ DeltaLayer::Outputs<Value> DeltaLayer::expand(Graph& graph, const Inputs<Value>&
 DeltaLayerBackward::Outputs<TensorSpec> DeltaLayerBackward::infer(const Inputs<Operand>& in) const {
   const DeltaLayer::Outputs<TensorSpec> forward = check_layer(*this, in);
   require_shape(in.projection, "[T,in_proj's rows]", forward.projection.shape);
+  require(in.projection.is_contiguous(), "projection has strides ", in.projection.strides,
+          ", but it must be dense, as the layer wrote it");
   require_shape(in.convolved, "[1,T,C]", forward.convolved.shape);
   require_shape(in.o, "[1,T,HV,V]", forward.o.shape);
   require_shape(in.d_y, "[T,D]", forward.y.shape);

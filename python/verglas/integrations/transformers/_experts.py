@@ -62,7 +62,7 @@ def enable(module: Any) -> None:
 
     ExpertsInterface.register(_NAME, _forward)
     # The module reads its choice from its configuration, which other models may share.
-    module.config = copy.copy(vars(module).setdefault(_STOCK_CONFIG, module.config))
+    module.config = copy.deepcopy(vars(module).setdefault(_STOCK_CONFIG, module.config))
     module.config._experts_implementation = _NAME
     module._verglas_activation = _activation_options(module)
 
