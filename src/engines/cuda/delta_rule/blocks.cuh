@@ -32,6 +32,16 @@ struct Block {
     return x;
   }
   __device__ float operator()(int half, int i) const { return rows[half][i]; }
+
+  /// Times one of 16 factors for each row, or for each column.
+  __device__ Block times_rows(const float* factors) const {
+    return of([&](int half, int i) { return factors[row_of(half)] * rows[half][i]; });
+  }
+  __device__ Block times_columns(const float* factors) const {
+    const float2* pairs = reinterpret_cast<const float2*>(factors) + lane() % 4;
+    const Quad by{pairs[0].x, pairs[0].y, pairs[4].x, pairs[4].y};
+    return of([&](int half, int i) { return by[i] * rows[half][i]; });
+  }
 };
 
 /// A block as the tensor cores take it: the sum of `Planes` blocks of bfloat16. One plane serves bfloat16 calls. Two
@@ -120,6 +130,12 @@ __device__ Block product(const Factor<Planes>& a, const Factor<Planes>& b) {
   Block sum{};
   multiply_add(sum, a, b);
   return sum;
+}
+
+/// Calls `body(a, b)` for the blocks on and below the diagonal of a matrix of 2 x 2 blocks.
+template <class Body>
+__device__ __forceinline__ void for_each_lower(const Body& body) {
+  body(1, 0), body(0, 0), body(1, 1);
 }
 
 /// Exact: the high and the low halves of the floats travel as two planes.

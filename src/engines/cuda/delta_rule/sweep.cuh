@@ -7,7 +7,7 @@
 #include "device/async_copy.cuh"
 #include "device/launch.cuh"
 #include "engines/cuda/delta_rule/blocks.cuh"
-#include "engines/cuda/delta_rule/chunks.cuh"
+#include "engines/cuda/delta_rule/sweeps.cuh"
 
 namespace verglas::cuda_engine::delta_rule {
 
@@ -17,7 +17,7 @@ constexpr int kSweepWarps = 4, kMostStages = 3;
 constexpr int stage_bytes(const Record& record) { return record.bytes() + 2 * kSweepWarps * record.block_bytes(); }
 
 /// The largest record does not fit the 99 KiB that every GPU has, and is read where it lies.
-constexpr bool is_staged(const Record& record) { return stage_bytes(record) <= 99 * 1024; }
+constexpr bool is_staged(const Record& record) { return stage_bytes({record.planes, record.key_blocks}) <= 99 * 1024; }
 
 template <int Planes, int KeyBlocks>
 class Carrier {
@@ -27,7 +27,7 @@ class Carrier {
   __device__ static constexpr Record layout() { return {Planes, KeyBlocks}; }
 
   /// `column` counts blocks along V.
-  __device__ explicit Carrier(int column) : column_(column) {}
+  __device__ Carrier(int column, const Record& record) : column_(column), k_(record.k()) {}
 
   __device__ void set_identity() {
     unrolled<KeyBlocks>([&](int j) {
@@ -56,64 +56,80 @@ class Carrier {
   __device__ void advance(const char* record, const char* z, bool with_output, Block (&o)[2], char* kept_state,
                           char* kept_u) {
     Block r[2] = {};
-    unrolled<2>([&](int a) {
-      if (z != nullptr) r[a] = Block::of(read<true>(z, a));
-    });
     unrolled<KeyBlocks>([&](int j) {
       const F s = rounded_state(j, kept_state);
       unrolled<2>([&](int a) {
-        multiply_add(r[a], s, read<false>(record, layout().eg(j, a)));
-        if (with_output) multiply_add(o[a], read<false>(record, layout().qg(j, a)), s);
+        multiply_add(r[a], s, read<false>(record + layout().e(), 2 * j + a));
+        if (with_output) multiply_add(o[a], read<false>(record + layout().q(), 2 * j + a), s);
       });
+    });
+    unrolled<2>([&](int a) {
+      const Block erased = r[a].times_columns(factors(record, kErase, a));
+      const F written = z != nullptr ? read<true>(z, a) : F{};
+      r[a] = Block::of([&](int half, int i) { return written(half, i) + erased(half, i); });
     });
     // T - I, so that the largest term is never rounded.
     const F rounded[2] = {F(r[0]), F(r[1])};
-    for_each_lower([&](int a, int b) { multiply_add(r[a], rounded[b], read<false>(record, layout().t(a, b))); });
-    const F u[2] = {F(r[0]), F(r[1])};
+    for_each_lower([&](int a, int b) {
+      multiply_add(r[a], rounded[b], read<false>(record + layout().t(), 2 / Planes * (a + b)));
+    });
+    const F carried[2] = {scaled(r[0], record, kCarry, 0), scaled(r[1], record, kCarry, 1)};
     unrolled<KeyBlocks>([&](int j) {
       decay(record, j);
-      unrolled<2>([&](int a) { multiply_add(state_[j], u[a], read<true>(record, layout().kr(j, a))); });
+      unrolled<2>([&](int a) { multiply_add(state_[j], carried[a], read<true>(record + k_, 2 * j + a)); });
     });
-    if (with_output)
-      for_each_lower([&](int a, int b) { multiply_add(o[a], read<false>(record, layout().p(a, b)), u[b]); });
+    const F u[2] = {F(r[0]), F(r[1])};
+    if (with_output) {
+      unrolled<2>([&](int a) { o[a] = o[a].times_rows(factors(record, kRead, a)); });
+      for_each_lower([&](int a, int b) { multiply_add(o[a], read<false>(record + layout().p(), a + b), u[b]); });
+    }
     keep(u, kept_u);
   }
 
-  /// One chunk backward, with the state as D.
+  /// One chunk backward, with the state as D. `d_o_blocks` may be null, for zero.
   __device__ void retreat(const char* record, const char* d_o_blocks, char* kept_state, char* kept_dz) {
-    const F d_o[2] = {read<true>(d_o_blocks, 0), read<true>(d_o_blocks, 1)};
+    F d_o[2] = {};
+    if (d_o_blocks != nullptr) unrolled<2>([&](int a) { d_o[a] = read<true>(d_o_blocks, a); });
     Block r[2] = {};
-    for_each_lower([&](int a, int b) { multiply_add(r[b], d_o[a], read<true>(record, layout().p(a, b))); });
     unrolled<KeyBlocks>([&](int j) {
       const F d = rounded_state(j, kept_state);
-      unrolled<2>([&](int a) { multiply_add(r[a], d, read<false>(record, layout().kr(j, a))); });
+      unrolled<2>([&](int a) { multiply_add(r[a], d, read<false>(record + k_, 2 * j + a)); });
     });
-    const F rounded[2] = {F(r[0]), F(r[1])};
-    for_each_lower([&](int a, int b) { multiply_add(r[b], rounded[a], read<true>(record, layout().t(a, b))); });
-    const F dz[2] = {F(r[0]), F(r[1])};
+    unrolled<2>([&](int a) { r[a] = r[a].times_columns(factors(record, kCarry, a)); });
+    for_each_lower([&](int a, int b) { multiply_add(r[b], d_o[a], read<true>(record + layout().p(), a + b)); });
+    // With similar keys T takes differences of large sums, and dg adds up the errors, so this one has two planes.
+    const Factor<2> sums[2] = {Factor<2>(r[0]), Factor<2>(r[1])};
+    for_each_lower([&](int a, int b) { multiply_add(r[b], sums[a], read<true, 2>(record + layout().t(), a + b)); });
+    F reads[2], erases[2];
+    unrolled<2>([&](int a) {
+      reads[a] = scaled(Block::of(d_o[a]), record, kRead, a);
+      erases[a] = scaled(r[a], record, kErase, a);
+    });
     unrolled<KeyBlocks>([&](int j) {
       decay(record, j);
       unrolled<2>([&](int a) {
-        multiply_add(state_[j], d_o[a], read<true>(record, layout().qg(j, a)));
-        multiply_add(state_[j], dz[a], read<true>(record, layout().eg(j, a)));
+        multiply_add(state_[j], reads[a], read<true>(record + layout().q(), 2 * j + a));
+        multiply_add(state_[j], erases[a], read<true>(record + layout().e(), 2 * j + a));
       });
     });
-    keep(dz, kept_dz);
+    keep({F(r[0]), F(r[1])}, kept_dz);
   }
 
  private:
-  template <bool Transposed>
-  __device__ static F read(const char* array, int index) {
+  template <bool Transposed, int Count = Planes>
+  __device__ static Factor<Count> read(const char* array, int index) {
     if constexpr (is_staged(layout())) {
-      return F::template load_shared<Transposed>(array, index);
+      return Factor<Count>::template load_shared<Transposed>(array, index);
     } else {
-      return Transposed ? F::load(array, index).transposed() : F::load(array, index);
+      return Transposed ? Factor<Count>::load(array, index).transposed() : Factor<Count>::load(array, index);
     }
   }
 
-  template <class Body>
-  __device__ __forceinline__ static void for_each_lower(const Body& body) {
-    body(1, 0), body(0, 0), body(1, 1);
+  __device__ static const float* factors(const char* record, PerStep which, int a) {
+    return reinterpret_cast<const float*>(record + layout().steps(which)) + 16 * a;
+  }
+  __device__ static F scaled(const Block& by_step, const char* record, PerStep which, int a) {
+    return F(by_step.times_columns(factors(record, which, a)));
   }
 
   __device__ Window<KeyBlocks, 16, 2, 2> window(const States& x, int64_t slot, int head) const {
@@ -140,7 +156,7 @@ class Carrier {
     state_[j] = Block::of([&](int half, int i) { return d[i] * state_[j](half, i); });
   }
 
-  int column_;
+  int column_, k_;
   Block state_[KeyBlocks];
 };
 
@@ -181,16 +197,19 @@ class Feeder {
     if (stages_ > 1) request(i + stages_ - 1, (current_ == 0 ? stages_ : current_) - 1);
     const char* record = stage(current_);
     current_ = current_ + 1 == stages_ ? 0 : current_ + 1;
-    return {record, values_ ? record + kRecordBytes + warp() * kValueBytes : nullptr};
+    return {record, values_ ? record + record_bytes() + warp() * kValueBytes : nullptr};
   }
 
  private:
   static constexpr bool kStaged = is_staged({Planes, KeyBlocks});
-  static constexpr int kRecordBytes = Record{Planes, KeyBlocks}.bytes(), kValueBytes = 2 * Factor<Planes>::kBytes;
+  static constexpr int kLeastBytes = Record{Planes, KeyBlocks, true}.bytes(),
+                       kMostBytes = Record{Planes, KeyBlocks}.bytes();
+  static constexpr int kValueBytes = 2 * Factor<Planes>::kBytes;
 
-  __device__ static char* stage(int index) {
+  __device__ int record_bytes() const { return static_cast<int>(records_.item_bytes); }
+  __device__ char* stage(int index) const {
     extern __shared__ uint4 ring[];
-    return reinterpret_cast<char*>(ring) + index * (kRecordBytes + kSweepWarps * kValueBytes);
+    return reinterpret_cast<char*>(ring) + index * (record_bytes() + kSweepWarps * kValueBytes);
   }
 
   __device__ const char* values_of(int64_t i) const { return values_[item(i)] + column_ * kValueBytes; }
@@ -204,12 +223,12 @@ class Feeder {
         const int first = 512 * share + 16 * lane();
         char* target = stage(index) + first;
         const char* source = records_[item(i)] + first;
-        unrolled<gpu::ceil_div(kRecordBytes, kRoundBytes)>([&](int n) {
+        unrolled<gpu::ceil_div(kMostBytes, kRoundBytes)>([&](int n) {
           const int at = n * kRoundBytes;
-          if (at + kRoundBytes <= kRecordBytes || at + first < kRecordBytes) gpu::copy_async(target + at, source + at);
+          if (at + kRoundBytes <= kLeastBytes || at + first < record_bytes()) gpu::copy_async(target + at, source + at);
         });
       }
-      char* target = stage(index) + kRecordBytes + warp() * kValueBytes + 16 * lane();
+      char* target = stage(index) + record_bytes() + warp() * kValueBytes + 16 * lane();
       if (values_)
         unrolled<2 * Planes>([&](int n) { gpu::copy_async(target + 512 * n, values_of(i) + 16 * lane() + 512 * n); });
     }
@@ -248,13 +267,17 @@ __global__ void __launch_bounds__(32 * kSweepWarps)
   const Sweep& sweep = sweeps.each[blockIdx.y];
   const Ends& ends = sweep.ends;
   const auto heads = static_cast<uint32_t>(job.sizes.v_heads);
-  const int64_t sequence = blockIdx.x / slices / heads;
+  const int64_t number = blockIdx.x / slices / heads;
+  const Piece piece = shape.pieces.find(job, chunks, number);
+  const int64_t sequence = piece.sequence;
+  const bool ends_sequence = sweep.backward ? piece.is_first : piece.is_last;
+  if (sequence < 0 || (sweep.summary.rows && ends_sequence)) return;
   const int head = blockIdx.x / slices % heads, column = blockIdx.x % slices * shape.carriers + warp();
   const bool active =
       warp() < shape.carriers && 16 * column < (sweep.transition ? job.sizes.key_size : job.sizes.value_size);
-  const Span span = job.span(sequence);
+  const Span span = piece.span;
   const int64_t count = gpu::ceil_div(span.end - span.begin, kChunk), slot = ends.slots.slot(sequence);
-  const int64_t first = chunks.item(chunks.first(job, sequence, span), head);
+  const int64_t first = chunks.item(piece.first_chunk, head);
 
   Feeder<Planes, KeyBlocks> feeder(chunks.records,
                                    !active || sweep.transition ? Items{}
@@ -262,8 +285,12 @@ __global__ void __launch_bounds__(32 * kSweepWarps)
                                                                : chunks.z,
                                    column, sweep.backward ? first + count - 1 : first, sweep.backward ? -1 : 1, count,
                                    shape);
-  Carrier<Planes, KeyBlocks> carrier(column);
-  carrier.load(ends.initial, ends.slots.resumes(sequence) ? slot : -1, head);
+  Carrier<Planes, KeyBlocks> carrier(column, chunks.record);
+  carrier.load(sweep.entering.rows ? sweep.entering : ends.initial,
+               sweep.entering.rows            ? number
+               : ends.slots.resumes(sequence) ? slot
+                                              : -1,
+               head);
   if (sweep.transition) carrier.set_identity();
 
   // Each round runs to a checkpoint, but the last, which runs to the end.
@@ -285,10 +312,10 @@ __global__ void __launch_bounds__(32 * kSweepWarps)
         carrier.advance(record, values, false, o, kept(chunks.states), kept(chunks.z));
       }
     }
-    const States& target = last ? ends.final : ends.checkpoints;
-    if (active && slot >= 0 && target.rows && (last || first_checkpoint + round < ends.checkpoint_count)) {
-      carrier.store(target, last ? slot : first_checkpoint + round, head);
-    }
+    const States& target = !last ? ends.checkpoints : ends_sequence ? ends.final : sweep.summary;
+    const int64_t index = !last ? first_checkpoint + round : ends_sequence ? slot : number;
+    if (active && slot >= 0 && target.rows && (last || index < ends.checkpoint_count))
+      carrier.store(target, index, head);
   }
 }
 
@@ -300,7 +327,7 @@ void launch_sweeps(const Call& call, const Job& job, const Chunks& chunks, const
   gpu::launch(blocks == 4   ? sweep_sequence<Planes, 4>
               : blocks == 8 ? sweep_sequence<Planes, 8>
                             : sweep_sequence<Planes, 16>,
-              {.blocks = dim3(job.sizes.sequences * job.sizes.v_heads * slices, sweeps.count),
+              {.blocks = dim3(shape.pieces.count * job.sizes.v_heads * slices, sweeps.count),
                .threads = 32 * kSweepWarps,
                .shared_bytes = shape.stages * stage_bytes(chunks.record)},
               call, job, chunks, sweeps, slices, shape);

@@ -1,4 +1,4 @@
-// Tiles of a chunk's steps by 16 channels, the decays within them, and the reading of a chunk's inputs.
+// Tiles of a chunk's steps by 16 channels, and the reading of a chunk's inputs.
 #pragma once
 
 #include "device/async_copy.cuh"
@@ -9,7 +9,6 @@ namespace verglas::cuda_engine::delta_rule {
 
 /// The warps that share a chunk. Each takes every fourth tile.
 constexpr int kChunkWarps = 4;
-constexpr int kLevels = 5;
 
 /// Element (r, i) is step `row_of(r)` and channel i of the lane's four.
 struct Tile {
@@ -23,14 +22,17 @@ struct Tile {
   __device__ const Quad& operator[](int r) const { return blocks[r / 2].rows[r % 2]; }
   __device__ float operator()(int r, int i) const { return (*this)[r][i]; }
 
-  /// Each step exchanged with the one whose number differs in bit `level`, for the lane's first `Channels` channels.
-  template <int Channels = 4>
+  /// Each step exchanged with the one whose number differs in bit `level`.
   __device__ Tile exchanged(int level) const {
     return of([&](int r, int i) {
-      if (i >= Channels) return 0.0F;
       return level < 3 ? __shfl_xor_sync(gpu::kAllLanes, (*this)(r, i), 4 << level)
                        : (*this)(r ^ ((1 << level) / 8), i);
     });
+  }
+
+  template <int Planes>
+  __device__ void store(char* array, int block) const {
+    unrolled<2>([&](int a) { Factor<Planes>(blocks[a]).store(array, 2 * block + a); });
   }
 
   __device__ float column_sum(int i) const {
@@ -42,53 +44,6 @@ template <class Body>
 __device__ __forceinline__ void for_each_element(const Body& body) {
   unrolled<16>([&](int n) { body(n / 4, n % 4); });
 }
-
-/// Calls `body(level)` for the levels below `end`. The three that run across lanes share their code, which keeps a
-/// kernel within the instruction cache; `min` tells the compiler that they index no register.
-template <class Body>
-__device__ __forceinline__ void for_each_level(int end, const Body& body) {
-#pragma unroll 1
-  for (int level = 0; level < min(end, 3); ++level) body(min(level, 2));
-  if (end > 3) body(3);
-  if (end > 4) body(4);
-}
-
-/// At each level the chunk is cut into runs of 2^level steps, which come in pairs: an early and a late one.
-__device__ inline bool is_late(int level, int r) {
-  return level < 3 ? (lane() >> (2 + level) & 1) != 0 : (r >> (level - 3) & 1) != 0;
-}
-
-/// Whether two steps lie in the two runs of one pair. Any two steps do so at exactly one level.
-__device__ inline bool meet_at(int level, int step, int other) { return (step ^ other) >> level == 1; }
-
-/// The decays of each step within its run. Between an early step j and a late step i, d(j,i] = after_j before_i.
-/// So each level's scores are one product, and no factor in it exceeds 1, whatever the gates.
-struct Decays {
-  /// From the start of the run through the step, and from after the step to the end of the run.
-  Tile before, after;
-
-  __device__ explicit Decays(const Tile& g)
-      : before(Tile::of([&](int r, int i) { return gpu::fast_exp2(gpu::kLog2E * g(r, i)); })),
-        after(Tile::of([](int, int) { return 1.0F; })) {}
-
-  /// Late steps have the first, early steps the second.
-  __device__ Tile across(int level, const Tile& late, const Tile& early) const {
-    return Tile::of(
-        [&](int r, int i) { return is_late(level, r) ? late(r, i) * before(r, i) : early(r, i) * after(r, i); });
-  }
-
-  /// Joins each pair of runs. After the last level the run is the chunk.
-  __device__ void join(int level) {
-    const Tile other = Tile::of([&](int r, int i) { return before(r, i) * after(r, i); }).exchanged(level);
-    for_each_element([&](int r, int i) {
-      if (is_late(level, r)) {
-        before[r][i] *= other(r, i);
-      } else {
-        after[r][i] *= other(r, i);
-      }
-    });
-  }
-};
 
 /// In shared memory: where each step of a chunk has each operand, and the inverse norms of its q and k.
 struct Directory {
@@ -142,7 +97,10 @@ class Reader {
   /// b or w.
   __device__ Tile strength(Kind kind, const Bits& bits) const {
     const Tile x = convert(kind, bits);
-    return job_.raw_strength ? apply(job_.rows[kind], x, [&](float input) { return job_.strength(kind, input); }) : x;
+    if (!job_.raw_strength) return x;
+    // beta needs the sigmoid only once for each step.
+    if (job_.rows[kind].is_scalar()) return Tile::of([&](int r, int) { return job_.strength(kind, x(r, 0)); });
+    return Tile::of([&](int r, int i) { return job_.strength(kind, x(r, i)); });
   }
 
   __device__ Tile gate_input(const Bits& bits, int block) const {
@@ -153,9 +111,14 @@ class Reader {
 
   __device__ Tile log_decay(const Tile& input) const {
     if (!job_.raw_gate) return input;
-    const Tile g = apply(job_.rows[kG], input, [&](float x) { return job_.log_decay(x, rate_); });
-    return Tile::of([&](int r, int i) { return has(kG, r) ? g(r, i) : 0; });
+    return Tile::of([&](int r, int i) { return has(kG, r) ? job_.log_decay(input(r, i), rate_) : 0; });
   }
+
+  // A scalar operand of step number `lane()`, before its activation.
+  __device__ float scalar(Kind kind) const {
+    return job_.rows[kind].convert(job_.rows[kind].fetch(directory_.rows[kind][lane()], 0))[0];
+  }
+  __device__ float scalar_gate_input() const { return scalar(kG) + job_.dt_bias.convert(job_.fetch_bias(head_, 0))[0]; }
 
   __device__ bool has(Kind kind, int r) const { return directory_.rows[kind][row_of(r)] != nullptr; }
 
@@ -165,27 +128,20 @@ class Reader {
   }
 
  private:
-  // A scalar needs the function only once for each step.
-  template <class Function>
-  __device__ static Tile apply(const Rows& source, const Tile& x, const Function& function) {
-    if (source.is_scalar()) return Tile::of([&](int r, int) { return function(x(r, 0)); });
-    return Tile::of([&](int r, int i) { return function(x(r, i)); });
-  }
-
   const Job& job_;
   const Directory& directory_;
   int head_;
   float rate_;
 };
 
-/// The operands of one tile along K.
+/// The operands of one tile along K. A scalar gate leaves g out.
+template <bool WithGate>
 struct Keys {
   Tile q, k, e, g;
 
   __device__ Keys(const Job& job, const Reader& reader, int block) {
-    const Reader::Bits bits[] = {reader.fetch(kQ, block), reader.fetch(kK, block), reader.fetch(kB, block),
-                                 reader.fetch(kG, block)};
-    g = reader.log_decay(reader.gate_input(bits[3], block));
+    const Reader::Bits bits[] = {reader.fetch(kQ, block), reader.fetch(kK, block), reader.fetch(kB, block)};
+    if constexpr (WithGate) g = reader.log_decay(reader.gate_input(reader.fetch(kG, block), block));
     q = reader.key(kQ, bits[0], job.scale);
     k = reader.key(kK, bits[1]);
     const Tile b = reader.strength(kB, bits[2]);
