@@ -61,6 +61,10 @@ TEST_P(HopperSchedule, DecidesOnCutsAgainInEachReplay) {
   }
 }
 
+TEST_P(HopperSchedule, IsTheEngineOfOrdinaryCalls) {
+  for (const Flavour flavour : kTuned) planned(lasting(flavour, {}), flavour.variant == kGdn ? "prepared ahead" : "");
+}
+
 INSTANTIATE_TEST_SUITE_P(, HopperSchedule,
                          testing::Combine(testing::Values(Pass::forward, Pass::backward),
                                           testing::ValuesIn(targets_of({"hopper"}))),
@@ -95,7 +99,8 @@ class HopperPlanning : public testing::Test {
 
 TEST_F(HopperPlanning, FillsTheGpuAtAnyHeadCount) {
   EXPECT_THAT(decision(heads({4, 8192, 32, 128})), HasSubstr("128 of V in each block)"));
-  EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("64 of V in each block)"));
+  EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("prepared ahead, 64 of V in each block)"));
+  EXPECT_THAT(decision(heads({2, 8192, 32, 128})), HasSubstr("chunks of 64, 64 of V in each block)"));
   EXPECT_THAT(decision(heads({1, 32768, 8, 128})), HasSubstr("up to 16 cuts"));
   EXPECT_THAT(decision(heads({1, 32768, 8, 128}), {.batch_invariant = true}), Not(HasSubstr("cuts")));
 }

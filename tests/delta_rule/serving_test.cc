@@ -1,7 +1,7 @@
 // State pools, speculative tokens and checkpoints.
 #include <gmock/gmock.h>
 
-#include "delta_rule/samples.h"
+#include "delta_rule/passes.h"
 #include "ops/delta_rule/sizes.h"
 
 namespace verglas::test {
@@ -152,6 +152,30 @@ TEST_P(DeltaRuleServing, CheckpointsHoldTheStateAfterEachFullBlock) {
   }
 }
 
+// These are long enough for `hopper` to cut.
+TEST_P(DeltaRuleServing, ALongPrefillUpdatesItsSlotAndLeavesCheckpoints) {
+  for (const Flavour flavour : {Flavour{}, {kKda, DType::float16}}) {
+    Sample s(flavour,
+             {.tokens = 4700, .offsets = {0, 70, 2400, 4700}, .v_heads = 1, .key_size = 32, .with_states = false});
+    s.in.g = s.in.g.map([](double g) { return g / 50; });
+    s.op.checkpoint_every_n_tokens = 704;
+    s.in.checkpoints = random_states(s, 6);
+    s.in.state_pool = random_states(s, 2);
+    s.in.state_indices = indices({0, -1, 1});
+    const Array before = slot_of(s.in.state_pool, 1).to(DType::float32);
+    const auto execution = execute(target(), s.op, s.in);
+    EXPECT_EQ(execution->plan().steps()[0].engine, target().engines[0].name);
+    const Array o = execution->run().at("o");
+    const auto wanted = alone(s, 2, before);
+    EXPECT_TRUE(is_zero(output_of(s, o, 1))) << s;
+    EXPECT_LE(relative_error(output_of(s, o, 2), wanted.o), kBound) << s;
+    EXPECT_LE(relative_error(slot_of(s.in.state_pool, 1), wanted.final_state), kBound) << s;
+    for (const int64_t n : {1, 2, 3})
+      EXPECT_LE(relative_error(slot_of(s.in.checkpoints, 2 + n), alone(s, 2, before, 704 * n).final_state), kBound)
+          << s;
+  }
+}
+
 TEST_P(DeltaRuleServing, ASlotPastThirtyTwoBits) {
   for (const double tokens : {1, 40}) {
     Sample s({}, {.tokens = 40, .offsets = {0, tokens}, .v_heads = 1, .with_states = false});
@@ -166,7 +190,7 @@ TEST_P(DeltaRuleServing, ASlotPastThirtyTwoBits) {
 }
 
 std::vector<Target> serving_targets() {
-  std::vector<Target> targets = all_targets();
+  std::vector<Target> targets = delta_rule_targets();
   targets.push_back(reference());
   return targets;
 }

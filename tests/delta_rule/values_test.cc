@@ -77,6 +77,18 @@ TEST_P(DeltaRulePass, OddLengths) {
   expect_right(Sample({}, {.tokens = 4099, .v_heads = 1}));
 }
 
+// The GPU engines cut these into pieces.
+TEST_P(DeltaRulePass, LongSequencesWithFewHeads) {
+  for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kGdp, DType::float16}}) {
+    for (Shape shape : {Shape{.batch = 2}, Shape{.offsets = {3, 3, 6100, 6500}}}) {
+      shape.tokens = shape.batch == 2 ? 2200 : 6600, shape.v_heads = 1, shape.key_size = 24, shape.value_size = 38;
+      Sample s(flavour, shape);
+      s.in.g = s.in.g.map([](double g) { return g / 50; });
+      expect_right(s);
+    }
+  }
+}
+
 TEST_P(DeltaRulePass, OddHeadSizes) {
   for (const auto& [keys, values] :
        {std::pair(1, 1), {32, 60}, {60, 100}, {64, 64}, {100, 32}, {7, 256}, {192, 3}, {256, 256}}) {
@@ -95,7 +107,8 @@ TEST_P(DeltaRulePass, OddHeadSizes) {
 TEST_P(DeltaRulePass, CorrelatedKeys) {
   for (const Flavour flavour : kFlavours) {
     const bool longest = flavour.variant == kGdn && flavour.dtype != DType::float32;
-    Sample s(flavour, {.tokens = longest ? 8192 : 300, .v_heads = 1});
+    // How the keys happen to round changes the error severalfold, so each head has its own.
+    Sample s(flavour, {.tokens = longest ? 8192 : 300, .k_heads = longest ? 2 : 1, .v_heads = longest ? 2 : 1});
     s.correlate_keys(1, 0.01);
     s.in.g = Array::full(DType::float32, s.in.g.shape, -0.02);
     for (Array* x : {&s.in.beta, &s.in.b, &s.in.w}) *x = x->map([](double) { return 1; });

@@ -2,6 +2,7 @@
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/gradients/arguments.cuh"
 #include "engines/hopper/delta_rule/kernels.h"
+#include "engines/hopper/delta_rule/scalar/record_feed.cuh"
 #include "engines/hopper/delta_rule/setup.cuh"
 #include "engines/hopper/delta_rule/vector/feed.cuh"
 
@@ -21,7 +22,8 @@ TensorView carve_tokens(Carver& workspace, const delta::Sizes& sizes, DType dtyp
 struct Scratch {
   Segments segments;
   Summaries summaries, d_summaries;
-  ChunkRecord* records;
+  /// A vector gate's records serve both sweeps.
+  void *records, *d_records;
   ChunkState *states, *d_states;
   TensorView u, d_z;
   /// With a vector gate and grouped heads: each value head's part of dq and dk.
@@ -33,7 +35,8 @@ struct Scratch {
     segments = setup.schedule.carve(workspace, cu_seqlens, true);
     summaries = setup.carve_summaries(workspace);
     d_summaries = setup.carve_summaries(workspace);
-    records = workspace.take<ChunkRecord>(vector ? setup.places() : 0);
+    records = setup.carve_records(workspace);
+    d_records = vector ? records : setup.carve_records(workspace);
     states = workspace.take<ChunkState>(setup.places());
     d_states = workspace.take<ChunkState>(setup.places());
     u = carve_tokens(workspace, setup.sizes, dtype);
@@ -52,26 +55,29 @@ void run_sweeps(const Setup& setup, const KeyInputs& keys, const Inputs& in, con
   const SweepArguments forward{.values = ChunkMap(in.v),
                                .w = ChunkMap(in.w),
                                .results = ChunkMap(scratch.u),
-                               .first_state = setup.state(in.initial_state),
-                               .last_state = setup.state({}),
+                               .ends = {.first = setup.state(in.initial_state)},
                                .summaries = scratch.summaries,
                                .chunk_states = scratch.states,
                                .records = scratch.records};
-  const SweepArguments reverse{.values = ChunkMap(in.d_o),
-                               .w = {},
-                               .results = ChunkMap(scratch.d_z),
-                               .first_state = setup.state(in.d_final_state),
-                               .last_state = setup.state(out.d_initial_state),
-                               .summaries = scratch.d_summaries,
-                               .chunk_states = scratch.d_states,
-                               .records = scratch.records};
-  const auto sweeps =
-      setup.has_vector_gate() ? launch_backward_sweeps<T, Gate::vector> : launch_backward_sweeps<T, Gate::scalar>;
-  if (setup.has_vector_gate()) launch_records<T>(keys, scratch.records, setup.schedule.slots, call);
+  const SweepArguments reverse{
+      .values = ChunkMap(in.d_o),
+      .w = {},
+      .results = ChunkMap(scratch.d_z),
+      .ends = {.first = setup.state(in.d_final_state), .last = setup.state(out.d_initial_state)},
+      .summaries = scratch.d_summaries,
+      .chunk_states = scratch.d_states,
+      .records = scratch.d_records};
+  using enum FeedKind;
+  const auto sweeps = setup.feed == preparing        ? launch_backward_sweeps<T, preparing>
+                      : setup.feed == scalar_records ? launch_backward_sweeps<T, scalar_records>
+                                                     : launch_backward_sweeps<T, vector_records>;
+  const int slots = setup.schedule.slots;
+  if (setup.feed == vector_records) launch_vector_records<T>(keys, forward.records, slots, call);
+  if (setup.feed == scalar_records) launch_scalar_records<T>(keys, forward.records, reverse.records, slots, call);
   if (setup.schedule.cuts > 0) {
     sweeps(keys, forward, reverse, setup.grid(true), setup.shape(true), call);
-    launch_fold(scratch.segments, setup.schedule.cuts, false, forward.summaries, forward.first_state, call);
-    launch_fold(scratch.segments, setup.schedule.cuts, true, reverse.summaries, reverse.first_state, call);
+    const Fold back{reverse.summaries, reverse.ends};
+    launch_folds(scratch.segments, setup.schedule.cuts, {forward.summaries, forward.ends}, &back, call);
   }
   sweeps(keys, forward, reverse, setup.grid(false), setup.shape(false), call);
 }
@@ -143,8 +149,7 @@ Decision configure_backward(const Problem& problem) {
       !reason.empty())
     return Refusal{reason};
 
-  const Setup setup(op, sizes, static_cast<bool>(in.cu_seqlens), problem.device.processors, 2, kHeadPanels,
-                    kHeadPanels);
+  const Setup setup(op, sizes, static_cast<bool>(in.cu_seqlens), problem.device.processors, 2);
   Carver workspace;
   [[maybe_unused]] const Scratch measured(setup, workspace, in.q.dtype, {});
   const auto typed = in.q.dtype == DType::bfloat16 ? run<gpu::bf16> : run<gpu::fp16>;

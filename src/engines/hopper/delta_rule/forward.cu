@@ -1,8 +1,11 @@
-// The forward pass: the records of a vector gate; the summaries and their fold, if sequences may be cut; the sweep.
+// The forward pass: the records, if the feed loads them; the summaries and their fold, if sequences may be cut; the
+// sweep.
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/kernels.h"
+#include "engines/hopper/delta_rule/scalar/record_feed.cuh"
 #include "engines/hopper/delta_rule/setup.cuh"
 #include "engines/hopper/delta_rule/vector/feed.cuh"
+#include "ops/serving.h"
 
 namespace verglas::hopper::delta_rule {
 namespace {
@@ -10,13 +13,33 @@ namespace {
 struct Scratch {
   Segments segments;
   Summaries summaries;
-  ChunkRecord* records;
+  void* records;
+  TensorView copies;
 
-  Scratch(const Setup& setup, Carver& workspace, const TensorView& cu_seqlens)
-      : segments(setup.schedule.carve(workspace, cu_seqlens, setup.has_vector_gate())),
+  Scratch(const Setup& setup, Carver& workspace, const TensorView& cu_seqlens, bool in_place)
+      : segments(setup.schedule.carve(workspace, cu_seqlens, setup.feed != FeedKind::preparing)),
         summaries(setup.carve_summaries(workspace)),
-        records(workspace.take<ChunkRecord>(setup.has_vector_gate() ? setup.places() : 0)) {}
+        records(setup.carve_records(workspace)) {
+    if (!in_place || setup.schedule.cuts == 0) return;
+    const delta::Sizes& s = setup.sizes;
+    const auto spec =
+        TensorSpec::contiguous(DType::float32, {setup.schedule.cuts, s.v_heads, s.key_size, s.value_size});
+    copies = {workspace.take<float>(spec.elements()), spec};
+  }
 };
+
+Ends ends_of(const Setup& setup, const DeltaRule::Inputs<TensorView>& in, const TensorView& final_state,
+             const Scratch& scratch) {
+  // An interval beyond the last token is never reached.
+  const int64_t interval = std::min(setup.op.checkpoint_every_n_tokens.value_or(0), setup.sizes.tokens + kChunk);
+  return {.first = setup.state(in.state_pool ? in.state_pool : in.initial_state),
+          .last = setup.state(in.state_pool ? in.state_pool : final_state),
+          .slots = gpu::Slots(serving_of(setup.op, in)),
+          .copies = StateTensor(scratch.copies),
+          .checkpoints = setup.state(in.checkpoints),
+          .checkpoint_chunks = static_cast<int>(interval / kChunk),
+          .checkpoint_count = in.checkpoints ? in.checkpoints.shape[0] : 0};
+}
 
 template <class T>
 void run(const Setup& setup, const Call& call) {
@@ -24,24 +47,27 @@ void run(const Setup& setup, const Call& call) {
   const auto in = call.inputs<DeltaRule>();
   const auto out = call.outputs<DeltaRule>();
   Carver workspace(call.workspace());
-  const Scratch scratch(setup, workspace, in.cu_seqlens);
+  const Scratch scratch(setup, workspace, in.cu_seqlens, static_cast<bool>(in.state_pool));
   const KeyInputs keys = setup.bind(in, scratch.segments);
   const SweepArguments args{.values = ChunkMap(in.v),
                             .w = ChunkMap(in.w),
                             .results = ChunkMap(out.o),
-                            .first_state = setup.state(in.initial_state),
-                            .last_state = setup.state(out.final_state),
+                            .ends = ends_of(setup, in, out.final_state, scratch),
                             .summaries = scratch.summaries,
                             .chunk_states = nullptr,
                             .records = scratch.records};
-  const auto sweep =
-      setup.has_vector_gate() ? launch_forward_sweep<T, Gate::vector> : launch_forward_sweep<T, Gate::scalar>;
+  using enum FeedKind;
+  const auto sweep = setup.feed == preparing        ? launch_forward_sweep<T, preparing>
+                     : setup.feed == scalar_records ? launch_forward_sweep<T, scalar_records>
+                                                    : launch_forward_sweep<T, vector_records>;
+  const int slots = setup.schedule.slots;
 
   setup.schedule.launch(scratch.segments, {out.o}, call);
-  if (setup.has_vector_gate()) launch_records<T>(keys, scratch.records, setup.schedule.slots, call);
+  if (setup.feed == vector_records) launch_vector_records<T>(keys, args.records, slots, call);
+  if (setup.feed == scalar_records) launch_scalar_records<T>(keys, args.records, nullptr, slots, call);
   if (setup.schedule.cuts > 0) {
     sweep(keys, args, setup.grid(true), setup.shape(true), call);
-    launch_fold(scratch.segments, setup.schedule.cuts, false, args.summaries, args.first_state, call);
+    launch_folds(scratch.segments, setup.schedule.cuts, {args.summaries, args.ends}, nullptr, call);
   }
   sweep(keys, args, setup.grid(false), setup.shape(false), call);
 }
@@ -54,17 +80,18 @@ Decision configure_forward(const Problem& problem) {
   const Operand o = problem.outputs<DeltaRule>().o;
   const delta::Sizes sizes = delta::sizes_of(in);
   const bool vector = delta::has_vector_gate(op.variant);
-  if (in.state_pool || in.checkpoints) return refuse("it takes neither state_pool nor checkpoints");
+  if (in.num_accepted_tokens) return refuse("it has no state after each speculative token");
+  if (in.state_pool && sizes.q_heads > sizes.v_heads)
+    return refuse("several heads of q would update one slot of state_pool");
   if (delta::is_decode(sizes) && !op.batch_invariant) return refuse("a decode call computes in float32");
   if (std::string reason = why_not(op, in); !reason.empty()) return Refusal{reason};
   if (std::string reason = why_unmapped({&o}); !reason.empty()) return Refusal{reason};
   if (vector && sizes.q_heads != sizes.k_heads)
     return refuse("q has more heads than k, which it takes with a scalar gate only");
 
-  const Setup setup(op, sizes, static_cast<bool>(in.cu_seqlens), problem.device.processors, 1,
-                    vector ? kHeadPanels : panels_for(sizes.key_size), panels_for(sizes.value_size));
+  const Setup setup(op, sizes, static_cast<bool>(in.cu_seqlens), problem.device.processors, 1);
   Carver workspace;
-  [[maybe_unused]] const Scratch measured(setup, workspace, {});
+  [[maybe_unused]] const Scratch measured(setup, workspace, {}, static_cast<bool>(in.state_pool));
   const auto typed = in.q.dtype == DType::bfloat16 ? run<gpu::bf16> : run<gpu::fp16>;
   return Launch{.run = std::bind_front(typed, setup), .workspace_bytes = workspace.bytes(), .detail = setup.detail()};
 }

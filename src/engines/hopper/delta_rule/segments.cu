@@ -111,7 +111,7 @@ Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segmen
       packed(packed) {
   // At worst, one packed sequence has every token.
   const int longest = gpu::ceil_div(tokens, kChunk);
-  const int lanes = processors / blocks_per_segment;
+  const int lanes = std::min(processors / blocks_per_segment, kMostCuts);
   const bool listable = sequences >= 1 && sequences <= kMostListed;
   cuts = may_cut && listable && piece_length(sizes.batch * longest, longest, lanes) < longest ? lanes : 0;
   listed = cuts > 0 || (packed && listable && sequences > std::max(lanes, 1));

@@ -12,6 +12,8 @@
 
 namespace verglas::hopper::delta_rule {
 
+constexpr int kMostCuts = 256;
+
 struct Segment {
   /// Negative for an unused entry of the list.
   int sequence;

@@ -1,6 +1,21 @@
+#include "engines/hopper/delta_rule/scalar/record_feed.cuh"
 #include "engines/hopper/delta_rule/setup.cuh"
+#include "engines/hopper/delta_rule/vector/feed.cuh"
 
 namespace verglas::hopper::delta_rule {
+namespace {
+
+int panels_for(int64_t channels, int sweeps) {
+  return sweeps == 2 ? kHeadPanels : static_cast<int>(gpu::ceil_div(channels, kChunk));
+}
+
+// Records serve the one head of q that goes with each head of k. With `batch_invariant`, the shapes must not choose the
+// code that does the arithmetic.
+bool may_cut_or_record(const DeltaRule& op, const delta::Sizes& sizes) {
+  return !op.batch_invariant && sizes.q_heads == sizes.k_heads;
+}
+
+}  // namespace
 
 std::string why_unmapped(std::initializer_list<const Operand*> operands) {
   for (const Operand* x : operands) {
@@ -25,39 +40,36 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
   return why_unmapped({&in.q, &in.k, &in.v, &in.b, &in.w, delta::has_vector_gate(op.variant) ? &in.g : &none});
 }
 
-Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps, int key_panels,
-             int value_panels)
+Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps)
     : op(op),
       sizes(sizes),
-      schedule(sizes, packed, static_cast<int>(sweeps * sizes.out_heads()) * gpu::ceil_div(value_panels, 2), processors,
-               !op.batch_invariant),
+      schedule(sizes, packed,
+               static_cast<int>(sweeps * sizes.out_heads()) * gpu::ceil_div(panels_for(sizes.value_size, sweeps), 2),
+               processors, may_cut_or_record(op, sizes)),
       processors_(processors),
-      key_panels_(key_panels),
-      value_panels_(value_panels) {
+      value_panels_(panels_for(sizes.value_size, sweeps)) {
   // Halving the slices repeats the feed's work, so it pays only on SMs that would be idle.
-  const bool room = schedule.cuts == 0 && sweeps * sizes.sequences * sizes.out_heads() * value_panels <= processors;
-  slice_panels_ = room ? 1 : std::min(value_panels, 2);
+  const int64_t narrow_blocks = sweeps * sizes.sequences * sizes.out_heads() * value_panels_;
+  slice_panels_ = schedule.cuts == 0 && narrow_blocks <= processors ? 1 : std::min(value_panels_, 2);
+  const bool records_pay = schedule.cuts > 0 || (2 * narrow_blocks <= processors && may_cut_or_record(op, sizes));
+  feed = has_vector_gate() ? FeedKind::vector_records : records_pay ? FeedKind::scalar_records : FeedKind::preparing;
+  key_panels_ = feed == FeedKind::preparing ? panels_for(sizes.key_size, sweeps) : kHeadPanels;
 }
 
 std::string Setup::detail() const {
-  return concat("chunks of ", kChunk, ", ", slice_panels_ * kChunk, " of V in each block",
+  return concat("chunks of ", kChunk, feed == FeedKind::preparing ? "" : " prepared ahead", ", ",
+                slice_panels_ * kChunk, " of V in each block",
                 schedule.cuts > 0 ? concat(", up to ", schedule.cuts, " cuts") : "");
+}
+
+void* Setup::carve_records(Carver& workspace) const {
+  if (feed == FeedKind::vector_records) return workspace.take<VectorRecord>(places());
+  return feed == FeedKind::scalar_records ? workspace.take<ScalarRecord>(places()) : nullptr;
 }
 
 Summaries Setup::carve_summaries(Carver& workspace) const {
   return Summaries::carve(workspace, schedule.cuts, static_cast<int>(sizes.v_heads), key_panels_ * kChunk,
                           value_panels_ * kChunk);
-}
-
-gpu::Tensor<2> Setup::by_channel(const TensorView& x) const {
-  gpu::Tensor<2> tensor(x);
-  if (x && x.elements() == sizes.v_heads) {
-    tensor.strides[1] = 0;
-  } else if (x.rank() == 1) {
-    tensor.strides[1] = tensor.strides[0];
-    tensor.strides[0] *= sizes.key_size;
-  }
-  return tensor;
 }
 
 KeyInputs Setup::bind(const DeltaRule::Inputs<TensorView>& in, const Segments& segments) const {

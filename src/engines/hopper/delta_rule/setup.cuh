@@ -10,14 +10,11 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in);
 /// The first reason why one of `operands` has no `ChunkMap`.
 std::string why_unmapped(std::initializer_list<const Operand*> operands);
 
-inline int panels_for(int64_t channels) { return static_cast<int>(gpu::ceil_div(channels, kChunk)); }
-
 /// How the sweeps are shared among blocks.
 class Setup {
  public:
-  /// `sweeps` run at once, on states of `key_panels` by `value_panels`.
-  Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps, int key_panels,
-        int value_panels);
+  /// `sweeps` run at once. Two are those of the backward pass, which pads every head to `kHead`.
+  Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps);
 
   bool has_vector_gate() const { return delta::has_vector_gate(op.variant); }
   std::string detail() const;
@@ -25,11 +22,13 @@ class Setup {
   /// Entries of an array that has one for each slot and value head.
   int64_t places() const { return schedule.slots * sizes.v_heads; }
   Summaries carve_summaries(Carver& workspace) const;
+  /// Null for a feed that has none.
+  void* carve_records(Carver& workspace) const;
 
   KeyInputs bind(const DeltaRule::Inputs<TensorView>& in, const Segments& segments) const;
   StateTensor state(const TensorView& x) const { return StateTensor(delta::key_first(x, op)); }
   /// dt_bias or its gradient, in any of its shapes, by head and channel.
-  gpu::Tensor<2> by_channel(const TensorView& x) const;
+  gpu::Tensor<2> by_channel(const TensorView& x) const { return gpu::Tensor<2>(delta::by_channel(x, sizes)); }
 
   SweepGrid grid(bool summary) const;
   SweepShape shape(bool summary) const;
@@ -37,6 +36,7 @@ class Setup {
   DeltaRule op;
   delta::Sizes sizes;
   Schedule schedule;
+  FeedKind feed;
 
  private:
   int processors_, key_panels_, value_panels_, slice_panels_;

@@ -17,6 +17,14 @@ struct alignas(128) Tiled {
     for (int i = 0; i < 4; ++i) tiles[2 * row + i % 2][2 * column + i / 2][lane_index()] = x[i];
   }
 
+  /// The same, less the tile that is above the diagonal.
+  __device__ void store_lower(int row, int column, const Block& x) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i != 2 || column < row) tiles[2 * row + i % 2][2 * column + i / 2][lane_index()] = x[i];
+    }
+  }
+
   /// From shared memory.
   __device__ void load_transposed(Block& x, int row, int column) const {
     const int tile = lane_index() / 8;

@@ -1,13 +1,22 @@
 // The fold S <- M S + N along the cuts, on the tensor cores in TF32.
+#include <cuda/std/bit>
+
 #include "device/launch.cuh"
+#include "device/prefetch.cuh"
 #include "engines/hopper/delta_rule/scan/cuts.cuh"
+#include "engines/hopper/delta_rule/tiled.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
 
 // A block carries this many columns of one head's state, and a warp computes 16 rows of them.
-constexpr int kColumns = 32;
-constexpr int kTiles = kColumns / 8;
+constexpr int kColumns = 16;
+constexpr int kTiles = kColumns / 8, kThreads = 2 * kHead;
+static_assert(kMostCuts <= kThreads);
+
+// A lane's share of a summary: for each of its two rows, four keys of each block of M, and four columns of N.
+using Queue = gpu::Prefetcher<float, 3>;
+constexpr int kRowSlots = kHeadBlocks + 1;
 
 __device__ uint32_t to_tf32(float x) {
   uint32_t rounded;
@@ -22,100 +31,108 @@ __device__ void multiply_add(float (&d)[4], float2 upper, float2 lower, uint2 b)
       : "r"(to_tf32(upper.x)), "r"(to_tf32(lower.x)), "r"(to_tf32(upper.y)), "r"(to_tf32(lower.y)), "r"(b.x), "r"(b.y));
 }
 
-// Sum i of tile t is at this row and column of the block's part of the state.
+// Sum i of tile t is at this row and column of the block's part of the state. A lane's columns are adjacent.
 __device__ int row_at(int i) { return static_cast<int>(threadIdx.x / 32) * kBlock + lane_index() / 4 + i / 2 * 8; }
-__device__ int column_at(int t, int i) { return 8 * t + lane_index() % 4 * 2 + i % 2; }
+__device__ int column_at(int t, int i) { return lane_index() % 4 * 4 + 2 * t + i % 2; }
 
-// A lane's share of one summary.
-template <int Keys>
-struct Step {
-  float4 m[Keys / kBlock][2];
-  alignas(8) float n[kTiles][4];
+// Padded so that a quarter of a warp reads 16 bytes each from different banks.
+using TransposedState = uint32_t[kColumns][kHead + 16];
 
-  __device__ void load(const Summaries& summaries, int cut, int head, int first_column) {
+__device__ void request(Queue& queue, const Summaries& summaries, int cut, int head, int first_column) {
 #pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const float* row = summaries.at(cut, head) + row_at(i) * summaries.width();
+  for (int half = 0; half < 2; ++half) {
+    const float* row = summaries.at(cut, head) + row_at(2 * half) * summaries.width() + column_at(0, 0);
 #pragma unroll
-      for (int k = 0; k < Keys / kBlock; ++k)
-        m[k][i / 2] = reinterpret_cast<const float4*>(row + summaries.values)[4 * k + lane_index() % 4];
+    for (int k = 0; k < kHeadBlocks; ++k) queue.request(half * kRowSlots + k, row + summaries.values + k * kBlock);
+    queue.request(half * kRowSlots + kHeadBlocks, row + first_column);
+  }
+}
+
+// state = M S + N
+__device__ void apply(float (&state)[kTiles][4], const Queue& queue, const TransposedState& transposed) {
+  const auto read = [&](int half, int k) { return cuda::std::bit_cast<float4>(queue.read(half * kRowSlots + k)); };
+  const float4 upper = read(0, kHeadBlocks), lower = read(1, kHeadBlocks);
+  // Two sums for each tile halve the chain of products.
+  float sums[kTiles][2][4] = {{{upper.x, upper.y, lower.x, lower.y}}, {{upper.z, upper.w, lower.z, lower.w}}};
 #pragma unroll
-      for (int t = 0; t < kTiles; ++t)
-        reinterpret_cast<float2&>(n[t][i]) = *reinterpret_cast<const float2*>(row + first_column + column_at(t, i));
+  for (int k = 0; k < kHeadBlocks; ++k) {
+    const float4 m[2] = {read(0, k), read(1, k)};
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) {
+      const int column = lane_index() / 8 * 4 + 2 * t + lane_index() / 4 % 2;
+      const uint4 s = reinterpret_cast<const uint4*>(transposed[column])[4 * k + lane_index() % 4];
+      multiply_add(sums[t][0], {m[0].x, m[0].y}, {m[1].x, m[1].y}, {s.x, s.y});
+      multiply_add(sums[t][1], {m[0].z, m[0].w}, {m[1].z, m[1].w}, {s.z, s.w});
     }
   }
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) state[i / 4][i % 4] = sums[i / 4][0][i % 4] + sums[i / 4][1][i % 4];
+}
 
-  // n += M S
-  __device__ void apply(const uint32_t (&transposed_state)[kColumns][Keys + 16]) {
-#pragma unroll
-    for (int k = 0; k < Keys / kBlock; ++k) {
-#pragma unroll
-      for (int t = 0; t < kTiles; ++t) {
-        const uint4 s =
-            reinterpret_cast<const uint4*>(transposed_state[8 * t + lane_index() / 4])[4 * k + lane_index() % 4];
-        multiply_add(n[t], {m[k][0].x, m[k][0].y}, {m[k][1].x, m[k][1].y}, {s.x, s.y});
-        multiply_add(n[t], {m[k][0].z, m[k][0].w}, {m[k][1].z, m[k][1].w}, {s.z, s.w});
-      }
-    }
-  }
+struct Folds {
+  Fold each[2];
 };
 
-template <int Keys>
-__global__ void __launch_bounds__(2 * Keys)
-    fold(const Segment* at_cuts, int cuts, bool reverse, Summaries summaries, StateTensor first) {
-  // Padded so that a quarter of a warp reads 16 bytes each from different banks.
-  __shared__ __align__(16) uint32_t transposed_state[kColumns][Keys + 16];
-  const int head = blockIdx.y;
-  const int first_column = blockIdx.x * kColumns;
+__device__ void load_first(float (&state)[kTiles][4], const Ends& ends, int sequence, int cut, int head,
+                           int first_column) {
+  const StateMatrix first = ends.first_of(sequence, head), copy = ends.copies.matrix(cut, head);
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) {
+    const int key = row_at(i % 4), value = first_column + column_at(i / 4, i % 4);
+    state[i / 4][i % 4] = first.has(key, value) ? first.at(key, value) : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) {
+    const int key = row_at(i % 4), value = first_column + column_at(i / 4, i % 4);
+    if (copy.has(key, value)) static_cast<float*>(copy.data)[copy.offset(key, value)] = state[i / 4][i % 4];
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) fold(Segments segments, int cuts, const __grid_constant__ Folds folds) {
+  __shared__ __align__(16) TransposedState transposed;
+  // The sequence that starts with each cut's segment, or -1.
+  __shared__ int starts[kMostCuts];
+  const bool reverse = blockIdx.z == 1;
+  const auto& [summaries, ends] = folds.each[blockIdx.z];
+  const int head = blockIdx.y, first_column = blockIdx.x * kColumns;
 
   // The cuts that are in use come first.
-  int used = 0;
-  for (int i = 0; i < cuts; i += blockDim.x)
-    used += __syncthreads_count(i + threadIdx.x < cuts && at_cuts[i + threadIdx.x].sequence >= 0);
-  if (used == 0) return;
-  const int direction = reverse ? -1 : 1;
-  int cut = reverse ? used - 1 : 0;
+  const Segment segment = threadIdx.x < cuts ? segments.at_cuts(reverse)[threadIdx.x] : Segment{.sequence = -1};
+  starts[threadIdx.x] = segment.entry(reverse) < 0 ? segment.sequence : -1;
+  const int used = __syncthreads_count(segment.sequence >= 0);
+  const auto cut_at = [&](int turn) { return reverse ? used - 1 - turn : turn; };
 
+  Queue queue(kThreads, 2 * kRowSlots);
   float state[kTiles][4];
-  Segment segment = at_cuts[cut];
-  Step<Keys> next;
-  next.load(summaries, cut, head, first_column);
-  for (; used > 0; --used, cut += direction) {
-    if (segment.entry(reverse) < 0) {
-#pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) {
-        const int key = row_at(i % 4), value = first_column + column_at(i / 4, i % 4);
-        state[i / 4][i % 4] =
-            key < first.keys && value < first.values ? first.tensor.at(segment.sequence, head, key, value) : 0;
-      }
-    }
+  for (int turn = -Queue::kAhead; turn < used; ++turn) {
+    if (turn + Queue::kAhead < used) request(queue, summaries, cut_at(turn + Queue::kAhead), head, first_column);
+    queue.commit();
+    if (turn < 0) continue;
+    const int cut = cut_at(turn);
+    if (starts[cut] >= 0) load_first(state, ends, starts[cut], cut, head, first_column);
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i)
-      transposed_state[column_at(i / 4, i % 4)][row_at(i % 4)] = to_tf32(state[i / 4][i % 4]);
-    Step<Keys> step = next;
-    if (used > 1) {
-      segment = at_cuts[cut + direction];
-      next.load(summaries, cut + direction, head, first_column);
-    }
+      transposed[column_at(i / 4, i % 4)][row_at(i % 4)] = to_tf32(state[i / 4][i % 4]);
+    queue.advance();
     __syncthreads();
-    step.apply(transposed_state);
+    apply(state, queue, transposed);
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) {
-      state[i / 4][i % 4] = step.n[i / 4][i % 4];
-      summaries.at(cut, head)[row_at(i % 4) * summaries.width() + first_column + column_at(i / 4, i % 4)] =
-          state[i / 4][i % 4];
+    for (int i = 0; i < 4; i += 2) {
+      float* at = summaries.at(cut, head) + row_at(i) * summaries.width() + first_column + column_at(0, 0);
+      *reinterpret_cast<float4*>(at) = {state[0][i], state[0][i + 1], state[1][i], state[1][i + 1]};
     }
   }
 }
 
 }  // namespace
 
-void launch_fold(const Segments& segments, int cuts, bool reverse, const Summaries& summaries, const StateTensor& first,
-                 const Call& call) {
-  const gpu::Grid grid{.blocks = dim3(summaries.values / kColumns, summaries.heads), .threads = 2 * summaries.keys};
-  gpu::launch(summaries.keys == kChunk ? fold<kChunk> : fold<2 * kChunk>, grid, call, segments.at_cuts(reverse), cuts,
-              reverse, summaries, first);
+void launch_folds(const Segments& segments, int cuts, const Fold& forward, const Fold* reverse, const Call& call) {
+  const Summaries& shape = forward.summaries;
+  const gpu::Grid grid{.blocks = dim3(shape.values / kColumns, shape.heads, reverse != nullptr ? 2 : 1),
+                       .threads = kThreads,
+                       .shared_bytes = Queue::shared_bytes(kThreads, 2 * kRowSlots)};
+  gpu::launch(fold, grid, call, segments, cuts, Folds{forward, reverse != nullptr ? *reverse : Fold{}});
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -1,6 +1,7 @@
 // The sweep kernels, for any feed. A feed is a struct in shared memory with:
 //
 //   kGroups, kRegisters     its warpgroups, and the registers that each keeps
+//   kSummarises             whether sequences may be cut
 //   kWithW                  whether the scan must be able to load w
 //   init_barriers(), run()  what one thread does first, and what those warpgroups do
 //   acquire(), release()    how the scan borrows one step's `ChunkOperands`
@@ -35,9 +36,13 @@ __device__ void scan(const KeyInputs& in, const SweepArguments& args, const Swee
   if constexpr (Config::kSummary) {
     state.set_identity(args.summaries.values);
   } else {
-    state.load(entry >= 0 ? args.summaries.matrix(entry, task.v_head)
-                          : args.first_state.matrix(task.segment.sequence, task.v_head));
+    state.load(entry >= 0                             ? args.summaries.matrix(entry, task.v_head)
+               : exit >= 0 && args.ends.copies.tensor ? args.ends.copies.matrix(exit, task.v_head)
+                                                      : args.ends.first_of(task.segment.sequence, task.v_head));
   }
+  // Heads of q that share a state leave it to the first.
+  const auto owns_state = [&] { return task.head == task.v_head * grid.per_v_head; };
+  unsigned checkpoint = args.ends.chunks_to_checkpoint(in.segments, task.segment);
 
   for (unsigned step = 0; step < task.steps(); ++step) {
     ChunkState* saved = Config::kSavesStates ? args.chunk_states + task.place(in, step) : nullptr;
@@ -51,15 +56,33 @@ __device__ void scan(const KeyInputs& in, const SweepArguments& args, const Swee
       step_forwards<Config>(state, operands, values, step, save);
     }
     shared.feed.release(in, task, step, index == Config::kValuePanels - 1 && warp == 2);
+    if (Config::kSweep == Sweep::outputs && step + 1 == checkpoint && owns_state()) {
+      state.store(args.ends.checkpoint_after(in.segments, task.segment.sequence, task.chunk(step), task.v_head));
+      checkpoint += args.ends.checkpoint_chunks;
+    }
   }
 
   if constexpr (Config::kSummary) {
     state.store(args.summaries.matrix(exit, task.v_head));
   } else if constexpr (Config::kSweep != Sweep::states) {
-    if (exit < 0 && task.head == task.v_head * grid.per_v_head)
-      state.store(args.last_state.matrix(task.segment.sequence, task.v_head));
+    if (exit < 0 && owns_state()) state.store(args.ends.last_of(task.segment.sequence, task.v_head));
   }
   values.finish();
+}
+
+/// The outputs of a sequence that has no slot in the pool. The first warpgroup calls this.
+template <class Config>
+__device__ void write_zeros(const SweepArguments& args, const Task<Config>& task, Panel& zeros) {
+  clear(zeros);
+  fence_for_async_readers();
+  sync_threads(1, kWarpgroupThreads);
+  if (threadIdx.x != 0) return;
+  for (unsigned i = 0; i < task.steps() * Config::kValuePanels; ++i) {
+    const int panel = task.slice * Config::kValuePanels + i % Config::kValuePanels;
+    args.results.store(task.chunk(i / Config::kValuePanels), task.head, panel * kChunk, &zeros);
+  }
+  tma_commit();
+  tma_wait_read<0>();
 }
 
 template <class Config, class Feed>
@@ -71,6 +94,10 @@ __device__ __forceinline__ void sweep(const KeyInputs& in, const SweepArguments&
 
   const Task<Config> task(in, grid, block);
   if (task.segment.sequence < 0) return;
+  if (Config::kSweep == Sweep::outputs && args.ends.is_padding(task.segment.sequence)) {
+    if (threadIdx.x < kWarpgroupThreads) write_zeros(args, task, shared.values[0].panels[0][0]);
+    return;
+  }
   if (threadIdx.x == 0) {
     shared.feed.init_barriers();
     for (ValueBarriers& barriers : shared.barriers) {
@@ -126,7 +153,10 @@ void launch_one_sweep(const KeyInputs& in, const SweepArguments& args, const Swe
   const auto launch = [&]<class Config>(Config) {
     gpu::launch(one_sweep<Feed, Config>, sweep_grid<Feed, Config>(grid, shape), call, in, args, grid);
   };
-  if (shape.summary) return launch(SweepConfig<T, KeyPanels, 2, Sweep::summary>{});
+  using Summary = SweepConfig<T, KeyPanels, 2, Sweep::summary>;
+  if constexpr (Feed<Summary>::kSummarises) {
+    if (shape.summary) return launch(Summary{});
+  }
   if (shape.value_panels == 2) return launch(SweepConfig<T, KeyPanels, 2, Sweep::outputs>{});
   launch(SweepConfig<T, KeyPanels, 1, Sweep::outputs>{});
 }
@@ -140,7 +170,9 @@ void launch_two_sweeps(const KeyInputs& in, const SweepArguments& forward, const
     gpu::launch(two_sweeps<Feed, Forward, Reverse>, sweep_grid<Feed, Forward, Reverse>(grid, shape), call, in, forward,
                 reverse, grid);
   };
-  if (shape.summary) return launch.template operator()<2, Sweep::summary, Sweep::gradient_summary>();
+  if constexpr (Feed<SweepConfig<T, kHeadPanels, 2, Sweep::summary>>::kSummarises) {
+    if (shape.summary) return launch.template operator()<2, Sweep::summary, Sweep::gradient_summary>();
+  }
   if (shape.value_panels == 2) return launch.template operator()<2, Sweep::states, Sweep::gradients>();
   launch.template operator()<1, Sweep::states, Sweep::gradients>();
 }

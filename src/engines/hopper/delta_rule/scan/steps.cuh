@@ -17,6 +17,29 @@ __device__ void round_scaled(Strip& x, const Sums& sums, const Factors& factors,
   }
 }
 
+/// Scales each row by a power of two, so that its largest entry is near the top of fp16's range. Returns the inverses.
+__device__ inline LaneRows fit_rows_to_fp16(Sums& sums) {
+  constexpr uint32_t kOne = 1 << 23, kTop = 14 * kOne;
+  float largest[4] = {};
+#pragma unroll
+  for (int i = 0; i < 8 * kBlocks; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(sums[i]));
+  const LaneRows unit = for_rows([&](int e) {
+    uint32_t bits = max(__float_as_uint(fmaxf(largest[e], largest[e + 1])), kTop + kOne);
+    for (int distance = 1; distance < 4; distance *= 2)
+      bits = max(bits, __shfl_xor_sync(gpu::kAllLanes, bits, distance));
+    return __uint_as_float(bits / kOne * kOne - kTop);
+  });
+#pragma unroll
+  for (int i = 0; i < 8 * kBlocks; ++i) sums[i] *= __uint_as_float(254 * kOne - __float_as_uint(unit[i % 8]));
+  return unit;
+}
+
+__device__ inline void scale_both(Sums& sums, LaneRows rows, const PerToken& columns) {
+#pragma unroll
+  for (int i = 0; i < 8 * kBlocks; ++i) sums[i] *= rows[i % 8];
+  scale_columns(sums, columns);
+}
+
 /// `save(block, j)` is given each block of the entering state.
 template <class Config, class Operands, class Ring, class Save>
 __device__ void step_forwards(StateSlice<Config::kKeyPanels>& state, const Operands& x, Ring& values, unsigned step,
@@ -94,14 +117,19 @@ __device__ void step_backwards(StateSlice<Config::kKeyPanels>& state, const Oper
   }
   wgmma_wait<0>(dz);
 
+  constexpr bool kRescales = requires { x.factors.grow; } && kSolvesInFp16<Config>;
+  using Solved = std::conditional_t<kRescales, gpu::fp16, T>;
+  LaneRows unit{};
+  if constexpr (kRescales) unit = fit_rows_to_fp16(dz);
   Strip d_u, erased;
-  round_all<T>(d_u, dz);
+  round_all<Solved>(d_u, dz);
   wgmma_begin(d_u, read, state.sums);
-  multiply<T>(dz, d_u, x.t, false);
+  multiply<Solved>(dz, d_u, x.t, false);
   wgmma_commit();
   multiply<T>(state.sums, read, x.q, true);
   wgmma_commit();
   wgmma_wait<1>(dz);
+  if constexpr (kRescales) scale_both(dz, unit, x.factors.grow);
 
   round_scaled<T>(erased, dz, x.factors.erase, -1);
   wgmma_begin(erased);

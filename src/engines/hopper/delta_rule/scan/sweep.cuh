@@ -21,17 +21,14 @@ enum class Sweep {
   gradient_summary,
 };
 
-struct ChunkRecord;
-
 struct SweepArguments {
   /// v or dO; w, for GDN-2; and O, U or dZ.
   ChunkMap values, w, results;
-  /// Where the sweep starts and ends.
-  StateTensor first_state, last_state;
+  Ends ends;
   Summaries summaries;
   /// Both by slot, then by value head.
   ChunkState* chunk_states;
-  const ChunkRecord* records;
+  void* records;
 };
 
 /// Blocks go by slice of V, then by head, then by segment.
@@ -60,6 +57,11 @@ struct SweepConfig {
   static constexpr bool kReadsQ = Kind == Sweep::outputs || kReverse;
   static constexpr bool kSavesStates = Kind == Sweep::states || Kind == Sweep::gradients;
 };
+
+/// With similar keys T takes differences of large sums, and a scalar gate's gradient adds up the errors of dZ. So with
+/// such a gate a reverse sweep in bfloat16 is given T in fp16, less a factor `grow` for each column.
+template <class Config>
+constexpr bool kSolvesInFp16 = Config::kReverse && std::is_same_v<typename Config::T, gpu::bf16>;
 
 /// A block's work.
 template <class Config>
@@ -98,14 +100,21 @@ struct ChunkOperands {
   const Factors& factors;
 };
 
-enum class Gate { scalar, vector };
+enum class FeedKind {
+  /// For a scalar gate: prepares each chunk inside the sweep.
+  preparing,
+  /// Load what an earlier kernel prepared.
+  scalar_records,
+  vector_records,
+};
 
-template <class T, Gate Kind>
+/// Each feed has its own source files, for each T.
+template <class T, FeedKind Kind>
 void launch_forward_sweep(const KeyInputs& in, const SweepArguments& forward, const SweepGrid& grid, SweepShape shape,
                           const Call& call);
 
 /// The two sweeps of the backward pass do not depend on each other, so they share one launch.
-template <class T, Gate Kind>
+template <class T, FeedKind Kind>
 void launch_backward_sweeps(const KeyInputs& in, const SweepArguments& forward, const SweepArguments& reverse,
                             const SweepGrid& grid, SweepShape shape, const Call& call);
 

@@ -4,9 +4,9 @@
 namespace verglas::hopper::delta_rule {
 
 template <>
-void launch_backward_sweeps<gpu::bf16, Gate::vector>(const KeyInputs& in, const SweepArguments& forward,
-                                                     const SweepArguments& reverse, const SweepGrid& grid,
-                                                     SweepShape shape, const Call& call) {
+void launch_backward_sweeps<gpu::bf16, FeedKind::vector_records>(const KeyInputs& in, const SweepArguments& forward,
+                                                                 const SweepArguments& reverse, const SweepGrid& grid,
+                                                                 SweepShape shape, const Call& call) {
   launch_two_sweeps<VectorFeed, gpu::bf16>(in, forward, reverse, grid, shape, call);
 }
 

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "engines/hopper/delta_rule/fragments.cuh"
-#include "engines/hopper/delta_rule/scan/sweep.cuh"
+#include "engines/hopper/delta_rule/scan/records.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -18,41 +18,24 @@ struct VectorFactors {
   Ones erase, read, carry;
 };
 
-/// The blocks of T and P that are above the diagonal are neither written nor read.
-struct ChunkRecord {
-  Tiled<kChunk, kChunk> t, p;
+struct VectorRecord {
+  Triangles triangles;
   VectorFactors factors;
   Tiled<kChunk, kHead> e, k, q;
 };
 
-/// The part of a record that one lane copies: a row of tiles of T or P up to the diagonal, or all the rest.
-struct RecordPiece {
-  int offset, bytes;
-
-  __device__ RecordPiece(int index, bool with_q) {
-    constexpr int kRows = kChunk / 8, kRowBytes = sizeof(ChunkRecord::t) / kRows;
-    if (index < 2 * kRows) {
-      offset = index * kRowBytes;
-      bytes = with_q || index < kRows ? (index % kRows / 2 + 1) * kRowBytes / kBlocks : 0;
-    } else {
-      offset = offsetof(ChunkRecord, factors);
-      bytes = index == 2 * kRows ? (with_q ? sizeof(ChunkRecord) : offsetof(ChunkRecord, q)) - offset : 0;
-    }
-  }
-};
-
 /// Writes the record of every chunk and value head.
 template <class T>
-void launch_records(const KeyInputs& in, ChunkRecord* records, int slots, const Call& call);
+void launch_vector_records(const KeyInputs& in, void* records, int slots, const Call& call);
 
 template <class Config>
 struct VectorFeed {
   static constexpr int kGroups = 1;
   static constexpr int kRegisters = 40;
-  static constexpr bool kWithW = !Config::kReverse;
+  static constexpr bool kSummarises = true, kWithW = !Config::kReverse;
   static constexpr int kStages = 2;
 
-  ChunkRecord records[kStages];
+  VectorRecord records[kStages];
   Barrier loaded[kStages], consumed[kStages];
 
   __device__ void init_barriers() {
@@ -62,32 +45,30 @@ struct VectorFeed {
 
   __device__ void run(const KeyInputs& in, const SweepArguments& args, const Task<Config>& task, int /*group*/,
                       int warp) {
-    for (ChunkRecord& record : records) clear(record.t), clear(record.p);
+    for (VectorRecord& record : records) clear(record.triangles);
     fence_for_async_readers();
     sync_threads(1, kWarpgroupThreads);
 
-    // A warp issues its lanes' copies one by one, so the pieces are dealt out to all four.
-    const RecordPiece piece(lane_index() * kBlocks + warp, Config::kReadsQ);
-    const int total = __reduce_add_sync(gpu::kAllLanes, piece.bytes);
-    const auto source = [&](unsigned step) {
-      return reinterpret_cast<const std::byte*>(args.records + task.place(in, step)) + piece.offset;
-    };
+    const RecordCopier<Config, VectorRecord> copier(in, args, task, warp,
+                                                    Config::kReadsQ ? sizeof(VectorRecord) : offsetof(VectorRecord, q));
     for (unsigned step = 0; step < task.steps(); ++step) {
       const int stage = step % kStages;
       consumed[stage].wait(step / kStages - 1);
-      if (lane_index() == 0) loaded[stage].arrive_expecting(total);
-      __syncwarp();
-      if (piece.bytes == 0) continue;
-      bulk_load(reinterpret_cast<std::byte*>(&records[stage]) + piece.offset, source(step), piece.bytes, loaded[stage]);
+      copier.start(records[stage], step, loaded[stage]);
       // Two stages leave a load only one step to arrive.
-      if (step + 1 < task.steps()) bulk_prefetch_to_l2(source(step + 1), piece.bytes);
+      copier.prefetch(step + 1);
     }
   }
 
   __device__ ChunkOperands<Tiled<kChunk, kHead>, Tiled<kChunk, kChunk>, VectorFactors> acquire(unsigned step) const {
-    const ChunkRecord& record = records[step % kStages];
+    const VectorRecord& record = records[step % kStages];
     loaded[step % kStages].wait(step / kStages);
-    return {.q = &record.q, .e = &record.e, .k = &record.k, .t = &record.t, .p = &record.p, .factors = record.factors};
+    return {.q = &record.q,
+            .e = &record.e,
+            .k = &record.k,
+            .t = &record.triangles.t,
+            .p = &record.triangles.p,
+            .factors = record.factors};
   }
 
   __device__ void release(const KeyInputs& /*in*/, const Task<Config>& /*task*/, unsigned step, bool /*refills*/) {

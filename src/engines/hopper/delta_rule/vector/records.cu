@@ -16,8 +16,12 @@ struct Exchange {
 
 // The panels of b, if there is one, and of g follow.
 struct RecordShared {
-  Panel q[kHeadPanels], k[kHeadPanels];
-  LowerBlocks blocks;
+  // Sharing these lets three blocks fit on an SM even with b.
+  union {
+    Panel q[kHeadPanels];
+    LowerBlocks blocks;
+  };
+  Panel k[kHeadPanels];
   Exchange exchange[2];
   PerToken bias[kHeadPanels], beta, key_size, n_columns, t_columns;
   Barrier loaded;
@@ -30,7 +34,7 @@ constexpr float kTinyEpsilon = 1e-30F;
 template <class T>
 class RecordMaker {
  public:
-  __device__ RecordMaker(const KeyInputs& in, RecordShared& shared, ChunkRecord& record, const ChunkTask& task)
+  __device__ RecordMaker(const KeyInputs& in, RecordShared& shared, VectorRecord& record, const ChunkTask& task)
       : in_(in),
         shared_(shared),
         record_(record),
@@ -169,7 +173,7 @@ class RecordMaker {
       Block block;
       round_block<T>(block, [&](int e) { return scores_.at(0, distance, e, own[e]) * q_size_[e] * size[e]; });
       if (distance == 0) keep_lower(block, 0);
-      record_.p.store(warp_, warp_ - distance, block);
+      record_.triangles.p.store_lower(warp_, warp_ - distance, block);
     }
   }
 
@@ -187,12 +191,12 @@ class RecordMaker {
     __syncthreads();
     invert_row(inverse, shared_.blocks, warp_);
     scaled_inverse<T>(inverse, warp_, t_rows, shared_.t_columns,
-                      [&](int j, const Block& block) { record_.t.store(warp_, j, block); });
+                      [&](int j, const Block& block) { record_.triangles.t.store_lower(warp_, j, block); });
   }
 
   const KeyInputs& in_;
   RecordShared& shared_;
-  ChunkRecord& record_;
+  VectorRecord& record_;
   ChunkTask task_;
   int warp_;
   Panel* b_;
@@ -207,7 +211,7 @@ class RecordMaker {
 
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupThreads, kResidentBlocks)
-    make_records(const __grid_constant__ KeyInputs in, ChunkRecord* records) {
+    make_records(const __grid_constant__ KeyInputs in, VectorRecord* records) {
   extern __shared__ __align__(1024) std::byte memory[];
   const ChunkTask task(in.segments, in.v_heads, blockIdx.x);
   if (task) RecordMaker<T>(in, *reinterpret_cast<RecordShared*>(memory), records[blockIdx.x], task).run();
@@ -216,14 +220,14 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kResidentBlocks)
 }  // namespace
 
 template <class T>
-void launch_records(const KeyInputs& in, ChunkRecord* records, int slots, const Call& call) {
+void launch_vector_records(const KeyInputs& in, void* records, int slots, const Call& call) {
   const int panels = (in.has_b() ? kHeadPanels : 0) + GatePanels<T>::count(in);
   const gpu::Grid grid{.blocks = dim3(slots * in.v_heads),
                        .shared_bytes = static_cast<int>(sizeof(RecordShared) + panels * sizeof(Panel))};
-  gpu::launch(make_records<T>, grid, call, in, records);
+  gpu::launch(make_records<T>, grid, call, in, static_cast<VectorRecord*>(records));
 }
 
-template void launch_records<gpu::bf16>(const KeyInputs&, ChunkRecord*, int, const Call&);
-template void launch_records<gpu::fp16>(const KeyInputs&, ChunkRecord*, int, const Call&);
+template void launch_vector_records<gpu::bf16>(const KeyInputs&, void*, int, const Call&);
+template void launch_vector_records<gpu::fp16>(const KeyInputs&, void*, int, const Call&);
 
 }  // namespace verglas::hopper::delta_rule

@@ -1,0 +1,13 @@
+#include "engines/hopper/delta_rule/scalar/record_feed.cuh"
+#include "engines/hopper/delta_rule/scan/kernel.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+template <>
+void launch_forward_sweep<gpu::fp16, FeedKind::scalar_records>(const KeyInputs& in, const SweepArguments& forward,
+                                                               const SweepGrid& grid, SweepShape shape,
+                                                               const Call& call) {
+  launch_one_sweep<ScalarRecordFeed, gpu::fp16, kHeadPanels>(in, forward, grid, shape, call);
+}
+
+}  // namespace verglas::hopper::delta_rule

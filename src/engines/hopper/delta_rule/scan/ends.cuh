@@ -1,0 +1,77 @@
+// Where the states of a sweep come from and go to.
+#pragma once
+
+#include "device/slots.cuh"
+#include "engines/hopper/delta_rule/segments.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+/// One head's K x V state in global memory, in float32 or bfloat16. Without a dtype it is absent.
+struct StateMatrix {
+  void* data;
+  DType dtype;
+  int keys, values;
+  int64_t key_stride, value_stride;
+
+  __device__ bool has(int key, int value) const { return key < keys && value < values; }
+  __device__ int64_t offset(int key, int value) const { return key * key_stride + value * value_stride; }
+  __device__ float at(int key, int value) const {
+    return dtype == DType::float32 ? static_cast<const float*>(data)[offset(key, value)]
+                                   : static_cast<float>(static_cast<const gpu::bf16*>(data)[offset(key, value)]);
+  }
+};
+
+/// A caller's [N,HV,K,V] state, which may be absent.
+struct StateTensor {
+  gpu::Tensor<4> tensor;
+  int keys, values;
+
+  StateTensor() = default;
+  explicit StateTensor(const TensorView& key_first)
+      : tensor(key_first),
+        keys(key_first ? static_cast<int>(key_first.shape[2]) : 0),
+        values(key_first ? static_cast<int>(key_first.shape[3]) : 0) {}
+
+  __device__ StateMatrix matrix(int64_t index, int head) const {
+    if (index < 0) return {};
+    const int64_t offset = tensor.offset(index, head) * (tensor.dtype == DType::float32 ? 4 : 2);
+    return {tensor.as<std::byte>() + offset, tensor.dtype, keys, values, tensor.strides[2], tensor.strides[3]};
+  }
+};
+
+struct Ends {
+  __device__ StateMatrix first_of(int sequence, int head) const {
+    return first.matrix(slots.resumes(sequence) ? slots.slot(sequence) : -1, head);
+  }
+  __device__ StateMatrix last_of(int sequence, int head) const { return last.matrix(slots.slot(sequence), head); }
+  __device__ bool is_padding(int sequence) const { return slots.slot(sequence) < 0; }
+
+  /// How many of a segment's chunks come before its first checkpoint. It is more than it has if there is none.
+  __device__ unsigned chunks_to_checkpoint(const Segments& segments, const Segment& segment) const {
+    if (checkpoint_chunks == 0) return UINT_MAX;
+    return checkpoint_chunks -
+           (segment.begin - segments.whole_sequence(segment.sequence).begin) / kChunk % checkpoint_chunks;
+  }
+
+  /// The checkpoint at the end of a chunk, or none if that is short. All lanes of a warp call this together.
+  __device__ StateMatrix checkpoint_after(const Segments& segments, int sequence, Chunk chunk, int head) const {
+    unsigned count = 0;
+    for (int n = lane_index(); n <= sequence; n += 32) {
+      const Segment whole = segments.whole_sequence(n);
+      count += ((n == sequence ? chunk.begin + chunk.size : whole.end) - whole.begin) / kChunk / checkpoint_chunks;
+    }
+    const int64_t index = int64_t{__reduce_add_sync(gpu::kAllLanes, count)} - 1;
+    return checkpoints.matrix(chunk.size == kChunk && index < checkpoint_count ? index : -1, head);
+  }
+
+  StateTensor first{}, last{};
+  gpu::Slots slots{};
+  /// A sequence that is cut may end, and overwrite its slot of a pool, before its first piece starts. So the fold
+  /// copies its first state here, by the number of its first cut.
+  StateTensor copies{};
+  StateTensor checkpoints{};
+  int checkpoint_chunks = 0;
+  int64_t checkpoint_count = 0;
+};
+
+}  // namespace verglas::hopper::delta_rule
