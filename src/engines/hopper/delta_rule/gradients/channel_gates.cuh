@@ -38,7 +38,8 @@ class ChannelGates {
     for (int block = 0; block < kBlocks; ++block) {
       Values x;
       g_.template read<true>(x, block, warp_);
-      to_decays(x, in_.activations, rate_, bias_, [&](int e) { return is_real(block, e); });
+      to_log_decays(x, in_.activations, rate_, bias_, [&](int e) { return is_real(block, e); });
+      assign(x, [&](int e) { return gpu::fast_exp2(x[e]); });
       decays.store(block, x);
     }
   }

@@ -22,6 +22,7 @@ class Decays {
   /// Through this token from the start of its run; after it to the end of the run; and over the whole run.
   Values through, after, whole;
 
+  Decays() = default;
   /// Runs of one token.
   __device__ explicit Decays(const Values& decay) {
 #pragma unroll
@@ -128,13 +129,13 @@ __device__ void prefetch_keys(const KeyInputs& in, const ChunkTask& task) {
   if (in.has_b()) in.b.prefetch(task.chunk, task.head, kHeadPanels);
 }
 
-/// Turns gate inputs into decays. `real(e)` is false past the end of the chunk, where nothing decays.
+/// Turns gate inputs into log2 of their decays. `real(e)` is false past the end of the chunk, where nothing decays.
 template <class Bias, class Real>
-__device__ void to_decays(Values& x, const Activations& activations, float rate, const Bias& bias, Real real) {
+__device__ void to_log_decays(Values& x, const Activations& activations, float rate, const Bias& bias, Real real) {
   activations.with_known_gate([&](const Activations& known) {
     assign(x, [&](int e) {
       const float log2_decay = known.log2_decay(x[e] + bias[e], rate);
-      return gpu::fast_exp2(real(e) ? log2_decay : 0);
+      return real(e) ? log2_decay : 0;
     });
   });
 }

@@ -91,7 +91,7 @@ class RecordMaker {
   }
 
   __device__ void add_channels(unsigned step) {
-    Values q, k, e, decay;
+    Values q, k, e, logs;
     load_values<T>(q, shared_.q, warp_, step);
     load_values<T>(k, shared_.k, warp_, step);
     assign(q, [&](int i) { return q[i] * q_unit_[i]; });
@@ -101,9 +101,9 @@ class RecordMaker {
       load_b<T, false>(e, b_, warp_, step, in_.activations);
       assign(e, [&](int i) { return e[i] * k[i]; });
     }
-    g_.template read<false>(decay, warp_, step);
-    to_decays(decay, in_.activations, rate_, shared_.bias[step / kBlocks].columns(step % kBlocks),
-              [&](int i) { return warp_ * kBlock + row_of(i) < task_.chunk.size; });
+    g_.template read<false>(logs, warp_, step);
+    to_log_decays(logs, in_.activations, rate_, shared_.bias[step / kBlocks].columns(step % kBlocks),
+                  [&](int i) { return warp_ * kBlock + row_of(i) < task_.chunk.size; });
 
     Scores::Rows rows;
     round_block<gpu::fp16>(rows.q, [&](int i) { return q[i]; });
@@ -111,12 +111,7 @@ class RecordMaker {
     round_block<gpu::fp16>(rows.k, [&](int i) { return k[i]; });
 #pragma unroll
     for (int i = 0; i < 8; ++i) own_[i / 2 % 2] += q[i] * k[i];
-    Decays<false> decays(decay);
-#pragma unroll
-    for (int level = 0; level < kLevels; ++level) {
-      scores_.add_level(level, rows, decays);
-      decays.merge(level);
-    }
+    Decays<false> decays = scores_.add_own(rows, logs);
     assign(k, [&](int i) { return k[i] * decays.after[i]; });
     const LaneColumns later = cross_blocks(shared_.exchange[step % 2], rows, k, decays);
 

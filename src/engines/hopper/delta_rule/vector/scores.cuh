@@ -3,7 +3,7 @@
 // The operands are rows of unit length times decays, so fp16 has the range for them, and more precision than bfloat16.
 #pragma once
 
-#include "engines/hopper/delta_rule/vector/decays.cuh"
+#include "engines/hopper/delta_rule/vector/anchored.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -18,22 +18,37 @@ class Scores {
   /// The unit rows, for these 16 channels.
   struct Rows {
     Block q, e, k;
+
+    __device__ Rows times(const Block& later, const Block& earlier) const {
+      Rows x;
+      multiply_elements(x.q, q, later);
+      multiply_elements(x.e, e, later);
+      multiply_elements(x.k, k, earlier);
+      return x;
+    }
   };
 
-  /// The pairs of one level, inside the warp's own block.
-  __device__ void add_level(int level, const Rows& rows, const Decays<false>& decays) {
-    Block side, q, e, k;
-    round_block<gpu::fp16>(side, [&](int i) { return decays.side(level, i); });
-    multiply_elements(q, rows.q, side);
-    multiply_elements(e, rows.e, side);
-    multiply_elements(k, rows.k, side);
-    // Eight rows of q go above the same eight of e, so that one product serves both matrices.
-    const auto add = [&](float (&sums)[4], int later, int earlier) {
-      gpu::mma_16x8x16<gpu::fp16>(sums, {q[later], e[later], q[later + 2], e[later + 2]}, k[earlier], k[earlier + 2]);
-    };
-    if (level == kLevels - 1) return add(corner_, 1, 0);
-    add(near_[level][0], 0, 0);
-    add(near_[level][1], 1, 1);
+  /// The pairs inside the warp's own block, given log2 of each token's decay. Returns the decays within the block.
+  __device__ Decays<false> add_own(const Rows& rows, const Values& logs) {
+    Block later, earlier;
+    Decays<false> decays;
+    if (const AnchoredDecays anchored(logs); anchored.is_mild()) {
+      anchored.split(later, earlier, decays);
+      const Rows decayed = rows.times(later, earlier);
+#pragma unroll
+      for (int level = 0; level < kLevels; ++level) add_level(level, decayed);
+      return decays;
+    }
+    Values single;
+    assign(single, [&](int i) { return gpu::fast_exp2(logs[i]); });
+    decays = Decays<false>(single);
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      round_block<gpu::fp16>(later, [&](int i) { return decays.side(level, i); });
+      add_level(level, rows.times(later, later));
+      decays.merge(level);
+    }
+    return decays;
   }
 
   /// The pairs with the tokens of the block that is `distance` earlier. Its `keys` are decayed to its end, and `since`
@@ -58,6 +73,17 @@ class Scores {
   }
 
  private:
+  // Eight rows of q go above the same eight of e, so that one product serves both matrices.
+  __device__ void add_level(int level, const Rows& decayed) {
+    const auto add = [&](float (&sums)[4], int later, int earlier) {
+      const Block &q = decayed.q, &e = decayed.e, &k = decayed.k;
+      gpu::mma_16x8x16<gpu::fp16>(sums, {q[later], e[later], q[later + 2], e[later + 2]}, k[earlier], k[earlier + 2]);
+    };
+    if (level == kLevels - 1) return add(corner_, 1, 0);
+    add(near_[level][0], 0, 0);
+    add(near_[level][1], 1, 1);
+  }
+
   float near_[kLevels - 1][2][4] = {}, corner_[4] = {};
   BlockSums far_[2][kBlocks - 1];
 };
