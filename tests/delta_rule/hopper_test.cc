@@ -36,6 +36,13 @@ TEST_P(HopperSchedule, TakesWholeHeadsWhenThereAreMany) {
   }
 }
 
+TEST_P(HopperSchedule, HalvesTheBlocksOfAShortLastRound) {
+  for (const Flavour flavour : {Flavour{}, {kKda}}) {
+    const Sample s = lasting(flavour, {.batch = 3, .tokens = 70, .k_heads = 16, .v_heads = 48, .key_size = 32});
+    expect_close(s, planned(s, pass() == Pass::forward ? "halved" : "")->run(), expected(s), kUsual);
+  }
+}
+
 TEST_P(HopperSchedule, CutsLongSequences) {
   for (const Flavour flavour : kTuned) {
     const Sample s = lasting(flavour, {.batch = 2, .tokens = 2200});

@@ -148,6 +148,15 @@ TEST_P(DeltaRulePass, SteepGatesMixedWithFlatOnes) {
   }
 }
 
+// `hopper` changes its method for a vector gate where 16 tokens decay by more than 2^-14.
+TEST_P(DeltaRulePass, GatesBetweenMildAndSteep) {
+  for (const double g : {-0.3, -0.6, -0.61, -1.5}) {
+    Sample s({kKda}, {.tokens = 70, .v_heads = 1});
+    s.in.g = Array::full(DType::float32, s.in.g.shape, g);
+    expect_right(s);
+  }
+}
+
 TEST_P(DeltaRulePass, HugeGateLogits) {
   const std::array huge{30.0, 1000.0, kInfinity, -1000.0, -kInfinity};
   for (const Flavour flavour : kFlavours) {

@@ -75,11 +75,12 @@ void run_sweeps(const Setup& setup, const KeyInputs& keys, const Inputs& in, con
   if (setup.feed == vector_records) launch_vector_records<T>(keys, forward.records, slots, call);
   if (setup.feed == scalar_records) launch_scalar_records<T>(keys, forward.records, reverse.records, slots, call);
   if (setup.schedule.cuts > 0) {
-    sweeps(keys, forward, reverse, setup.grid(true), setup.shape(true), call);
+    const auto [grid, shape] = setup.summary();
+    sweeps(keys, forward, reverse, grid, shape, call);
     const Fold back{reverse.summaries, reverse.ends};
     launch_folds(scratch.segments, setup.schedule.cuts, {forward.summaries, forward.ends}, &back, call);
   }
-  sweeps(keys, forward, reverse, setup.grid(false), setup.shape(false), call);
+  for (const auto& [grid, shape] : setup.launches()) sweeps(keys, forward, reverse, grid, shape, call);
 }
 
 template <class T>

@@ -66,10 +66,11 @@ void run(const Setup& setup, const Call& call) {
   if (setup.feed == vector_records) launch_vector_records<T>(keys, args.records, slots, call);
   if (setup.feed == scalar_records) launch_scalar_records<T>(keys, args.records, nullptr, slots, call);
   if (setup.schedule.cuts > 0) {
-    sweep(keys, args, setup.grid(true), setup.shape(true), call);
+    const auto [grid, shape] = setup.summary();
+    sweep(keys, args, grid, shape, call);
     launch_folds(scratch.segments, setup.schedule.cuts, {args.summaries, args.ends}, nullptr, call);
   }
-  sweep(keys, args, setup.grid(false), setup.shape(false), call);
+  for (const auto& [grid, shape] : setup.launches()) sweep(keys, args, grid, shape, call);
 }
 
 }  // namespace

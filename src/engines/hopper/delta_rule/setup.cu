@@ -51,6 +51,11 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int pr
   // Halving the slices repeats the feed's work, so it pays only on SMs that would be idle.
   const int64_t narrow_blocks = sweeps * sizes.sequences * sizes.out_heads() * value_panels_;
   slice_panels_ = schedule.cuts == 0 && narrow_blocks <= processors ? 1 : std::min(value_panels_, 2);
+  // The blocks of packed sequences end at different times, so they have no rounds.
+  const auto last_round = static_cast<int>(sizes.sequences * sizes.out_heads() % processors);
+  if (!packed && sweeps == 1 && schedule.cuts == 0 && value_panels_ == 2 && slice_panels_ == 2 &&
+      2 * last_round <= processors)
+    halved_ = last_round;
   const bool records_pay = schedule.cuts > 0 || (2 * narrow_blocks <= processors && may_cut_or_record(op, sizes));
   feed = has_vector_gate() ? FeedKind::vector_records : records_pay ? FeedKind::scalar_records : FeedKind::preparing;
   key_panels_ = feed == FeedKind::preparing ? panels_for(sizes.key_size, sweeps) : kHeadPanels;
@@ -59,7 +64,8 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int pr
 std::string Setup::detail() const {
   return concat("chunks of ", kChunk, feed == FeedKind::preparing ? "" : " prepared ahead", ", ",
                 slice_panels_ * kChunk, " of V in each block",
-                schedule.cuts > 0 ? concat(", up to ", schedule.cuts, " cuts") : "");
+                schedule.cuts > 0 ? concat(", up to ", schedule.cuts, " cuts") : "",
+                halved_ > 0 ? ", halved in the last round" : "");
 }
 
 void* Setup::carve_records(Carver& workspace) const {
@@ -98,20 +104,30 @@ KeyInputs Setup::bind(const DeltaRule::Inputs<TensorView>& in, const Segments& s
       .normalise = op.use_qk_l2norm_in_kernel};
 }
 
-SweepGrid Setup::grid(bool summary) const {
-  const auto heads = static_cast<int>(summary ? sizes.v_heads : sizes.out_heads());
-  return {
-      .slices = summary ? gpu::ceil_div(value_panels_ + key_panels_, 2) : gpu::ceil_div(value_panels_, slice_panels_),
-      .heads = heads,
-      .per_q_head = std::max(static_cast<int>(heads / sizes.q_heads), 1),
-      .per_v_head = static_cast<int>(heads / sizes.v_heads)};
+SweepGrid Setup::grid(int64_t heads, int slices, int segments) const {
+  return {.slices = slices,
+          .heads = static_cast<int>(heads),
+          .per_q_head = std::max(static_cast<int>(heads / sizes.q_heads), 1),
+          .per_v_head = static_cast<int>(heads / sizes.v_heads),
+          .first_block = 0,
+          .blocks = static_cast<int>(heads * slices * segments)};
 }
 
-SweepShape Setup::shape(bool summary) const {
-  return {.key_panels = key_panels_,
-          .value_panels = summary ? 2 : slice_panels_,
-          .summary = summary,
-          .segments = summary ? schedule.cuts : schedule.segments()};
+SweepLaunch Setup::summary() const {
+  return {grid(sizes.v_heads, gpu::ceil_div(value_panels_ + key_panels_, 2), schedule.cuts), {key_panels_, 2, true}};
+}
+
+std::vector<SweepLaunch> Setup::launches() const {
+  const auto with_slices_of = [&](int panels) {
+    return SweepLaunch{grid(sizes.out_heads(), gpu::ceil_div(value_panels_, panels), schedule.segments()),
+                       {key_panels_, panels, false}};
+  };
+  SweepLaunch most = with_slices_of(slice_panels_), rest = with_slices_of(1);
+  if (halved_ == 0) return {most};
+  most.grid.blocks -= halved_;
+  rest.grid.first_block = 2 * most.grid.blocks;
+  rest.grid.blocks = 2 * halved_;
+  return {most, rest};
 }
 
 }  // namespace verglas::hopper::delta_rule

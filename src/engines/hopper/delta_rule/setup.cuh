@@ -10,6 +10,11 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in);
 /// The first reason why one of `operands` has no `ChunkMap`.
 std::string why_unmapped(std::initializer_list<const Operand*> operands);
 
+struct SweepLaunch {
+  SweepGrid grid;
+  SweepShape shape;
+};
+
 /// How the sweeps are shared among blocks.
 class Setup {
  public:
@@ -30,8 +35,11 @@ class Setup {
   /// dt_bias or its gradient, in any of its shapes, by head and channel.
   gpu::Tensor<2> by_channel(const TensorView& x) const { return gpu::Tensor<2>(delta::by_channel(x, sizes)); }
 
-  SweepGrid grid(bool summary) const;
-  SweepShape shape(bool summary) const;
+  /// The launch that summarises the pieces of sequences that are cut.
+  SweepLaunch summary() const;
+  /// The sweeps proper. The blocks of a last round that would leave half the GPU idle are halved, in a launch of their
+  /// own.
+  std::vector<SweepLaunch> launches() const;
 
   DeltaRule op;
   delta::Sizes sizes;
@@ -39,7 +47,11 @@ class Setup {
   FeedKind feed;
 
  private:
+  SweepGrid grid(int64_t heads, int slices, int segments) const;
+
   int processors_, key_panels_, value_panels_, slice_panels_;
+  /// Heads of sequences in that last round.
+  int halved_ = 0;
 };
 
 }  // namespace verglas::hopper::delta_rule

@@ -122,7 +122,7 @@ template <template <class> class Feed, class Config>
 __global__ void __launch_bounds__(SweepShared<Config, Feed<Config>>::kThreads, 1)
     one_sweep(const __grid_constant__ KeyInputs in, const __grid_constant__ SweepArguments args,
               const __grid_constant__ SweepGrid grid) {
-  sweep<Config, Feed<Config>>(in, args, grid, blockIdx.x);
+  sweep<Config, Feed<Config>>(in, args, grid, grid.first_block + blockIdx.x);
 }
 
 template <template <class> class Feed, class Forward, class Reverse>
@@ -141,8 +141,8 @@ __global__ void __launch_bounds__(SweepShared<Forward, Feed<Forward>>::kThreads,
 }
 
 template <template <class> class Feed, class... Configs>
-gpu::Grid sweep_grid(const SweepGrid& grid, SweepShape shape) {
-  return {.blocks = dim3(sizeof...(Configs) * shape.segments * grid.heads * grid.slices),
+gpu::Grid sweep_grid(const SweepGrid& grid) {
+  return {.blocks = dim3(sizeof...(Configs) * grid.blocks),
           .threads = std::max({SweepShared<Configs, Feed<Configs>>::kThreads...}),
           .shared_bytes = std::max({int{sizeof(SweepShared<Configs, Feed<Configs>>)}...})};
 }
@@ -151,7 +151,7 @@ template <template <class> class Feed, class T, int KeyPanels>
 void launch_one_sweep(const KeyInputs& in, const SweepArguments& args, const SweepGrid& grid, SweepShape shape,
                       const Call& call) {
   const auto launch = [&]<class Config>(Config) {
-    gpu::launch(one_sweep<Feed, Config>, sweep_grid<Feed, Config>(grid, shape), call, in, args, grid);
+    gpu::launch(one_sweep<Feed, Config>, sweep_grid<Feed, Config>(grid), call, in, args, grid);
   };
   using Summary = SweepConfig<T, KeyPanels, 2, Sweep::summary>;
   if constexpr (Feed<Summary>::kSummarises) {
@@ -167,7 +167,7 @@ void launch_two_sweeps(const KeyInputs& in, const SweepArguments& forward, const
   const auto launch = [&]<int ValuePanels, Sweep First, Sweep Second>() {
     using Forward = SweepConfig<T, kHeadPanels, ValuePanels, First>;
     using Reverse = SweepConfig<T, kHeadPanels, ValuePanels, Second>;
-    gpu::launch(two_sweeps<Feed, Forward, Reverse>, sweep_grid<Feed, Forward, Reverse>(grid, shape), call, in, forward,
+    gpu::launch(two_sweeps<Feed, Forward, Reverse>, sweep_grid<Feed, Forward, Reverse>(grid), call, in, forward,
                 reverse, grid);
   };
   if constexpr (Feed<SweepConfig<T, kHeadPanels, 2, Sweep::summary>>::kSummarises) {

@@ -36,6 +36,8 @@ struct SweepGrid {
   int slices, heads;
   /// How many of `heads` share one head of each tensor.
   int per_q_head, per_v_head;
+  /// The part of one sweep's blocks that a launch has.
+  int first_block, blocks;
 };
 
 /// Which instance of a sweep to run.
@@ -44,7 +46,6 @@ struct SweepShape {
   /// Panels of V in a block's slice: one warpgroup for each.
   int value_panels;
   bool summary;
-  int segments;
 };
 
 template <class Element, int KeyPanels, int ValuePanels, Sweep Kind>
