@@ -19,7 +19,9 @@ inline void add_scaled(Vector& sum, double factor, const Vector& x) {
   for (size_t j = 0; j < sum.size(); ++j) sum[j] += factor * x[j];
 }
 
-inline double dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+inline double dot(const Vector& a, const Vector& b) {
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0);
+}
 
 class Recurrence {
  public:
