@@ -64,6 +64,9 @@ class Chunk {
   /// After `solve`, moves the state to the end of the chunk.
   void advance(Matrix state, bool with_values = true) const;
 
+  /// Computes O step by step, and moves a state that is stored V x K to the end of the chunk.
+  void recur_transposed(Matrix state) const;
+
   Matrix o() const { return results_; }
   Matrix u() const { return results_.from(rows); }
 

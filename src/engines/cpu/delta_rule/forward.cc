@@ -8,16 +8,27 @@ namespace {
 using Outputs = DeltaRule::Outputs<TensorView>;
 
 struct Scratch {
-  Scratch(Carver& carver, const DeltaRule& /*op*/, const delta::Sizes& sizes)
-      : chunk(carver, sizes), state(carver, sizes.key_size, sizes.value_size) {}
+  Scratch(Carver& carver, const DeltaRule& op, const delta::Sizes& sizes)
+      : chunk(carver, sizes),
+        transposed(op.state_v_first && delta::is_decode(sizes) && !op.batch_invariant),
+        lines(transposed ? sizes.value_size : sizes.key_size),
+        width(transposed ? sizes.key_size : sizes.value_size),
+        state(carver, lines, width) {}
 
   Chunk chunk;
+  /// A decode call keeps V-first states as they are stored.
+  bool transposed;
+  int64_t lines, width;
   Matrix state;
 };
 
 void run_head(const Head& head, const DeltaRule::Inputs<TensorView>& in, const Outputs& out, Scratch& scratch) {
   const DeltaRule& op = head.job.op;
-  auto& [chunk, state] = scratch;
+  Chunk& chunk = scratch.chunk;
+  const Matrix state = scratch.state;
+  const auto oriented = [&](const TensorView& states) {
+    return scratch.transposed ? states : delta::key_first(states, op);
+  };
   const int64_t per_token = head.job.steps.per_token();
   const delta::Places places(op, in, out.final_state, head.sequence);
   if (places.is_padding()) {
@@ -25,15 +36,19 @@ void run_head(const Head& head, const DeltaRule::Inputs<TensorView>& in, const O
     return;
   }
   const auto store = [&](const delta::Places::Place& place) {
-    write_state(state, delta::key_first(place.states, op), place.slot, head.index);
+    write_state(state, oriented(place.states), place.slot, head.index);
   };
   const delta::Places::Place initial = places.initial();
-  read_state(state, delta::key_first(initial.states, op), initial.slot, head.index, chunk.key_size, chunk.value_size);
+  read_state(state, oriented(initial.states), initial.slot, head.index, scratch.lines, scratch.width);
   for (int64_t done = 0; head.begin + done < head.end;) {
     // A draft needs the state after each token. Checkpoints fall on the ends of chunks as it is.
     chunk.prepare(head, done, in.num_accepted_tokens ? per_token - done % per_token : kChunk);
-    chunk.solve(state, true);
-    chunk.advance(state);
+    if (scratch.transposed) {
+      chunk.recur_transposed(state);
+    } else {
+      chunk.solve(state, true);
+      chunk.advance(state);
+    }
     for (int i = 0; i < chunk.rows; ++i) {
       const delta::Step& step = chunk.steps[i];
       if (step.out_head >= 0) write_row(chunk.o()[i], out.o, head.batch, step.token, step.out_head);
