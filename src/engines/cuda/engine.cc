@@ -16,6 +16,7 @@ Engine engine() {
     return concat("it was built for sm_", VERGLAS_OLDEST_GPU, " and later, and the GPU is sm_",
                   device.compute_capability);
   };
+  add_delta_decode(engine.kernels);
   add_delta_rule(engine.kernels);
   add_matmul(engine.kernels);
 #else

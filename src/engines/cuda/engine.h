@@ -12,6 +12,7 @@ Engine engine();
 void add_causal_conv1d(std::vector<Kernel>& kernels);
 void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
 void add_rms_norm(std::vector<Kernel>& kernels);
+void add_delta_decode(std::vector<Kernel>& kernels);
 void add_delta_rule(std::vector<Kernel>& kernels);
 void add_matmul(std::vector<Kernel>& kernels);
 

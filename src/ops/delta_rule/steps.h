@@ -26,12 +26,6 @@ class Steps {
         k_group_(static_cast<int>(sizes.v_heads / sizes.k_heads)) {}
 
   constexpr int64_t per_token() const { return updates_ + readers_ - 1; }
-  /// The same where `per_token` is 1, in a form from which a compiler can tell.
-  constexpr Steps one_per_token() const {
-    Steps steps = *this;
-    steps.updates_ = steps.readers_ = 1;
-    return steps;
-  }
   /// How many value heads use each head of k, and of q.
   constexpr int k_group() const { return k_group_; }
   constexpr int q_group() const { return q_group_; }

@@ -41,19 +41,13 @@ __global__ void clear_rows(const __grid_constant__ Job job, Kind first, Kind las
 }  // namespace
 
 Job::Job(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in)
-    : sizes(delta::sizes_of(in)),
+    : Activations(op, delta::sizes_of(in)),
+      sizes(delta::sizes_of(in)),
       steps(op, sizes),
       cu_seqlens(in.cu_seqlens),
       rows{Rows(in.q), Rows(in.k), Rows(in.v), Rows(in.g), Rows(in.b ? in.b : in.beta), Rows(in.w ? in.w : in.beta)},
       A_log(parameter_rows(in.A_log, sizes)),
       dt_bias(parameter_rows(in.dt_bias, sizes)),
-      scale(static_cast<float>(delta::scale_of(op, sizes))),
-      lower_bound(static_cast<float>(op.lower_bound.value_or(0))),
-      most_b(op.allow_neg_eigval ? 2 : 1),
-      most_w(in.w ? 1 : most_b),
-      normalise(op.use_qk_l2norm_in_kernel),
-      raw_gate(op.use_gate_in_kernel),
-      raw_strength(op.use_beta_sigmoid_in_kernel),
       bias_by_channel(delta::has_bias_by_channel(in)) {}
 
 Ends::Ends(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in, const TensorView& final_state)

@@ -2,21 +2,19 @@
 #pragma once
 
 #include "device/slots.cuh"
+#include "engines/cuda/delta_rule/activations.cuh"
 #include "engines/cuda/delta_rule/states.cuh"
 #include "ops/delta_rule/steps.h"
 #include "verglas/engine.h"
 
 namespace verglas::cuda_engine::delta_rule {
 
-/// The operands with a row for each step. beta is both kB and kW, and its gradient is kDb.
-enum Kind : uint8_t { kQ, kK, kV, kG, kB, kW, kO, kDq, kDk, kDv, kDg, kDb, kDw, kKinds };
-
 /// The steps of one sequence.
 struct Span {
   int64_t batch, begin, end;
 };
 
-struct Job {
+struct Job : Activations {
   Job(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in);
 
   __device__ Span span(int64_t sequence) const {
@@ -40,39 +38,13 @@ struct Job {
   /// exp(A_log).
   __device__ float rate(uint4 bits) const { return gpu::fast_exp2(gpu::kLog2E * A_log.convert(bits)[0]); }
 
-  /// `input` includes dt_bias.
-  __device__ float log_decay(float input, float rate) const {
-    if (!raw_gate) return input;
-    return lower_bound != 0 ? lower_bound * gpu::sigmoid(rate * input) : -rate * softplus(input);
-  }
-
-  /// The largest b or w that the sigmoid gives.
-  __device__ float most(Kind kind) const { return kind == kB ? most_b : most_w; }
-  __device__ float strength(Kind kind, float input) const {
-    return raw_strength ? most(kind) * gpu::sigmoid(input) : input;
-  }
-
-  __device__ float inverse_norm(float square) const {
-    return normalise ? gpu::fast_rsqrt(square + static_cast<float>(delta::kNormEpsilon)) : 1;
-  }
-
-  /// As `gpu::softplus`, with a short series for the logarithm: log(1 + e) = 2 atanh(z), where z is at most 1/3.
-  __device__ static float softplus(float x) {
-    const float e = gpu::fast_exp2(-gpu::kLog2E * fabsf(x)), z = __fdividef(e, 2 + e), s = z * z;
-    return fmaxf(x, 0) + z * (2 + s * (2.0F / 3 + s * (2.0F / 5 + s * (2.0F / 7 + s * (2.0F / 9 + s * (2.0F / 11))))));
-  }
-
   delta::Sizes sizes;
   delta::Steps steps;
   gpu::Tensor<1> cu_seqlens;
   /// In a backward pass kO is the gradient of o.
   Rows rows[kKinds];
   Rows A_log, dt_bias;
-  float scale;
-  /// Zero for the softplus gate.
-  float lower_bound;
-  float most_b, most_w;
-  bool normalise, raw_gate, raw_strength, bias_by_channel;
+  bool bias_by_channel;
 };
 
 /// Where the states of a sweep come from and go to.

@@ -1,6 +1,5 @@
 // Configures the delta rule's kernels, and lays out their workspace.
 #include "device/sum_parts.h"
-#include "engines/cuda/delta_rule/recurrent.cuh"
 #include "engines/cuda/delta_rule/sweeps.cuh"
 #include "engines/cuda/engine.h"
 #include "host/carver.h"
@@ -134,29 +133,6 @@ void finish_summary_backward(const DeltaRule& op, const DeltaRuleSummaryBackward
   run_sweeps({.each = {{.backward = true, .ends = Ends(op, TensorView(), out.d_state)}}});
 }
 
-Decision configure_recurrent(const Problem& problem) {
-  const DeltaRule& op = problem.op<DeltaRule>();
-  const auto in = problem.inputs<DeltaRule>();
-  const delta::Sizes sizes = delta::sizes_of(in);
-  if (!in.num_accepted_tokens) {
-    if (op.batch_invariant) return refuse("with batch_invariant the kernel must not depend on the lengths");
-    if (!delta::is_decode(sizes))
-      return refuse("the sequences average more than ", delta::kMostDecodeTokens, " tokens");
-  }
-  const int64_t heads = sizes.sequences * sizes.v_heads;
-  if (heads > INT32_MAX / kMostSlices) return too_many_blocks(heads);
-  const int warps = heads < problem.device.processors || sizes.value_size <= 32 ? 2 : 4;
-  const auto run = [op, warps](const Call& call) {
-    const auto views = call.inputs<DeltaRule>();
-    const auto out = call.outputs<DeltaRule>();
-    Job job(op, views);
-    job.rows[kO] = Rows(out.o);
-    clear_padding(call, job, kO, kO);
-    recur(call, job, Ends(op, views, out.final_state), warps);
-  };
-  return Launch{.run = run, .detail = "step by step in float32"};
-}
-
 Kernel chunked_forward() {
   Kernel kernel = chunked_kernel<DeltaRule>(Needs::forward, 1, finish_forward);
   kernel.configure = [configure = kernel.configure](const Problem& problem) -> Decision {
@@ -171,7 +147,6 @@ Kernel chunked_forward() {
 
 void add_delta_rule(std::vector<Kernel>& kernels) {
   using namespace delta_rule;
-  kernels.push_back({"delta_rule_decode", {DeltaRule::kName}, configure_recurrent});
   kernels.push_back(chunked_forward());
   kernels.push_back(chunked_kernel<DeltaRuleBackward>(Needs::gradients, 2, finish_backward));
   kernels.push_back(chunked_kernel<DeltaRuleSummary>(Needs::forward, 2, finish_summary));

@@ -1,11 +1,8 @@
-// The recurrence as it is defined, for decoding. The time goes to moving states, so all of a warp's part of one is in
-// flight at once, and the warps never wait for each other.
+// The recurrence as it is defined, for the decode calls that decode/ refuses. The time goes to moving states, so all of
+// a warp's part of one is in flight at once, and the warps never wait for each other.
 //
 // A warp owns 16 columns of a state. Eight lanes share each four of them, and a lane holds 4 x 4 patches of the state,
 // which it can move in quads along either axis.
-#include <algorithm>
-#include <array>
-
 #include "device/launch.cuh"
 #include "engines/cuda/delta_rule/blocks.cuh"
 #include "engines/cuda/delta_rule/recurrent.cuh"
@@ -123,31 +120,6 @@ class Patches {
   Quad patches_[kCount][4];
 };
 
-// The layout that servers use: bfloat16 operands in aligned quads, one step to a token, one state stored. A warp has
-// so little to compute that the choices among the other layouts would cost as much again.
-bool is_plain(const Job& job, const Ends& ends) {
-  const auto in_quads = [](const Rows* x) { return x->is_in_quads(); };
-  const auto is_simple = [](const Rows* x) {
-    return (x->is_in_quads() || x->is_scalar()) && x->dtype() != DType::float16;
-  };
-  const Rows* rows = job.rows;
-  return job.steps.per_token() == 1 && job.sizes.key_size <= 128 && !ends.checkpoints.rows &&
-         !ends.slots.speculative() && rows[kQ].dtype() == DType::bfloat16 &&
-         std::ranges::all_of(
-             std::array{rows + kQ, rows + kK, rows + kV, rows + kO, &ends.initial.rows, &ends.final.rows}, in_quads) &&
-         std::ranges::all_of(std::array{rows + kG, rows + kB, rows + kW, &job.A_log, &job.dt_bias}, is_simple);
-}
-
-template <class... Each>
-__device__ __forceinline__ void assume_dense_bfloat16(Each&... rows) {
-  ((rows.assume_quads(), rows.assume_bfloat16()), ...);
-}
-
-template <class... Each>
-__device__ __forceinline__ void assume_simple(Each&... rows) {
-  ((rows.assume_quads_or_scalar(), rows.assume_not_float16()), ...);
-}
-
 // The part of a state that a warp owns.
 struct Part {
   __device__ Part(const Job& job, uint32_t slices)
@@ -227,32 +199,41 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   }
 }
 
-__global__ void __launch_bounds__(32 * kMostWarps, 3)
-    recur_plain_steps(Job job, States initial, States final, const gpu::Slots slots, uint32_t slices) {
-  job.steps = job.steps.one_per_token();
-  assume_dense_bfloat16(job.rows[kQ], job.rows[kK], job.rows[kV], job.rows[kO]);
-  assume_simple(job.rows[kG], job.rows[kB], job.rows[kW], job.A_log, job.dt_bias);
-  initial.rows.assume_quads();
-  final.rows.assume_quads();
-
-  const Part part(job, slices);
-  if (part.first_column >= job.sizes.value_size) return;
-  gpu::await_previous_kernel();
-  const int64_t slot = slots.slot(part.sequence);
-  Walker<1> walker(job, part, initial, slots.resumes(part.sequence) ? slot : -1);
-  walker.walk_to(walker.span.end, slot < 0);
-  walker.state.store(final, slot);
-}
-
 }  // namespace
 
-void recur(const Call& call, const Job& job, const Ends& ends, int warps) {
-  const auto slices = static_cast<uint32_t>(gpu::ceil_div(job.sizes.value_size, 16 * warps));
-  const gpu::Grid grid{
-      .blocks = dim3(job.sizes.sequences * job.sizes.v_heads * slices), .threads = 32 * warps, .starts_early = true};
-  if (is_plain(job, ends))
-    return gpu::launch(recur_plain_steps, grid, call, job, ends.initial, ends.final, ends.slots, slices);
-  gpu::launch(job.sizes.key_size <= 128 ? recur_steps<1> : recur_steps<2>, grid, call, job, ends, slices);
+std::optional<Refusal> refuse_unless_decode(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
+  constexpr int64_t kMostHeads = INT32_MAX / (DeltaRule::kMaxHeadSize / 16);
+  const delta::Sizes sizes = delta::sizes_of(in);
+  if (!in.num_accepted_tokens) {
+    if (op.batch_invariant) return refuse("with batch_invariant the kernel must not depend on the lengths");
+    if (!delta::is_decode(sizes))
+      return refuse("the sequences average more than ", delta::kMostDecodeTokens, " tokens");
+  }
+  if ((sizes.sequences + 2) * sizes.v_heads > kMostHeads)
+    return refuse("the call has ", sizes.sequences * sizes.v_heads, " states, but a launch holds fewer than ",
+                  kMostHeads);
+  return std::nullopt;
+}
+
+Decision configure_recurrent(const Problem& problem) {
+  const DeltaRule& op = problem.op<DeltaRule>();
+  const auto in = problem.inputs<DeltaRule>();
+  if (const auto refusal = refuse_unless_decode(op, in)) return *refusal;
+  const delta::Sizes sizes = delta::sizes_of(in);
+  const int64_t heads = sizes.sequences * sizes.v_heads;
+  const int warps = heads < problem.device.processors || sizes.value_size <= 32 ? 2 : 4;
+  const auto slices = static_cast<uint32_t>(gpu::ceil_div(sizes.value_size, 16 * warps));
+  const gpu::Grid grid{.blocks = dim3(heads * slices), .threads = 32 * warps, .starts_early = true};
+  const auto run = [=](const Call& call) {
+    const auto views = call.inputs<DeltaRule>();
+    const auto out = call.outputs<DeltaRule>();
+    Job job(op, views);
+    job.rows[kO] = Rows(out.o);
+    clear_padding(call, job, kO, kO);
+    gpu::launch(sizes.key_size <= 128 ? recur_steps<1> : recur_steps<2>, grid, call, job,
+                Ends(op, views, out.final_state), slices);
+  };
+  return Launch{.run = run, .detail = "step by step in float32"};
 }
 
 }  // namespace verglas::cuda_engine::delta_rule

@@ -4,7 +4,10 @@
 
 namespace verglas::cuda_engine::delta_rule {
 
-/// Runs the recurrence step by step in float32, reading and writing each state once. `warps` share a block.
-void recur(const Call& call, const Job& job, const Ends& ends, int warps);
+/// Why the call is one for the chunked kernels, if it is.
+std::optional<Refusal> refuse_unless_decode(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in);
+
+/// The recurrence step by step in float32, for any decode call.
+Decision configure_recurrent(const Problem& problem);
 
 }  // namespace verglas::cuda_engine::delta_rule

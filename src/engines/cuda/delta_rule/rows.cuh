@@ -59,14 +59,6 @@ class Rows {
   }
 
   __host__ __device__ bool is_in_quads() const { return access_ == Access::quad; }
-  DType dtype() const { return dtype_; }
-
-  // What a kernel already knows of its copy, so that the compiler drops the other cases.
-  __device__ void assume_quads() { access_ = Access::quad; }
-  __device__ void assume_quads_or_scalar() { access_ = is_scalar() ? Access::scalar : Access::quad; }
-  __device__ void assume_bfloat16() { dtype_ = DType::bfloat16; }
-  __device__ void assume_not_float16() { dtype_ = is_float32() ? DType::float32 : DType::bfloat16; }
-
   __device__ bool is_float32() const { return dtype_ == DType::float32; }
   __device__ int width() const { return width_; }
   /// In bytes.

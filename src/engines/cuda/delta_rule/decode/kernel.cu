@@ -1,0 +1,194 @@
+// Decode with a tile of one state in each block's registers, read once and written once. With S not yet decayed:
+//
+//   u = w * v - S' (decay * b * k)      o = S' (decay * q) + (k . q) u      S <- diag(decay) S + k u'
+//
+// So one pass gives both products. The norms of q and k scale their results, which spares a barrier.
+#include "device/launch.cuh"
+#include "engines/cuda/delta_rule/decode/patch.cuh"
+#include "engines/cuda/delta_rule/decode/sources.cuh"
+
+namespace verglas::cuda_engine::delta_rule::decode {
+namespace {
+
+__device__ void put(const Floats& x, const Place& at, const Task& task, int token, float value) {
+  if (at.has_value() && x) x.store(x.at(task.batch, token, at.head, at.column()), value);
+}
+
+__device__ void clear(const Arguments& a, const Place& at, const Task& task) {
+#pragma unroll 1
+  for (int token = task.begin; token < task.end; ++token)
+    put(a.o, at, task, token, 0), put(a.norm.y, at, task, token, 0);
+}
+
+__device__ float total(const float* four) {
+  const Quad x = quad_at(four);
+  return (x[0] + x[1]) + (x[2] + x[3]);
+}
+
+// Finds u and o for this thread's value, from the partial sums. Leaves the update in `vectors`, and returns o.
+template <class Patch>
+__device__ float solve(const Arguments& a, const Place& at, float z, const float* sums, Vectors& vectors) {
+  float erased = 0, output = 0;
+  const float* own = sums + min(at.thread, at.columns - 1);
+  unrolled<Patch::kMostParts>([&](int part) {
+    if (part < Patch::parts(a)) erased += own[2 * part * at.columns], output += own[(2 * part + 1) * at.columns];
+  });
+  const float k_scale = a.inverse_norm(total(vectors.products[1])), update = k_scale * (z - k_scale * erased);
+  vectors.update[at.thread] = update;
+  const float o =
+      a.scale * a.inverse_norm(total(vectors.products[0])) * fmaf(total(vectors.products[2]), update, output);
+  return at.has_value() ? o : 0;
+}
+
+// The RMS norm of a head that is all in one block. A barrier comes between the two calls.
+struct Squares {
+  alignas(16) float of_warp[DeltaRule::kMaxHeadSize / 32];
+
+  __device__ void add(float o) {
+    const float sum = gpu::lane_sum(o * o);
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
+  }
+
+  __device__ float inverse_rms(const Arguments& a) const {
+    float sum = 0;
+    unrolled<DeltaRule::kMaxHeadSize / 32>([&](int warp) { sum += 32 * warp < a.values ? of_warp[warp] : 0; });
+    return rsqrtf(fmaf(sum, a.norm.inverse_width, a.norm.eps));
+  }
+};
+
+// Where the state goes after a token: a draft's slot, the sequence's own at the end, or nowhere.
+__device__ int slot_after(const Arguments& a, const Place& at, const Task& task, int token) {
+  if (!a.accepted) return token + 1 >= task.end ? task.slot : -1;
+  const int draft = token - task.begin;
+  return draft < min(a.drafts, task.end - task.begin) ? a.slot(a.state_indices.fetch(at.sequence, draft, 0)) : -1;
+}
+
+// A thread's way through a sequence.
+template <class Patch, class Source>
+class Walker {
+ public:
+  /// Finds the addresses of the states and of the first token, and loads nothing.
+  __device__ Walker(const Arguments& a, const Place& at, const Task& task) : at_(at), task_(task), state_(a, at) {
+    state_.aim(a.initial, task.resumes ? task.slot : -1, at);
+    if (a.tiling.prefetches || blockIdx.x >= a.tiling.first_wave) state_.prefetch(a.initial);
+    source_.aim_sequence(a, at, task);
+    aim(a, task.begin);
+  }
+
+  __device__ void prefetch(const Arguments& a) const {
+    source_.prefetch(a, at_);
+    gates_.prefetch(a, at_);
+  }
+
+  __device__ void fetch(const Arguments& a) {
+    source_.fetch_sequence(a);
+    if (task_.has_work()) fetch_token(a);
+    state_.fetch(a.initial);
+  }
+
+  __device__ void walk(const Arguments& a) {
+    source_.unpack(a);
+#pragma unroll 1
+    for (int token = task_.begin;; ++token) {
+      step(a, token);
+      if (token + 1 == task_.end) return source_.close(a, at_, task_, true);
+      forget(at_.thread), forget(at_.head), state_.forget_place();
+      aim(a, token + 1);
+      fetch_token(a);
+      __syncthreads();
+    }
+  }
+
+  /// For an empty sequence.
+  __device__ void pass_on(const Arguments& a) {
+    state_.unpack();
+    state_.store(a.final, slot_after(a, at_, task_, task_.begin), at_);
+    source_.unpack(a);
+    source_.close(a, at_, task_, false);
+  }
+
+ private:
+  __device__ void aim(const Arguments& a, int token) {
+    source_.aim_token(a, at_, task_.batch, token);
+    gates_ = {};
+    gates_.aim(a, at_, task_.batch, token);
+  }
+
+  __device__ void fetch_token(const Arguments& a) {
+    source_.fetch_token(a, at_);
+    gates_.fetch(a, at_);
+  }
+
+  __device__ void step(const Arguments& a, int token) {
+    __shared__ Vectors vectors;
+    __shared__ Squares squares;
+    extern __shared__ float4 dynamic[];
+    auto* sums = reinterpret_cast<float*>(dynamic);
+    const bool is_first = token == task_.begin, solves = at_.warp_has_values(), normalises = solves && a.norm.y;
+
+    const Qkv x = source_.arrive(a, at_, is_first);
+    if (at_.warp_has_keys()) gates_.share_keys(a, x.q, x.k, vectors);
+    const Column column = solves ? gates_.column(a, x.v) : Column{};
+    if (is_first) state_.unpack();
+    __syncthreads();
+    state_.read(vectors, sums, at_.columns);
+    __syncthreads();
+    float o = solves ? solve<Patch>(a, at_, column.z, sums, vectors) : 0;
+    // The norm sees o as it would have been stored.
+    if (normalises) squares.add(o = a.norm.y.rounded(o));
+    __syncthreads();
+    state_.update(vectors);
+    state_.store(a.final, slot_after(a, at_, task_, token), at_);
+    put(a.o, at_, task_, token, o);
+    if (normalises) put(a.norm.y, at_, task_, token, o * squares.inverse_rms(a) * column.factor);
+  }
+
+  Place at_;
+  Task task_;
+  Patch state_;
+  Source source_;
+  Gates gates_;
+};
+
+// While the previous kernel runs, a block finds its addresses from the indices as they are. That kernel may yet change
+// them, so they are read again, behind the loads, which any indices keep within bounds.
+template <class Patch, class Source>
+__global__ void __launch_bounds__(Source::kThreads) decode_tiles(const __grid_constant__ Arguments a) {
+  const Place at(a);
+  Task task = find_task(a, at.sequence);
+#pragma unroll 1
+  for (bool is_guess = true;; is_guess = false) {
+    Walker<Patch, Source> walker(a, at, task);
+    if (a.tiling.prefetches && task.has_work()) walker.prefetch(a);
+    if (is_guess) gpu::await_previous_kernel();
+    walker.fetch(a);
+    if (is_guess && a.has_indices) {
+      const Task guess = task;
+      task = find_task(a, at.sequence);
+      if (task != guess) continue;
+    }
+    if (task.slot < 0) return clear(a, at, task);
+    return task.has_work() ? walker.walk(a) : walker.pass_on(a);
+  }
+}
+
+template <class Patch>
+void launch_with(const Call& call, const Arguments& a) {
+  const gpu::Grid grid{.blocks = dim3((a.sequences + (a.cu_seqlens ? 2 : 0)) * a.heads * a.tiling.slices),
+                       .threads = a.tiling.threads,
+                       .shared_bytes = Patch::parts(a) * 2 * a.tiling.columns * int{sizeof(float)},
+                       .cluster = a.tiling.convolves ? a.k_group : 1,
+                       .starts_early = true};
+  gpu::launch(a.tiling.convolves ? decode_tiles<Patch, Convolved> : decode_tiles<Patch, Given>, grid, call, a);
+}
+
+}  // namespace
+
+void launch(const Call& call, const Arguments& a) {
+  const auto launch_for = [&]<class T>(T) {
+    a.v_first ? launch_with<Patch<T, true>>(call, a) : launch_with<Patch<T, false>>(call, a);
+  };
+  a.state_dtype == DType::float32 ? launch_for(float{}) : launch_for(gpu::bf16{});
+}
+
+}  // namespace verglas::cuda_engine::delta_rule::decode
