@@ -49,6 +49,8 @@ def test_gates_that_are_left_out():
     gk, ones = x.pop("g"), torch.ones_like(x.pop("beta"))
     assert_close(fla.fused_recurrent_gated_delta_rule(**x), recurrence(**x, g=0 * ones, beta=ones))
     assert_close(fla.fused_recurrent_gated_delta_rule(**x, g=-ones, gk=gk), recurrence(**x, g=gk - 1, beta=ones))
+    with pytest.raises(ValueError, match="use_gate_in_kernel is true, but g is missing"):
+        fla.fused_recurrent_gated_delta_rule(**x, use_gate_in_kernel=True)
 
 
 @pytest.mark.parametrize("name", ["cp_context", "return_intermediate_states", "head_first"])

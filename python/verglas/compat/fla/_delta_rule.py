@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verglas.torch._replay import replayed
 from verglas.torch.delta_rule import (
     Result,
     gated_delta_net,
@@ -194,6 +195,7 @@ def chunk_gated_delta_product(
     return gated_delta_product(q, k, v, g, beta, num_householder, **keywords)
 
 
+@replayed
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -232,6 +234,8 @@ def fused_recurrent_gated_delta_rule(
         cu_seqlens=cu_seqlens,
         **kwargs,
     )
+    if use_gate_in_kernel and g is None:
+        raise ValueError("fused_recurrent_gated_delta_rule: use_gate_in_kernel is true, but g is missing")
     beta = _constant_gate(1, q, v) if beta is None else beta
     if gk is None:
         return gated_delta_net(q, k, v, _constant_gate(0, q, v) if g is None else g, beta, **keywords)
@@ -240,6 +244,7 @@ def fused_recurrent_gated_delta_rule(
     return kimi_delta_attention(q, k, v, gk if g is None else gk.float() + g[..., None], beta, **keywords)
 
 
+@replayed
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -279,6 +284,7 @@ def fused_recurrent_kda(
     return kimi_delta_attention(q, k, v, g, beta, **keywords)
 
 
+@replayed
 def fused_recurrent_gdn2(
     q: Tensor,
     k: Tensor,
