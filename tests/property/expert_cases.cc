@@ -1,0 +1,197 @@
+// Calls of the matmuls, the formats and the mixture of experts.
+#include "matmul/support.h"
+#include "property/cases.h"
+
+namespace verglas::test {
+namespace {
+
+Format maybe_format(Draw& draw) { return draw.chance() ? Format::none : draw.enumerator<Format>(1); }
+
+// A size along the blocks of any format, if there is one.
+int64_t depth(Draw& draw, bool blocked) { return blocked ? 128 * draw.integer(1, 2) : draw.size(72); }
+
+template <class O>
+Case product(Draw& draw) {
+  constexpr bool kGrouped = std::is_same_v<O, GroupedMatmul>;
+  const O op{.x_format = maybe_format(draw), .w_format = maybe_format(draw), .out_dtype = draw.floating()};
+  const int64_t m = draw.count(40), n = draw.size(40), experts = kGrouped ? draw.integer(1, 4) : 1;
+  const int64_t k = depth(draw, op.x_format != Format::none || op.w_format != Format::none);
+  const DType dtype = draw.floating();
+  const auto x = encoded(draw.normal(dtype, {m, k}), op.x_format, draw.enumerator<ScaleLayout>());
+  const auto w = encoded(draw.normal(dtype, kGrouped ? Dims{experts, n, k} : Dims{n, k}, 0.2), op.w_format);
+  InputArrays<O> in{.x = x.data,
+                    .w = w.data,
+                    .x_scales = x.scales,
+                    .x_norm = x.norm,
+                    .w_scales = w.scales,
+                    .w_norm = w.norm,
+                    .prob = draw.maybe(draw.floats({m})),
+                    .alpha = draw.maybe(draw.floats({experts})),
+                    .row_scale = draw.maybe(draw.floats({m})),
+                    .bias = draw.maybe(draw.floats(kGrouped ? Dims{experts, n} : Dims{n}))};
+  if (in.bias) in.bias_scale = draw.maybe(draw.floats({m}));
+  if constexpr (kGrouped) {
+    in.offsets = draw.offsets(experts, m);
+    if (op.x_format == Format::none) in.x_rows = draw.maybe(draw.indices({m}, -1, m));
+  }
+  return {op, in};
+}
+
+Case weight_gradient(Draw& draw) {
+  const int64_t m = draw.count(80), n = draw.size(40), k = draw.size(40), experts = draw.integer(1, 4);
+  const DType dtype = draw.floating();
+  InputArrays<GroupedMatmulWgrad> in{.dy = draw.normal(dtype, {m, n}),
+                                     .x = draw.normal(dtype, {m, k}),
+                                     .offsets = draw.maybe(draw.offsets(experts, m))};
+  in.accumulator = draw.maybe(draw.normal(kF32, in.offsets ? Dims{experts, n, k} : Dims{n, k}));
+  const Format format = in.offsets ? maybe_format(draw) : Format::none;
+  if (format == Format::none) {
+    (draw.chance() ? in.dy_rows : in.x_rows) = draw.maybe(draw.indices({m}, -1, m));
+    return {GroupedMatmulWgrad{}, in};
+  }
+  const Quantize along_tokens{.format = format, .axis = Axis::tokens};
+  const auto dy = run(reference(), along_tokens, {.x = in.dy, .offsets = in.offsets});
+  const auto x = run(reference(), along_tokens, {.x = in.x, .offsets = in.offsets});
+  return {GroupedMatmulWgrad{format, format},
+          {dy.data, x.data, x.padded_offsets, dy.scales, dy.norm, x.scales, x.norm, in.accumulator}};
+}
+
+// An op with the options of `Glu`, and the widths of y and c.
+template <class O>
+std::tuple<O, int64_t, int64_t> gated(Draw& draw, bool blocked = false) {
+  const O op{.activation = draw.enumerator<Activation>(), .glu_layout = draw.enumerator<GluLayout>()};
+  const int64_t width = op.glu_layout == GluLayout::interleaved32 && !blocked ? 32 : depth(draw, blocked);
+  return {op, width, op.activation == Activation::srelu ? width : 2 * width};
+}
+
+template <class O>
+Case glu(Draw& draw) {
+  auto [op, width, columns] = gated<O>(draw);
+  const int64_t m = draw.count(20);
+  InputArrays<O> in{
+      .c = draw.floats({m, columns}), .prob = draw.maybe(draw.floats({m})), .offsets = draw.maybe(draw.offsets(3, m))};
+  if constexpr (requires { in.dy; }) {
+    in.dy = draw.normal(in.c.dtype, {m, width});
+    op.output_dbias = draw.chance(), op.output_y = draw.chance();
+  }
+  return {op, in};
+}
+
+Case hadamard(Draw& draw) {
+  const Hadamard op{.size = 16 << draw.integer(0, 3), .axis = draw.enumerator<Axis>()};
+  const int64_t m = draw.count(40), k = op.axis == Axis::features ? op.size * draw.integer(1, 2) : draw.size(24);
+  return {op, {draw.floats({m, k}), draw.maybe(draw.floats({op.size})), draw.maybe(draw.offsets(2, m))}};
+}
+
+Quantize quantizer(Draw& draw) {
+  return {draw.enumerator<Format>(1), draw.enumerator<ScaleLayout>(), draw.enumerator<Axis>()};
+}
+
+InputArrays<Quantize> unquantized(Draw& draw, Axis axis) {
+  const int64_t m = draw.count(20), k = depth(draw, axis == Axis::features);
+  if (axis == Axis::features && draw.chance()) return {draw.floats({2, m, k})};
+  return {.x = draw.floats({m, k}), .offsets = draw.maybe(draw.offsets(2, m))};
+}
+
+Case quantize(Draw& draw) {
+  const Quantize op = quantizer(draw);
+  return {op, unquantized(draw, op.axis)};
+}
+
+Case dequantize(Draw& draw) {
+  const Quantize op = quantizer(draw);
+  const auto x = run(reference(), op, {unquantized(draw, op.axis).x});
+  return {Dequantize{op.format, draw.floating(), op.axis}, {x.data, x.scales, x.norm}};
+}
+
+Case amax(Draw& draw) {
+  const auto in = unquantized(draw, draw.enumerator<Axis>());
+  return {Amax{}, {in.x, in.offsets}};
+}
+
+struct Routing {
+  explicit Routing(Draw& draw)
+      : tokens(draw.count(20)),
+        experts(draw.integer(1, 5)),
+        indices(draw.indices({tokens, draw.integer(1, 3)}, -1, experts)),
+        weights(draw.uniform(draw.floating(), indices.shape, 0, 1)) {}
+
+  int64_t tokens, experts;
+  Array indices, weights;
+};
+
+Case route(Draw& draw) {
+  const Routing r(draw);
+  return {Route{r.experts}, {r.indices, draw.maybe(r.weights)}};
+}
+
+Case combine(Draw& draw) {
+  const int64_t m = draw.count(20);
+  return {Combine{}, {draw.floats({m, draw.size(80)}), draw.indices({draw.count(9), draw.integer(1, 4)}, -1, m)}};
+}
+
+Case route_backward(Draw& draw) {
+  const Routing r(draw);
+  const auto routed = run(reference(), Route{r.experts}, {r.indices, r.weights});
+  const Array dprob = draw.floats(routed.prob.shape);
+  const int64_t hidden = draw.size(40);
+  if (draw.chance()) return {RouteBackward{}, {dprob, routed.rows}};
+  return {RouteBackward{},
+          {dprob, routed.rows, draw.floats({r.experts, hidden}), draw.floats({r.tokens, hidden}), r.indices,
+           routed.offsets, routed.tokens, routed.prob}};
+}
+
+template <class O>
+Case mixture(Draw& draw) {
+  const Routing r(draw);
+  // `fp8_block` would quantise the activations too, where one rounding's difference moves a value by a whole step.
+  const Format format = draw.among({Format::none, Format::none, Format::nvfp4, Format::mxfp4, Format::mxfp8});
+  const auto [glu, width, columns] = gated<Glu>(draw, format != Format::none);
+  const int64_t hidden = depth(draw, format != Format::none);
+  const DType dtype = draw.floating();
+  const Array x = draw.normal(dtype, {r.tokens, hidden}), c = draw.normal(dtype, {r.indices.elements(), columns});
+  const auto up = encoded(draw.normal(dtype, {r.experts, columns, hidden}, 0.1), format);
+  const auto down = encoded(draw.normal(dtype, {r.experts, hidden, width}, 0.1), format);
+  const Array down_bias = draw.maybe(draw.floats({r.experts, hidden}));
+  const bool trains = format == Format::none && draw.chance();
+  if constexpr (std::is_same_v<O, Moe>) {
+    return {Moe{.activation = glu.activation,
+                .glu_layout = glu.glu_layout,
+                .gate_up_format = format,
+                .down_format = format,
+                .output_c = trains},
+            {x, r.indices, r.weights, up.data, down.data, draw.maybe(draw.floats({r.experts, columns})), down_bias,
+             up.scales, up.norm, down.scales, down.norm}};
+  } else if constexpr (std::is_same_v<O, MoeDownBackward>) {
+    return {O{.activation = glu.activation,
+              .glu_layout = glu.glu_layout,
+              .down_format = format,
+              .output_d_down = trains,
+              .output_d_gate_up_bias = draw.chance()},
+            {x, c, r.indices, r.weights, down.data, down_bias, down.scales, down.norm}};
+  } else {
+    return {O{.gate_up_format = format, .output_d_gate_up = trains}, {c, x, r.indices, up.data, up.scales, up.norm}};
+  }
+}
+
+}  // namespace
+
+Makers expert_makers() {
+  return {{GroupedMatmul::kName, product<GroupedMatmul>},
+          {Matmul::kName, product<Matmul>},
+          {GroupedMatmulWgrad::kName, weight_gradient},
+          {Glu::kName, glu<Glu>},
+          {GluBackward::kName, glu<GluBackward>},
+          {Hadamard::kName, hadamard},
+          {Quantize::kName, quantize},
+          {Dequantize::kName, dequantize},
+          {Amax::kName, amax},
+          {Route::kName, route},
+          {Combine::kName, combine},
+          {RouteBackward::kName, route_backward},
+          {Moe::kName, mixture<Moe>},
+          {MoeDownBackward::kName, mixture<MoeDownBackward>},
+          {MoeUpBackward::kName, mixture<MoeUpBackward>}};
+}
+
+}  // namespace verglas::test

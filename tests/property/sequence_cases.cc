@@ -1,0 +1,199 @@
+// Calls of the convolutions, the norms, the delta rule and its layer.
+#include "ops/delta_rule/sizes.h"
+#include "property/cases.h"
+
+namespace verglas::test {
+namespace {
+
+struct Sequences {
+  explicit Sequences(Draw& draw, bool one_row = false) : tokens(draw.count(draw.chance() ? 4 : 80)) {
+    const bool packed = draw.chance();
+    count = packed || !one_row ? draw.count(3) : 1;
+    batch = packed ? 1 : count;
+    if (packed) offsets = draw.offsets(count + 1, tokens);
+  }
+
+  int64_t tokens, count = 0, batch = 0;
+  Array offsets;
+};
+
+// Moves the initial states into a pool, whose slots may be padding.
+template <class O>
+void use_pool(Draw& draw, O& op, InputArrays<O>& in) {
+  Dims shape = in.initial_state.shape;
+  const int64_t count = shape[0], first = draw.integer(-1, 2);
+  ++shape[0];
+  in.state_pool = draw.normal(std::exchange(in.initial_state, {}).dtype, shape, 0.3);
+  in.state_indices =
+      draw.maybe(Array::generate(DType::int32, {count}, [&](int64_t n) { return first + count - 1 - n; }));
+  in.has_initial_state = draw.maybe(draw.indices({count}, 0, 1).to(DType::boolean));
+  op.output_final_state = false;
+  if (draw.chance()) op.null_slot = 0;
+}
+
+template <class O>
+Case convolution(Draw& draw) {
+  const Sequences s(draw);
+  const int64_t channels = draw.size(40), width = draw.integer(2, draw.chance() ? 4 : 9);
+  const Dims state{s.count, channels, width - 1 + draw.integer(0, 2)};
+  O op{.activation = draw.enumerator<ConvActivation>()};
+  InputArrays<O> in{.x = draw.floats({s.batch, s.tokens, channels}),
+                    .weight = draw.floats({channels, width}),
+                    .bias = draw.maybe(draw.floats({channels})),
+                    .cu_seqlens = s.offsets};
+  in.initial_state = draw.maybe(draw.normal(draw.chance() ? in.x.dtype : DType::float32, state));
+  if (!s.offsets && draw.integer(0, 3) == 0) in.seq_idx = draw.indices({s.batch, s.tokens}, -1, 1);
+  if constexpr (requires { in.d_y; }) {
+    in.d_y = draw.normal(in.x.dtype, in.x.shape);
+    in.d_final_state = draw.maybe(draw.floats(state));
+  } else {
+    op.output_final_state = draw.chance();
+    if (in.initial_state && !in.seq_idx && draw.chance()) use_pool(draw, op, in);
+    if (in.state_pool && draw.integer(0, 2) == 0) in.cache_seqlens = draw.indices({s.count}, 0, 20);
+    if (in.state_pool && !in.cache_seqlens && draw.chance())
+      in.num_accepted_tokens = draw.indices({s.count}, 1, state[2] - width + 2);
+  }
+  return {op, in};
+}
+
+template <class O>
+Case back_to_back(Draw& draw) {
+  const int64_t batch = draw.count(2), channels = draw.integer(1, 5), tokens = draw.size(100);
+  InputArrays<O> in{.x = draw.floats({batch, 3 * channels, tokens}),
+                    .weights_proj = draw.normal(draw.floating(), {3 * channels, draw.integer(2, 9)}, 0.4),
+                    .weights_mixer = draw.normal(draw.floating(), {channels, draw.integer(2, 40)}, 0.2),
+                    .skip_bias = draw.floats({channels})};
+  if constexpr (requires { in.d_y; }) in.d_y = draw.normal(in.x.dtype, {batch, channels, tokens});
+  return {O{}, in};
+}
+
+template <class O>
+Case norm(Draw& draw) {
+  Dims shape;
+  for (int64_t axes = draw.integer(0, 3); axes > 0; --axes) shape.push_back(draw.count(4));
+  shape.push_back(draw.size(200));
+  const DType dtype = draw.floating();
+  const auto like_x = [&] { return draw.normal(dtype, shape); };
+  InputArrays<O> in{.x = like_x(), .weight = draw.maybe(draw.floats({shape[-1]})), .gate = draw.maybe(like_x())};
+  if constexpr (requires { in.d_y; }) {
+    in.d_y = like_x(), in.d_sum = draw.maybe(like_x());
+  } else {
+    in.residual = draw.maybe(like_x());
+  }
+  return {
+      O{.eps = 0.01, .zero_centered = in.weight && draw.chance(), .gate_activation = draw.enumerator<GateActivation>()},
+      in};
+}
+
+// The options, and the operands that all the family's ops have.
+InputArrays<DeltaRule> recurrence(Draw& draw, DeltaRule& op) {
+  op = {.variant = draw.enumerator<DeltaVariant>(),
+        .state_v_first = draw.chance(),
+        .use_qk_l2norm_in_kernel = true,
+        .use_gate_in_kernel = draw.chance(),
+        .use_beta_sigmoid_in_kernel = draw.chance(),
+        .batch_invariant = draw.integer(0, 3) == 0};
+  if (op.variant == DeltaVariant::gated_delta_product) op.num_householder = draw.integer(1, 3);
+  if (op.use_gate_in_kernel && draw.chance()) op.lower_bound = -3;
+  const Sequences s(draw);
+  const int64_t k_heads = draw.integer(1, 2), heads = k_heads * draw.integer(1, 2),
+                rows = s.tokens * op.num_householder;
+  const int64_t keys = std::max<int64_t>(draw.size(40), 4), values = draw.size(40);
+  const DType dtype = draw.floating();
+  const auto gate = [&](const Dims& shape, double low, double high) {
+    return draw.uniform(draw.among({dtype, DType::float32}), shape, low, high);
+  };
+  const Dims per_key{s.batch, s.tokens, heads, keys};
+  const bool by_key = delta::has_vector_gate(op.variant);
+  InputArrays<DeltaRule> in{
+      .q = draw.normal(dtype, {s.batch, s.tokens, draw.among({k_heads, k_heads, 2 * heads}), keys}),
+      .k = draw.normal(dtype, {s.batch, rows, k_heads, keys}),
+      .v = draw.normal(dtype, {s.batch, rows, heads, values}),
+      .g = gate(by_key ? per_key : Dims{s.batch, s.tokens, heads}, -1, 0),
+      .cu_seqlens = s.offsets};
+  if (op.variant == DeltaVariant::gated_delta_net_v2) {
+    in.b = gate(per_key, 0, 1), in.w = gate(in.v.shape, 0, 1);
+  } else {
+    in.beta = gate({s.batch, rows, heads}, 0, 1);
+  }
+  if (op.use_gate_in_kernel) {
+    in.A_log = draw.maybe(draw.uniform(draw.floating(), {heads}, -1, 0));
+    in.dt_bias =
+        draw.maybe(draw.floats(by_key ? draw.among<Dims>({{heads}, {heads, keys}, {heads * keys}}) : Dims{heads}));
+  }
+  return in;
+}
+
+template <class O>
+Case delta_rule(Draw& draw) {
+  O op;
+  InputArrays<O> in = delta::shared_inputs<O>(recurrence(draw, op));
+  const delta::Sizes s = delta::sizes_of(in);
+  const auto state = [&] {
+    return draw.maybe(draw.normal(draw.among({DType::float32, DType::bfloat16}), delta::state_shape(op, s), 0.3));
+  };
+  if constexpr (requires { in.initial_state; }) in.initial_state = state();
+  if constexpr (requires { in.d_final_state; }) in.d_final_state = state();
+  if constexpr (requires { in.d_o; })
+    in.d_o = draw.normal(in.v.dtype, {s.batch, s.tokens, s.out_heads(), s.value_size});
+  if constexpr (requires { in.state_pool; }) {
+    op.output_final_state = draw.chance();
+    if (in.initial_state && draw.chance()) use_pool(draw, op, in);
+  }
+  return {op, in};
+}
+
+template <class O>
+Case layer(Draw& draw) {
+  DeltaLayer op{.variant = draw.among({DeltaVariant::gated_delta_net, DeltaVariant::kimi_delta_attention}),
+                .k_heads = draw.integer(1, 2),
+                .key_size = 8 * draw.integer(1, 2),
+                .eps = 0.01,
+                .output_final_state = draw.chance(),
+                .output_saved = std::is_same_v<O, DeltaLayerBackward>};
+  const Sequences s(draw, true);
+  const int64_t hidden = draw.size(24), heads = op.k_heads * draw.integer(1, 2), values = draw.size(16);
+  const int64_t channels = 2 * op.k_heads * op.key_size + heads * values, width = draw.integer(2, 4);
+  const int64_t gates = heads * (delta::has_vector_gate(op.variant) ? op.key_size : 1);
+  const DType dtype = draw.floating();
+  InputArrays<DeltaLayer> in{
+      .x = draw.normal(dtype, {s.tokens, hidden}),
+      .in_proj = draw.normal(dtype, {heads * values + channels + heads + gates, hidden}, 0.3),
+      .conv_weight = draw.floats({channels, width}),
+      .A_log = draw.uniform(DType::float32, {heads}, -1, 0),
+      .dt_bias = draw.floats({gates}),
+      .norm_weight = draw.floats({values}),
+      .out_proj = draw.normal(dtype, {hidden, heads * values}, 0.3),
+      .conv_bias = draw.maybe(draw.floats({channels})),
+      .cu_seqlens = s.offsets,
+      .conv_state = draw.maybe(draw.normal(dtype, {s.count, channels, width})),
+      .initial_state = draw.maybe(draw.normal(DType::float32, {s.count, heads, op.key_size, values}))};
+  if constexpr (std::is_same_v<O, DeltaLayer>) {
+    return {op, in};
+  } else {
+    const auto saved = run(reference(), op, in);
+    std::vector<Array> operands = detail::list_fields<Array>(in);
+    operands.insert(operands.end(),
+                    {saved.projection, saved.convolved, saved.o, draw.normal(dtype, in.x.shape), {}, {}});
+    return {O{op}, detail::make_fields<InputArrays<O>>([&](int i) { return operands[i]; })};
+  }
+}
+
+}  // namespace
+
+Makers sequence_makers() {
+  return {{CausalConv1d::kName, convolution<CausalConv1d>},
+          {CausalConv1dBackward::kName, convolution<CausalConv1dBackward>},
+          {B2bCausalConv1d::kName, back_to_back<B2bCausalConv1d>},
+          {B2bCausalConv1dBackward::kName, back_to_back<B2bCausalConv1dBackward>},
+          {RmsNorm::kName, norm<RmsNorm>},
+          {RmsNormBackward::kName, norm<RmsNormBackward>},
+          {DeltaRule::kName, delta_rule<DeltaRule>},
+          {DeltaRuleBackward::kName, delta_rule<DeltaRuleBackward>},
+          {DeltaRuleSummary::kName, delta_rule<DeltaRuleSummary>},
+          {DeltaRuleSummaryBackward::kName, delta_rule<DeltaRuleSummaryBackward>},
+          {DeltaLayer::kName, layer<DeltaLayer>},
+          {DeltaLayerBackward::kName, layer<DeltaLayerBackward>}};
+}
+
+}  // namespace verglas::test
