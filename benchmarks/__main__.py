@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 def all_cases(device: torch.device, engine: str | None) -> Iterator[harness.Case]:
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if not module.name.startswith("_") and module.name != "harness":
+        if not module.name.startswith("_") and module.name not in ("harness", "latency"):
             yield from importlib.import_module(f".{module.name}", __package__).cases(device, engine)
 
 

@@ -6,5 +6,6 @@ function(add_example name)
   add_test(NAME ${name} COMMAND ${name} ${ARGN})
 endfunction()
 
+add_example(continuous_batching)
 add_example(hybrid_block 70)
 add_example(own_engine)

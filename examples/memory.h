@@ -9,6 +9,10 @@
 
 #if WITH_CUDA
 #include <cuda_runtime.h>
+
+inline void check(cudaError_t status) {
+  verglas::require<verglas::DeviceError>(status == cudaSuccess, cudaGetErrorString(status));
+}
 #endif
 
 /// The first device that an engine serves, and that this program can allocate on.
@@ -36,10 +40,16 @@ class Buffer {
 
   template <class T>
   Buffer(const std::vector<T>& values, verglas::Device device) : Buffer(values.size() * sizeof(T), device) {
-    copy(data(), values.data());
+    write(values);
   }
 
   void* data() const { return memory_.get(); }
+
+  /// `values` must fill the buffer.
+  template <class T>
+  void write(const std::vector<T>& values) const {
+    copy(data(), values.data());
+  }
 
   template <class T>
   std::vector<T> read() const {
@@ -62,12 +72,6 @@ class Buffer {
     if (on_gpu_) check(cudaMemcpy(to, from, bytes_, cudaMemcpyDefault));
 #endif
   }
-
-#if WITH_CUDA
-  static void check(cudaError_t status) {
-    verglas::require<verglas::DeviceError>(status == cudaSuccess, cudaGetErrorString(status));
-  }
-#endif
 
   int64_t bytes_;
   bool on_gpu_;
