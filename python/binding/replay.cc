@@ -55,7 +55,7 @@ struct Runner {
       const nb::gil_scoped_release unlocked;
       plan.run(bindings, workspace, stream);
     }
-    if (written.size() > 0) mark_written(written);
+    if (!written.empty()) mark_written(written);
   }
 
   Tensors run_in_order(Tensors tensors) const {

@@ -37,6 +37,7 @@ class Memory {
 Plan plan_of(const Case& call, int threads) {
   Graph graph;
   std::vector<Value> inputs;
+  inputs.reserve(call.inputs.size());
   for (const Array& x : call.inputs)
     inputs.push_back(x ? graph.input(call.op.input_names()[inputs.size()], x) : Value());
   for (size_t i = 0; const Value output : graph.add(call.op, inputs)) {

@@ -57,8 +57,10 @@ std::string change_an_option(Op& op, Draw& draw) {
 
 void rearrange(Case& call, Draw& draw) {
   const bool all_dense = draw.integer(0, 2) == 0;
-  for (Array& x : call.inputs) {
-    if (!x || all_dense || draw.chance()) continue;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    Array& x = call.inputs[i];
+    // A layer's saved projection is the one operand that must be dense.
+    if (!x || all_dense || draw.chance() || call.op.input_names()[i] == "projection") continue;
     x = draw.chance() ? draw.scattered(x) : x.with_strides(x.strides, 1);
   }
 }
