@@ -14,8 +14,7 @@ constexpr Flavour kTuned[] = {{kGdn}, {kGdn, DType::float16}, {kKda}, {kGdn2, DT
 class HopperSchedule : public DeltaRulePass {
  protected:
   // With slow decay, so that an error in a state lasts.
-  static Sample lasting(Flavour flavour, Shape shape) {
-    shape.with_states = pass() == Pass::forward || flavour.dtype == DType::bfloat16;
+  static Sample lasting(Flavour flavour, const Shape& shape) {
     Sample sample(flavour, shape);
     sample.in.g = sample.in.g.map([](double g) { return g / 50; });
     return sample;
@@ -68,8 +67,11 @@ TEST_P(HopperSchedule, DecidesOnCutsAgainInEachReplay) {
   }
 }
 
+// Where it declines, the other tests run `cuda` instead.
 TEST_P(HopperSchedule, IsTheEngineOfOrdinaryCalls) {
-  for (const Flavour flavour : kTuned) planned(lasting(flavour, {}), flavour.variant == kGdn ? "prepared ahead" : "");
+  for (const Flavour flavour : kFlavours) {
+    if (flavour.dtype != DType::float32 && flavour.variant != kGdp) planned(Sample(flavour, {}), "prepared ahead");
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, HopperSchedule,

@@ -114,6 +114,30 @@ TEST_P(DeltaRulePass, MoreHeadsThanAGridAxisHolds) {
   expect_close(s, compute(s), wanted, kUsual);
   s.op.batch_invariant = true;
   expect_close(s, compute(s), wanted, kUsual);
+
+  shape.key_size = shape.value_size = 8;
+  shape.with_states = false;
+  Sample in_16_bits({}, shape);
+  in_16_bits.op.batch_invariant = true;
+  expect_right(in_16_bits, kHard);
+}
+
+TEST_P(DeltaRulePass, CutsCarryNeitherGarbageNorChance) {
+  for (const Flavour flavour : {Flavour{}, {kKda, DType::float16}}) {
+    Sample s(flavour,
+             {.tokens = 6200, .offsets = {0, 3000, 3010, 6200}, .v_heads = 1, .key_size = 16, .value_size = 16});
+    const Arrays clean = sequence_of(compute(s), s, 2);
+    Sample first = s.sequence(0);
+    for (const Array* x : first.all()) poison(*x);
+    const auto execution = execute(target(), pass(), s);
+    for (int run = 0; run < 20; ++run) expect_same_bits(s, sequence_of(execution->run(), s, 2), clean);
+    if (target().device.type == DeviceType::cpu) continue;
+    // The run itself checks that no byte outside the outputs changes.
+    for (const auto& offsets : {std::vector<double>{0, 6200, 0, 6200}, {6200, -5, 9000, 17}}) {
+      s.in.cu_seqlens.assign(Array::of(DType::int32, offsets));
+      execution->run();
+    }
+  }
 }
 
 TEST_P(DeltaRulePass, BadOffsets) {

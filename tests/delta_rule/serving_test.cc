@@ -152,26 +152,32 @@ TEST_P(DeltaRuleServing, CheckpointsHoldTheStateAfterEachFullBlock) {
   }
 }
 
-// These are long enough for `hopper` to cut.
+// These are long enough for the GPU engines to cut, which `cuda` does only without checkpoints.
 TEST_P(DeltaRuleServing, ALongPrefillUpdatesItsSlotAndLeavesCheckpoints) {
   for (const Flavour flavour : {Flavour{}, {kKda, DType::float16}}) {
+    const bool with_checkpoints = flavour.variant == kGdn;
     Sample s(flavour,
-             {.tokens = 4700, .offsets = {0, 70, 2400, 4700}, .v_heads = 1, .key_size = 32, .with_states = false});
+             {.tokens = 6200, .offsets = {0, 70, 3100, 6200}, .v_heads = 1, .key_size = 32, .with_states = false});
     s.in.g = s.in.g.map([](double g) { return g / 50; });
-    s.op.checkpoint_every_n_tokens = 704;
-    s.in.checkpoints = random_states(s, 6);
-    s.in.state_pool = random_states(s, 2);
+    s.op.state_v_first = !with_checkpoints;
+    if (with_checkpoints) s.op.checkpoint_every_n_tokens = 704, s.in.checkpoints = random_states(s, 8);
+    s.in.state_pool = random_states(s, 2, with_checkpoints ? DType::float32 : DType::bfloat16);
     s.in.state_indices = indices({0, -1, 1});
+    s.in.has_initial_state = Array::of(DType::boolean, {0, 1, 1});
+    for (const Array& garbage : {slot_of(s.in.state_pool, 0), s.sequence(1).in.v})
+      garbage.assign(Array::full(garbage.dtype, garbage.shape, std::nan("")));
     const Array before = slot_of(s.in.state_pool, 1).to(DType::float32);
     const auto execution = execute(target(), s.op, s.in);
     EXPECT_EQ(execution->plan().steps()[0].engine, target().engines[0].name);
     const Array o = execution->run().at("o");
-    const auto wanted = alone(s, 2, before);
     EXPECT_TRUE(is_zero(output_of(s, o, 1))) << s;
-    EXPECT_LE(relative_error(output_of(s, o, 2), wanted.o), kBound) << s;
-    EXPECT_LE(relative_error(slot_of(s.in.state_pool, 1), wanted.final_state), kBound) << s;
-    for (const int64_t n : {1, 2, 3})
-      EXPECT_LE(relative_error(slot_of(s.in.checkpoints, 2 + n), alone(s, 2, before, 704 * n).final_state), kBound)
+    for (const int64_t n : {0, 2}) {
+      const auto wanted = alone(s, n, n == 0 ? Array{} : before);
+      EXPECT_LE(relative_error(output_of(s, o, n), wanted.o), kBound) << s;
+      EXPECT_LE(relative_error(slot_of(s.in.state_pool, n / 2), wanted.final_state), kBound) << s;
+    }
+    for (int64_t n = 1; with_checkpoints && n <= 4; ++n)
+      EXPECT_LE(relative_error(slot_of(s.in.checkpoints, 3 + n), alone(s, 2, before, 704 * n).final_state), kBound)
           << s;
   }
 }

@@ -23,6 +23,22 @@ TEST_P(DeltaRulePass, ScaleAndKeysThatAreNotNormalised) {
   }
 }
 
+// Neither the norms nor a scaled loss may push a product out of float16's range.
+TEST_P(DeltaRulePass, TinyAndHugeKeys) {
+  for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kGdn2, DType::float16}}) {
+    // With a gradient of 0.01, that of a huge key is a few of float16's smallest steps. GDN-2's products are in
+    // bfloat16, and their usual error would flip too many of those steps to compare.
+    const double small = flavour.variant == kGdn ? 0.01 : 0.1;
+    for (const auto& factors : {std::array{0.01, 0.01, 1024.0}, {1e-4, 1e-4, 1}, {1, 100, small}, {100, 1, small}}) {
+      Sample s(flavour, {.tokens = 70, .v_heads = 1, .with_states = false});
+      const std::array scaled{&s.in.q, &s.in.k, &s.d_o};
+      for (size_t i = 0; i < scaled.size(); ++i)
+        *scaled.at(i) = scaled.at(i)->map([&](double x) { return x * factors.at(i); });
+      expect_right(s);
+    }
+  }
+}
+
 TEST_P(DeltaRulePass, StateLayoutsAndDtypes) {
   for (const DType dtype : {DType::float32, DType::bfloat16}) {
     for (const Shape& shape : {Shape{.batch = 2, .tokens = 40}, Shape{.key_size = 24, .value_size = 40}}) {
@@ -89,6 +105,17 @@ TEST_P(DeltaRulePass, LongSequencesWithFewHeads) {
   }
 }
 
+TEST_P(DeltaRulePass, ASlowDecayCrossesEveryCut) {
+  Sample s({}, {.tokens = 32768, .v_heads = 1, .key_size = 8, .value_size = 8});
+  s.in.g = Array::full(DType::float32, s.in.g.shape, -4e-7);
+  s.in.beta = s.in.beta.map([](double) { return 0; });
+  s.d_o = s.d_o.map([](double) { return 0; });
+  const bool forward = pass() == Pass::forward;
+  const Array wanted =
+      (forward ? s.in.initial_state : s.d_final_state).map([](double x) { return x * std::exp(-4e-7 * 32768); });
+  EXPECT_LE(relative_error(compute(s).at(forward ? "final_state" : "d_initial_state"), wanted), 2e-4);
+}
+
 TEST_P(DeltaRulePass, OddHeadSizes) {
   for (const auto& [keys, values] :
        {std::pair(1, 1), {32, 60}, {60, 100}, {64, 64}, {100, 32}, {7, 256}, {192, 3}, {256, 256}}) {
@@ -106,9 +133,10 @@ TEST_P(DeltaRulePass, OddHeadSizes) {
 
 TEST_P(DeltaRulePass, CorrelatedKeys) {
   for (const Flavour flavour : kFlavours) {
-    const bool longest = flavour.variant == kGdn && flavour.dtype != DType::float32;
-    // How the keys happen to round changes the error severalfold, so each head has its own.
-    Sample s(flavour, {.tokens = longest ? 8192 : 300, .k_heads = longest ? 2 : 1, .v_heads = longest ? 2 : 1});
+    // How the keys happen to round changes the error of a scalar gate's gradient severalfold, so it has two sets.
+    const int64_t heads = flavour.variant == kGdn && flavour.dtype == DType::bfloat16 ? 2 : 1;
+    const bool longest = (flavour.variant == kGdn || flavour.variant == kKda) && flavour.dtype != DType::float32;
+    Sample s(flavour, {.tokens = longest ? 8192 : 300, .k_heads = heads, .v_heads = heads});
     s.correlate_keys(1, 0.01);
     s.in.g = Array::full(DType::float32, s.in.g.shape, -0.02);
     for (Array* x : {&s.in.beta, &s.in.b, &s.in.w}) *x = x->map([](double) { return 1; });

@@ -112,8 +112,10 @@ Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segmen
   // At worst, one packed sequence has every token.
   const int longest = gpu::ceil_div(tokens, kChunk);
   const int lanes = std::min(processors / blocks_per_segment, kMostCuts);
+  const auto most_cuts =
+      static_cast<int>(std::min<int64_t>(lanes, gpu::ceil_div(sizes.batch * longest, kShortestPiece)));
   const bool listable = sequences >= 1 && sequences <= kMostListed;
-  cuts = may_cut && listable && piece_length(sizes.batch * longest, longest, lanes) < longest ? lanes : 0;
+  cuts = may_cut && listable && piece_length(sizes.batch * longest, longest, lanes) < longest ? most_cuts : 0;
   listed = cuts > 0 || (packed && listable && sequences > std::max(lanes, 1));
 }
 

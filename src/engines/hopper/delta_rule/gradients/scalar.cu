@@ -18,6 +18,8 @@ struct ScalarShared {
   Panel pairs[2];
   SweepResults results;
   PerToken rk, log_decay, beta;
+  // The inverse norms of q and k, where they were normalised in place.
+  PerToken removed[2];
   // Parts of sums, by token.
   PerToken suffix_terms[2], column_terms[kWarps], prefix_terms[2], d_beta[3], q_dots[2], k_dots[2];
   float state_terms[kWarps];
@@ -52,13 +54,16 @@ class ScalarGradients {
     __syncthreads();
     shared_.keys_loaded.wait(0);
 
+    if (kRewritesRows && in_.normalise) normalise_rows();
+
     // Q K' in warpgroup 0, and K K' in warpgroup 1
     Sums raw_scores, d_q = {}, d_k = {};
     wgmma_begin();
     multiply_by_transpose<T>(raw_scores, group_ == 0 ? shared_.q : shared_.k, shared_.k);
     wgmma_commit();
-    q_norm_ = in_.normalise ? inverse_norms<T>(shared_.q, warp_) : LaneRows{1, 1};
-    rk_ = in_.normalise ? inverse_norms<T>(shared_.k, warp_) : LaneRows{1, 1};
+    const bool scales_products = !kRewritesRows && in_.normalise;
+    q_norm_ = scales_products ? inverse_norms<T>(shared_.q, warp_) : LaneRows{1, 1};
+    rk_ = scales_products ? inverse_norms<T>(shared_.k, warp_) : LaneRows{1, 1};
     if (group_ == 0) shared_.rk.set_rows(warp_, rk_);
     wgmma_wait<0>(raw_scores);
 
@@ -67,8 +72,8 @@ class ScalarGradients {
     shared_.q_dots[group_].set_rows(warp_, row_dots(shared_.q, d_q));
     shared_.k_dots[group_].set_rows(warp_, row_dots(shared_.k, d_k));
     __syncthreads();
-    write_gradient(shared_.q, d_q, q_norm_, shared_.q_dots);
-    write_gradient(shared_.k, d_k, rk_, shared_.k_dots);
+    write_gradient(shared_.q, d_q, q_norm_, shared_.q_dots, shared_.removed[0]);
+    write_gradient(shared_.k, d_k, rk_, shared_.k_dots, shared_.removed[1]);
     fence_for_async_readers();
     __syncthreads();
     if (!is_copier()) return;
@@ -79,6 +84,18 @@ class ScalarGradients {
   }
 
  private:
+  // fp16 has no room for rq and rk in dP and dA, but it has the precision to normalise Q and K in place.
+  static constexpr bool kRewritesRows = std::is_same_v<T, gpu::fp16>;
+
+  __device__ void normalise_rows() const {
+    auto& rows = group_ == 0 ? shared_.q : shared_.k;
+    const LaneRows norm = inverse_norms<T>(rows, warp_);
+    shared_.removed[group_].set_rows(warp_, norm);
+    scale_rows<T>(rows, warp_, norm);
+    fence_for_async_readers();
+    __syncthreads();
+  }
+
   __device__ void add_head(int member, const Sums& raw_scores, Sums& d_q, Sums& d_k) {
     const int head = k_head_ * in_.group + member;
     const SweepResults& results = shared_.results;
@@ -214,14 +231,16 @@ class ScalarGradients {
   }
 
   // With y = x r, `gradient` is r dy, and dx = r dy - x r^2 (x . r dy). It replaces x.
-  __device__ void write_gradient(Panel* rows, const Sums& gradient, LaneRows r, const PerToken (&dots)[2]) const {
+  __device__ void write_gradient(Panel* rows, const Sums& gradient, LaneRows r, const PerToken (&dots)[2],
+                                 const PerToken& removed) const {
+    const LaneRows outer = kRewritesRows && in_.normalise ? removed.rows(warp_) : LaneRows{1, 1};
     const LaneRows first = dots[0].rows(warp_), second = dots[1].rows(warp_);
     const LaneRows along = for_rows([&](int e) { return in_.normalise ? r[e] * r[e] * (first[e] + second[e]) : 0; });
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       Values x;
       load_values<T>(x, rows + group_, warp_, j);
-      assign(x, [&](int e) { return gradient[8 * j + e] - x[e] * along[e]; });
+      assign(x, [&](int e) { return outer[e] * (gradient[8 * j + e] - x[e] * along[e]); });
       store_values<T>(rows + group_, warp_, j, x);
     }
   }

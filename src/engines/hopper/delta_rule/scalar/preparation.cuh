@@ -57,6 +57,9 @@ struct PreparerScratch {
 /// U carries a factor rk, for which fp16 has no room. It has the precision to normalise K in place instead.
 template <class T>
 constexpr bool kRewritesKeys = std::is_same_v<T, gpu::fp16>;
+/// The same holds for rq dO.
+template <class Config>
+constexpr bool kRewritesQueries = kRewritesKeys<typename Config::T> && Config::kReverse;
 
 /// One thread calls this. It arrives at `done`.
 template <class Config, class Keys>
@@ -91,7 +94,7 @@ class Preparation {
   using Keys = Panel[Config::kKeyPanels];
 
   /// `barrier` is a named barrier of the warpgroup.
-  __device__ Preparation(const KeyInputs& in, const Keys& q, Keys& k, const ChunkGates& gates, PreparerScratch& scratch,
+  __device__ Preparation(const KeyInputs& in, Keys& q, Keys& k, const ChunkGates& gates, PreparerScratch& scratch,
                          int warp, int barrier)
       : in_(in), q_(q), k_(k), gates_(gates), scratch_(scratch), warp_(warp), barrier_(barrier) {}
 
@@ -138,7 +141,12 @@ class Preparation {
     if constexpr (!Config::kReadsQ) return;
     const LaneRows norm = in_.normalise ? inverse_norms<T>(q_, warp_) : LaneRows{1, 1};
     const LaneRows g = gates_.log_decay.rows(warp_);
-    rq_ = for_rows([&](int e) { return in_.scale * norm[e]; });
+    if (kRewritesQueries<Config> && in_.normalise) {
+      scale_rows<T>(q_, warp_, norm);
+      fence_for_async_readers();
+      sync();
+    }
+    rq_ = for_rows([&](int e) { return kRewritesQueries<Config> ? in_.scale : in_.scale * norm[e]; });
     factors.read.set_rows(warp_, for_rows([&](int e) { return rq_[e] * gpu::fast_exp2(g[e]); }));
   }
 
@@ -192,8 +200,7 @@ class Preparation {
   __device__ void sync() const { sync_threads(barrier_, kWarpgroupThreads); }
 
   const KeyInputs& in_;
-  const Keys& q_;
-  Keys& k_;
+  Keys &q_, &k_;
   const ChunkGates& gates_;
   PreparerScratch& scratch_;
   int warp_, barrier_;

@@ -70,6 +70,7 @@ struct ScalarRecordFeed {
     const int stage = step % kStages;
     loaded[stage].wait(step / kStages);
     if (in.normalise) scale_rows<T>(k[stage], warp, inverse_norms<T>(k[stage], warp));
+    if (kRewritesQueries<Config> && in.normalise) scale_rows<T>(q[stage], warp, inverse_norms<T>(q[stage], warp));
     fence_for_async_readers();
     rewritten[stage].arrive();
   }

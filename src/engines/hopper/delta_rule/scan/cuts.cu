@@ -1,4 +1,4 @@
-// The fold S <- M S + N along the cuts, on the tensor cores in TF32.
+// The fold S <- M S + N along the cuts, on the tensor cores.
 #include <cuda/std/bit>
 
 #include "device/launch.cuh"
@@ -18,17 +18,22 @@ static_assert(kMostCuts <= kThreads);
 using Queue = gpu::Prefetcher<float, 3>;
 constexpr int kRowSlots = kHeadBlocks + 1;
 
-__device__ uint32_t to_tf32(float x) {
-  uint32_t rounded;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
-  return rounded;
+// Part 0 or 1 of x as a sum of two TF32 numbers. One alone would lose a slow decay at every cut.
+__device__ uint32_t tf32_part(float x, int part) {
+  const uint32_t high = __float_as_uint(x) & 0xFFFFE000;
+  return part == 0 ? high : __float_as_uint(x - __uint_as_float(high));
 }
 
 // d += A B over two of the lane's keys. A and B may order the keys in any way, so long as they agree.
-__device__ void multiply_add(float (&d)[4], float2 upper, float2 lower, uint2 b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(to_tf32(upper.x)), "r"(to_tf32(lower.x)), "r"(to_tf32(upper.y)), "r"(to_tf32(lower.y)), "r"(b.x), "r"(b.y));
+__device__ void multiply_add(float (&d)[4], float2 upper, float2 lower, float2 b) {
+#pragma unroll
+  for (int term = 0; term < 3; ++term) {
+    const int left = term % 2, right = term / 2;
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(tf32_part(upper.x, left)), "r"(tf32_part(lower.x, left)), "r"(tf32_part(upper.y, left)),
+          "r"(tf32_part(lower.y, left)), "r"(tf32_part(b.x, right)), "r"(tf32_part(b.y, right)));
+  }
 }
 
 // Sum i of tile t is at this row and column of the block's part of the state. A lane's columns are adjacent.
@@ -36,7 +41,7 @@ __device__ int row_at(int i) { return static_cast<int>(threadIdx.x / 32) * kBloc
 __device__ int column_at(int t, int i) { return lane_index() % 4 * 4 + 2 * t + i % 2; }
 
 // Padded so that a quarter of a warp reads 16 bytes each from different banks.
-using TransposedState = uint32_t[kColumns][kHead + 16];
+using TransposedState = float[kColumns][kHead + 16];
 
 __device__ void request(Queue& queue, const Summaries& summaries, int cut, int head, int first_column) {
 #pragma unroll
@@ -60,7 +65,7 @@ __device__ void apply(float (&state)[kTiles][4], const Queue& queue, const Trans
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
       const int column = lane_index() / 8 * 4 + 2 * t + lane_index() / 4 % 2;
-      const uint4 s = reinterpret_cast<const uint4*>(transposed[column])[4 * k + lane_index() % 4];
+      const float4 s = reinterpret_cast<const float4*>(transposed[column])[4 * k + lane_index() % 4];
       multiply_add(sums[t][0], {m[0].x, m[0].y}, {m[1].x, m[1].y}, {s.x, s.y});
       multiply_add(sums[t][1], {m[0].z, m[0].w}, {m[1].z, m[1].w}, {s.z, s.w});
     }
@@ -111,8 +116,7 @@ __global__ void __launch_bounds__(kThreads) fold(Segments segments, int cuts, co
     const int cut = cut_at(turn);
     if (starts[cut] >= 0) load_first(state, ends, starts[cut], cut, head, first_column);
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i)
-      transposed[column_at(i / 4, i % 4)][row_at(i % 4)] = to_tf32(state[i / 4][i % 4]);
+    for (int i = 0; i < 4 * kTiles; ++i) transposed[column_at(i / 4, i % 4)][row_at(i % 4)] = state[i / 4][i % 4];
     queue.advance();
     __syncthreads();
     apply(state, queue, transposed);
