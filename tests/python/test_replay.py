@@ -1,6 +1,7 @@
 """A repeated eager call goes straight to its plan, and nothing that a caller can see changes."""
 
 import contextlib
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -108,3 +109,16 @@ def test_many_threads_share_a_function(device):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(check, range(200)))
+
+
+def test_a_hundred_thousand_calls_keep_nothing():
+    x, weight, pool = normal("cpu", (1, 1, 8), (8, 4), (1, 8, 3))
+
+    def count_after(calls):
+        for _ in range(calls):
+            vt.causal_conv1d(x, weight, state_pool=pool)
+        return sys.getallocatedblocks(), [sys.getrefcount(tensor) for tensor in (x, weight, pool)]
+
+    (blocks, references), (later_blocks, later_references) = count_after(100), count_after(100_000)
+    assert later_blocks < blocks + 100
+    assert later_references == references
