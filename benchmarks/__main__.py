@@ -50,6 +50,8 @@ def measure(case: harness.Case, device: torch.device, with_peers: bool) -> list[
         theirs = harness.microseconds(call, sets, device, case.is_eager)
         rows.append(Row(case.workload, case.pass_name, name, theirs))
         line += f"   {name} {theirs:.1f} us ({theirs / ours:.2f}x)"
+        if device.type == "cuda":
+            line += f" {harness.peak_bytes(call, sets[0]) / 2**20:.0f} MiB"
     print(line, flush=True)
     return rows
 

@@ -46,6 +46,10 @@ def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(function, dynamic=False)
 
 
+def _gather(x: Tensor, tokens: Tensor) -> Tensor:
+    return x[tokens]
+
+
 def _combine(y: Tensor, rows: Tensor, topk_weights: Tensor) -> Tensor:
     return (y[rows] * topk_weights[..., None]).sum(1).to(y.dtype)
 
@@ -57,7 +61,7 @@ def _pytorch() -> Call:
 
     def call(inputs: Inputs) -> dict[str, Tensor]:
         def layer(x: Tensor, topk_indices: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-            c = torch._grouped_mm(x[inputs["tokens"]], gate_up.mT, inputs["offsets"])
+            c = torch._grouped_mm(_compiled(_gather)(x, inputs["tokens"]), gate_up.mT, inputs["offsets"])
             y = torch._grouped_mm(_compiled(swiglu)(c), down.mT, inputs["offsets"])
             return _compiled(_combine)(y, inputs["rows"], topk_weights)
 

@@ -24,6 +24,22 @@ struct Indices {
     const int64_t index = values.index_at(position...);
     return 0 <= index && index < end ? static_cast<int>(index) : kNone;
   }
+
+  /// Replaces each of `indices` but `kNone`, a distance from position `first`, with the index there. The loads are in
+  /// flight together, and nothing waits for them until the caller asks `is_valid`.
+  template <int N>
+  __device__ __forceinline__ void fetch(int (&indices)[N], int64_t first) const {
+    const auto fetch_as = [&]<class T>(T) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const T index = indices[i] == kNone ? kNone : values.template as<T>()[values.offset(first + indices[i])];
+        indices[i] = index == static_cast<int>(index) ? static_cast<int>(index) : kNone;
+      }
+    };
+    values.dtype == DType::int32 ? fetch_as(int32_t{}) : fetch_as(int64_t{});
+  }
+
+  __device__ bool is_valid(int index) const { return static_cast<uint32_t>(index) < static_cast<uint32_t>(end); }
 };
 
 /// Starts a copy of 16 aligned bytes to a shared address, or of zeros if they are not `present`.

@@ -70,7 +70,17 @@ struct Recipes {
   /// Calls `use` with `e`, an `Epilogue`, or with a copy whose options the compiler knows.
   template <class E, class Use>
   __device__ __forceinline__ static void dispatch(const E& e, Use use) {
-    if (!(attempt<Rs>(e, use) || ...)) use(e);
+    if (!follow(e, use)) use(e);
+  }
+
+  __device__ static bool include(uint32_t code) {
+    return ((code == std::integral_constant<uint32_t, Rs.code()>::value) || ...);
+  }
+
+  /// The second case alone. Gives whether it applies.
+  template <class E, class Use>
+  __device__ __forceinline__ static bool follow(const E& e, Use use) {
+    return (attempt<Rs>(e, use) || ...);
   }
 
  private:

@@ -78,8 +78,9 @@ struct StagedRows {
   }
 };
 
-/// One of `Threads` threads that take the rows of a tile of `Columns` through the stages.
-template <int Columns, int Threads, bool Dense>
+/// One of `Threads` threads that take the rows of a tile of `Columns` through the stages. `FetchesC` spends registers
+/// on the GLU's backward pass, and needs the rows to be finished in order.
+template <int Columns, int Threads, bool Dense, bool FetchesC = false>
 class TileFinisher {
  public:
   /// Rows are finished in multiples of this.
@@ -95,6 +96,8 @@ class TileFinisher {
     const GluSpans<8> spans(e.options, {0, 0, column, Columns / 2});
     columns_[0] = e.halves_width() ? spans.first.column : column;
     columns_[1] = spans.second.column;
+    site_.holds_c = FetchesC && e.glu == GluPass::backward && e.dtype != DType::float32;
+    fetch_c(first_row_);
   }
 
   /// The staged rows are the tile's from `first` on.
@@ -106,6 +109,8 @@ class TileFinisher {
       site_.inside = first + r < tile_.rows && site_.column < e_.width;
       site_.live = site_.inside && tile_.has_sums;
       site_.prob = probs[first + r];
+      unrolled<2>([&](int k) { site_.c[k] = next_c_[k]; });
+      fetch_c(first + r + stride);
       run_stages<8, Dense>(e_, site_, [&](int k, const Span& at) {
         Run<8> x = staged.load(r, columns_[k]);
         if (!Dense) unrolled<8>([&](int i) { x[i] = at.column + i < at.end ? x[i] : 0; });
@@ -115,10 +120,19 @@ class TileFinisher {
   }
 
  private:
+  // Few warps run an epilogue, so each reads c a row ahead to hide the latency.
+  __device__ __forceinline__ void fetch_c(int row) {
+    if (!site_.holds_c || row >= tile_.rows || site_.column >= e_.width) return;
+    const GluSpans<8> spans(e_.options, {0, tile_.begin + row, site_.column, e_.width});
+    next_c_[0] = *reinterpret_cast<const uint4*>(address_of<true>(e_.c, spans.first));
+    if (e_.options.is_gated()) next_c_[1] = *reinterpret_cast<const uint4*>(address_of<true>(e_.c, spans.second));
+  }
+
   const Epilogue& e_;
   const Tile& tile_;
   int width_, first_row_, columns_[2];
   Site<8> site_;
+  uint4 next_c_[2] = {};
 };
 
 /// Why tiles of `columns` cannot hold the blocks of the stages, or an empty string.

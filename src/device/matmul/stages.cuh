@@ -44,6 +44,9 @@ struct Site {
   float prob = 1, norm;
   /// Bit i is set if value i changes sign before the Hadamard transform.
   uint32_t flips = 0;
+  /// For the backward pass: the bits of its two runs of c, if they were fetched ahead.
+  bool holds_c = false;
+  uint4 c[2] = {};
 
   __device__ Site(const Epilogue& e, int64_t b, int64_t first) : batch(b), column(first), norm(e.quantized.norm(b)) {
     if (!e.signs) return;
@@ -103,8 +106,11 @@ __device__ __forceinline__ void glu_backward(const Epilogue& e, const Site<W>& s
   Run<W> gates, values, y;
   float dprob = 0;
   if (site.live) {
-    gates = load_run<W, Dense>(e.c, spans.first);
-    if (gated) values = load_run<W, Dense>(e.c, spans.second);
+    const auto read = [&](const uint4& held, const Span& at) {
+      return site.holds_c ? unpack_run<W>(e.dtype, [&](int /*i*/) { return held; }) : load_run<W, Dense>(e.c, at);
+    };
+    gates = read(site.c[0], spans.first);
+    if (gated) values = read(site.c[1], spans.second);
     deinterleave<false>(e.options, gates, values);
     activate_run(e.options, gates, values, [&](int i, const Activated<float>& a) {
       dprob += dy[i] * a.y;

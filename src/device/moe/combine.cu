@@ -20,44 +20,68 @@ gpu::Grid grid_for(int64_t threads) {
 
 __device__ int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
-// A thread sums eight columns for one token. `Half` is the 16-bit type of dense rows, or void for any others.
-template <class Half>
-__global__ void __launch_bounds__(kThreads) sum_choices(Matrix x, gpu::Indices<2> rows, int top_k, Matrix y) {
-  constexpr bool kDense = !std::is_void_v<Half>;
-  constexpr int kAtOnce = kDense ? 4 : 1;
-  if constexpr (kDense) x.dtype = y.dtype = std::is_same_v<Half, gpu::bf16> ? DType::bfloat16 : DType::float16;
-  const int64_t runs = blocks_of(y.columns, 8);
-  const Span at{0, thread_index() / runs, thread_index() % runs * 8, y.columns};
-  gpu::await_previous_kernel();
-  if (at.row >= y.rows) return;
-  Run<8> sums;
-  for (int first = 0; first < top_k; first += kAtOnce) {
-    int chosen[kAtOnce];
-    unrolled<kAtOnce>([&](int j) { chosen[j] = first + j < top_k ? rows.at(at.row, first + j) : kNone; });
-    if constexpr (kDense) {
-      gpu::Pack<Half> terms[kAtOnce] = {};
-      unrolled<kAtOnce>([&](int j) {
-        if (chosen[j] != kNone) terms[j] = gpu::Pack<Half>::load(x.data + chosen[j] * x.row_stride + 2 * at.column);
-      });
-      unrolled<8 * kAtOnce>([&](int n) { sums[n % 8] += terms[n / 8][n % 8]; });
-    } else if (chosen[0] != kNone) {
-      const Run<8> term = load_run<8, false>(x, {0, chosen[0], at.column, at.end});
-      unrolled<8>([&](int i) { sums[i] += term[i]; });
-    }
+// A thread sums `kRuns` runs of eight columns for one token. They are `lanes` runs apart.
+constexpr int kRuns = 2;
+
+struct Sum {
+  Matrix x, y;
+  gpu::Indices<2> rows;
+  int top_k;
+  int64_t lanes;
+
+  __device__ Span run(int i) const {
+    return {0, thread_index() / lanes, (thread_index() % lanes + i * lanes) * 8, y.columns};
   }
-  store_run<8, kDense>(y, at, sums);
+};
+
+// For dense rows of 16-bit values, eight runs of which are in flight at once.
+template <class T>
+__global__ void __launch_bounds__(kThreads) sum_packs(const __grid_constant__ Sum a) {
+  constexpr int kAtOnce = 8 / kRuns;
+  const Span at[kRuns] = {a.run(0), a.run(1)};
+  gpu::await_previous_kernel();
+  if (at[0].row >= a.y.rows) return;
+  Run<8> sums[kRuns];
+  for (int first = 0; first < a.top_k; first += kAtOnce) {
+    int chosen[kAtOnce];
+    unrolled<kAtOnce>([&](int j) { chosen[j] = first + j < a.top_k ? a.rows.at(at[0].row, first + j) : kNone; });
+    gpu::Pack<T> terms[kAtOnce * kRuns] = {};
+    unrolled<kAtOnce * kRuns>([&](int n) {
+      const int64_t row = chosen[n / kRuns], column = at[n % kRuns].column;
+      if (row != kNone && column < a.y.columns)
+        terms[n] = gpu::Pack<T>::load(a.x.data + row * a.x.row_stride + 2 * column);
+    });
+    unrolled<8 * kAtOnce * kRuns>([&](int n) { sums[n / 8 % kRuns][n % 8] += terms[n / 8][n % 8]; });
+  }
+  unrolled<kRuns>([&](int i) {
+    if (at[i].column < a.y.columns)
+      gpu::Pack<T>::of([&](int j) { return sums[i][j]; }).store(address_of<true>(a.y, at[i]));
+  });
+}
+
+__global__ void __launch_bounds__(kThreads) sum_runs(const __grid_constant__ Sum a) {
+  gpu::await_previous_kernel();
+  for (int i = 0; i < kRuns && a.run(i).row < a.y.rows; ++i) {
+    const Span at = a.run(i);
+    Run<8> sums;
+    for (int j = 0; j < a.top_k; ++j) {
+      const int row = a.rows.at(at.row, j);
+      if (row == kNone) continue;
+      const Run<8> term = load_run<8, false>(a.x, {0, row, at.column, at.end});
+      unrolled<8>([&](int n) { sums[n] += term[n]; });
+    }
+    store_run<8, false>(a.y, at, sums);
+  }
 }
 
 Decision configure_combine(const Problem& /*problem*/) {
   return Launch{[](const Call& call) {
     const auto in = call.inputs<Combine>();
     const Matrix x = matrix_of({in.x}), y = matrix_of({call.outputs<Combine>().y});
+    const Sum sum{x, y, {in.rows, x.rows}, static_cast<int>(in.rows.shape[1]), blocks_of(y.columns, 8 * kRuns)};
     const bool dense = x.dense_rows && y.dense_rows && y.columns % 8 == 0 && x.dtype != DType::float32;
-    gpu::launch(!dense                       ? sum_choices<void>
-                : x.dtype == DType::bfloat16 ? sum_choices<gpu::bf16>
-                                             : sum_choices<gpu::fp16>,
-                grid_for(y.rows * blocks_of(y.columns, 8)), call, x, gpu::Indices<2>(in.rows, x.rows),
-                static_cast<int>(in.rows.shape[1]), y);
+    const auto packed = x.dtype == DType::bfloat16 ? sum_packs<gpu::bf16> : sum_packs<gpu::fp16>;
+    gpu::launch(dense ? packed : sum_runs, grid_for(y.rows * sum.lanes), call, sum);
   }};
 }
 

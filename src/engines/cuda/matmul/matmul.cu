@@ -44,14 +44,15 @@ __device__ bool warp_has_rows(const Tile& tile) { return threadIdx.x / 64 * 64 <
 // For 16-bit operands that are copied as they are. Each slice is read under the products of the one before, also across
 // the barrier between steps.
 template <class T, bool TransposedA, bool TransposedB>
-__device__ __forceinline__ void accumulate_copies(Sums& sums, Shared& shared, const Panel& a, const Panel& b,
+__device__ __forceinline__ void accumulate_copies(Sums& sums, Shared& shared, Panel<true>& a, Panel<false>& b,
                                                   const Tile& tile) {
-  const auto left = [&](int64_t k) -> int { return gpu::clamp(tile.k_end - k, 0, 64); };
-  int64_t ahead = tile.k_begin;
+  int left = tile.k_end - tile.k_begin;
+  a.start<TransposedA>(tile.k_begin, left);
+  b.start<TransposedB>(tile.k_begin, left);
 #pragma unroll 1
-  for (int slot = 0; slot < kRingSteps - 1; ++slot, ahead += 64) {
-    a.copy<TransposedA>(shared.ring[slot][0], ahead, left(ahead));
-    b.copy<TransposedB>(shared.ring[slot][1], ahead, left(ahead));
+  for (int slot = 0; slot < kRingSteps - 1; ++slot, left -= 64) {
+    a.copy<TransposedA>(shared.ring[slot][0], tile.k_end - left, left);
+    b.copy<TransposedB>(shared.ring[slot][1], tile.k_end - left, left);
     gpu::commit_copies();
   }
   gpu::wait_for_copies<kRingSteps - 2>();
@@ -59,7 +60,7 @@ __device__ __forceinline__ void accumulate_copies(Sums& sums, Shared& shared, co
   Slice<T, TransposedA, TransposedB> slices[2];
   slices[0].load(a_half(shared, 0), b_half(shared, 0), 0);
 #pragma unroll 1
-  for (int slot = 0, free = kRingSteps - 1; ahead < tile.k_end + (kRingSteps - 1) * 64; ahead += 64) {
+  for (int slot = 0, free = kRingSteps - 1; left > -(kRingSteps - 1) * 64; left -= 64) {
     unrolled<4>([&](int i) {
       if (i == 3) {
         gpu::commit_copies();
@@ -69,8 +70,8 @@ __device__ __forceinline__ void accumulate_copies(Sums& sums, Shared& shared, co
         slot = next_slot(slot);
       }
       slices[(i + 1) % 2].load(a_half(shared, slot), b_half(shared, slot), (i + 1) % 4);
-      if (i == 0) a.copy<TransposedA>(shared.ring[free][0], ahead, left(ahead));
-      if (i == 1) b.copy<TransposedB>(shared.ring[free][1], ahead, left(ahead));
+      if (i == 0) a.copy<TransposedA>(shared.ring[free][0], tile.k_end - left, left);
+      if (i == 1) b.copy<TransposedB>(shared.ring[free][1], tile.k_end - left, left);
       slices[i % 2].add_to(sums);
     });
   }
@@ -87,19 +88,21 @@ __device__ __forceinline__ void multiply(Sums& sums, const Method& method, uint3
   });
 }
 
-__device__ __forceinline__ void accumulate_any(Sums& sums, Shared& shared, const Panel& a, const Panel& b,
+__device__ __forceinline__ void accumulate_any(Sums& sums, Shared& shared, Panel<true>& a, Panel<false>& b,
                                                const Method& method, const Tile& tile) {
   const int depth = method.dtype == DType::float32 ? 32 : 64;
   const int64_t lead = (kRingSteps - 1) * depth;
+  const auto left = [&](int64_t k) -> int { return min(tile.k_end - k, int64_t{2 * depth}); };
+  a.start_any(tile.k_begin, left(tile.k_begin));
+  b.start_any(tile.k_begin, left(tile.k_begin));
   int slot = 0;
 #pragma unroll 1
   for (int64_t k = tile.k_begin; k < tile.k_end + lead; k += depth) {
     gpu::wait_for_copies<kRingSteps - 2>();
     __syncthreads();
     if (k < tile.k_end) {
-      const int left = min(tile.k_end - k, int64_t{depth});
-      a.load(shared.ring[slot][0], method.dtype, k, left);
-      b.load(shared.ring[slot][1], method.dtype, k, left);
+      a.load(shared.ring[slot][0], method.dtype, k, left(k));
+      b.load(shared.ring[slot][1], method.dtype, k, left(k));
     }
     gpu::commit_copies();
     // The slot that is filled next holds the oldest step.
@@ -112,9 +115,9 @@ __device__ __forceinline__ void accumulate_any(Sums& sums, Shared& shared, const
 template <bool Usual>
 __device__ __forceinline__ void accumulate(Sums& sums, Shared& shared, const Arguments& args, const Tile& tile) {
   const Method& method = args.method;
-  const Panel a(method.a, tile.expert, tile.begin, tile.begin + 64, tile.begin + tile.rows);
-  const Panel b(method.b, tile.expert, half_start<kTile>(args.epilogue, tile.column_tile, 0),
-                half_start<kTile>(args.epilogue, tile.column_tile, 1), method.b.m.rows);
+  Panel<true> a(method.a, tile, tile.begin, tile.begin + 64, tile.begin + tile.rows);
+  Panel<false> b(method.b, tile, half_start<kTile>(args.epilogue, tile.column_tile, 0),
+                 half_start<kTile>(args.epilogue, tile.column_tile, 1), method.b.m.rows);
   if constexpr (Usual) {
     with_half_type(method.dtype, [&]<class T>(T) VERGLAS_INLINED {
       if (method.b.loading == Loading::rows) {
@@ -159,7 +162,7 @@ __device__ __forceinline__ void stage(Sums& sums, const StagedRows<kTile>& stage
   });
 }
 
-// `Usual` promises 16-bit operands that need no conversion, and dense results.
+// `Usual` promises 16-bit operands that need no conversion, a depth under 2^31, and dense results.
 template <bool Usual>
 __global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -176,13 +179,15 @@ __global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant
     stage(sums, staged, shared.factors, args, tile);
     __syncthreads();
   }
-  using Finisher = TileFinisher<kTile, kThreads, Usual>;
+  using Finisher = TileFinisher<kTile, kThreads, Usual, Usual>;
   const int rows = blocks_of(tile.rows, Finisher::kRows) * Finisher::kRows;
   using Known = std::conditional_t<Usual, Recipes<kPlain, kSwiglu, kSwigluForTraining, kSwigluBackward>, Recipes<>>;
   Known::dispatch(args.epilogue, [&](const Epilogue& e) VERGLAS_INLINED {
     Finisher(e, tile, threadIdx.x).finish({staged.memory, e.dtype}, 0, rows, shared.factors.prob);
   });
 }
+
+bool has_usual_shape(const Work& work) { return has_dense_runs(work.stages, 8) && work.product->depth() <= INT32_MAX; }
 
 // An element times a narrow scale has at most six significant bits, so it is exact in bfloat16, and TF32 holds every
 // 16-bit float. Only float32 scales are rounded, to eleven bits.
@@ -203,17 +208,16 @@ Method method_for(const Work& work) {
   };
   const Loading b = loading(p.b, !work.stages.halves_width() || work.stages.width % 8 == 0);
   const auto source = [&](const Matrix& m, Loading how, const TensorView& tokens) {
-    return Source{m, how, {tokens, p.is_wgrad ? m.columns : m.rows}, p.is_wgrad && tokens};
+    return Source{m, how, {tokens, !tokens ? INT32_MAX : p.is_wgrad ? m.columns : m.rows}, p.is_wgrad && tokens};
   };
-  return {
-      dtype, p.a.dtype == DType::float32 || p.b.dtype == DType::float32,
-      source(p.a, loading(p.a, p.is_wgrad && b == Loading::transposed && has_dense_runs(work.stages, 8)), p.a_tokens),
-      source(p.b, b, p.b_tokens)};
+  return {dtype, p.a.dtype == DType::float32 || p.b.dtype == DType::float32,
+          source(p.a, loading(p.a, p.is_wgrad && b == Loading::transposed && has_usual_shape(work)), p.a_tokens),
+          source(p.b, b, p.b_tokens)};
 }
 
-bool is_usual(const Method& method, const Stages& stages) {
+bool is_usual(const Method& method, const Work& work) {
   return method.dtype != DType::float32 && method.a.loading != Loading::converted &&
-         method.b.loading != Loading::converted && has_dense_runs(stages, 8);
+         method.b.loading != Loading::converted && has_usual_shape(work);
 }
 
 Arguments arguments_for(const Work& work, Carver& carver) {
@@ -235,7 +239,7 @@ Decision configure(const Problem& problem) {
     const Arguments args = arguments_for(work, carver);
     launch_before_stages(work, call);
     args.schedule.prepare(work, call);
-    gpu::launch(is_usual(args.method, work.stages) ? multiply_tiles<true> : multiply_tiles<false>,
+    gpu::launch(is_usual(args.method, work) ? multiply_tiles<true> : multiply_tiles<false>,
                 {dim3(args.schedule.most_tiles()), kThreads, sizeof(Shared)}, call, args);
     launch_after_stages(work, args.epilogue.dprob_parts, call);
   };

@@ -14,13 +14,13 @@ struct Slice {
   uint32_t a[4][4], b[4][4];
 
   __device__ __forceinline__ void load(uint32_t a_half, uint32_t b_half, int slice) {
-    unrolled<4>([&](int i) { load_fragment<TransposedA>(a[i], a_half, i, slice); });
-    unrolled<4>([&](int j) { load_fragment<TransposedB>(b[j], b_half, j, slice); });
+    unrolled<4>([&](int i) { load_fragment<TransposedA, false>(a[i], a_half, i, slice); });
+    unrolled<4>([&](int j) { load_fragment<TransposedB, true>(b[j], b_half, j, slice); });
   }
 
   __device__ __forceinline__ void add_to(Sums& sums) const {
     unrolled<4>([&](int i) {
-      unrolled<8>([&](int j) { gpu::mma_16x8x16<T>(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]); });
+      unrolled<8>([&](int j) { gpu::mma_16x8x16<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]); });
     });
   }
 };
@@ -46,7 +46,7 @@ struct SplitFragment {
   uint32_t high[4], low[4];
 
   __device__ __forceinline__ void load(uint32_t half, int i, int slice) {
-    load_fragment<false>(low, half, i, slice);
+    load_fragment<false, false>(low, half, i, slice);
     unrolled<4>([&](int r) {
       asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[r]) : "f"(float_of(low[r])));
       low[r] = bits_of(float_of(low[r]) - float_of(high[r]));

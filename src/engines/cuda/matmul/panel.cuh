@@ -3,6 +3,7 @@
 
 #include "device/indices.cuh"
 #include "device/matmul/block_scale.cuh"
+#include "device/matmul/schedule.cuh"
 
 namespace verglas::cuda_engine::gemm {
 
@@ -32,58 +33,79 @@ struct Source {
   bool gathers_k;
 };
 
+/// Only a, which `IsA`, can have gathered rows, so only it needs an address for each line.
+template <bool IsA>
 class Panel {
  public:
   /// Each half has `counts[half]` rows, from `starts[half]` on. The others load as zeros.
-  __device__ Panel(const Source& source, int expert, int64_t start0, int64_t start1, int64_t row_end)
-      : source_(source), m_(source.m), expert_(expert), starts_{start0, start1} {
+  __device__ Panel(const Source& source, const Tile& tile, int64_t start0, int64_t start1, int64_t row_end)
+      : source_(source), m_(source.m), expert_(tile.expert), starts_{start0, start1} {
     unrolled<2>([&](int half) { counts_[half] = gpu::clamp(row_end - starts_[half], 0, 64); });
-    const bool by_rows = source.loading == Loading::rows;
-    unrolled<2>([&](int half) {
-      firsts_[half] = m_.address(expert, by_rows && source.tokens ? 0 : starts_[half], 0) + threadIdx.x % 8 * 16;
-    });
-    k_bytes_ = source.gathers_k ? 0 : m_.column_stride;
-    piece_k_ = threadIdx.x % 8 * (m_.dtype == DType::float32 ? 4 : 8);
-    if (!by_rows) return;
-    unrolled<8>([&](int n) { lines_[n] = line_at(starts_[n / 4], n % 4, counts_[n / 4]); });
   }
 
-  /// The step of `dtype` that starts at k, of which `left` are in range.
-  __device__ __forceinline__ void load(std::byte* shared, DType dtype, int64_t k, int left) const {
-    if (source_.loading == Loading::rows) {
-      copy<false>(shared, k, left);
-    } else if (source_.loading == Loading::transposed) {
-      copy<true>(shared, k, left);
-    } else {
-      convert(shared, dtype, k, left);
-    }
+  /// Comes before the copies, which then take the steps in order. `left` is how much of k is in range.
+  template <bool Transposed>
+  __device__ __forceinline__ void start(int64_t k, int left) {
+    const int line = threadIdx.x / 8, piece = threadIdx.x % 8;
+    unrolled<2>([&](int half) {
+      if constexpr (Transposed) {
+        nexts_[4 * half] = m_.address(expert_, starts_[half], source_.gathers_k ? 0 : k) + 16 * piece;
+        present_ |= 8 * piece < counts_[half] ? 1 << half : 0;
+      } else {
+        find_lines(starts_[half], counts_[half]);
+        unrolled<4>([&](int i) {
+          const int64_t row = IsA && source_.tokens ? lines_[i] : starts_[half] + line + 16 * i;
+          nexts_[4 * half + i] = m_.address(expert_, row, k) + 16 * piece;
+          present_ |= source_.tokens.is_valid(lines_[i]) ? 1 << (4 * half + i) : 0;
+        });
+      }
+    });
+    if (Transposed) find_lines(k, left);
   }
 
   template <bool Transposed>
-  __device__ __forceinline__ void copy(std::byte* shared, int64_t k, int left) const {
-    const int piece = threadIdx.x % 8;
-    const uint32_t target = gpu::shared_address(shared) + piece_offset(threadIdx.x / 8, piece);
+  __device__ __forceinline__ void copy(std::byte* shared, int64_t k, int left, int value_bytes = 2) {
+    const uint32_t target = gpu::shared_address(shared) + piece_offset(threadIdx.x / 8, threadIdx.x % 8);
     const uint32_t stride = Transposed ? m_.column_stride : m_.row_stride;
-    int k_lines[4];
-    if (Transposed) unrolled<4>([&](int i) { k_lines[i] = line_at(k, i, left); });
-    unrolled<2>([&](int half) {
-      const std::byte* first = firsts_[half] + k * k_bytes_;
-      const bool in_line = Transposed ? 8 * piece < counts_[half] : piece_k_ < left;
-      unrolled<4>([&](int i) {
-        const int line = Transposed ? k_lines[i] : lines_[4 * half + i];
-        gpu::copy_async_or_zero(target + half * kHalfBytes + i * 16 * 128,
-                                first + uint64_t{stride} * static_cast<uint32_t>(line), in_line && line != kNone);
-      });
+    const uint32_t present = Transposed || static_cast<int>(threadIdx.x % 8 * 16) / value_bytes < left ? present_ : 0;
+    unrolled<8>([&](int n) {
+      const int half = n / 4, i = n % 4;
+      const uint32_t line = Transposed ? lines_[i] : 16 * i;
+      gpu::copy_async_or_zero(
+          target + half * kHalfBytes + i * 16 * 128,
+          IsA && !Transposed ? nexts_[n] : nexts_[4 * half] + uint64_t{stride} * line,
+          Transposed ? (present >> half & 1) != 0 && source_.tokens.is_valid(line) : (present >> n & 1) != 0);
     });
+    unrolled<8>([&](int n) { nexts_[n] += !Transposed ? 128 : source_.gathers_k ? 0 : uint64_t{stride} * 64; });
+    if (Transposed) find_lines(k + 64, left - 64);
+  }
+
+  /// The same two for any loading, and steps of `dtype`.
+  __device__ __forceinline__ void start_any(int64_t k, int left) {
+    if (source_.loading == Loading::rows) start<false>(k, left);
+    if (!IsA && source_.loading == Loading::transposed) start<true>(k, left);
+  }
+
+  __device__ __forceinline__ void load(std::byte* shared, DType dtype, int64_t k, int left) {
+    if (source_.loading == Loading::rows) {
+      copy<false>(shared, k, left, dtype == DType::float32 ? 4 : 2);
+    } else if (!IsA && source_.loading == Loading::transposed) {
+      copy<true>(shared, k, left);
+    } else {
+      convert(shared, dtype, k, k + left);
+    }
   }
 
  private:
   static constexpr int kNone = gpu::Indices<1>::kNone;
 
-  // This thread's i-th line of `count`: its token, or without tokens its distance from `first`.
-  __device__ int line_at(int64_t first, int i, int count) const {
-    const int line = threadIdx.x / 8 + 16 * i;
-    return line >= count ? kNone : source_.tokens ? source_.tokens.at(first + line) : line;
+  // This thread's lines among `count`: their tokens, or without tokens their distances from `first`.
+  __device__ __forceinline__ void find_lines(int64_t first, int count) {
+    unrolled<4>([&](int i) {
+      const int line = threadIdx.x / 8 + 16 * i;
+      lines_[i] = line < count ? line : kNone;
+    });
+    if (source_.tokens) source_.tokens.fetch(lines_, first);
   }
 
   __device__ __forceinline__ Run<16> gather_along_k(const Span& at) const {
@@ -98,10 +120,10 @@ class Panel {
   }
 
   // Each thread converts one row. The tensor's constant is left to the epilogue.
-  __device__ __forceinline__ void convert(std::byte* shared, DType dtype, int64_t k, int left) const {
+  __device__ __forceinline__ void convert(std::byte* shared, DType dtype, int64_t k, int64_t k_end) const {
     const bool second = threadIdx.x >= 64;
     const int line = threadIdx.x % 64, pieces = dtype == DType::float32 ? 4 : 2;
-    Span at{expert_, (second ? starts_[1] : starts_[0]) + line, k, k + left};
+    Span at{expert_, (second ? starts_[1] : starts_[0]) + line, k, k_end};
     if (line >= (second ? counts_[1] : counts_[0])) {
       at.row = kNone;
     } else if (source_.tokens && !source_.gathers_k) {
@@ -124,20 +146,20 @@ class Panel {
   const Source& source_;
   const Matrix& m_;
   int expert_;
-  // For copies: this thread's piece of line 0 in each half, how far that moves with k, and its k within a row's line.
-  const std::byte* firsts_[2];
-  uint32_t k_bytes_;
-  int piece_k_;
   int64_t starts_[2];
-  int counts_[2], lines_[8];
+  int counts_[2];
+  // For copies: this thread's piece of each line in the next step, a bit for each that exists, and its lines of k.
+  const std::byte* nexts_[8] = {};
+  uint32_t present_ = 0;
+  int lines_[4] = {};
 };
 
-/// Rows 16 i to 16 i + 15 of a half, at its `slice`-th 32 bytes of k, in the register form of A.
-template <bool Transposed>
+/// Rows 16 i to 16 i + 15 of a half, at its `slice`-th 32 bytes of k, in the register form of A, or as two of B.
+template <bool Transposed, bool IsB>
 __device__ __forceinline__ void load_fragment(uint32_t (&x)[4], uint32_t half, int i, int slice) {
-  const int lane = threadIdx.x % 32;
-  const int offset = Transposed ? piece_offset(lane % 8 + lane / 16 * 8, 2 * i + lane / 8 % 2) + slice * 16 * 128
-                                : piece_offset(lane % 16, 2 * slice + lane / 16) + i * 16 * 128;
+  const int lane = threadIdx.x % 32, rows = IsB ? lane / 16 : lane / 8 % 2, k = IsB ? lane / 8 % 2 : lane / 16;
+  const int offset = Transposed ? piece_offset(lane % 8 + 8 * k, 2 * i + rows) + slice * 16 * 128
+                                : piece_offset(lane % 8 + 8 * rows, 2 * slice + k) + i * 16 * 128;
   gpu::load_matrices<Transposed>(x, half + offset);
 }
 

@@ -129,8 +129,9 @@ Decision configure(const Problem& problem) {
   if (const auto* refusal = std::get_if<Refusal>(&chosen)) return *refusal;
   Choice choice = std::get<Choice>(chosen);
   if (planned.product->b_tokens) std::swap(choice.expands_x, choice.expands_w);
-  // Sharing weights pays once an expert's rows no longer fit one block.
-  choice.cluster = rows_each(oriented(planned)) > choice.variant.tiling.most && problem.device.processors > 1 ? 2 : 1;
+  // Sharing weights pays once an expert's rows often do not fit one block.
+  const int most = choice.variant.tiling.most, fitting = planned.product->is_wgrad ? most : most - most / 16;
+  choice.cluster = rows_each(oriented(planned)) > fitting && problem.device.processors > 1 ? 2 : 1;
 
   const auto run = [chain, choice, clusters = problem.device.processors / choice.cluster](const Call& call) {
     const Work work = chain.bind(call);

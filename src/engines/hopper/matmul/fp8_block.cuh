@@ -64,7 +64,6 @@ struct Fp8Blocks : RowMajorLoads<128> {
     // under the first slab's products, and kept for the second.
     constexpr int kUnits = N / 16, kHeld = std::min(kUnits, std::max((216 - 3 * N / 2) / 4, 1));
     const bool slabs_share_scales = half_start<kColumns>(args.epilogue, 0, half) % 128 == 0;
-    unrolled<N / 2>([&](int i) { sums[0][i] = sums[1][i] = 0; });
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step, cursor.advance()) {
       float4 held[kHeld];
@@ -118,20 +117,20 @@ struct UprightFp8Blocks : RowMajorLoads<128> {
     }
   };
 
-  template <int N, class Cursor>
+  template <class Cursor>
   __device__ __forceinline__ static void multiply(float (&sums)[2][64], Cursor& cursor, const Arguments& /*args*/,
                                                   const Job& job, int half) {
-    unrolled<64>([&](int i) { sums[0][i] = sums[1][i] = 0; });
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step, cursor.advance()) {
       cursor.wait_until_full();
-      unrolled<N / 64>([&](int slab) {
+      unrolled<2>([&](int slab) {
+        if (slab == 1 && job.tokens == 64) return;
         const float4 four = reinterpret_cast<const float4&>(cursor.extra().scales[half][slab][threadIdx.x % 128 / 4]);
         const float scale[2][2] = {{four.x, four.y}, {four.z, four.w}};
         float block[64];
         start_block(block, cursor.slot().x + slab * 64 * 128, cursor.slot().w[half]);
         wgmma_wait<0>(block);
-        if (slab == N / 64 - 1) cursor.release(cursor.index());
+        if (slab == 1 || job.tokens == 64) cursor.release(cursor.index());
         unrolled<64>([&](int i) { sums[slab][i] += scale[i / 2 % 2][i / 32] * block[i]; });
         pin(sums[slab]);
       });

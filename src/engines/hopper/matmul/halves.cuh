@@ -8,6 +8,9 @@ namespace verglas::hopper::gemm {
 template <Major AOrder, Major BOrder>
 struct Halves : RowMajorLoads<128> {
   static constexpr int kDepth = 64, kSlots = 4, kSlabBytes = 64 * 128;
+  static constexpr bool kTakesTurns = false;
+  template <int>
+  using Rows = SourceRows<64>;
 
   template <int N, class Cursor, int Count>
   __device__ __forceinline__ static void multiply(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
@@ -59,10 +62,12 @@ struct ForwardHalves : Halves<Major::k, Major::k> {
 struct TransposedHalves : Halves<Major::mn, Major::k> {
   using Usual = Recipes<kPlain, kSwigluBackward>;
   static constexpr int kTokens = 160;
+  template <int Tokens>
+  using Results = TransposedResults<Tokens, true>;
 
   static void make_maps(Arguments& args) {
     args.w_map = map_of_weights(transposed(args.w), 128, 64);
-    args.x_map = map_of_tokens(args.x);
+    map_tokens(args);
   }
 
   template <class Slot>

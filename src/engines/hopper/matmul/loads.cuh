@@ -33,8 +33,16 @@ inline CUtensorMap map_of_weights(const Matrix& w, int box_bytes, int box_rows) 
   return make_tensor_map(w.data, 1, {bytes, rows, low, {w.has_pointers ? kWindow : 1, kLeap}}, swizzle);
 }
 
-inline CUtensorMap map_of_tokens(const Matrix& x) {
-  return make_tensor_map(x.data, 1, {{x.columns * x.column_stride, 1, 128}, {x.rows, x.row_stride, 16}});
+/// Each copy takes the warp that issues it about as long, so most tokens come in tall boxes.
+constexpr int kShortBox = 16, kTallBox = 64;
+
+inline void map_tokens(Arguments& args) {
+  const auto map = [&x = args.x](int box) {
+    return make_tensor_map(x.data, 1, {{x.columns * x.column_stride, 1, 128}, {x.rows, x.row_stride, box}});
+  };
+  if (args.tokens) return;
+  args.x_map = map(kShortBox);
+  args.tall_x_map = map(kTallBox);
 }
 
 /// For a sum over an expert's rows. A box of 64 rows must read as zeros past the expert's last one, which TMA does only
@@ -50,15 +58,16 @@ inline CUtensorMap map_of_window(const Matrix& x) {
 /// Issues the copies of one job. In a cluster, each block fetches one half of the weights for both.
 class Loader {
  public:
-  __device__ Loader(const Arguments& args, const Job& job) : args_(args), job_(job), expert_(args.w, job.expert) {}
+  __device__ Loader(const Arguments& args, const Job& job)
+      : args_(args), job_(job), expert_(args.w, job.expert), first_half_(blockIdx.x & (args.cluster - 1)) {
+    unrolled<2>([&](int i) { columns_[i] = half_start<kColumns>(args.epilogue, job.column_tile, first_half_ + i); });
+  }
 
   /// `box(half, column)` copies that half, whose first column of the product is given.
   template <class Box>
   __device__ __forceinline__ void for_each_half(Box box) const {
-#pragma unroll 1
-    for (int half = blockIdx.x & (args_.cluster - 1); half < 2; half += args_.cluster) {
-      box(half, static_cast<int>(half_start<kColumns>(args_.epilogue, job_.column_tile, half)));
-    }
+    box(first_half_, columns_[0]);
+    if (args_.cluster == 1) box(1, columns_[1]);
   }
 
   template <int Rank>
@@ -73,10 +82,15 @@ class Loader {
   /// The `panel`-th 128 bytes of each token, unless they are gathered.
   __device__ __forceinline__ void load_tokens(std::byte* to, int panel, Barrier& full) const {
     if (args_.tokens) return;
+    int row = 0;
+    const auto load_boxes = [&](const CUtensorMap& map, int box) {
 #pragma unroll 1
-    for (int row = 0; row < job_.tokens; row += 16) {
-      tma_load(to + row * 128, args_.x_map, {panel * 128, static_cast<int>(job_.begin) + row}, full);
-    }
+      for (; row + box <= job_.tokens; row += box) {
+        tma_load(to + row * 128, map, {panel * 128, static_cast<int>(job_.begin) + row}, full);
+      }
+    };
+    load_boxes(args_.tall_x_map, kTallBox);
+    load_boxes(args_.x_map, kShortBox);
   }
 
   __device__ const Arguments& args() const { return args_; }
@@ -86,6 +100,7 @@ class Loader {
   const Arguments& args_;
   const Job& job_;
   ExpertAddress expert_;
+  int first_half_, columns_[2];
 };
 
 /// What kinds of operands have in common unless they say otherwise: both have k contiguous, and a step is
@@ -95,18 +110,22 @@ struct RowMajorLoads {
   static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128 * Panels;
   template <int Tokens>
   using Results = TransposedResults<Tokens>;
+  /// Whether the helper warps take turns at steps, which hides the latency of their own loads, or share each step.
+  static constexpr bool kTakesTurns = true;
+  template <int Tokens>
+  using Rows = SourceRows<Tokens>;
 
   /// What a helper warp reads before a slot is free, and then writes to the slot's `Extra`.
   struct Extra {};
   struct Scales {
-    template <class Rows>
-    __device__ Scales(const Arguments& /*args*/, const Job& /*job*/, int /*step*/, const Rows& /*rows*/) {}
+    template <int Lines>
+    __device__ Scales(const Arguments& /*args*/, const Job& /*job*/, int /*step*/, const SourceRows<Lines>& /*rows*/) {}
     __device__ void publish(Extra& /*extra*/, const Arguments& /*args*/) const {}
   };
 
   static void make_maps(Arguments& args) {
     args.w_map = map_of_weights(args.w, WeightBytes, 128);
-    args.x_map = map_of_tokens(args.x);
+    map_tokens(args);
   }
 
   template <class Slot>
@@ -115,14 +134,16 @@ struct RowMajorLoads {
     unrolled<Panels>([&](int i) { loader.load_tokens(slot.x + i * sizeof(slot.x) / Panels, step * Panels + i, full); });
   }
 
-  template <int Tokens>
-  __device__ static SourceRows<Tokens> source_rows(const Arguments& args, const Job& job, int /*step*/) {
-    return {args, static_cast<int>(job.begin), job.rows};
+  /// Brings a helper's rows up to date. `is_first` is true at its first step of each job.
+  template <int Lines>
+  __device__ static void find_rows(SourceRows<Lines>& rows, const Arguments& args, const Job& job, int /*step*/,
+                                   bool is_first) {
+    if (is_first) rows.find(args, static_cast<int>(job.begin), job.rows);
   }
 
-  template <class Rows>
-  __device__ __forceinline__ static void gather(const Rows& rows, const Arguments& args, const Job& job, int step,
-                                                std::byte* to) {
+  template <int Lines>
+  __device__ __forceinline__ static void gather(const SourceRows<Lines>& rows, const Arguments& args, const Job& job,
+                                                int step, std::byte* to) {
     const Matrix& x = args.x;
     rows.template copy<Panels>(to, job.tokens, x.data, x.row_stride, step * kTokenBytes, x.columns * x.column_stride);
   }

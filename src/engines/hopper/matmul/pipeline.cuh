@@ -17,7 +17,7 @@ using namespace matmul;
 constexpr int kColumns = 256, kConsumers = 2 * kWarpgroupThreads;
 
 struct Arguments {
-  CUtensorMap w_map, x_map, y_map;
+  CUtensorMap w_map, x_map, tall_x_map, y_map;
   Matrix w, x;
   /// If present, x is gathered.
   gpu::Indices<1> tokens;
@@ -85,6 +85,7 @@ class Cursor {
   /// Each consumer warp tells every block that writes into the slot.
   __device__ void release(int index) const {
     const int lane = threadIdx.x % 32;
+    if (cluster_ == 1) return shared_.empty[index].arrive_as_warp();
     if (lane < cluster_) arrive_in_block(shared_.empty[index], lane);
   }
   __device__ void advance() {

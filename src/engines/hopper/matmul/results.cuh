@@ -7,42 +7,9 @@ namespace verglas::hopper::gemm {
 
 __device__ inline void sync_consumers() { sync_threads(1, kConsumers); }
 
-/// A warp's sums for 16 tokens: [slab][register of D].
-struct Unit {
-  float sums[2][8];
-
-  __device__ __forceinline__ void scale(const float* scales, const float* bias_scales, const float (&bias)[4]) {
-    unrolled<16>([&](int n) {
-      const int slab = n / 8, i = n % 8, token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      sums[slab][i] = fmaf(scales[token], sums[slab][i], bias_scales[token] * bias[2 * slab + i / 2 % 2]);
-    });
-  }
-
-  /// Transposes into rows of tokens. The warp's first column is `first`.
-  __device__ __forceinline__ void stage(const StagedRows<kColumns>& staged, int first) const {
-    const int lane = threadIdx.x % 32;
-    if (staged.dtype == DType::float32) {
-      return unrolled<16>([&](int n) {
-        const int slab = n / 8, i = n % 8;
-        const int offset =
-            staged.offset(i / 4 * 8 + lane % 4 * 2 + i % 2, first + 64 * slab + i / 2 % 2 * 8 + lane / 4);
-        *reinterpret_cast<float*>(staged.memory + offset) = sums[slab][i];
-      });
-    }
-    const uint32_t address =
-        shared_address(staged.memory) + staged.offset(lane / 16 * 8 + lane % 8, first + lane / 8 % 2 * 8);
-    with_half_type(staged.dtype, [&]<class T>(T) {
-      unrolled<2>([&](int slab) {
-        uint32_t pairs[4];
-        unrolled<4>([&](int i) { pairs[i] = gpu::pack<T>(sums[slab][2 * i], sums[slab][2 * i + 1]); });
-        store_matrices<true>(address + 128 * slab, pairs);
-      });
-    });
-  }
-};
-
-/// For sums that have tokens along their columns.
-template <int Tokens>
+/// For sums that have tokens along their columns. They are transposed, and finished, in units of 16 tokens.
+/// `RoundsFirst` makes room for stages that need many registers.
+template <int Tokens, bool RoundsFirst = false>
 struct TransposedResults {
   /// Two buffers of 16 rows of 16-bit values, or one of float32.
   alignas(128) std::byte staging[2][16 * kColumns * 2];
@@ -51,38 +18,100 @@ struct TransposedResults {
   template <class Operands>
   __device__ __forceinline__ void finish(float (&sums)[2][Tokens / 2], const Arguments& args, const Job& job,
                                          int warp) {
-    Operands::Usual::dispatch(args.epilogue,
-                              [&](const Epilogue& e) VERGLAS_INLINED { finish_as(e, sums, args, job, warp); });
+    float bias[4] = {};
+    if (!args.linear.is_identity()) {
+      const int64_t column =
+          half_start<kColumns>(args.epilogue, job.column_tile, warp / 4) + warp % 4 * 16 + threadIdx.x % 32 / 4;
+      unrolled<4>([&](int i) { bias[i] = args.linear.bias(job, column + i / 2 * 64 + i % 2 * 8); });
+    }
+    int thread = threadIdx.x;
+    recompute_from(thread);
+    args.linear.find_factors(factors, args.epilogue, job, thread);
+    sync_consumers();
+    if (!args.linear.is_identity()) scale(sums, bias, thread);
+    if constexpr (!RoundsFirst) {
+      Operands::Usual::dispatch(args.epilogue,
+                                [&](const Epilogue& e) VERGLAS_INLINED { finish_sums(e, sums, job, thread); });
+    } else if (Operands::Usual::include(args.epilogue.recipe)) {
+      uint32_t pairs[2][Tokens / 4];
+      unrolled<Tokens / 2>([&](int n) {
+        pairs[n % 2][n / 2] = gpu::pack<gpu::bf16>(sums[n % 2][n / 2 * 2], sums[n % 2][n / 2 * 2 + 1]);
+      });
+      Operands::Usual::follow(args.epilogue,
+                              [&](const Epilogue& e) VERGLAS_INLINED { finish_rounded(e, pairs, job, thread); });
+    } else {
+      finish_sums(args.epilogue, sums, job, thread);
+    }
+    sync_consumers();
   }
 
  private:
-  __device__ __forceinline__ void finish_as(const Epilogue& e, float (&sums)[2][Tokens / 2], const Arguments& args,
-                                            const Job& job, int warp) {
-    const bool is_wide = e.dtype == DType::float32, is_scaled = !args.linear.is_identity();
-    float bias[4] = {};
-    if (is_scaled) {
-      const int64_t column = half_start<kColumns>(e, job.column_tile, warp / 4) + warp % 4 * 16 + threadIdx.x % 32 / 4;
-      unrolled<4>([&](int i) { bias[i] = args.linear.bias(job, column + i / 2 * 64 + i % 2 * 8); });
+  // Sum 8 u + i of a slab is that of token 16 u + token_of(i), and of the lane's column 8 (i / 2 % 2).
+  __device__ static int token_of(int i, int thread) { return i / 4 * 8 + thread % 4 * 2 + i % 2; }
+  __device__ static int first_column(int thread) { return thread / 128 * 128 + thread / 32 % 4 * 16; }
+
+  __device__ __forceinline__ void scale(float (&sums)[2][Tokens / 2], const float (&bias)[4], int thread) const {
+    unrolled<Tokens / 16>([&](int unit) {
+      unrolled<16>([&](int n) {
+        const int slab = n / 8, i = n % 8, token = 16 * unit + token_of(i, thread);
+        float& sum = sums[slab][8 * unit + i];
+        sum = fmaf(factors.scale[token], sum, factors.bias[token] * bias[2 * slab + i / 2 % 2]);
+      });
+      asm volatile("" ::: "memory");
+    });
+  }
+
+  // `pair(slab, i)` gives sums 2 i and 2 i + 1 of the unit, rounded.
+  template <class Pair>
+  __device__ __forceinline__ static void stage_pairs(const StagedRows<kColumns>& staged, int thread, Pair pair) {
+    const int offset = staged.offset(thread % 32 / 16 * 8 + thread % 8, first_column(thread) + thread / 8 % 2 * 8);
+    unrolled<2>([&](int slab) {
+      store_matrices<true>(shared_address(staged.memory) + offset + 128 * slab,
+                           {pair(slab, 0), pair(slab, 1), pair(slab, 2), pair(slab, 3)});
+    });
+  }
+
+  __device__ __forceinline__ void finish_rounded(const Epilogue& e, const uint32_t (&pairs)[2][Tokens / 4],
+                                                 const Job& job, int thread) {
+    TileFinisher<kColumns, kConsumers, true, true> finisher(e, job, thread);
+#pragma unroll 1
+    for (int token = 0; token < job.rows; token += 16) {
+      const StagedRows<kColumns> staged{staging[token / 16 % 2], e.dtype};
+      with_constant<0, Tokens - 16, 16>(token, [&](auto first) {
+        stage_pairs(staged, thread, [&](int slab, int i) { return pairs[slab][first / 4 + i]; });
+      });
+      sync_consumers();
+      finisher.finish(staged, token, 16, factors.prob);
     }
-    args.linear.find_factors(factors, e, job, threadIdx.x);
-    int thread = threadIdx.x;
-    recompute_from(thread);
+  }
+
+  __device__ __forceinline__ void finish_sums(const Epilogue& e, const float (&sums)[2][Tokens / 2], const Job& job,
+                                              int thread) {
+    const bool is_wide = e.dtype == DType::float32;
     TileFinisher<kColumns, kConsumers, true> finisher(e, job, thread);
-    sync_consumers();
 #pragma unroll 1
     for (int token = 0; token < job.rows; token += 16) {
       const StagedRows<kColumns> staged{staging[is_wide ? 0 : token / 16 % 2], e.dtype};
-      Unit unit;
+      float unit[2][8];
       with_constant<0, Tokens - 16, 16>(token, [&](auto first) {
-        unrolled<16>([&](int n) { unit.sums[n / 8][n % 8] = sums[n / 8][first / 2 + n % 8]; });
+        unrolled<16>([&](int n) { unit[n / 8][n % 8] = sums[n / 8][first / 2 + n % 8]; });
       });
-      if (is_scaled) unit.scale(factors.scale + token, factors.bias + token, bias);
-      unit.stage(staged, warp / 4 * 128 + warp % 4 * 16);
+      if (is_wide) {
+        unrolled<16>([&](int n) {
+          const int column = first_column(thread) + n / 8 * 64 + n / 2 % 2 * 8 + thread % 32 / 4;
+          *reinterpret_cast<float*>(staged.memory + staged.offset(token_of(n % 8, thread), column)) =
+              unit[n / 8][n % 8];
+        });
+      } else {
+        with_half_type(e.dtype, [&]<class T>(T) {
+          stage_pairs(staged, thread,
+                      [&](int slab, int i) { return gpu::pack<T>(unit[slab][2 * i], unit[slab][2 * i + 1]); });
+        });
+      }
       sync_consumers();
       finisher.finish(staged, token, 16, factors.prob);
       if (is_wide) sync_consumers();
     }
-    sync_consumers();
   }
 };
 
@@ -94,10 +123,12 @@ struct UprightResults {
   RowFactors<Tokens> factors;
 
   template <class Operands>
-  __device__ __forceinline__ void finish(float (&sums)[2][64], const Arguments& args, const Job& job, int warp) {
-    args.linear.find_factors(factors, args.epilogue, job, threadIdx.x);
+  __device__ __forceinline__ void finish(float (&sums)[2][64], const Arguments& args, const Job& job, int /*warp*/) {
+    int thread = threadIdx.x;
+    recompute_from(thread);
+    args.linear.find_factors(factors, args.epilogue, job, thread);
     sync_consumers();
-    if (!args.linear.is_identity() && job.has_sums) scale(sums, args, job, warp);
+    if (!args.linear.is_identity() && job.has_sums) scale(sums, args, job, thread);
     // [eight rows][eight columns]
     uint32_t pairs[4][16];
     with_half_type(args.epilogue.dtype, [&]<class T>(T) {
@@ -107,40 +138,48 @@ struct UprightResults {
       });
     });
     Operands::Usual::dispatch(args.epilogue,
-                              [&](const Epilogue& e) VERGLAS_INLINED { finish_as(e, pairs, job, warp); });
+                              [&](const Epilogue& e) VERGLAS_INLINED { finish_as(e, pairs, job, thread); });
     sync_consumers();
   }
 
  private:
-  __device__ static int first_row(int warp, int eight) { return eight / 2 * 64 + warp % 4 * 16 + eight % 2 * 8; }
+  __device__ static int first_row(int thread, int eight) {
+    return eight / 2 * 64 + thread / 32 % 4 * 16 + eight % 2 * 8;
+  }
 
-  __device__ __forceinline__ void scale(float (&sums)[2][64], const Arguments& args, const Job& job, int warp) const {
-    const int64_t first = half_start<kColumns>(args.epilogue, job.column_tile, warp / 4) + threadIdx.x % 4 * 2;
+  // Each lane reads four of the warp's 128 biases.
+  __device__ __forceinline__ void scale(float (&sums)[2][64], const Arguments& args, const Job& job, int thread) const {
+    const int64_t first = half_start<kColumns>(args.epilogue, job.column_tile, thread / 128) + thread % 32;
+    float biases[4], scales[4], bias_scales[4];
+    unrolled<4>([&](int i) {
+      biases[i] = args.linear.bias(job, first + 32 * i);
+      scales[i] = factors.scale[first_row(thread, i) + thread % 32 / 4];
+      bias_scales[i] = factors.bias[first_row(thread, i) + thread % 32 / 4];
+    });
     unrolled<32>([&](int n) {
-      const float bias = args.linear.bias(job, first + n / 2 * 8 + n % 2);
+      const float bias = __shfl_sync(gpu::kAllLanes, biases[n / 8], n / 2 % 4 * 8 + thread % 4 * 2 + n % 2);
       unrolled<4>([&](int eight) {
-        const int row = first_row(warp, eight) + threadIdx.x % 32 / 4;
         float& sum = sums[eight / 2][n / 2 * 4 + eight % 2 * 2 + n % 2];
-        sum = fmaf(factors.scale[row], sum, factors.bias[row] * bias);
+        sum = fmaf(scales[eight], sum, bias_scales[eight] * bias);
       });
     });
   }
 
-  __device__ __forceinline__ void finish_as(const Epilogue& e, uint32_t (&pairs)[4][16], const Job& job, int warp) {
-    const int lane = threadIdx.x % 32;
-    const StagedRows<kColumns> staged{staging[warp % 4], e.dtype};
-    TileFinisher<kColumns, 64, true> finisher(e, job, warp / 4 * 32 + lane);
+  __device__ __forceinline__ void finish_as(const Epilogue& e, uint32_t (&pairs)[4][16], const Job& job, int thread) {
+    const int lane = thread % 32, team = thread / 32 % 4, half = thread / 128;
+    const StagedRows<kColumns> staged{staging[team], e.dtype};
+    TileFinisher<kColumns, 64, true> finisher(e, job, 32 * half + lane);
 #pragma unroll 1
-    for (int eight = 0; eight < 4 && first_row(warp, eight) < job.rows; ++eight) {
-      if (eight > 0) sync_threads(2 + warp % 4, 64);
+    for (int eight = 0; eight < 4 && first_row(thread, eight) < job.rows; ++eight) {
+      if (eight > 0) sync_threads(2 + team, 64);
       unrolled<4>([&](int j) {
-        store_matrices(shared_address(staged.memory) + staged.offset(lane % 8, warp / 4 * 128 + 32 * j + lane / 8 * 8),
+        store_matrices(shared_address(staged.memory) + staged.offset(lane % 8, 128 * half + 32 * j + lane / 8 * 8),
                        {pairs[0][4 * j], pairs[0][4 * j + 1], pairs[0][4 * j + 2], pairs[0][4 * j + 3]});
       });
       // The rest move down, since registers cannot be indexed.
       unrolled<48>([&](int n) { pairs[n / 16][n % 16] = pairs[n / 16 + 1][n % 16]; });
-      sync_threads(2 + warp % 4, 64);
-      finisher.finish(staged, first_row(warp, eight), 8, factors.prob);
+      sync_threads(2 + team, 64);
+      finisher.finish(staged, first_row(thread, eight), 8, factors.prob);
     }
   }
 };

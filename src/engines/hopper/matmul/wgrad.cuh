@@ -19,9 +19,9 @@ struct WgradResults {
     const int top = (args.swapped ? side : job.begin) + warp % 4 * kBoxRows, left = args.swapped ? job.begin : side;
     const int bottom = args.swapped ? e.copy.rows : job.begin + job.rows;
     const int right = args.swapped ? job.begin + job.rows : e.copy.columns;
-    if (job.steps == 0 || !args.linear.is_identity()) {
+    if (job.steps > 0 && !args.linear.is_identity()) {
       const float scale = args.linear.expert_scale(job);
-      unrolled<128>([&](int n) { sums[n / 64][n % 64] = job.steps == 0 ? 0 : scale * sums[n / 64][n % 64]; });
+      unrolled<128>([&](int n) { sums[n / 64][n % 64] *= scale; });
     }
     unrolled<4>([&](int box) {
       const int row = top + box / 2 * 64, column = left + box % 2 * kBoxColumns;
@@ -76,6 +76,7 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
   static constexpr int kTokens = 128, kUnit = 64;
   template <int>
   using Results = WgradResults;
+  static constexpr bool kTakesTurns = true;
 
   static void make_maps(Arguments& args) {
     args.w_map = map_of_window(transposed(args.w));
@@ -103,9 +104,9 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
     }
   }
 
-  template <int>
-  __device__ static SourceRows<kDepth> source_rows(const Arguments& args, const Job& job, int step) {
-    return {args, first_row(job, step), static_cast<int>(job.k_end) - first_row(job, step)};
+  __device__ static void find_rows(SourceRows<kDepth>& rows, const Arguments& args, const Job& job, int step,
+                                   bool /*is_first*/) {
+    rows.find(args, first_row(job, step), static_cast<int>(job.k_end) - first_row(job, step));
   }
 
   __device__ __forceinline__ static void gather(const SourceRows<kDepth>& rows, const Arguments& args, const Job& job,
