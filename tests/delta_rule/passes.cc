@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "ops/delta_rule/sizes.h"
+#include "support/crowded.h"
 
 namespace verglas::test {
 namespace {
@@ -68,25 +69,9 @@ Arrays sequence_of(const Arrays& outputs, const Sample& sample, int64_t n) {
   return parts;
 }
 
-std::vector<Target> delta_rule_targets() {
-  std::vector<Target> targets = all_targets();
-  for (Target crowded : targets_of({"cuda", "hopper"})) {
-    crowded.name += "_crowded";
-    for (Kernel& kernel : crowded.engines.front().kernels) {
-      kernel.configure = [configure = kernel.configure](const Problem& problem) {
-        DeviceInfo small = problem.device;
-        small.processors = 4;
-        return configure({small, problem.nodes});
-      };
-    }
-    targets.push_back(crowded);
-  }
-  return targets;
-}
-
 INSTANTIATE_TEST_SUITE_P(, DeltaRulePass,
                          testing::Combine(testing::Values(Pass::forward, Pass::backward),
-                                          testing::ValuesIn(delta_rule_targets())),
+                                          testing::ValuesIn(all_and_crowded_targets())),
                          [](const auto& info) {
                            return concat(std::get<0>(info.param) == Pass::forward ? "forward_" : "backward_",
                                          std::get<1>(info.param));

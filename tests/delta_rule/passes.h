@@ -17,10 +17,6 @@ constexpr Bounds kUsual{0.006, 0.008, 0.02}, kHard{0.01, 0.025, 0.025}, kSteep{0
 
 std::unique_ptr<Execution> execute(const Target& target, Pass pass, Sample sample, const Arrays& into = {});
 
-/// Every target, and each GPU engine again as if there were four multiprocessors. Small tests then reach the kernels
-/// that serve large calls.
-std::vector<Target> delta_rule_targets();
-
 class DeltaRulePass : public testing::TestWithParam<std::tuple<Pass, Target>> {
  protected:
   void SetUp() override { skip_if_unavailable(target()); }

@@ -1,8 +1,9 @@
 // State pools, speculative tokens and checkpoints.
 #include <gmock/gmock.h>
 
-#include "delta_rule/passes.h"
+#include "delta_rule/samples.h"
 #include "ops/delta_rule/sizes.h"
+#include "support/crowded.h"
 
 namespace verglas::test {
 namespace {
@@ -59,6 +60,8 @@ TEST_P(DeltaRuleServing, APoolChangesInTheNamedSlotsAlone) {
       s.op.state_v_first = variation / 2 % 2 == 0;
       s.in.state_pool = random_states(s, 6, variation++ % 3 == 0 ? DType::bfloat16 : DType::float32);
       s.in.state_indices = indices(slots);
+      // The low halves of these would be slots in the pool.
+      if (variation % 4 < 2) s.in.state_indices = Array::of(DType::int64, {4, 0, 3 - 0x1p32, 2, 3 + 0x1p32, 1, 5});
       s.in.has_initial_state = Array::of(DType::boolean, {1, 1, 1, 0, 1, 1, 1});
       for (const Array& garbage : {slot_of(s.in.state_pool, 2), s.sequence(1).in.v}) {
         garbage.assign(Array::full(garbage.dtype, garbage.shape, std::nan("")));
@@ -196,7 +199,7 @@ TEST_P(DeltaRuleServing, ASlotPastThirtyTwoBits) {
 }
 
 std::vector<Target> serving_targets() {
-  std::vector<Target> targets = delta_rule_targets();
+  std::vector<Target> targets = all_and_crowded_targets();
   targets.push_back(reference());
   return targets;
 }

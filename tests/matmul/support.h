@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ops/matmul/codes.h"
+#include "support/crowded.h"
 #include "support/run.h"
 
 namespace verglas::test {
@@ -59,7 +60,7 @@ void expect_same_bits(const Outputs& actual, const Outputs& expected) {
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name of a class
 #define VERGLAS_ON_ALL_TARGETS(Suite) \
   class Suite : public TargetTest {}; \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(all_targets()), testing::PrintToStringParamName())
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(all_and_crowded_targets()), testing::PrintToStringParamName())
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace verglas::test

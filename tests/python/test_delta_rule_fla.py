@@ -53,7 +53,7 @@ def test_gates_that_are_left_out():
         fla.fused_recurrent_gated_delta_rule(**x, use_gate_in_kernel=True)
 
 
-@pytest.mark.parametrize("name", ["cp_context", "return_intermediate_states", "head_first"])
+@pytest.mark.parametrize("name", ["cp_context", "return_intermediate_states", "head_first", "ssm_state_indices"])
 def test_what_is_not_supported_is_named(name):
     with pytest.raises(NotImplementedError, match=name):
         fla.chunk_gated_delta_rule(**make_inputs("gated_delta_net"), **{name: True})

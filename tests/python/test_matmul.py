@@ -80,6 +80,15 @@ def test_glu_and_gradients(device, activation, layout, engine):
     )
 
 
+def test_alpha_scales_the_weight_gradient_before_it_is_rounded(device):
+    x = torch.full((14, 16), 100.0, dtype=torch.float16, device=device)
+    w = torch.zeros(3, 8, 16, dtype=torch.float16, device=device, requires_grad=True)
+    offsets, alpha = torch.tensor([5, 5, 14], device=device), torch.tensor([1e-3, torch.nan, 1e-3], device=device)
+    y = vt.grouped_matmul(x, w, offsets, alpha=alpha)
+    y.backward(torch.full_like(y, 256))
+    torch.testing.assert_close(w.grad, w.new_tensor([128, 0, 230.4])[:, None, None].expand_as(w))
+
+
 def test_gradients_pass_through_hadamard(device):
     tensors, offsets = make(device, torch.bfloat16)
     signs = torch.randn(32, device=device)

@@ -75,9 +75,17 @@ def test_sixteen_bits_in_gpt_oss_layout(device, dtype, tolerance, tokens):
 
 
 @pytest.mark.parametrize(("tokens", "index"), [(0, 0), (9, -1), (9, 5), (300, 4)])
-def test_no_tokens_and_one_index(device, tokens, index):
-    indices, tensors = inputs_for(device, tokens)
-    check(torch.full_like(indices, index), tensors)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 8e-3)])
+def test_no_tokens_and_one_index(device, tokens, index, dtype, tolerance):
+    indices, tensors = inputs_for(device, tokens, dtype)
+    check(torch.full_like(indices, index), tensors, None, tolerance)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "geglu", "srelu"])
+def test_each_activation_on_the_fastest_engine(gpu, activation):
+    engine = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "cuda"
+    indices, tensors = inputs_for(gpu, 300, torch.float16, hidden=128, intermediate=64, gated=activation != "srelu")
+    check(indices, tensors, engine, 1e-3, activation=activation)
 
 
 def test_garbage_that_no_choice_reaches_stays_out(device):

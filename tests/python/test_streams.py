@@ -103,3 +103,24 @@ def test_tensors_on_a_device_that_is_not_current(op):
         assert torch.cuda.current_device() == 0
     with torch.cuda.device(1):
         assert_same_bits(actual, results(tensors))
+
+
+def test_a_decode_call_sees_slots_that_the_kernel_before_it_writes(gpu):
+    """That kernel lets the next start early. As int32, its 0.0 is slot 0 and its 1.0 is padding."""
+    q, v, g = normal(gpu, (2, 1, 2, 128), (2, 1, 2, 128), (2, 1, 2))
+    flags, history = torch.zeros(1, 1, 256, device=gpu), torch.zeros(1, 256, 3, device=gpu)
+    copy_last = torch.eye(4, device=gpu)[[3] * 256]
+    pool = torch.zeros(1, 2, 128, 128, device=gpu)
+
+    def step():
+        slots = vt.causal_conv1d(flags, copy_last, state_pool=history)[0].view(torch.int32)[0, 0, :2]
+        return delta_rule(vt.gated_delta_net, state_pool=pool, state_indices=slots)(q, q, v, g, g)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        o = step()
+    for padding in [0, 1] * 10:
+        flags.zero_()[0, 0, padding] = 1
+        graph.replay()
+        assert not o[padding].any()
+        assert o[1 - padding].any()

@@ -1,6 +1,7 @@
 """`enable` against the stock models of Transformers, on small seeded configurations."""
 
 import copy
+import pickle
 import runpy
 import sys
 from pathlib import Path
@@ -135,11 +136,42 @@ def test_packed_samples_equal_the_same_samples_alone(models, keyword):
     counts = torch.tensor([0, *lengths], device=model.device)
     packing = {"cu_seq_lens_q": counts.cumsum(0).int(), "seq_idx": torch.repeat_interleave(counts[1:])[None].int()}
     positions = torch.cat([torch.arange(n, device=model.device) for n in lengths])[None]
-    packed = model(ids, position_ids=positions, use_cache=False, **{keyword: packing[keyword]})
+    packed = model(ids, position_ids=positions, **{keyword: packing[keyword]})
     assert_close(packed.logits, torch.cat([stock(part).logits for part in ids.split(lengths, 1)], 1))
 
-    caches = model(ids, position_ids=positions, **{keyword: packing[keyword]}), stock(ids[:, -64:])
-    assert_close(*(output.past_key_values.layers[0].recurrent_states[0] for output in caches))
+    for cause, value in {"use_cache": True, "attention_mask": torch.ones_like(ids), "position_ids": None}.items():
+        with pytest.raises(ValueError, match=f"{cause} .* would mix the packed samples"):
+            model(ids, **{"position_ids": positions, cause: value, keyword: packing[keyword]})
+
+
+@torch.no_grad()
+def test_a_flattening_collator_keeps_samples_apart(models):
+    model, stock = models
+    samples = tokens(model, 12).split([5, 7])
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = collate([{"input_ids": x.tolist()} for x in samples])
+    logits = model(**{name: x.to(model.device) if torch.is_tensor(x) else x for name, x in batch.items()}).logits
+    assert_close(logits, torch.cat([stock(x[None]).logits for x in samples], 1))
+
+
+@torch.no_grad()
+def test_a_layer_caches_the_last_packed_sample_and_checks_the_offsets():
+    model = enable(build("qwen3_5_text"))
+    layer, x = model.model.layers[0].linear_attn, torch.randn(1, 12, 32)
+    packed, alone = (transformers.DynamicCache(config=model.config) for _ in range(2))
+    layer(x, packed, cu_seq_lens_q=torch.tensor([0, 5, 12]))
+    layer(x[:, 5:], alone)
+    assert_close(*(cache.layers[0].recurrent_states[0] for cache in (packed, alone)))
+    with pytest.raises(ValueError, match="cu_seq_lens_q ends at 6, but it must span all 2 rows"):
+        layer(x.view(2, 6, 32), cu_seq_lens_q=torch.tensor([0, 2, 6]))
+
+
+def test_a_pickled_model_stays_enabled(models):
+    model, stock = models
+    ids = tokens(model, 1, 9)
+    twin = pickle.loads(pickle.dumps(model))
+    assert torch.equal(twin(ids).logits, model(ids).logits)
+    assert torch.equal(disable(twin)(ids).logits, stock(ids).logits)
 
 
 def test_gradient_checkpointing_changes_nothing(models):
@@ -214,7 +246,7 @@ def test_works_under_the_hooks_of_accelerate():
     wrapper, inner = layer.forward, layer._old_forward
     enable(model)
     assert layer.forward is wrapper
-    assert layer._old_forward.__module__.startswith("verglas")
+    assert layer._old_forward.func.__module__.startswith("verglas")
     disable(model)
     assert layer._old_forward is inner
 

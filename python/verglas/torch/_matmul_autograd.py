@@ -68,10 +68,10 @@ class _Linear:
         return self._times_w(prob=self.operands.prob, alpha=self.operands.alpha, row_scale=self.operands.row_scale)
 
     def w(self) -> list[Tensor]:
-        dw = self._sum_by_expert(
-            _scaled(self.dy, self.operands.prob, self.operands.row_scale), self._x(), self.dy.dtype
-        )
-        dw = _scaled(dw, self.operands.alpha)
+        alpha, dy = self.operands.alpha, _scaled(self.dy, self.operands.prob, self.operands.row_scale)
+        dw = self._sum_by_expert(dy, self._x(), dy.dtype if alpha is None else torch.float32)
+        if alpha is not None:  # The sum alone may not fit float16, and an empty expert's alpha may be anything.
+            dw = torch.where(dw == 0, 0, _scaled(dw, alpha)).to(dy.dtype)
         return list(dw.unbind()) if self.call.options.w_is_list else [dw]
 
     def bias(self) -> Tensor:

@@ -14,7 +14,15 @@ from verglas.torch.delta_rule import (
     kimi_delta_attention,
 )
 
-_UNSUPPORTED = ("cp_context", "return_intermediate_states", "gv", "head_first")
+_UNSUPPORTED = (
+    "cp_context",
+    "return_intermediate_states",
+    "gv",
+    "head_first",
+    "ssm_state_indices",
+    "num_accepted_tokens",
+    "inplace_final_state",
+)
 _SHARED = (
     "scale",
     "initial_state",

@@ -5,12 +5,12 @@ and the experts of any mixture-of-experts model. Its classes, parameters, `state
 """
 
 import warnings
-from types import MethodType
+from functools import partial
 from typing import TypeVar
 
 from torch import nn
 
-from verglas.integrations.transformers import _experts, _linear_attention, _norms
+from verglas.integrations.transformers import _experts, _linear_attention, _norms, _packing
 
 __all__ = ["disable", "enable"]
 
@@ -36,7 +36,12 @@ def enable(model: _Model) -> _Model:
     for module, forward in found:
         name = _forward_name(module)
         vars(module).setdefault(_REPLACED, vars(module).get(name))
-        setattr(module, name, MethodType(forward, module))
+        # Unlike a bound method, this survives pickling.
+        setattr(module, name, partial(forward, module))
+    for module in stock:
+        layers = getattr(module, "layers", None)
+        if isinstance(layers, nn.ModuleList) and any(map(_linear_attention.forward_for, layers.modules())):
+            _packing.enable(module)
     return model
 
 
@@ -44,11 +49,12 @@ def disable(model: _Model) -> _Model:
     """Undo `enable`, and return the model."""
     for module in model.modules():
         _experts.disable(module)
+        _packing.disable(module)
         if _REPLACED not in vars(module):
             continue
         name, previous = _forward_name(module), vars(module).pop(_REPLACED)
         if previous is None and name == "forward":
             del module.forward
         else:
-            setattr(module, name, previous or MethodType(type(module).forward, module))
+            setattr(module, name, previous or partial(type(module).forward, module))
     return model

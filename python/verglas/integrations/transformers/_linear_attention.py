@@ -121,6 +121,13 @@ def forward(
     state = None if cache is None else _cached_state(cache, self.layer_idx, weight.shape[1])
 
     offsets = _offsets(keywords)
+    if (
+        offsets is not None
+        and offsets.is_cpu
+        and not torch.compiler.is_compiling()
+        and offsets[-1] <= (batch - 1) * tokens
+    ):
+        raise ValueError(f"cu_seq_lens_q ends at {offsets[-1]}, but it must span all {batch} rows, laid end to end")
     if offsets is not None and state is not None:
         if offsets.shape[0] != batch + 1:
             raise ValueError(
