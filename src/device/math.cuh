@@ -34,12 +34,6 @@ __device__ inline float fast_rsqrt(float x) {
   return y;
 }
 
-__device__ inline float fast_sqrt(float x) {
-  float y;
-  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 __device__ inline float sigmoid(float x) { return __fdividef(1.0F, 1.0F + fast_exp2(-kLog2E * x)); }
 
 __device__ inline float silu(float x) { return x * sigmoid(x); }

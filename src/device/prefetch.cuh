@@ -1,7 +1,7 @@
 // A queue of loads in flight, for kernels that stream through memory.
 #pragma once
 
-#include "device/mma.cuh"
+#include "device/async_copy.cuh"
 #include "device/pack.cuh"
 
 namespace verglas::gpu {
@@ -29,12 +29,12 @@ class Prefetcher {
 
   /// Closes the stage being filled. The ring's next stage is the oldest, which is read and then filled again.
   __device__ void commit() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     stage_ = stage_ == kAhead * stage_bytes_ ? 0 : stage_ + stage_bytes_;
   }
 
   /// Waits for the oldest stage.
-  __device__ void advance() const { asm volatile("cp.async.wait_group %0;" ::"n"(kAhead) : "memory"); }
+  __device__ void advance() const { wait_for_copies<kAhead>(); }
 
   /// Garbage if the slot was not requested.
   __device__ Pack<T> read(int slot) const {

@@ -43,7 +43,6 @@ struct FourBitDecode : RowMajorLoads<128, 4> {
         unrolled<2>(
             [&](int i) { add_piece<decltype(eights)::value>(sums, cursor.slot(), half, 4 * i + q, scales[i]); });
       });
-      __syncwarp();
       cursor.release(cursor.index());
     }
   }

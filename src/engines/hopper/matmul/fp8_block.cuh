@@ -82,7 +82,6 @@ struct Fp8Blocks : RowMajorLoads<128> {
         });
         pin(sums_of<N>(sums[slab]));
       });
-      __syncwarp();
       cursor.release(cursor.index());
     }
   }

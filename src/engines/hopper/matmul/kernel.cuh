@@ -13,7 +13,7 @@ constexpr int kThreads = kConsumers + kWarpgroupThreads, kHelpers = 3;
 
 template <class Operands>
 __device__ __forceinline__ void consume(Shared<Operands>& shared, const Arguments& args, int warp) {
-  Cursor<Operands> cursor(shared, args.cluster);
+  Cursor<Operands> cursor(shared, args);
   for_each_job<Operands>(args, [&](const Job& job) VERGLAS_INLINED {
     // Sums that were left undefined would hold their registers through the previous job's epilogue.
     float sums[2][Operands::kTokens / 2] = {};
@@ -48,7 +48,7 @@ __device__ inline void prefetch_c(const Epilogue& e, const Job& job) {
 
 template <class Operands>
 __device__ __forceinline__ void produce(Shared<Operands>& shared, const Arguments& args) {
-  Cursor<Operands> cursor(shared, args.cluster);
+  Cursor<Operands> cursor(shared, args);
   for_each_job<Operands>(args, [&](const Job& job) {
     if (job.steps == 0) return;
     const Loader loader(args, job);
@@ -71,7 +71,7 @@ __device__ __forceinline__ void produce(Shared<Operands>& shared, const Argument
 template <class Operands>
 __device__ __forceinline__ void help(Shared<Operands>& shared, const Arguments& args, int helper) {
   constexpr int kPeriod = Operands::kTakesTurns ? kHelpers : 1;
-  Cursor<Operands> cursor(shared, args.cluster);
+  Cursor<Operands> cursor(shared, args);
   int turn = helper % kPeriod;
   for_each_job<Operands>(args, [&](Job job) {
     int first_line = 0;

@@ -73,20 +73,25 @@ struct Shared {
 template <class Operands>
 class Cursor {
  public:
-  __device__ Cursor(Shared<Operands>& shared, int cluster) : shared_(shared), cluster_(cluster) {}
+  __device__ Cursor(Shared<Operands>& shared, const Arguments& args) : shared_(shared), args_(args) {}
 
   __device__ int index() const { return index_; }
   __device__ auto& slot() const { return shared_.slots[index_]; }
   __device__ auto& extra() const { return shared_.extras[index_]; }
   __device__ Barrier& full() const { return shared_.full[index_]; }
 
-  __device__ void wait_until_full() const { full().wait(lap_); }
+  __device__ void wait_until_full() const {
+    full().wait(lap_);
+    // Gathered rows come by cp.async, which is not in the proxy that wgmma reads through.
+    if (args_.tokens) fence_for_async_readers();
+  }
   __device__ void wait_until_empty() const { shared_.empty[index_].wait(lap_ - 1); }
   /// Each consumer warp tells every block that writes into the slot.
   __device__ void release(int index) const {
     const int lane = threadIdx.x % 32;
-    if (cluster_ == 1) return shared_.empty[index].arrive_as_warp();
-    if (lane < cluster_) arrive_in_block(shared_.empty[index], lane);
+    if (args_.cluster == 1) return shared_.empty[index].arrive_as_warp();
+    __syncwarp();
+    if (lane < args_.cluster) arrive_in_block(shared_.empty[index], lane);
   }
   __device__ void advance() {
     if (++index_ == Operands::kSlots) index_ = 0, ++lap_;
@@ -94,7 +99,8 @@ class Cursor {
 
  private:
   Shared<Operands>& shared_;
-  int cluster_, index_ = 0, lap_ = 0;
+  const Arguments& args_;
+  int index_ = 0, lap_ = 0;
 };
 
 /// Calls `use` with `value`, a multiple of `Step` from `Least` to `Most`, as a compile-time constant.

@@ -68,11 +68,6 @@ __device__ inline void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// Counts towards `sync_threads(id, threads)` without waiting.
-__device__ inline void signal_threads(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 /// x, which is the same in all lanes. The shuffle lets the compiler keep what follows from it in uniform registers.
 __device__ inline int uniform(int x) { return __shfl_sync(gpu::kAllLanes, x, 0); }
 
