@@ -50,6 +50,14 @@ def _blocks(count: int, block: int) -> int:
     return (count + block - 1) // block
 
 
+TILE_ROWS, TILE_BLOCKS, TILE_BYTES = 128, 4, 512
+
+
+def tiles_of(rows: int, blocks: int) -> tuple[int, int, int]:
+    """The shape of swizzled scales."""
+    return _blocks(rows, TILE_ROWS), _blocks(blocks, TILE_BLOCKS), TILE_BYTES
+
+
 def empty_quantized(
     like: Tensor, shape: list[int], format: str, scale_layout: str, norm: Tensor | None
 ) -> list[Tensor]:
@@ -58,7 +66,7 @@ def empty_quantized(
     *batch, rows, columns = shape
     scales = [_blocks(rows, 128) if batch and format == "fp8_block" else rows, _blocks(columns, encoding.block)]
     if scale_layout == "swizzled":
-        scales = [_blocks(scales[0], 128), _blocks(scales[1], 4), 512]
+        scales = list(tiles_of(*scales))
     results = [
         like.new_empty((*batch, rows, columns // encoding.values_per_byte), dtype=encoding.data),
         like.new_empty((*batch, *scales), dtype=encoding.scales),

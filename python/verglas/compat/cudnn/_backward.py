@@ -21,7 +21,7 @@ from verglas.compat.cudnn._product import (
     working_dtype,
 )
 from verglas.torch import QuantizedTensor, grouped_matmul_wgrad
-from verglas.torch._format_operators import encoding_of
+from verglas.torch._format_operators import TILE_BLOCKS, encoding_of, tiles_of
 from verglas.torch._runtime import run_graph
 
 
@@ -139,10 +139,8 @@ def _along_tokens(x: Tensor, scales_name: str, given: Arguments, is_ragged: bool
     if format == "none":
         return x.T
     block = encoding_of(format).block
-    tiles = layouts.read_scales(scales_name, given[scales_name], layouts.tiles_of(features, length * packing // block))
-    return QuantizedTensor(
-        x.T, layouts.join_experts(tiles, offsets, layouts.TILE_BLOCKS * block), format, axis="tokens"
-    )
+    tiles = layouts.read_scales(scales_name, given[scales_name], tiles_of(features, length * packing // block))
+    return QuantizedTensor(x.T, layouts.join_experts(tiles, offsets, TILE_BLOCKS * block), format, axis="tokens")
 
 
 def grouped_gemm_wgrad_wrapper_sm100(

@@ -20,6 +20,7 @@ from verglas.compat.cudnn._product import (
     glu_options,
     working_dtype,
 )
+from verglas.torch._format_operators import TILE_BLOCKS
 from verglas.torch._runtime import run_graph
 
 _ACTIVATIONS = {"swiglu": "swiglu", "geglu": "clamped_swiglu", "srelu": "srelu"}
@@ -111,7 +112,7 @@ def _limited_glu(given: Arguments) -> dict[str, Hashable]:
 
 def _by_expert(data: Tensor, scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """Values that are quantised along tokens, as each expert's [features, tokens] matrix after the one before."""
-    tokens = layouts.TILE_BLOCKS * _SIZE
+    tokens = TILE_BLOCKS * _SIZE
     pieces = data.view(torch.uint8).T.unflatten(1, (-1, tokens // 2))
     flat = [layouts.split_by_expert(x, offsets, tokens).flatten() for x in (pieces, scales.view(torch.uint8))]
     return flat[0].view(FP4), flat[1].view(torch.float8_e4m3fn)

@@ -7,12 +7,6 @@ blocks. They come in that order in a tensor of any rank, or as a view of it with
 import torch
 from torch import Tensor
 
-TILE_ROWS, TILE_BLOCKS, TILE_BYTES = 128, 4, 512
-
-
-def tiles_of(rows: int, blocks: int) -> tuple[int, int, int]:
-    return -(-rows // TILE_ROWS), -(-blocks // TILE_BLOCKS), TILE_BYTES
-
 
 def matrix(x: Tensor) -> Tensor:
     return x.squeeze(2) if x.dim() == 3 else x

@@ -10,7 +10,7 @@ from torch import Tensor
 from verglas import _core
 from verglas.compat.cudnn import _layouts as layouts
 from verglas.compat.cudnn._arguments import Arguments, look_up, refuse_unsupported, unsupported
-from verglas.torch._format_operators import encoding_of, values_shape
+from verglas.torch._format_operators import TILE_BLOCKS, encoding_of, tiles_of, values_shape
 from verglas.torch._runtime import dtype_name, run_graph, run_op
 
 Values = Mapping[str, _core.Value]
@@ -92,7 +92,8 @@ def _weights(given: Arguments, k: int) -> dict[str, Tensor | None]:
 
 
 def _build_glu(graph: _core.Graph, values: Values, product: Options, glu: Options, keeps_c: bool) -> Values:
-    return add_glu(graph, values, product, glu) if keeps_c else {"d": add_glu(graph, values, product, glu)["d"]}
+    outputs = add_glu(graph, values, product, glu)
+    return outputs if keeps_c else {"d": outputs["d"]}
 
 
 def add_product(graph: _core.Graph, values: Values, options: Options, *later: str) -> _core.Value:
@@ -134,8 +135,8 @@ class Product:
     def _add_scales(self, x: Tensor, w: Tensor) -> None:
         given = self.given
         blocks = -(-values_shape(x, self.x_format)[1] // encoding_of(self.x_format).block)
-        x_shape = (x.shape[0], blocks) if given.get("compact_sfa_sf_warp") else layouts.tiles_of(x.shape[0], blocks)
-        w_shape = (*w.shape[:-2], *layouts.tiles_of(w.shape[-2], blocks))
+        x_shape = (x.shape[0], blocks) if given.get("compact_sfa_sf_warp") else tiles_of(x.shape[0], blocks)
+        w_shape = (*w.shape[:-2], *tiles_of(w.shape[-2], blocks))
         w_scales = given["sfb_tensor"] if w.dim() == 3 else x.new_empty(w_shape, dtype=torch.uint8)
         self.inputs["x_scales"] = layouts.read_scales("sfa_tensor", given["sfa_tensor"], x_shape)
         self.inputs["w_scales"] = layouts.read_scales("sfb_tensor", w_scales, w_shape)
@@ -176,6 +177,6 @@ class Product:
             ).values()
             scales = scales.view(torch.uint8)
             if axis == "tokens" and self.given["discrete_col_sfd"]:
-                scales = layouts.split_by_expert(scales, self.offsets, layouts.TILE_BLOCKS * encoding_of(format).block)
+                scales = layouts.split_by_expert(scales, self.offsets, TILE_BLOCKS * encoding_of(format).block)
             results += [self.like_a(data), layouts.write_scales(scales, torch.float8_e8m0fnu, self.is_legacy)]
         return results if with_columns else [*results, None, None]

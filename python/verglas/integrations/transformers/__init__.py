@@ -38,9 +38,10 @@ def enable(model: _Model) -> _Model:
         vars(module).setdefault(_REPLACED, vars(module).get(name))
         # Unlike a bound method, this survives pickling.
         setattr(module, name, partial(forward, module))
+    mixers = {module for module, forward in found if forward is _linear_attention.forward}
     for module in stock:
         layers = getattr(module, "layers", None)
-        if isinstance(layers, nn.ModuleList) and any(map(_linear_attention.forward_for, layers.modules())):
+        if isinstance(layers, nn.ModuleList) and not mixers.isdisjoint(layers.modules()):
             _packing.enable(module)
     return model
 
