@@ -39,7 +39,8 @@ inline std::vector<ConvCase> one_of_each_layout(int64_t batch, int64_t tokens) {
           {batch, tokens, 3, 4, DType::bfloat16, true},
           {batch, tokens, 5, 3, DType::float32, true},
           {batch, tokens, 5, 7, DType::float32},
-          {batch, tokens, 2, 6, DType::float16, true}};
+          {batch, tokens, 2, 7, DType::bfloat16, true},
+          {batch, tokens, 2, 9, DType::float16, true}};
 }
 
 inline InputArrays<CausalConv1dBackward> backward_inputs(const ConvInputs& in, const Array& d_y,

@@ -41,6 +41,16 @@ TEST_P(Convolution, MatchesAtEveryTunedWidthDtypeAndOrder) {
   }
 }
 
+TEST_P(Convolution, MatchesUpToAPackOfTapsAlongTime) {
+  for (const int64_t width : {5, 6, 7, 8}) {
+    for (const int64_t tokens : {8712, 601}) {
+      const ConvCase c{2, tokens, 3, width, width % 2 == 0 ? DType::float16 : DType::bfloat16, true};
+      check(c, c.inputs(random), width == 5 ? ConvActivation::none : ConvActivation::silu);
+      check(c, with_states(c, 2, width % 2));
+    }
+  }
+}
+
 TEST_P(Convolution, MatchesAtWideWidths) {
   for (const int64_t width : {5, 8, 33, 256}) {
     for (const bool time_contiguous : {false, true}) {

@@ -1,13 +1,15 @@
 // The sweeps for contiguous tokens. A warp owns a span of one channel, and a lane one pack of tokens at a time.
+// `Width` is the number of taps in registers: 4, or for wider filters the tokens of a pack.
 #include "engines/cuda/conv/taps.cuh"
 
 namespace verglas::cuda_engine::convolution {
 namespace {
 
-constexpr int kHistory = kTunedWidth - 1;
 // The packs that a lane loads before it uses the first.
 constexpr int kForwardLoads = 4, kBackwardLoads = 2;
-constexpr int kMostBackwardSteps = 32, kBackwardBlocksPerSm = 6;
+constexpr int kMostBackwardSteps = 32;
+
+constexpr int backward_blocks_per_sm(int width) { return width == kTunedWidth ? 6 : 5; }
 
 // One channel of one row. Unless the line is known to be `Whole` packs, those that are misaligned or cross an end are
 // moved element by element.
@@ -44,7 +46,8 @@ struct Inputs {
   Pack<T> before, own;
 
   __device__ float operator[](int i) const { return i < 0 ? before[Pack<T>::kSize + i] : own[i]; }
-  __device__ float sum(const Taps<1>& taps, int i, int reach) const {
+  template <int Width>
+  __device__ float sum(const Taps<1, Width>& taps, int i, int reach) const {
     return taps.sum(0, reach, [&](int lag) { return (*this)[i - lag]; });
   }
 };
@@ -97,14 +100,14 @@ __device__ Inputs<T> load_inputs(const Line<T, Whole>& x, int t) {
   return {x.load(t - Pack<T>::kSize), x.load(t)};
 }
 
-template <class T, bool Whole>
+template <class T, bool Whole, int Width>
 __global__ void __launch_bounds__(kThreads) conv_forward(ForwardSweep a, Spans spans) {
   if (thread_number() / 32 >= spans.total) return;
   const Work<T, Whole> work(spans, a.sizes, a.x);
   Inputs<T> x[kForwardLoads];
 #pragma unroll
   for (int step = 0; step < kForwardLoads; ++step) x[step] = load_inputs(work.of(a.x), work.token(step));
-  const Taps<1> taps(a.filter, work.channel);
+  const Taps<1, Width> taps(a.filter, work.channel);
 #pragma unroll
   for (int step = 0; step < kForwardLoads; ++step) {
     const int t = work.token(step);
@@ -119,21 +122,23 @@ __global__ void __launch_bounds__(kThreads) conv_forward(ForwardSweep a, Spans s
 }
 
 // What a pack of outputs sends back.
-template <class T>
+template <class T, int Width>
 struct Gradients {
-  static constexpr int kSize = Pack<T>::kSize;
-  /// dx of the three tokens before the pack, then of its own.
-  float dx[kHistory + kSize] = {};
+  /// dx of the tokens that it reaches before the pack, then of its own.
+  float dx[Width - 1 + Pack<T>::kSize] = {};
 };
 
+template <int Width>
 struct WeightSums {
-  float dweight[kTunedWidth] = {}, dbias = 0;
+  float dweight[Width] = {}, dbias = 0;
 };
 
-template <class T, bool Whole>
-__device__ Gradients<T> differentiate(const BackwardSweep& a, const Work<T, Whole>& work, const Taps<1>& taps, int t,
-                                      const Inputs<T>& x, const Pack<T>& dy, WeightSums& sums) {
-  Gradients<T> result;
+template <class T, bool Whole, int Width>
+__device__ Gradients<T, Width> differentiate(const BackwardSweep& a, const Work<T, Whole>& work,
+                                             const Taps<1, Width>& taps, int t, const Inputs<T>& x, const Pack<T>& dy,
+                                             WeightSums<Width>& sums) {
+  constexpr int kHistory = Width - 1;
+  Gradients<T, Width> result;
   work.with_reach(a.reach, t, [&](const auto& reach_of) {
 #pragma unroll
     for (int i = 0; i < Pack<T>::kSize; ++i) {
@@ -141,7 +146,7 @@ __device__ Gradients<T> differentiate(const BackwardSweep& a, const Work<T, Whol
       const float dz = dy[i] * a.filter.slope(x.sum(taps, i, reach));
       if (reach >= 0) sums.dbias += dz;
 #pragma unroll
-      for (int lag = 0; lag < kTunedWidth; ++lag) {
+      for (int lag = 0; lag < Width; ++lag) {
         if (lag > reach) continue;
         result.dx[kHistory + i - lag] = fmaf(taps.weight[lag][0], dz, result.dx[kHistory + i - lag]);
         sums.dweight[lag] = fmaf(x[i - lag], dz, sums.dweight[lag]);
@@ -153,20 +158,20 @@ __device__ Gradients<T> differentiate(const BackwardSweep& a, const Work<T, Whol
 
 // The span is walked from its end, because a pack's dx needs terms from the pack after it: the next lane's, or for the
 // last lane, the first lane's of the step before.
-template <class T, bool Whole>
-__global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm) conv_backward(BackwardSweep a, Spans spans) {
-  constexpr int kSize = Pack<T>::kSize;
+template <class T, bool Whole, int Width>
+__global__ void __launch_bounds__(kThreads, backward_blocks_per_sm(Width)) conv_backward(BackwardSweep a, Spans spans) {
+  constexpr int kSize = Pack<T>::kSize, kHistory = Width - 1;
   if (thread_number() / 32 >= spans.total) return;
   const Work<T, Whole> work(spans, a.sizes, a.x);
   const Line<T, Whole> x_line = work.of(a.x), dy_line = work.of(a.dy);
-  const Taps<1> taps(a.filter, work.channel);
+  const Taps<1, Width> taps(a.filter, work.channel);
 
-  Gradients<T> later;
+  Gradients<T, Width> later;
   if (const int t = work.token(spans.steps); work.lane == 0 && t < work.tokens) {
-    WeightSums of_next_span;
+    WeightSums<Width> of_next_span;
     later = differentiate(a, work, taps, t, load_inputs(x_line, t), dy_line.load(t), of_next_span);
   }
-  WeightSums sums;
+  WeightSums<Width> sums;
   for (int first = spans.steps - kBackwardLoads; first >= 0; first -= kBackwardLoads) {
     Inputs<T> x[kBackwardLoads];
     Pack<T> dy[kBackwardLoads];
@@ -178,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm) conv_backward(
 #pragma unroll
     for (int i = kBackwardLoads - 1; i >= 0; --i) {
       const int t = work.token(first + i);
-      Gradients<T> own = differentiate(a, work, taps, t, x[i], dy[i], sums);
+      Gradients<T, Width> own = differentiate(a, work, taps, t, x[i], dy[i], sums);
 #pragma unroll
       for (int j = 0; j < kHistory; ++j) {
         own.dx[kSize + j] += __shfl_sync(gpu::kAllLanes, work.lane == 0 ? later.dx[j] : own.dx[j], work.lane + 1);
@@ -193,10 +198,27 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm) conv_backward(
     if (work.lane == 0) a.part_row(work.batch * spans.per_line + work.span, row)[work.channel] = value;
   };
 #pragma unroll
-  for (int lag = 0; lag < kTunedWidth; ++lag) {
+  for (int lag = 0; lag < Width; ++lag) {
     if (lag < a.filter.width) store_sum(sums.dweight[lag], a.filter.width - 1 - lag);
   }
   store_sum(sums.dbias, a.filter.width);
+}
+
+struct Kernels {
+  void (*forward)(ForwardSweep, Spans);
+  void (*backward)(BackwardSweep, Spans);
+};
+
+template <class T, int Width>
+Kernels kernels_of(bool whole) {
+  if (whole) return {conv_forward<T, true, Width>, conv_backward<T, true, Width>};
+  return {conv_forward<T, false, Width>, conv_backward<T, false, Width>};
+}
+
+Kernels kernels_for(const Sizes& s, DType dtype, bool whole) {
+  return gpu::with_float_type(dtype, [&]<class T>(T) {
+    return s.width <= kTunedWidth ? kernels_of<T, kTunedWidth>(whole) : kernels_of<T, Pack<T>::kSize>(whole);
+  });
 }
 
 template <class Arguments>
@@ -210,15 +232,11 @@ Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Spans), const Sizes& s, cons
 }  // namespace
 
 Sweep<ForwardSweep> forward_along_time(const Sizes& s, DType dtype, bool whole) {
-  const auto kernel =
-      gpu::with_float_type(dtype, [&]<class T>(T) { return whole ? conv_forward<T, true> : conv_forward<T, false>; });
-  return sweep_of(kernel, s, Spans(s, dtype, whole, kForwardLoads, kForwardLoads));
+  return sweep_of(kernels_for(s, dtype, whole).forward, s, Spans(s, dtype, whole, kForwardLoads, kForwardLoads));
 }
 
 Sweep<BackwardSweep> backward_along_time(const Sizes& s, DType dtype, bool whole) {
-  const auto kernel =
-      gpu::with_float_type(dtype, [&]<class T>(T) { return whole ? conv_backward<T, true> : conv_backward<T, false>; });
-  return sweep_of(kernel, s, Spans(s, dtype, whole, kBackwardLoads, kMostBackwardSteps));
+  return sweep_of(kernels_for(s, dtype, whole).backward, s, Spans(s, dtype, whole, kBackwardLoads, kMostBackwardSteps));
 }
 
 }  // namespace verglas::cuda_engine::convolution

@@ -15,10 +15,11 @@ enum class Order : uint8_t { across_channels, along_time_in_packs, along_time, w
 
 Order order_of(const Sizes& s, std::initializer_list<TensorSpec> tensors, bool has_table) {
   const bool along_time = std::ranges::all_of(tensors, [](const TensorSpec& x) { return x.strides[1] == 1; });
-  if (s.width > kTunedWidth) return along_time && !has_table ? Order::wide : Order::any;
+  const int64_t pack_tokens = gpu::kPackBytes / size_of(tensors.begin()->dtype);
+  if (s.width > pack_tokens) return along_time && !has_table ? Order::wide : Order::any;
   // The tuned sweeps count tokens in 32 bits.
   if (s.tokens > INT32_MAX / 2) return Order::any;
-  if (std::ranges::all_of(tensors, gpu::is_in_packs)) return Order::across_channels;
+  if (s.width <= kTunedWidth && std::ranges::all_of(tensors, gpu::is_in_packs)) return Order::across_channels;
   const auto is_in_packs_along_time = [](const TensorSpec& x) {
     return gpu::starts_on_packs(x, 1) && x.shape[1] * size_of(x.dtype) % gpu::kPackBytes == 0;
   };

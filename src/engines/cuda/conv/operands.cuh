@@ -112,7 +112,7 @@ struct Sweep {
 // Widths up to 4, with whole packs of channels.
 Sweep<ForwardSweep> forward_across_channels(const Sizes& s, DType dtype);
 Sweep<BackwardSweep> backward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device);
-// Widths up to 4, for tokens that lie side by side; `whole` if every line is whole, aligned packs.
+// Widths up to the tokens of a pack, for tokens that lie side by side; `whole` if every line is whole, aligned packs.
 Sweep<ForwardSweep> forward_along_time(const Sizes& s, DType dtype, bool whole);
 Sweep<BackwardSweep> backward_along_time(const Sizes& s, DType dtype, bool whole);
 // Any width, for tokens that lie side by side, with no table of reaches.

@@ -5,15 +5,15 @@
 
 namespace verglas::cuda_engine::convolution {
 
-template <int Channels>
+template <int Channels, int Width = kTunedWidth>
 struct Taps {
   /// By lag. Those past the width are never used, because no token reaches that far.
-  float weight[kTunedWidth][Channels] = {};
+  float weight[Width][Channels] = {};
   float bias[Channels] = {};
 
   /// Channels c and up, where c is a multiple of `Channels`.
   __device__ Taps(const Filter& filter, int64_t c) {
-    if (Channels > 1 && filter.dense) {
+    if (Channels > 1 && Width == kTunedWidth && filter.dense) {
       gpu::with_float_type(filter.weight.dtype, [&]<class W>(W) {
         load_dense(filter.weight.as<W>() + c * kTunedWidth);
         if (filter.bias) load_dense_bias<W>(filter, c);
@@ -30,7 +30,7 @@ struct Taps {
   __device__ float sum(int channel, int reach, const Input& input) const {
     float z = bias[channel];
 #pragma unroll
-    for (int lag = kTunedWidth - 1; lag >= 0; --lag) {
+    for (int lag = Width - 1; lag >= 0; --lag) {
       if (lag == 0 || lag <= reach) z = fmaf(weight[lag][channel], input(lag), z);
     }
     return z;
@@ -53,7 +53,7 @@ struct Taps {
   template <class W>
   __device__ void load_strided(const Filter& filter, int64_t c) {
 #pragma unroll
-    for (int lag = 0; lag < kTunedWidth; ++lag) {
+    for (int lag = 0; lag < Width; ++lag) {
       const W* source = filter.weight.as<W>() + filter.weight.offset(c, max(filter.width - 1 - lag, 0));
 #pragma unroll
       for (int i = 0; i < Channels; ++i) weight[lag][i] = static_cast<float>(source[filter.weight.offset(i)]);

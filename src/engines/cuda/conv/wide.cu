@@ -1,4 +1,4 @@
-// The sweeps for widths above 4 on contiguous tokens, where each row of the batch is one sequence.
+// The sweeps for wide filters on contiguous tokens, where each row of the batch is one sequence.
 #include "engines/cuda/conv/window.cuh"
 
 namespace verglas::cuda_engine::convolution {
