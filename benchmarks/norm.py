@@ -9,12 +9,12 @@ from torch import Tensor
 
 import verglas.torch  # noqa: F401  (registers the operators)
 
-from .harness import Case, Inputs, relative_error
+from .harness import Call, Case, Inputs, relative_error
 
 
 def _inputs(device: torch.device, width: int, names: tuple[str, ...]) -> Inputs:
     rows = (1 << 25 if device.type == "cuda" else 1 << 22) // width
-    inputs = {name: torch.randn(rows, width, device=device, dtype=torch.bfloat16) for name in names}
+    inputs = dict(zip(names, torch.randn(len(names), rows, width, device=device, dtype=torch.bfloat16), strict=True))
     return inputs | {"weight": torch.randn(width, device=device, dtype=torch.bfloat16)}
 
 
@@ -33,9 +33,16 @@ def _error(inputs: Inputs, results: list[Tensor]) -> float:
     return max(relative_error(got[-64:], x) for got, x in zip(results, expected, strict=True) if x.dim() == 2)
 
 
+def _copy(tensors: int) -> Call:
+    """Moves as many bytes as a call that reads or writes `tensors` like x. The inputs lie in one block, from x on."""
+    return lambda inputs: inputs["x"].as_strided([tensors * inputs["x"].numel() // 2], [1]).clone()
+
+
 def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
     kinds = {"": (), "-gated": ("gate",), "-residual": ("addend",)}
     passes = {"fwd": ("x",), "bwd": ("x", "d_y")}
     for width, kind, pass_name in itertools.product((128, 2048), kinds, passes):
-        make_inputs = partial(_inputs, device, width, passes[pass_name] + kinds[kind])
-        yield Case(f"norm-{width}{kind}", pass_name, make_inputs, partial(_run, engine), _error, tolerance=0.004)
+        names = passes[pass_name] + kinds[kind]
+        results = 2 if (kind, pass_name) in (("-gated", "bwd"), ("-residual", "fwd")) else 1
+        make_inputs, peers = partial(_inputs, device, width, names), {"copy": partial(_copy, len(names) + results)}
+        yield Case(f"norm-{width}{kind}", pass_name, make_inputs, partial(_run, engine), _error, 0.004, peers)

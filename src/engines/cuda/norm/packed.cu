@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kMostThreads, kForwardBlocks) rms_forward(cons
 }
 
 // Adds the teams' sums for each column, in the shared memory that the queue has finished with.
-template <class T, int Inputs>
-__device__ void store_part(const Arguments& a, const Walker<T, Inputs>& rows,
+template <class T, int Inputs, int Stages>
+__device__ void store_part(const Arguments& a, const Walker<T, Inputs, Stages>& rows,
                            const float (&dweight)[kPacks][Pack<T>::kSize]) {
   extern __shared__ __align__(gpu::kPackBytes) float of_teams[];
   const int width = a.schedule.packs * Pack<T>::kSize, teams = blockDim.x / a.schedule.team;
@@ -91,7 +91,7 @@ template <class T, bool Gated, bool Adds>
 __global__ void __launch_bounds__(kMostThreads, kBackwardBlocks) rms_backward(const __grid_constant__ Arguments a) {
   constexpr int kSize = Pack<T>::kSize, kX = 0, kDy = 1, kGate = 2, kDsum = 2 + Gated;
   const Rows &dx = a.outputs[0], &dgate = a.outputs[1];
-  Walker<T, 2 + Gated + Adds> rows(a.schedule, a.inputs);
+  Walker<T, 2 + Gated + Adds, Gated ? kGatedBackwardStages : kStages> rows(a.schedule, a.inputs);
   Team team(a.schedule.team);
   float w[kPacks][kSize], dweight[kPacks][kSize] = {};
   rows.load_weights(w, a.formula);
@@ -142,6 +142,13 @@ Function function_for(const Operand& x, const Operand& gate, const Operand& adde
   return (addend ? function_of<false, true> : function_of<false, false>)(x.dtype, backward);
 }
 
+Pace backward_pace(const RmsNormBackward::Inputs<Operand>& in) {
+  constexpr int kThreadsPerSm = 256, kNarrow = 256, kNarrowThreadsPerSm = 2048;
+  if (!in.gate) return {kStages, kThreadsPerSm};
+  // The partial sums of narrow rows cost little, and several waves of blocks end more evenly than one.
+  return {kGatedBackwardStages, in.x.shape[-1] <= kNarrow ? kNarrowThreadsPerSm : kThreadsPerSm};
+}
+
 std::string describe(const Schedule& schedule) { return concat(schedule.team, " threads for each row"); }
 
 }  // namespace
@@ -149,7 +156,7 @@ std::string describe(const Schedule& schedule) { return concat(schedule.team, " 
 Decision configure_packed_forward(const Problem& problem) {
   const auto in = problem.inputs<RmsNorm>();
   const auto out = problem.outputs<RmsNorm>();
-  const auto found = schedule_rows({in.x, in.gate, in.residual}, {out.y, out.sum}, problem.device, std::nullopt);
+  const auto found = schedule_rows({in.x, in.gate, in.residual}, {out.y, out.sum}, problem.device, {});
   if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
   const Schedule schedule = std::get<Schedule>(found);
   const Function function = function_for(in.x, in.gate, in.residual, false);
@@ -165,10 +172,8 @@ Decision configure_packed_forward(const Problem& problem) {
 Decision configure_packed_backward(const Problem& problem) {
   const auto in = problem.inputs<RmsNormBackward>();
   const auto out = problem.outputs<RmsNormBackward>();
-  // A gate's arithmetic needs more warps to hide it.
-  const int threads_per_sm = in.gate ? kMostThreads : kMostThreads / 2;
   const auto found =
-      schedule_rows({in.x, in.d_y, in.gate, in.d_sum}, {out.d_x, out.d_gate}, problem.device, threads_per_sm);
+      schedule_rows({in.x, in.d_y, in.gate, in.d_sum}, {out.d_x, out.d_gate}, problem.device, backward_pace(in));
   if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
   const Schedule schedule = std::get<Schedule>(found);
   const Function function = function_for(in.x, in.gate, in.d_sum, true);

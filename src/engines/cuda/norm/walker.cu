@@ -28,7 +28,7 @@ Rows Schedule::rows_of(const TensorView& x) const {
 
 std::variant<Schedule, Refusal> schedule_rows(std::initializer_list<TensorSpec> inputs,
                                               std::initializer_list<TensorSpec> outputs, const DeviceInfo& device,
-                                              std::optional<int> threads_per_sm) {
+                                              const Pace& pace) {
   constexpr int kBlockThreads = 256, kOtherSharedBytes = 2048;
   const auto all = [&](const auto& test) {
     return std::ranges::all_of(inputs, test) && std::ranges::all_of(outputs, test);
@@ -52,12 +52,11 @@ std::variant<Schedule, Refusal> schedule_rows(std::initializer_list<TensorSpec> 
   const auto team = static_cast<int>(members <= 32 ? std::bit_ceil(members) : ceil_div(members, 32) * 32);
   const int teams = std::max(kBlockThreads / team, 1);
   const auto streams = static_cast<int>(std::ranges::count_if(inputs, [](const TensorSpec& t) { return bool(t); }));
-  const int bytes = Queue<float>::shared_bytes(teams * team, streams * kPacks);
-  const int64_t fitting = device.shared_memory_per_block / (bytes + kOtherSharedBytes);
-  if (fitting == 0) return refuse("a row does not fit in shared memory");
-  const int64_t per_sm = std::clamp<int64_t>(threads_per_sm.value_or(kMostThreads) / (teams * team), 1, fitting);
-  const int64_t in_one_wave = ceil_div(rows, per_sm * device.processors * teams);
-  const int64_t rounds = threads_per_sm ? in_one_wave : std::min<int64_t>(in_one_wave, Queue<float>::kAhead);
+  const int bytes = pace.stages * gpu::Prefetcher<float, 1>::shared_bytes(teams * team, streams * kPacks);
+  if (bytes + kOtherSharedBytes > device.shared_memory_per_block) return refuse("a row does not fit in shared memory");
+  const int64_t per_sm = ceil_div(pace.threads_per_sm.value_or(kMostThreads), teams * team);
+  const int64_t share = ceil_div(rows, per_sm * device.processors * teams);
+  const int64_t rounds = pace.threads_per_sm ? share : std::min<int64_t>(share, pace.stages - 1);
   const int64_t blocks = ceil_div(rows, rounds * teams);
 
   const auto place = [](int64_t a, int64_t b) { return Place{static_cast<unsigned>(a), static_cast<unsigned>(b)}; };

@@ -13,8 +13,9 @@ using gpu::Pack;
 
 constexpr int kMostThreads = 512, kPacks = 2;
 
-template <class T>
-using Queue = gpu::Prefetcher<T, 3>;
+/// The rows that a team has in its queue. More bytes in flight than hide the memory's latency only slow a pass down, so
+/// the gated backward pass, which reads the most tensors, has one fewer.
+constexpr int kStages = 3, kGatedBackwardStages = 2;
 
 /// A tensor whose rows form an [outer, inner] grid, as those of a slice of a projection do. Strides are in bytes.
 struct Rows {
@@ -40,14 +41,20 @@ struct Schedule {
   Rows rows_of(const TensorView& x) const;
 };
 
-/// The first input is x. Inputs and outputs may be absent. With `threads_per_sm` the grid is that large and stays for
-/// the whole pass, which keeps partial sums few. Without, blocks are short, which sweeps memory in order.
+struct Pace {
+  int stages = kStages;
+  /// The size of a grid whose blocks take many rows, which keeps partial sums few. Without it blocks are short, which
+  /// sweeps memory in order.
+  std::optional<int> threads_per_sm{};
+};
+
+/// The first input is x. Inputs and outputs may be absent.
 std::variant<Schedule, Refusal> schedule_rows(std::initializer_list<TensorSpec> inputs,
                                               std::initializer_list<TensorSpec> outputs, const DeviceInfo& device,
-                                              std::optional<int> threads_per_sm);
+                                              const Pace& pace);
 
 /// Takes a thread through its rows, with the `Inputs` of the next ones in flight.
-template <class T, int Inputs>
+template <class T, int Inputs, int Stages = kStages>
 class Walker {
  public:
   static constexpr int kSize = Pack<T>::kSize;
@@ -124,7 +131,7 @@ class Walker {
 
   const Schedule& schedule_;
   const Rows* inputs_;
-  Queue<T> queue_;
+  gpu::Prefetcher<T, Stages> queue_;
   int member_;
   Place current_, ahead_;
 };
