@@ -62,7 +62,6 @@ void bind_tensor_spec(nb::module_& module) {
 void bind_devices(nb::module_& module) {
   const auto construct = [](DeviceInfo* self, std::string_view device, const std::string& name, int capability,
                             int processors, int64_t shared_memory, int64_t l2_bytes) {
-    require(processors >= 1, "processors is ", processors, ", but it must be at least 1");
     new (self) DeviceInfo{parse_device("DeviceInfo", device), name, capability, processors, shared_memory, l2_bytes};
   };
   nb::class_<DeviceInfo>(module, "DeviceInfo", "All that planning knows of a device, which need not be present.")

@@ -25,12 +25,10 @@ Extent extent_modulo(const TensorSpec& spec, int64_t period) {
 }
 
 // Whether the two tensors occupy different arcs of a circle of `period` bytes.
-bool apart_modulo(const TensorView& a, const TensorView& b, int64_t period) {
+bool apart_modulo(const TensorSpec& a, const TensorSpec& b, int64_t distance, int64_t period) {
   const Extent arc_a = extent_modulo(a, period);
   const Extent arc_b = extent_modulo(b, period);
-  const int64_t distance =
-      (reinterpret_cast<intptr_t>(b.data) + arc_b.begin) - (reinterpret_cast<intptr_t>(a.data) + arc_a.begin);
-  const int64_t start = (distance % period + period) % period;
+  const int64_t start = ((distance + arc_b.begin - arc_a.begin) % period + period) % period;
   return start >= arc_a.bytes() && start + arc_b.bytes() <= period;
 }
 
@@ -86,15 +84,14 @@ bool may_overlap_itself(const TensorSpec& spec) {
   return false;
 }
 
-bool may_overlap(const TensorView& a, const TensorView& b) {
+bool may_overlap(const TensorSpec& a, const TensorSpec& b, int64_t distance) {
   const Extent of_a = extent_of(a);
   const Extent of_b = extent_of(b);
-  const int64_t distance = reinterpret_cast<intptr_t>(b.data) - reinterpret_cast<intptr_t>(a.data);
   if (of_a.bytes() == 0 || of_b.bytes() == 0) return false;
   if (distance + of_b.begin >= of_a.end || distance + of_b.end <= of_a.begin) return false;
   for (int axis = 0; axis < a.rank(); ++axis) {
     if (a.shape[axis] == 1 || a.strides[axis] == 0) continue;
-    if (apart_modulo(a, b, std::abs(a.strides[axis]) * size_of(a.dtype))) return false;
+    if (apart_modulo(a, b, distance, std::abs(a.strides[axis]) * size_of(a.dtype))) return false;
   }
   return true;
 }

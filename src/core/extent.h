@@ -29,7 +29,12 @@ bool same_layout(const TensorSpec& a, const TensorSpec& b);
 
 /// False only if no two elements share an address.
 bool may_overlap_itself(const TensorSpec& spec);
-/// False only if the two share no byte. Interleaved slices of one tensor are told apart.
-bool may_overlap(const TensorView& a, const TensorView& b);
+/// False only if the two share no byte, with b's element 0 `distance` bytes after a's. Interleaved slices of one tensor
+/// are told apart.
+bool may_overlap(const TensorSpec& a, const TensorSpec& b, int64_t distance);
+
+inline bool may_overlap(const TensorView& a, const TensorView& b) {
+  return may_overlap(a, b, reinterpret_cast<intptr_t>(b.data) - reinterpret_cast<intptr_t>(a.data));
+}
 
 }  // namespace verglas

@@ -48,6 +48,17 @@ void update_operands(GraphData& graph, int buffer, const std::function<void(Oper
   }
 }
 
+// A run compares the addresses of the graph's tensors. Views of one tensor can only be compared here.
+void check_written(const Node& node, const Operand& written) {
+  require(!may_overlap_itself(written), node.op.label(), ": ", written.name,
+          " is written in place, so its elements must not overlap, but its strides are ", written.strides);
+  for (const Operand& other : node.inputs) {
+    if (&other == &written || other.buffer != written.buffer) continue;
+    require(!may_overlap(written, other, other.offset - written.offset), node.op.label(), ": ", written.name,
+            " is written in place, so it must not overlap ", other.name);
+  }
+}
+
 // The strides of a dense tensor once each `run` of its elements starts `pitch` after the one before. Absent if an axis
 // crosses from one run to the next.
 std::optional<Dims> spread(const Operand& x, int64_t run, int64_t pitch) {
@@ -135,8 +146,9 @@ std::vector<Value> Graph::add(const Op& op, std::span<const Value> inputs) {
   for (int i = 0; i < input_count; ++i) {
     Operand& input = node.inputs.emplace_back(inputs[i] ? data_->values[index_of(inputs[i])] : Operand{});
     input.name = op.input_names()[i];
-    require(!(input && op.writes(i) && may_overlap_itself(input)), op.label(), ": ", input.name,
-            " is written in place, so its elements must not overlap, but its strides are ", input.strides);
+  }
+  for (int i = 0; i < input_count; ++i) {
+    if (inputs[i] && op.writes(i)) check_written(node, node.inputs[i]);
   }
   const std::vector<TensorSpec> specs = op.infer(node.inputs);
   if (op.schema_->expand != nullptr) {

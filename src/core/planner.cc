@@ -199,6 +199,7 @@ Planned find_plans(const GraphData& graph, const Request& request) {
   const int64_t ceiling = request.options.max_workspace_bytes.value_or(0);
   require(request.limit >= 1, "limit is ", request.limit, ", but it must be at least 1");
   require(ceiling >= 0, "max_workspace_bytes is ", ceiling, ", but it must not be negative");
+  require(request.device.processors >= 1, "the device has ", request.device.processors, " processors, but it needs 1");
   require(request.device.device == graph.device(), "the plan is for ", request.device.device,
           ", but the tensors are on ", graph.device());
   require(std::ranges::any_of(graph.ports, &Port::is_written), "the graph has no outputs");

@@ -16,6 +16,17 @@ TEST(Graph, UpdatesAnInputInPlace) {
   EXPECT_THAT(total.values(), ElementsAre(14, 28));
 }
 
+TEST(Graph, RefusesToUpdateWhatTheSameOpReads) {
+  Graph graph;
+  const Value x = graph.input("x", vector_spec(8));
+  const auto add = [&](int64_t stride, int64_t offset) {
+    graph.add(Accumulate{}, {.x = graph.view(x, {4}, {stride}), .total = graph.view(x, {4}, {stride}, offset)});
+  };
+  expect_error([&] { add(1, 3); }, "accumulate: total is written in place, so it must not overlap x");
+  EXPECT_NO_THROW(add(1, 4));
+  EXPECT_NO_THROW(add(2, 1));
+}
+
 TEST(Graph, ReadsViewsOfAResultAndWritesAStridedOutput) {
   const auto build = [](Graph& g, Values& in) {
     const Value h = g.add(Scale{10}, in["x"]);

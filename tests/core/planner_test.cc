@@ -122,6 +122,10 @@ TEST(Planner, KeepsUnderAWorkspaceCeiling) {
   expect_error([&] { graph.plan({.max_workspace_bytes = -1}); }, "must not be negative");
 }
 
+TEST(Planner, RefusesADeviceWithNoProcessors) {
+  expect_error([] { chain_of_scales(1).plan({.device = DeviceInfo{.processors = 0}}); }, "has 0 processors");
+}
+
 TEST(Planner, ReusesWorkspaceOnceAValueIsDead) {
   const PlanOptions plain{.engine = "plain", .engines = toy().engines};
   const int64_t two_live = chain_of_scales(3, 1024).plan(plain).workspace_bytes();
