@@ -7,7 +7,7 @@
 
 #include <unordered_map>
 
-#include "verglas/plan.h"
+#include "convert.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -18,8 +18,7 @@ namespace {
 using Tensors = std::vector<nb::object>;
 using Addresses = std::vector<void*>;
 
-// NOLINTNEXTLINE(performance-no-int-to-ptr): Python passes addresses as integers
-void* as_pointer(nb::handle integer) { return reinterpret_cast<void*>(nb::cast<uintptr_t>(integer)); }
+void* as_pointer(nb::handle integer) { return pointer(nb::cast<uintptr_t>(integer)); }
 
 void* address_of(nb::handle tensor) {
   static const nb::handle name = PyUnicode_InternFromString("data_ptr");

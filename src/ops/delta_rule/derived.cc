@@ -18,10 +18,6 @@ delta::Sizes check_shared(const DeltaRule& op, const Inputs& in) {
   return delta::sizes_of(in);
 }
 
-TensorSpec gradient_of(const Operand& x) {
-  return x ? TensorSpec::contiguous(x.dtype, x.shape, x.device) : TensorSpec{};
-}
-
 TensorSpec float_state(const DeltaRule& op, const delta::Sizes& sizes, Device device) {
   return TensorSpec::contiguous(DType::float32, delta::state_shape(op, sizes), device);
 }
@@ -34,9 +30,9 @@ DeltaRuleBackward::Outputs<TensorSpec> DeltaRuleBackward::infer(const Inputs<Ope
   const delta::Sizes sizes = check_shared(*this, in);
   if (in.d_final_state) require_shape(in.d_final_state, "a state's", delta::state_shape(*this, sizes));
   require_dtype(in.d_final_state, {DType::float32, DType::bfloat16});
-  return {gradient_of(in.q),     gradient_of(in.k),      gradient_of(in.v), gradient_of(in.g),
-          gradient_of(in.beta),  gradient_of(in.b),      gradient_of(in.w), gradient_of(in.initial_state),
-          gradient_of(in.A_log), gradient_of(in.dt_bias)};
+  return {dense_like(in.q),     dense_like(in.k),      dense_like(in.v), dense_like(in.g),
+          dense_like(in.beta),  dense_like(in.b),      dense_like(in.w), dense_like(in.initial_state),
+          dense_like(in.A_log), dense_like(in.dt_bias)};
 }
 
 void DeltaRuleBackward::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {

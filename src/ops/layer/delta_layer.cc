@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ops/check.h"
+#include "ops/views.h"
 #include "verglas/ops/causal_conv1d.h"
 #include "verglas/ops/matmul.h"
 
@@ -90,11 +91,6 @@ Value as_rows(Graph& graph, Value x) {
   const TensorSpec spec = graph.spec(x);
   const int64_t channels = spec.rank() == 3 ? spec.shape[2] : spec.shape[2] * spec.shape[3];
   return graph.view(x, {spec.shape[1], channels}, {channels, 1});
-}
-
-Value transposed(Graph& graph, Value x) {
-  const TensorSpec spec = graph.spec(x);
-  return graph.view(x, {spec.shape[1], spec.shape[0]}, {spec.strides[1], spec.strides[0]});
 }
 
 Value linear(Graph& graph, Value x, Value weight) { return graph.add(Matmul{}, {x, weight}); }

@@ -2,6 +2,7 @@
 
 #include "ops/matmul/operands.h"
 #include "ops/moe/choices.h"
+#include "ops/views.h"
 #include "verglas/ops/matmul.h"
 #include "verglas/ops/route.h"
 
@@ -61,13 +62,8 @@ Value multiply(Graph& graph, GroupedMatmul::Inputs<Value> in, const Encoded<Valu
 }
 
 // Backward sums over the axis that blocks do not run along, so block-scaled weights are expanded.
-Value transposed(Graph& graph, const Encoded<Value>& w, DType dtype) {
-  const Value values =
-      w.format == Format::none ? w.data : graph.add(Dequantize{w.format, dtype}, {w.data, w.scales, w.norm}).y;
-  TensorSpec spec = graph.spec(values);
-  std::swap(spec.shape[1], spec.shape[2]);
-  std::swap(spec.strides[1], spec.strides[2]);
-  return graph.view(values, spec.shape, spec.strides);
+Value values_of(Graph& graph, const Encoded<Value>& w, DType dtype) {
+  return w.format == Format::none ? w.data : graph.add(Dequantize{w.format, dtype}, {w.data, w.scales, w.norm}).y;
 }
 
 Results<Route> route(Graph& graph, Value expert_weights, const Route::Inputs<Value>& choices) {
@@ -118,8 +114,9 @@ MoeDownBackward::Outputs<TensorSpec> MoeDownBackward::infer(const Inputs<Operand
 
 MoeDownBackward::Outputs<Value> MoeDownBackward::expand(Graph& graph, const Inputs<Value>& in) const {
   const auto [offsets, tokens, rows, prob] = route(graph, in.down, {in.topk_indices, in.topk_weights});
-  const Value w = transposed(graph, {in.down, in.down_scales, in.down_norm, down_format}, graph.spec(in.dy).dtype);
-  const Value dh = graph.add(GroupedMatmul{}, {.x = in.dy, .w = w, .offsets = offsets, .x_rows = tokens});
+  const Value w = values_of(graph, {in.down, in.down_scales, in.down_norm, down_format}, graph.spec(in.dy).dtype);
+  const Value dh =
+      graph.add(GroupedMatmul{}, {.x = in.dy, .w = transposed(graph, w), .offsets = offsets, .x_rows = tokens});
   GluBackward derivative{activation, glu_layout, limit, offset, slope};
   derivative.output_dbias = output_d_gate_up_bias;
   derivative.output_y = output_d_down;
@@ -148,8 +145,8 @@ MoeUpBackward::Outputs<Value> MoeUpBackward::expand(Graph& graph, const Inputs<V
   Outputs<Value> out;
   if (output_dx) {
     const Value w =
-        transposed(graph, {in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, graph.spec(in.x).dtype);
-    out.dx = graph.add(Combine{}, {graph.add(GroupedMatmul{}, {in.dc, w, offsets}), rows});
+        values_of(graph, {in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, graph.spec(in.x).dtype);
+    out.dx = graph.add(Combine{}, {graph.add(GroupedMatmul{}, {in.dc, transposed(graph, w), offsets}), rows});
   }
   if (output_d_gate_up) {
     out.d_gate_up = graph.add(GroupedMatmulWgrad{}, {.dy = in.dc, .x = in.x, .offsets = offsets, .x_rows = tokens});

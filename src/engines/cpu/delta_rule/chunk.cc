@@ -127,8 +127,8 @@ void Chunk::score(const Head& head, int64_t next_step) {
       }
 #pragma GCC unroll 4
       for (int j = 0; j < kScoreColumns; ++j) {
-        p[i][first + j] = total(reads[j]);
-        minus_a[i][first + j] = total(erasures[j]);
+        p[i][first + j] = sum(reads[j]);
+        minus_a[i][first + j] = sum(erasures[j]);
       }
     }
     std::copy_n(k[i], padded(size), kr[i]);

@@ -88,7 +88,7 @@ float dot(const float* a, const float* b, int64_t count) {
     even += load(a + i) * load(b + i);
     if (i + kLanes < count) odd += load(a + i + kLanes) * load(b + i + kLanes);
   }
-  return total(even + odd);
+  return sum(even + odd);
 }
 
 void read_row(float* row, const TensorView& x, int64_t a, int64_t b, int64_t c) {

@@ -1,8 +1,6 @@
 // Small float32 matrices in a thread's scratch memory, and their products.
 #pragma once
 
-#include <utility>
-
 #include "engines/cpu/simd/vector.h"
 #include "host/carver.h"
 #include "host/elements.h"
@@ -70,17 +68,5 @@ void write_row(const float* row, const TensorView& x, int64_t a, int64_t b, int6
 void read_state(Matrix state, const TensorView& x, int64_t n, int64_t head, int64_t rows, int64_t columns);
 /// Does nothing if x is absent.
 void write_state(Matrix state, const TensorView& x, int64_t n, int64_t head);
-
-/// The sum of a vector's lanes, in a tree of halvings.
-template <class Vector>
-float total(Vector x) {
-  if constexpr (sizeof x == 2 * sizeof(float)) {
-    return x[0] + x[1];
-  } else {
-    return [x]<size_t... Lane>(std::index_sequence<Lane...>) {
-      return total(__builtin_shufflevector(x, x, Lane...) + __builtin_shufflevector(x, x, (Lane + sizeof...(Lane))...));
-    }(std::make_index_sequence<sizeof x / sizeof(float) / 2>{});
-  }
-}
 
 }  // namespace verglas::cpu::VERGLAS_ISA::delta_rule

@@ -19,8 +19,8 @@ void step_values(const Chunk& chunk, int i, Matrix state, int64_t first) {
   float u[Count];
 #pragma GCC unroll 4
   for (int j = 0; j < Count; ++j) {
-    u[j] = chunk.w[i][first + j] * chunk.v[i][first + j] - total(erased[j]);
-    chunk.o()[i][first + j] = total(read[j]) + chunk.p[i][i] * u[j];
+    u[j] = chunk.w[i][first + j] * chunk.v[i][first + j] - sum(erased[j]);
+    chunk.o()[i][first + j] = sum(read[j]) + chunk.p[i][i] * u[j];
   }
   for (int64_t c = 0; c < size; c += kLanes) {
     const Vec decay = load(decays + c), key = load(keys + c);

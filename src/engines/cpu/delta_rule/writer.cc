@@ -7,7 +7,7 @@ namespace {
 float sum_of(const float* row, int64_t count) {
   Vec sums{};
   for (int64_t i = 0; i < count; i += kLanes) sums += load(row + i);
-  return total(sums);
+  return sum(sums);
 }
 
 }  // namespace

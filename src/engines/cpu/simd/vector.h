@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <utility>
 
 namespace verglas::cpu::VERGLAS_ISA {
 
@@ -35,10 +36,16 @@ inline Vec load(const float* source) {
 
 inline void store(float* target, Vec x) { std::memcpy(target, &x, sizeof x); }
 
-inline float sum(Vec x) {
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
-  return total;
+/// The sum of a vector's lanes, in a tree of halvings.
+template <class Vector>
+float sum(Vector x) {
+  if constexpr (sizeof x == 2 * sizeof(float)) {
+    return x[0] + x[1];
+  } else {
+    return [x]<size_t... Lane>(std::index_sequence<Lane...>) {
+      return sum(__builtin_shufflevector(x, x, Lane...) + __builtin_shufflevector(x, x, (Lane + sizeof...(Lane))...));
+    }(std::make_index_sequence<sizeof x / sizeof(float) / 2>{});
+  }
 }
 
 // Both keep a NaN in x.

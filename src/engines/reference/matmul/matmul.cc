@@ -6,23 +6,15 @@ namespace {
 using matmul::Matrix;
 using matmul::matrix_of;
 
-// One matrix of a batch, dequantised: [row][column].
-std::vector<std::vector<double>> values_of(const Matrix& m, int64_t batch) {
-  std::vector values(m.rows, std::vector<double>(m.columns));
-  for (int64_t row = 0; row < m.rows; ++row) {
-    for (int64_t column = 0; column < m.columns; ++column) values[row][column] = value_at(m, batch, row, column);
-  }
-  return values;
-}
-
-// The rows of an operand that `rows` names, or all of them.
-std::vector<std::vector<double>> tokens_of(const Matrix& m, Axis axis, const TensorView& rows) {
+// The rows of one matrix of a batch that `rows` names, or all of them, dequantised.
+std::vector<std::vector<double>> rows_of(const Matrix& m, Axis axis, const TensorView& rows, int64_t batch = 0) {
   const bool flipped = axis == Axis::tokens;
   const int64_t tokens = flipped ? m.columns : m.rows, width = flipped ? m.rows : m.columns;
   std::vector values(rows ? rows.shape[0] : tokens, std::vector<double>(width));
   for (int64_t i = 0; i < std::ssize(values); ++i) {
     const std::optional<int64_t> t = rows ? host::index_below(tokens, rows, i) : i;
-    for (int64_t j = 0; t && j < width; ++j) values[i][j] = flipped ? value_at(m, 0, j, *t) : value_at(m, 0, *t, j);
+    for (int64_t j = 0; t && j < width; ++j)
+      values[i][j] = flipped ? value_at(m, batch, j, *t) : value_at(m, batch, *t, j);
   }
   return values;
 }
@@ -30,13 +22,13 @@ std::vector<std::vector<double>> tokens_of(const Matrix& m, Axis axis, const Ten
 template <class O, class Inputs>
 void multiply(const O& op, const Inputs& in, const Matrix& weights, const TensorView& offsets, const TensorView& x_rows,
               const TensorView& y) {
-  const auto x = tokens_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format), Axis::features, x_rows);
+  const auto x = rows_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format), Axis::features, x_rows);
   const std::vector<int64_t> experts = experts_of_rows(offsets, y.shape[0]);
   std::vector<std::vector<double>> w;
   host::fill(y, 0);
   for (int64_t m = 0; m < y.shape[0] && experts[m] >= 0; ++m) {
     const int64_t e = experts[m];
-    if (m == 0 || e != experts[m - 1]) w = values_of(weights, e);
+    if (m == 0 || e != experts[m - 1]) w = rows_of(weights, Axis::features, {}, e);
     for (int64_t n = 0; n < y.shape[1]; ++n) {
       double sum = 0;
       for (size_t k = 0; k < x[m].size(); ++k) sum += x[m][k] * w[n][k];
@@ -60,8 +52,8 @@ void dense(const Matmul& op, const Matmul::Inputs<TensorView>& in, const Matmul:
 void wgrad(const GroupedMatmulWgrad& op, const GroupedMatmulWgrad::Inputs<TensorView>& in,
            const GroupedMatmulWgrad::Outputs<TensorView>& out) {
   constexpr Axis kAxis = Axis::tokens;
-  const auto dy = tokens_of(matrix_of({in.dy, in.dy_scales, in.dy_norm}, op.dy_format, kAxis), kAxis, in.dy_rows);
-  const auto x = tokens_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format, kAxis), kAxis, in.x_rows);
+  const auto dy = rows_of(matrix_of({in.dy, in.dy_scales, in.dy_norm}, op.dy_format, kAxis), kAxis, in.dy_rows);
+  const auto x = rows_of(matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format, kAxis), kAxis, in.x_rows);
   const std::vector<int64_t> experts = experts_of_rows(in.offsets, std::ssize(dy));
   TensorView dw = in.accumulator ? in.accumulator : out.dw;
   if (!in.offsets) {
