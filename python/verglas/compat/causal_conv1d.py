@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verglas.torch.conv import causal_conv1d
+from verglas.torch import causal_conv1d
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 

@@ -3,9 +3,9 @@
 Each function takes `engine`, the name of the one engine to use. By default the fastest that applies is chosen.
 """
 
-from verglas.torch.context_parallel import ContextParallel
-from verglas.torch.conv import b2b_causal_conv1d, causal_conv1d
-from verglas.torch.delta_rule import (
+from verglas.torch._context_parallel import ContextParallel
+from verglas.torch._conv import b2b_causal_conv1d, causal_conv1d
+from verglas.torch._delta_rule import (
     delta_rule_summary,
     delta_rule_summary_backward,
     gated_delta_net,
@@ -13,12 +13,12 @@ from verglas.torch.delta_rule import (
     gated_delta_product,
     kimi_delta_attention,
 )
-from verglas.torch.expert_parallel import expert_parallel_moe
-from verglas.torch.experts import moe
-from verglas.torch.formats import QuantizedTensor, dequantize, hadamard, quantize, quantize_tokens
-from verglas.torch.layers import GatedDeltaNet, KimiDeltaAttention
-from verglas.torch.matmul import grouped_matmul, grouped_matmul_glu, grouped_matmul_wgrad
-from verglas.torch.norm import add_rms_norm, rms_norm
+from verglas.torch._expert_parallel import expert_parallel_moe
+from verglas.torch._experts import moe
+from verglas.torch._formats import QuantizedTensor, dequantize, hadamard, quantize, quantize_tokens
+from verglas.torch._layers import GatedDeltaNet, KimiDeltaAttention
+from verglas.torch._matmul import grouped_matmul, grouped_matmul_glu, grouped_matmul_wgrad
+from verglas.torch._norm import add_rms_norm, rms_norm
 
 __all__ = [
     "ContextParallel",

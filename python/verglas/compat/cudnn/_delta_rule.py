@@ -13,7 +13,7 @@ from torch import Tensor
 
 import verglas.torch
 from verglas.compat.cudnn._arguments import Arguments, look_up, refuse_unsupported, unsupported
-from verglas.torch.delta_rule import Result
+from verglas.torch._delta_rule import Result
 
 _P = ParamSpec("_P")
 _SAME_NAMES = (

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verglas.torch import conv
+import verglas.torch
 
 
 def _require_weight(weight: Tensor | None) -> Tensor:
@@ -33,7 +33,7 @@ def causal_conv1d(
     if cp_context is not None:
         raise NotImplementedError("verglas.compat.fla does not support cp_context")
     weight = _require_weight(weight)
-    y, state = conv.causal_conv1d(
+    y, state = verglas.torch.causal_conv1d(
         x.flatten(2) if x.dim() > 3 else x,
         weight,
         bias,
@@ -61,6 +61,8 @@ def causal_conv1d_update(
     weight = _require_weight(weight)
     if weight.shape[0] not in (*x.shape[-1:], x.shape[2:].numel()):
         raise ValueError(f"causal_conv1d_update: x has shape {list(x.shape)}, but weight has {len(weight)} channels")
-    y, _ = conv.causal_conv1d(x.reshape(-1, 1, weight.shape[0]), weight, bias, activation=activation, state_pool=cache)
+    y, _ = verglas.torch.causal_conv1d(
+        x.reshape(-1, 1, weight.shape[0]), weight, bias, activation=activation, state_pool=cache
+    )
     y = y.view(x.shape)
     return y if residual is None else (y + residual).to(y.dtype), cache

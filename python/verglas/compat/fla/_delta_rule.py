@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verglas.torch._replay import replayed
-from verglas.torch.delta_rule import (
+from verglas.torch._delta_rule import (
     Result,
     gated_delta_net,
     gated_delta_net_v2,
     gated_delta_product,
     kimi_delta_attention,
 )
+from verglas.torch._replay import replayed
 
 _UNSUPPORTED = (
     "cp_context",

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from verglas.torch._conv import causal_conv1d
+from verglas.torch._delta_rule import delta_rule_summary, delta_rule_summary_backward, gated_delta_net_v2
 from verglas.torch._library import autocast
-from verglas.torch.conv import causal_conv1d
-from verglas.torch.delta_rule import delta_rule_summary, delta_rule_summary_backward, gated_delta_net_v2
 
 
 def _all_gather(x: Tensor, group: Any) -> Tensor:

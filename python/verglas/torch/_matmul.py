@@ -11,9 +11,9 @@ from torch import Tensor
 
 from verglas.torch import _matmul_autograd
 from verglas.torch import _matmul_operators as operators
+from verglas.torch._formats import QuantizedTensor, _check_signs, _own_norm, _wrap
 from verglas.torch._library import autocast
 from verglas.torch._replay import replayed
-from verglas.torch.formats import QuantizedTensor, _check_signs, _own_norm, _wrap
 
 _matmul_autograd.register()
 

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from verglas.torch._experts import moe
 from verglas.torch._library import autocast
+from verglas.torch._matmul import Operand
 from verglas.torch._runtime import run_op
-from verglas.torch.experts import moe
-from verglas.torch.matmul import Operand
 
 
 class _Exchange:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from verglas.torch import _moe_operators as operators
 from verglas.torch._library import autocast
+from verglas.torch._matmul import Operand, _parts
 from verglas.torch._replay import replayed
-from verglas.torch.matmul import Operand, _parts
 
 
 @replayed
