@@ -1,13 +1,24 @@
 """Runs a check in groups of Gloo processes, on the loopback device."""
 
 import os
+import re
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 
 dist = torch.distributed
 needs_distributed = pytest.mark.skipif(not dist.is_available(), reason="PyTorch was built without torch.distributed")
+
+
+def from_manual(name):
+    """A function that the manual defines for the ranks to call."""
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.S):
+        if f"def {name}(" in code:
+            exec(code, names)
+    return names[name]
 
 
 def _run_rank(rank, check, store):

@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from delta_rule_oracle import VARIANTS  # noqa: E402
-from ranks import needs_distributed, on_two_and_three_ranks  # noqa: E402
+from ranks import from_manual, needs_distributed, on_two_and_three_ranks  # noqa: E402
 from torch_checks import leaves, normal  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
@@ -72,7 +72,21 @@ def check_delta_rule(counts, group, batch, cu_seqlens, variant):
     compare(function, sliced, [a_log], counts, group)
 
 
+def check_the_manual(counts, group):
+    offsets = torch.tensor([0, 50, TOKENS])
+
+    def function(group, qkv, g, beta, weight):
+        if group is not None:
+            return from_manual("attend")(qkv, g, beta, weight, offsets, group)
+        qkv = vt.causal_conv1d(qkv, weight, activation="silu", cu_seqlens=offsets)[0][:, :, None].chunk(3, 3)
+        return vt.gated_delta_net(*qkv, g, beta, cu_seqlens=offsets, use_qk_l2norm_in_kernel=True)[0]
+
+    qkv, gate, weight = normal("cpu", (1, TOKENS, 384), (1, TOKENS, 1), (384, 4))
+    compare(function, [qkv, -0.1 * gate.abs(), gate.sigmoid()], [weight], counts, group)
+
+
 def check_group(group):
+    check_the_manual(SPLITS[dist.get_world_size(group) - 2], group)
     for (counts, offsets), variant in zip(itertools.product(SPLITS, PACKINGS), itertools.cycle(VARIANTS)):
         if len(counts) == dist.get_world_size(group):
             case = (counts, group, *((2, None) if offsets is None else (1, torch.tensor(offsets))))

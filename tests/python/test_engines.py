@@ -1,7 +1,8 @@
-import numpy as np
 import pytest
 
 import verglas
+
+np = pytest.importorskip("numpy", reason="NumPy is not installed")
 
 
 def two_norms(x, **options):

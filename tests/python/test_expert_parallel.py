@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from ranks import needs_distributed, on_two_and_three_ranks  # noqa: E402
+from ranks import from_manual, needs_distributed, on_two_and_three_ranks  # noqa: E402
 from torch_checks import leaves, normal  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
@@ -22,8 +22,16 @@ def results(function, indices, tensors, d_y, **options):
     return [y, *torch.autograd.grad(y, tensors, d_y)]
 
 
+def check_the_manual(group, rank, size):
+    x, logits, gate_up, down = normal("cpu", (5, 8), (5, 12), (12, 10, 8), (12, 8, 5))
+    weights, indices = logits.softmax(1).topk(8)
+    y = from_manual("feed_forward")(x, lambda _: logits, gate_up.chunk(size)[rank], down.chunk(size)[rank], group)
+    torch.testing.assert_close(y, vt.moe(x, indices, weights, gate_up, down), atol=1e-4, rtol=1e-5)
+
+
 def check_group(group):
     rank, size = dist.get_rank(group), dist.get_world_size(group)
+    check_the_manual(group, rank, size)
     shapes = (TOKENS, 8), (TOKENS, 8), (TOKENS, 3), (EXPERTS, 10, 8), (EXPERTS, 8, 5), (EXPERTS, 10), (EXPERTS, 8)
     d_y, *tensors = normal("cpu", *shapes)
     for counts in SPLITS[size]:

@@ -3,10 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import verglas
+
+np = pytest.importorskip("numpy", reason="NumPy is not installed")
 
 
 def gdn_arrays():

@@ -25,6 +25,12 @@ def plans_looked_up():
     return info.hits + info.misses
 
 
+def exports_fp8():
+    with contextlib.suppress(RuntimeError):
+        return bool(torch.utils.dlpack.to_dlpack(torch.empty(1, dtype=torch.float8_e4m3fn)))
+    return False
+
+
 def decode(q, k, v, g, beta, pool):
     return vt.gated_delta_net(q, k, v, g, beta, state_pool=pool, use_gate_in_kernel=True)
 
@@ -51,7 +57,9 @@ def test_a_repeated_call_skips_python_and_gives_the_same_bits(name, device):
     short, long = (normal(device, *shapes, seed=1) for _ in range(2))
     before = plans_looked_up()
     result = function(*short)
-    assert plans_looked_up() == before
+    # Arguments are described through DLPack, and PyTorch 2.8 exports no FP8 tensor. Such calls take the long way.
+    assert plans_looked_up() == before + (name == "formats" and not exports_fp8())
+    before = plans_looked_up()
     with torch.device("cpu"):  # A mode.
         expected = function(*long)
     assert plans_looked_up() > before
