@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# The architectures of the wheel that `dist` builds.
+DIST_GPUS ?= 80;90;100;120
 
 VENV := $(abspath build/venv)
 export PATH := $(VENV)/bin:$(PATH)
@@ -31,9 +33,9 @@ bench: configure $(VENV)/test.group
 	cmake --build build/dev -j $(JOBS) --target python_package
 	PYTHONPATH=python python -m verglas bench $(ARGS)
 
-# An sdist, and from it one wheel for every supported GPU. Each architecture takes as long as a whole build does.
+# An sdist, and from it one wheel. Each architecture adds minutes.
 dist: $(VENV)/dist.group
-	python -m build -C 'cmake.define.VERGLAS_GPUS=80;90;100;120'
+	python -m build -C 'cmake.define.VERGLAS_GPUS=$(DIST_GPUS)'
 
 # The parts of the manual that are generated.
 docs: configure $(VENV)/test.group
