@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.26)
 project(verglas VERSION 0.1.0 LANGUAGES CXX)
 
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
 include(CheckLanguage)
 check_language(CUDA)
 option(VERGLAS_CUDA "Build the GPU engines if there is a CUDA compiler" ON)
@@ -15,7 +19,7 @@ if(NOT gpus)
 endif()
 set(VERGLAS_GPUS "${gpus}" CACHE STRING "Compute capabilities that the cuda engine is compiled for")
 option(VERGLAS_PYTHON "Build the Python extension" OFF)
-option(VERGLAS_TESTS "Build the tests, examples and benchmarks" OFF)
+option(VERGLAS_TESTS "Build the tests and the examples" OFF)
 option(VERGLAS_SANITIZE "Run host code under AddressSanitizer and UBSan" OFF)
 option(VERGLAS_BARRIER_TIMEOUT "Make a GPU barrier wait trap instead of hanging" OFF)
 
