@@ -124,9 +124,8 @@ def test_separately_allocated_experts(device, format, transposed):
     else:
         x, w = vt.quantize(x, format), vt.quantize(w, format)
         norms = [None] * len(ENDS) if w.norm is None else w.norm
-        experts = [
-            vt.QuantizedTensor(w.data[e].clone(), w.scales[e].clone(), format, norms[e]) for e in range(len(ENDS))
-        ]
+        data = w.data.view(torch.uint8)  # PyTorch 2.8 cannot copy 4-bit tensors.
+        experts = [vt.QuantizedTensor(data[e].clone(), w.scales[e].clone(), format, norms[e]) for e in range(len(ENDS))]
     assert torch.equal(vt.grouped_matmul_glu(x, experts, offsets), vt.grouped_matmul_glu(x, w, offsets))
 
 

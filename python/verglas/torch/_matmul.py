@@ -5,6 +5,7 @@ are allowed. Rows past the last offset affect nothing, and their results are zer
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,23 +48,26 @@ def _run_chain(
     factors: dict[str, Tensor | None],
     norm: float | Tensor | None,
     glu: operators.Glu,
-    options: operators.Options,
+    out_format: str | None,
+    **options: Any,
 ) -> Operand:
-    if norm is not None and options.out_format is None:
+    if norm is not None and out_format is None:
         raise ValueError("norm must not be given without out_format")
     data, x_scales, x_norm, x_format = _parts("x", x)
     weights, w_scales, w_norm, w_format = _weight_parts(w)
     norm = _own_norm(norm, data)
     operands = operators.Operands(data, offsets, x_scales, x_norm, w_norm, norm=norm, **factors)
     trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*weights, *operands))
-    keeps_c = trains and glu.activation is not None and options.out_format is None
-    options = options._replace(x_format=x_format, w_format=w_format, w_is_list=isinstance(w, Sequence), keeps_c=keeps_c)
-    arguments = operators.Call(weights, w_scales, operands, glu, options).flat()
-    if options.out_format is None:
+    keeps_c = trains and glu.activation is not None and out_format is None
+    chosen = operators.Options(
+        x_format, w_format, isinstance(w, Sequence), keeps_c=keeps_c, out_format=out_format, **options
+    )
+    arguments = operators.Call(weights, w_scales, operands, glu, chosen).flat()
+    if out_format is None:
         y: Tensor = operators.chain(*arguments)[0]
         return y
     with torch.no_grad():
-        return _wrap(operators.chain(*arguments), options.out_format, norm)
+        return _wrap(operators.chain(*arguments), out_format, norm)
 
 
 @replayed
@@ -96,8 +100,8 @@ def grouped_matmul(
             `quantize`; the nvfp4 formats need a `norm` to be written by the matmul's own kernel.
     """
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "bias_scale": bias_scale}
-    options = operators.Options(out_dtype=out_dtype, out_format=out_format, scale_layout=scale_layout, engine=engine)
-    return _run_chain(x, w, offsets, factors, norm, operators.Glu(), options)
+    options = {"out_dtype": out_dtype, "scale_layout": scale_layout, "engine": engine}
+    return _run_chain(x, w, offsets, factors, norm, operators.Glu(), out_format, **options)
 
 
 @replayed
@@ -137,12 +141,9 @@ def grouped_matmul_glu(
     if activation is None:
         raise ValueError("grouped_matmul_glu: activation is missing")
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "signs": signs}
-    options = operators.Options(
-        out_dtype=out_dtype, hadamard=hadamard, out_format=out_format, scale_layout=scale_layout, engine=engine
-    )
-    return _run_chain(
-        x, w, offsets, factors, norm, operators.Glu(activation, glu_layout, limit, offset, slope), options
-    )
+    options = {"out_dtype": out_dtype, "hadamard": hadamard, "scale_layout": scale_layout, "engine": engine}
+    glu = operators.Glu(activation, glu_layout, limit, offset, slope)
+    return _run_chain(x, w, offsets, factors, norm, glu, out_format, **options)
 
 
 def grouped_matmul_wgrad(
