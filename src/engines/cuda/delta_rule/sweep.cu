@@ -2,6 +2,7 @@
 #include <cuda/std/utility>
 
 #include "engines/cuda/delta_rule/sweep.cuh"
+#include "host/carved_tensor.h"
 
 namespace verglas::cuda_engine::delta_rule {
 namespace {
@@ -68,9 +69,8 @@ __global__ void __launch_bounds__(kFoldThreads)
 
 Summaries::Summaries(Carver& workspace, const delta::Sizes& sizes, const Pieces& pieces) {
   const auto take = [&](int64_t columns) {
-    const auto spec = TensorSpec::contiguous(
-        DType::float32, {pieces.length > 0 ? pieces.count : 0, sizes.v_heads, columns, sizes.key_size});
-    return TensorView(workspace.take<float>(spec.elements()), spec);
+    return carve_tensor(workspace, DType::float32,
+                        {pieces.length > 0 ? pieces.count : 0, sizes.v_heads, columns, sizes.key_size});
   };
   states = take(sizes.value_size);
   transitions = take(sizes.key_size);

@@ -2,9 +2,8 @@
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/gradients/arguments.cuh"
 #include "engines/hopper/delta_rule/kernels.h"
-#include "engines/hopper/delta_rule/scalar/record_feed.cuh"
-#include "engines/hopper/delta_rule/setup.cuh"
-#include "engines/hopper/delta_rule/vector/feed.cuh"
+#include "engines/hopper/delta_rule/sweeps.cuh"
+#include "host/carved_tensor.h"
 
 namespace verglas::hopper::delta_rule {
 namespace {
@@ -12,20 +11,14 @@ namespace {
 using Inputs = DeltaRuleBackward::Inputs<TensorView>;
 using Outputs = DeltaRuleBackward::Outputs<TensorView>;
 
-// A dense [B,T,HV,kHead] tensor.
-TensorView carve_tokens(Carver& workspace, const delta::Sizes& sizes, DType dtype, bool needed = true) {
-  if (!needed) return {};
-  const TensorSpec spec = TensorSpec::contiguous(dtype, {sizes.batch, sizes.tokens, sizes.v_heads, kHead});
-  return {workspace.take<uint16_t>(spec.elements()), spec};
-}
-
 struct Scratch {
   Segments segments;
   Summaries summaries, d_summaries;
   /// A vector gate's records serve both sweeps.
   void *records, *d_records;
   ChunkState *states, *d_states;
-  TensorView u, d_z;
+  /// The gradient kernel reads a chunk before it writes it. So U shares its memory with `d_q`, and dZ is kept in d_v.
+  TensorView u;
   /// With a vector gate and grouped heads: each value head's part of dq and dk.
   TensorView d_q, d_k;
   ParameterSums parameters;
@@ -39,19 +32,18 @@ struct Scratch {
     d_records = vector ? records : setup.carve_records(workspace);
     states = workspace.take<ChunkState>(setup.places());
     d_states = workspace.take<ChunkState>(setup.places());
-    u = carve_tokens(workspace, setup.sizes, dtype);
-    d_z = carve_tokens(workspace, setup.sizes, dtype);
-    d_q = carve_tokens(workspace, setup.sizes, dtype, vector && setup.sizes.v_heads > setup.sizes.k_heads);
-    d_k = carve_tokens(workspace, setup.sizes, dtype, static_cast<bool>(d_q));
+    const delta::Sizes& s = setup.sizes;
+    u = carve_tensor(workspace, dtype, {s.batch, s.tokens, s.v_heads, kHead});
+    if (vector && s.v_heads > s.k_heads) d_q = u, d_k = carve_tensor(workspace, dtype, u.shape);
+    u.shape[3] = s.value_size;
     parameters.channels = vector ? kHead : 1;
     parameters.data =
         setup.op.use_gate_in_kernel ? workspace.take<float2>(setup.places() * parameters.channels) : nullptr;
   }
 };
 
-template <class T>
-void run_sweeps(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out, const Scratch& scratch,
-                const Call& call) {
+void sweep_both_ways(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
+                     const Scratch& scratch, const Call& call) {
   const SweepArguments forward{.values = ChunkMap(in.v),
                                .w = ChunkMap(in.w),
                                .results = ChunkMap(scratch.u),
@@ -62,25 +54,12 @@ void run_sweeps(const Setup& setup, const KeyInputs& keys, const Inputs& in, con
   const SweepArguments reverse{
       .values = ChunkMap(in.d_o),
       .w = {},
-      .results = ChunkMap(scratch.d_z),
+      .results = ChunkMap(out.d_v),
       .ends = {.first = setup.state(in.d_final_state), .last = setup.state(out.d_initial_state)},
       .summaries = scratch.d_summaries,
       .chunk_states = scratch.d_states,
       .records = scratch.d_records};
-  using enum FeedKind;
-  const auto sweeps = setup.feed == preparing        ? launch_backward_sweeps<T, preparing>
-                      : setup.feed == scalar_records ? launch_backward_sweeps<T, scalar_records>
-                                                     : launch_backward_sweeps<T, vector_records>;
-  const int slots = setup.schedule.slots;
-  if (setup.feed == vector_records) launch_vector_records<T>(keys, forward.records, slots, call);
-  if (setup.feed == scalar_records) launch_scalar_records<T>(keys, forward.records, reverse.records, slots, call);
-  if (setup.schedule.cuts > 0) {
-    const auto [grid, shape] = setup.summary();
-    sweeps(keys, forward, reverse, grid, shape, call);
-    const Fold back{reverse.summaries, reverse.ends};
-    launch_folds(scratch.segments, setup.schedule.cuts, {forward.summaries, forward.ends}, &back, call);
-  }
-  for (const auto& [grid, shape] : setup.launches()) sweeps(keys, forward, reverse, grid, shape, call);
+  run_sweeps(setup, in.q.dtype, keys, forward, &reverse, call);
 }
 
 template <class T>
@@ -90,7 +69,7 @@ void run_gradients(const Setup& setup, const KeyInputs& keys, const Inputs& in, 
   const int slots = setup.schedule.slots;
   const GradientArguments args{.d_o = ChunkMap(in.d_o),
                                .u = ChunkMap(scratch.u),
-                               .d_z = ChunkMap(scratch.d_z),
+                               .d_z = ChunkMap(out.d_v),
                                .states = scratch.states,
                                .d_states = scratch.d_states,
                                .v = gpu::Tensor<4>(in.v),
@@ -125,7 +104,7 @@ void run(const Setup& setup, const Call& call) {
   const Scratch scratch(setup, workspace, in.q.dtype, in.cu_seqlens);
   const KeyInputs keys = setup.bind(delta::shared_inputs(in), scratch.segments);
   setup.schedule.launch(scratch.segments, {out.d_q, out.d_k, out.d_v, out.d_g, out.d_beta, out.d_b, out.d_w}, call);
-  run_sweeps<T>(setup, keys, in, out, scratch, call);
+  sweep_both_ways(setup, keys, in, out, scratch, call);
   run_gradients<T>(setup, keys, in, out, scratch, call);
 }
 

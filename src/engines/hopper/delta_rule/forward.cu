@@ -1,10 +1,8 @@
-// The forward pass: the records, if the feed loads them; the summaries and their fold, if sequences may be cut; the
-// sweep.
+// The forward pass: one sweep, which gives O and the states that the caller asked for.
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/kernels.h"
-#include "engines/hopper/delta_rule/scalar/record_feed.cuh"
-#include "engines/hopper/delta_rule/setup.cuh"
-#include "engines/hopper/delta_rule/vector/feed.cuh"
+#include "engines/hopper/delta_rule/sweeps.cuh"
+#include "host/carved_tensor.h"
 #include "ops/serving.h"
 
 namespace verglas::hopper::delta_rule {
@@ -22,9 +20,7 @@ struct Scratch {
         records(setup.carve_records(workspace)) {
     if (!in_place || setup.schedule.cuts == 0) return;
     const delta::Sizes& s = setup.sizes;
-    const auto spec =
-        TensorSpec::contiguous(DType::float32, {setup.schedule.cuts, s.v_heads, s.key_size, s.value_size});
-    copies = {workspace.take<float>(spec.elements()), spec};
+    copies = carve_tensor(workspace, DType::float32, {setup.schedule.cuts, s.v_heads, s.key_size, s.value_size});
   }
 };
 
@@ -41,7 +37,6 @@ Ends ends_of(const Setup& setup, const DeltaRule::Inputs<TensorView>& in, const 
           .checkpoint_count = in.checkpoints ? in.checkpoints.shape[0] : 0};
 }
 
-template <class T>
 void run(const Setup& setup, const Call& call) {
   const gpu::DeviceGuard guard(call.device());
   const auto in = call.inputs<DeltaRule>();
@@ -56,21 +51,8 @@ void run(const Setup& setup, const Call& call) {
                             .summaries = scratch.summaries,
                             .chunk_states = nullptr,
                             .records = scratch.records};
-  using enum FeedKind;
-  const auto sweep = setup.feed == preparing        ? launch_forward_sweep<T, preparing>
-                     : setup.feed == scalar_records ? launch_forward_sweep<T, scalar_records>
-                                                    : launch_forward_sweep<T, vector_records>;
-  const int slots = setup.schedule.slots;
-
   setup.schedule.launch(scratch.segments, {out.o}, call);
-  if (setup.feed == vector_records) launch_vector_records<T>(keys, args.records, slots, call);
-  if (setup.feed == scalar_records) launch_scalar_records<T>(keys, args.records, nullptr, slots, call);
-  if (setup.schedule.cuts > 0) {
-    const auto [grid, shape] = setup.summary();
-    sweep(keys, args, grid, shape, call);
-    launch_folds(scratch.segments, setup.schedule.cuts, {args.summaries, args.ends}, nullptr, call);
-  }
-  for (const auto& [grid, shape] : setup.launches()) sweep(keys, args, grid, shape, call);
+  run_sweeps(setup, in.q.dtype, keys, args, nullptr, call);
 }
 
 }  // namespace
@@ -93,8 +75,7 @@ Decision configure_forward(const Problem& problem) {
   const Setup setup(op, sizes, static_cast<bool>(in.cu_seqlens), problem.device.processors, 1);
   Carver workspace;
   [[maybe_unused]] const Scratch measured(setup, workspace, {}, static_cast<bool>(in.state_pool));
-  const auto typed = in.q.dtype == DType::bfloat16 ? run<gpu::bf16> : run<gpu::fp16>;
-  return Launch{.run = std::bind_front(typed, setup), .workspace_bytes = workspace.bytes(), .detail = setup.detail()};
+  return Launch{.run = std::bind_front(run, setup), .workspace_bytes = workspace.bytes(), .detail = setup.detail()};
 }
 
 }  // namespace verglas::hopper::delta_rule

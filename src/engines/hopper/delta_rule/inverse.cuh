@@ -102,10 +102,12 @@ __device__ inline void invert_row(Block (&x)[kBlocks], const LowerBlocks& blocks
 /// Calls `emit(j, block)` with the blocks of diag(rows) X diag(columns) that `invert_row` made.
 template <class T, class Emit>
 __device__ void scaled_inverse(const Block (&x)[kBlocks], int warp, LaneRows rows, const PerToken& columns, Emit emit) {
+  LaneColumns next = columns.columns(warp);
 #pragma unroll
   for (int d = 0; d < kBlocks; ++d) {
     if (d > warp) break;
-    const LaneColumns column = columns.columns(warp - d);
+    const LaneColumns column = next;
+    if (d + 1 < kBlocks) next = columns.columns(max(warp - d - 1, 0));
     Block block;
     round_block<T>(block, [&](int e) { return element<gpu::fp16>(x[d], e) * rows[e] * column[e]; });
     emit(warp - d, block);

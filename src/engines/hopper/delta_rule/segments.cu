@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kMostListed)
 Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_cut)
     : sequences(static_cast<int>(sizes.sequences)),
       tokens(static_cast<int>(sizes.tokens)),
-      slots(static_cast<int>(sizes.batch) * (tokens / kChunk) + sequences),
+      slots(packed ? tokens / kChunk + sequences : sequences * gpu::ceil_div(tokens, kChunk)),
       packed(packed) {
   // At worst, one packed sequence has every token.
   const int longest = gpu::ceil_div(tokens, kChunk);

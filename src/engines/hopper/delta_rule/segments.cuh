@@ -56,14 +56,14 @@ struct Segments {
   }
   __device__ Segment operator[](int index) const { return list != nullptr ? list[index] : whole_sequence(index); }
 
-  /// Each chunk has its own slot in the workspace. A sequence leaves at most one slot empty.
+  /// Each chunk has its own slot in the workspace. A packed sequence leaves at most one slot empty.
   __device__ int slot_of(int sequence, Chunk chunk) const {
-    return chunk.batch * (tokens / kChunk) + chunk.begin / kChunk + sequence;
+    return chunk.begin / kChunk + sequence * (cu_seqlens ? 1 : per_batch());
   }
   __device__ Chunk chunk_in(int slot) const {
-    const int per_batch = tokens / kChunk + 1;
-    return cu_seqlens ? chunks[slot] : whole_sequence(slot / per_batch).chunk(slot % per_batch);
+    return cu_seqlens ? chunks[slot] : whole_sequence(slot / per_batch()).chunk(slot % per_batch());
   }
+  __device__ int per_batch() const { return gpu::ceil_div<unsigned>(tokens, kChunk); }
 };
 
 /// The work of a kernel whose blocks go by head, then by slot. Its chunk is empty if there is none.

@@ -46,6 +46,7 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int pr
       schedule(sizes, packed,
                static_cast<int>(sweeps * sizes.out_heads()) * gpu::ceil_div(panels_for(sizes.value_size, sweeps), 2),
                processors, may_cut_or_record(op, sizes)),
+      key_panels(schedule.cuts > 0 ? kHeadPanels : panels_for(sizes.key_size, sweeps)),
       processors_(processors),
       value_panels_(panels_for(sizes.value_size, sweeps)) {
   // Halving the slices repeats the feed's work, so it pays only on SMs that would be idle.
@@ -58,7 +59,6 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int pr
     halved_ = last_round;
   const bool records_pay = schedule.cuts > 0 || (2 * narrow_blocks <= processors && may_cut_or_record(op, sizes));
   feed = has_vector_gate() ? FeedKind::vector_records : records_pay ? FeedKind::scalar_records : FeedKind::preparing;
-  key_panels_ = feed == FeedKind::preparing ? panels_for(sizes.key_size, sweeps) : kHeadPanels;
 }
 
 std::string Setup::detail() const {
@@ -69,12 +69,13 @@ std::string Setup::detail() const {
 }
 
 void* Setup::carve_records(Carver& workspace) const {
-  if (feed == FeedKind::vector_records) return workspace.take<VectorRecord>(places());
+  if (feed == FeedKind::vector_records && key_panels == 1) return workspace.take<VectorRecord<1>>(places());
+  if (feed == FeedKind::vector_records) return workspace.take<VectorRecord<2>>(places());
   return feed == FeedKind::scalar_records ? workspace.take<ScalarRecord>(places()) : nullptr;
 }
 
 Summaries Setup::carve_summaries(Carver& workspace) const {
-  return Summaries::carve(workspace, schedule.cuts, static_cast<int>(sizes.v_heads), key_panels_ * kChunk,
+  return Summaries::carve(workspace, schedule.cuts, static_cast<int>(sizes.v_heads), key_panels * kChunk,
                           value_panels_ * kChunk);
 }
 
@@ -114,13 +115,13 @@ SweepGrid Setup::grid(int64_t heads, int slices, int segments) const {
 }
 
 SweepLaunch Setup::summary() const {
-  return {grid(sizes.v_heads, gpu::ceil_div(value_panels_ + key_panels_, 2), schedule.cuts), {key_panels_, 2, true}};
+  return {grid(sizes.v_heads, gpu::ceil_div(value_panels_ + key_panels, 2), schedule.cuts), {key_panels, 2, true}};
 }
 
 std::vector<SweepLaunch> Setup::launches() const {
   const auto with_slices_of = [&](int panels) {
     return SweepLaunch{grid(sizes.out_heads(), gpu::ceil_div(value_panels_, panels), schedule.segments()),
-                       {key_panels_, panels, false}};
+                       {key_panels, panels, false}};
   };
   SweepLaunch most = with_slices_of(slice_panels_), rest = with_slices_of(1);
   if (halved_ == 0) return {most};

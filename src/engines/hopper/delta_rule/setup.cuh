@@ -45,11 +45,13 @@ class Setup {
   delta::Sizes sizes;
   Schedule schedule;
   FeedKind feed;
+  /// The fold and the backward pass pad K to `kHead`.
+  int key_panels;
 
  private:
   SweepGrid grid(int64_t heads, int slices, int segments) const;
 
-  int processors_, key_panels_, value_panels_, slice_panels_;
+  int processors_, value_panels_, slice_panels_;
   /// Heads of sequences in that last round.
   int halved_ = 0;
 };

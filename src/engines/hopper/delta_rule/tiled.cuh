@@ -45,7 +45,7 @@ __device__ SharedOperand<Major::mn> across_rows(const Tiled<Rows, Columns>* x, i
       .plus_bytes(step * 2 * sizeof x->tiles[0]);
 }
 
-/// The backward pass and the vector gates work on heads of this size, and pad smaller ones with zeros.
+/// The largest head. The backward pass pads smaller ones to it with zeros.
 constexpr int kHead = 2 * kChunk;
 constexpr int kHeadPanels = kHead / kChunk, kHeadBlocks = kHead / kBlock;
 

@@ -10,6 +10,8 @@
 //
 // "." is a product in which the pair (i, j) also decays by exp(G[i] - G[j]). dP's diagonal is left out of dg, where its
 // two parts cancel exactly.
+//
+// With a scalar gate the sweep leaves R, where U = beta * R. The gradient of beta is then the diagonal of dZ R'.
 #pragma once
 
 #include "engines/hopper/delta_rule/scan/sweep.cuh"

@@ -21,7 +21,7 @@ struct ScalarShared {
   // The inverse norms of q and k, where they were normalised in place.
   PerToken removed[2];
   // Parts of sums, by token.
-  PerToken suffix_terms[2], column_terms[kWarps], prefix_terms[2], d_beta[3], q_dots[2], k_dots[2];
+  PerToken suffix_terms[2], column_terms[kWarps], prefix_terms[2], d_beta, q_dots[2], k_dots[2];
   float state_terms[kWarps];
   Barrier keys_loaded, results_loaded;
 };
@@ -99,7 +99,6 @@ class ScalarGradients {
   __device__ void add_head(int member, const Sums& raw_scores, Sums& d_q, Sums& d_k) {
     const int head = k_head_ * in_.group + member;
     const SweepResults& results = shared_.results;
-    const ValueGradients<T, false> value_gradients(args_, chunk_, head);
     const float2 raw_g = next_g_.read<T>(in_.g), raw_beta = next_beta_.read<T>(in_.beta);
     if (is_gate_warp()) {
       shared_.log_decay.lane_pair() = summed_log_decays(raw_g, chunk_.size, in_.activations, head);
@@ -115,9 +114,10 @@ class ScalarGradients {
     Sums a, b;
     wgmma_wait<0>();  // see StateSlice::multiply
     results.start_scores<T>(a, group_);
-    value_gradients.finish(results.d_z, shared_.beta, shared_.d_beta[2], in_.activations);
+    write_d_v(head);
     SweepResults::start_product<T>(b, results.d_o, results.state, group_);
     wgmma_wait<1>(a);
+    if (group_ == 1) shared_.d_beta.set_rows(warp_, diagonal(a, warp_));
     const LaneRows pair_sums = write_pairs(a, raw_scores, g, beta);
     SweepResults::start_product<T>(a, results.d_z, results.state, group_);
     wgmma_wait<1>(b);
@@ -131,10 +131,9 @@ class ScalarGradients {
     const float kept_sum = gpu::lane_sum(kept[0] + kept[2]) / 4;
     wgmma_wait<0>(b);
     const LaneRows carried =
-        add_scaled(d_k, b, shared_.k, for_rows([&](int e) { return rk_[e] * gpu::fast_exp2(total - g[e]); }));
+        add_scaled(d_k, b, shared_.k, for_rows([&](int e) { return beta[e] * rk_[e] * gpu::fast_exp2(total - g[e]); }));
 
     const LaneRows k_d_e = for_rows([&](int e) { return erased[e] + (group_ == 1 ? pair_sums[e] : 0); });
-    shared_.d_beta[group_].set_rows(warp_, k_d_e);
     shared_.suffix_terms[group_].set_rows(
         warp_, for_rows([&](int e) { return read[e] + beta[e] * k_d_e[e] + (group_ == 0 ? pair_sums[e] : 0); }));
     shared_.prefix_terms[group_].set_rows(warp_, carried);
@@ -151,6 +150,17 @@ class ScalarGradients {
     wgmma_wait<0>(d_q, d_k);
   }
 
+  __device__ void write_d_v(int head) const {
+    const ValuePieces<T> pieces(args_, chunk_, head);
+#pragma unroll
+    for (int i = 0; i < pieces.kRounds; ++i) {
+      Values d_z;
+      pieces.read(d_z, shared_.results.d_z, i);
+      const float beta = shared_.beta[pieces.token(i)];
+      pieces.store(args_.d_v, i, [&](int e) { return beta * d_z[e]; });
+    }
+  }
+
   // Stores this warpgroup's matrix of pairs, and the column sums of its terms of dg. Returns the row sums, without
   // beta.
   __device__ LaneRows write_pairs(Sums& scores, const Sums& raw_scores, LaneRows g, LaneRows beta) {
@@ -159,10 +169,11 @@ class ScalarGradients {
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       const LaneColumns earlier = shared_.log_decay.columns(j), rk = shared_.rk.columns(j);
+      const LaneColumns strength = shared_.beta.columns(j);
       Values pair;
       assign(pair, [&](int e) {
         const int apart = (warp_ - j) * kBlock + row_of(e) - column_of(e);
-        const float value = scores[8 * j + e] * factor[e] * rk[e] * gpu::fast_exp2(g[e] - earlier[e]);
+        const float value = scores[8 * j + e] * factor[e] * (rk[e] * strength[e]) * gpu::fast_exp2(g[e] - earlier[e]);
         scores[8 * j + e] = apart > 0 ? value * raw_scores[8 * j + e] : 0;
         // dP has a diagonal, and dA has none.
         return apart >= group_ ? value * weight[e] : 0;
@@ -207,7 +218,7 @@ class ScalarGradients {
 
   __device__ void write_gate_gradients(int head, float2 raw_g, float2 raw_beta) const {
     const Activations& activations = in_.activations;
-    const float2 d_beta = total_pair(shared_.d_beta);
+    const float2 d_beta = shared_.d_beta.lane_pair();
     store_pair(args_.d_beta, chunk_, head,
                {d_beta.x * activations.beta_slope(raw_beta.x), d_beta.y * activations.beta_slope(raw_beta.y)});
 

@@ -62,76 +62,48 @@ struct SweepResults {
   }
 };
 
-/// dV and dw, straight from and to global memory. A thread has 8 channels of each of 4 tokens.
-template <class T, bool WithW>
-class ValueGradients {
+/// A thread's share of a chunk that is as wide as V: 8 channels of each of 4 tokens.
+template <class T>
+class ValuePieces {
  public:
-  /// Starts the loads.
-  __device__ ValueGradients(const GradientArguments& args, Chunk chunk, int head)
-      : args_(args), chunk_(chunk), head_(head) {
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      // Past the end, a real token's values stand in. They meet a dZ of zero, and nothing waits for the load here.
-      v_[i] = __ldcs(piece(args.v, i));
-      if (has_w()) w_[i] = __ldcs(piece(args.w, i));
-    }
-  }
+  static constexpr int kPerToken = kHead / 8, kRounds = kChunk * kPerToken / kGradientThreads;
 
-  /// With a scalar beta for w, `d_beta` receives the sums of dw.
-  __device__ void finish(const Panel* d_z_panels, PerToken& beta, PerToken& d_beta,
-                         const Activations& activations) const {
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      Values v, d_z;
-      widen(v, v_[i]);
-      widen(d_z, *reinterpret_cast<const uint4*>(d_z_panels[column() / 8].bytes + swizzled(token(i), column())));
-      if (has_w()) {
-        Values w;
-        widen(w, w_[i]);
-        store(args_.d_v, i, [&](int e) { return activations.w(w[e]) * d_z[e]; });
-        store(args_.d_w, i, [&](int e) { return activations.w_slope(w[e]) * v[e] * d_z[e]; });
-        continue;
-      }
-      const float factor = beta[token(i)];
-      store(args_.d_v, i, [&](int e) { return factor * d_z[e]; });
-      float sum = 0;
-#pragma unroll
-      for (int e = 0; e < 8; ++e) sum += v[e] * d_z[e];
-      sum = gpu::lane_sum<kPieces>(sum);
-      if (column() == 0) d_beta[token(i)] = sum;
-    }
-  }
+  __device__ ValuePieces(const GradientArguments& args, Chunk chunk, int head)
+      : values_(args.values), chunk_(chunk), head_(head) {}
 
- private:
-  static constexpr int kPieces = kHead / 8, kRounds = kChunk * kPieces / kGradientThreads;
+  __device__ static int column() { return threadIdx.x % kPerToken; }
+  __device__ static int token(int round) { return threadIdx.x / kPerToken + round * (kChunk / kRounds); }
 
-  __device__ static int column() { return threadIdx.x % kPieces; }
-  __device__ static int token(int round) { return threadIdx.x / kPieces + round * (kChunk / kRounds); }
-  __device__ bool is_real(int round) const { return token(round) < chunk_.size && 8 * column() < args_.values; }
-  __device__ bool has_w() const { return WithW && args_.w; }
-
-  __device__ uint4* piece(const gpu::Tensor<4>& x, int round) const {
-    return reinterpret_cast<uint4*>(x.as<T>() +
-                                    x.offset(chunk_.batch, chunk_.begin + min(token(round), chunk_.size - 1), head_)) +
-           min(column(), args_.values / 8 - 1);
-  }
+  /// Past the end, a real token's values stand in, so that nothing waits for the load here.
+  __device__ uint4 fetch(const gpu::Tensor<4>& x, int round) const { return __ldcs(piece(x, round)); }
 
   __device__ static void widen(Values& x, uint4 piece) {
     const Block block = {piece.x, piece.y, piece.z, piece.w};
     assign(x, [&](int e) { return element<T>(block, e); });
   }
 
+  __device__ static void read(Values& x, const Panel* panels, int round) {
+    widen(x, *reinterpret_cast<const uint4*>(panels[column() / 8].bytes + swizzled(token(round), column())));
+  }
+
   template <class Value>
   __device__ void store(const gpu::Tensor<4>& x, int round, Value value) const {
     Block block;
     round_block<T>(block, value);
-    if (is_real(round)) *piece(x, round) = {block[0], block[1], block[2], block[3]};
+    if (token(round) < chunk_.size && 8 * column() < values_)
+      *piece(x, round) = {block[0], block[1], block[2], block[3]};
   }
 
-  const GradientArguments& args_;
+ private:
+  __device__ uint4* piece(const gpu::Tensor<4>& x, int round) const {
+    return reinterpret_cast<uint4*>(x.as<T>() +
+                                    x.offset(chunk_.batch, chunk_.begin + min(token(round), chunk_.size - 1), head_)) +
+           min(column(), values_ / 8 - 1);
+  }
+
+  int values_;
   Chunk chunk_;
   int head_;
-  uint4 v_[kRounds], w_[kRounds];
 };
 
 /// One warp stores a gradient for tokens 2 lane and 2 lane + 1.

@@ -6,7 +6,7 @@
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/gradients/channel_gates.cuh"
 #include "engines/hopper/delta_rule/gradients/pair_levels.cuh"
-#include "engines/hopper/delta_rule/gradients/values.cuh"
+#include "engines/hopper/delta_rule/gradients/value_gradients.cuh"
 #include "engines/hopper/delta_rule/norms.cuh"
 
 namespace verglas::hopper::delta_rule {
@@ -41,7 +41,7 @@ class VectorGradients {
 
   __device__ void run() {
     if (is_copier()) start_loading();
-    const ValueGradients<T, true> value_gradients(args_, task_.chunk, task_.head);
+    const ValueGradients<T> value_gradients(args_, task_.chunk, task_.head);
     const float2 raw_beta = read_beta();
     const ChannelGates<T> gates(in_, g_, task_, warp_);
     __syncthreads();

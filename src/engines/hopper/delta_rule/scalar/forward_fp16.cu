@@ -6,9 +6,7 @@ namespace verglas::hopper::delta_rule {
 template <>
 void launch_forward_sweep<gpu::fp16, FeedKind::preparing>(const KeyInputs& in, const SweepArguments& forward,
                                                           const SweepGrid& grid, SweepShape shape, const Call& call) {
-  const auto launch = shape.key_panels == 1 ? launch_one_sweep<PreparingFeed, gpu::fp16, 1>
-                                            : launch_one_sweep<PreparingFeed, gpu::fp16, 2>;
-  launch(in, forward, grid, shape, call);
+  launch_one_sweep<PreparingFeed, gpu::fp16>(in, forward, grid, shape, call);
 }
 
 }  // namespace verglas::hopper::delta_rule

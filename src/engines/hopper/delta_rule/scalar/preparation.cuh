@@ -7,7 +7,8 @@
 //   T = diag(rk) inverse(I + diag(beta rk) strict_lower(K K' * L) diag(rk)) diag(beta)
 //   P = diag(rq) lower(Q K' * L)
 //
-// The backward pass needs U and dZ as they are, so there rk moves from T to `carry`, or beta from T to `erase`.
+// The backward pass needs dZ as it is, so there beta moves from T to `erase`. It also needs U without its factor beta,
+// so its forward sweep moves that and rk to `carry`, and has beta on the columns of the matrix that it inverts.
 // Where T stays in fp16, the factors of its rows move to `carry` and to the columns of P.
 #pragma once
 
@@ -52,6 +53,7 @@ struct PreparerScratch {
   LowerBlocks blocks;
   /// The factors of the columns: of the matrix to invert, as G - log2(factor), and of T.
   PerToken shifted, t_columns;
+  PerToken rq;
 };
 
 /// U carries a factor rk, for which fp16 has no room. It has the precision to normalise K in place instead.
@@ -60,6 +62,11 @@ constexpr bool kRewritesKeys = std::is_same_v<T, gpu::fp16>;
 /// The same holds for rq dO.
 template <class Config>
 constexpr bool kRewritesQueries = kRewritesKeys<typename Config::T> && Config::kReverse;
+
+/// The last warp has the longest row of the inverse and the first has none, so the first can take the norms of both,
+/// and leave the gates until the end. Beside two scans a preparer has no registers for that.
+template <class Config>
+constexpr bool kEvensOut = Config::kValuePanels == 1 && Config::kReadsQ;
 
 /// One thread calls this. It arrives at `done`.
 template <class Config, class Keys>
@@ -75,18 +82,21 @@ __device__ void start_loading_q_and_k(const KeyInputs& in, Chunk chunk, int q_he
 template <class T, class Emit>
 __device__ void decayed_blocks(const Sums& scores, int warp, LaneRows factor, LaneRows high, const PerToken& low,
                                Emit emit) {
+  LaneColumns next = low.columns(0);
 #pragma unroll
   for (int j = 0; j < kBlocks; ++j) {
     if (j > warp) break;
-    const LaneColumns column = low.columns(j);
+    // No load moves across the branch by itself.
+    const LaneColumns column = next;
+    if (j + 1 < kBlocks) next = low.columns(j + 1);
     Block block;
     round_block<T>(block, [&](int e) { return scores[8 * j + e] * factor[e] * gpu::fast_exp2(high[e] - column[e]); });
     emit(j, block);
   }
 }
 
-/// One warpgroup calls `measure_keys`, `invert`, `measure_queries` and `emit` in turn. The first makes its writes to
-/// `gates` visible.
+/// One warpgroup calls `measure_keys`, `invert`, `measure_queries` if it reads Q, and `emit` in turn. The first makes
+/// its writes to `gates` visible.
 template <class Config>
 class Preparation {
  public:
@@ -109,20 +119,21 @@ class Preparation {
 
     const LaneRows measured = inverse_norms(gram_, warp_);
     norm_ = in_.normalise ? measured : LaneRows{1, 1};
-    shrink_ = balance(in_.normalise, measured);
-    grow_ = for_rows([&](int e) { return __fdividef(1, shrink_[e]); });
+    const LaneRows balanced = balance(in_.normalise, measured);
+    const LaneRows reciprocal = for_rows([&](int e) { return __fdividef(1, balanced[e]); });
+    shrink_ = kBetaLast ? reciprocal : balanced;
+    grow_ = kBetaLast ? balanced : reciprocal;
     scratch_.shifted.set_rows(warp_, for_rows([&](int e) { return g_[e] - __log2f(norm_[e] * shrink_[e]); }));
-    (kSolvesInFp16<Config> ? factors.grow : scratch_.t_columns).set_rows(warp_, for_rows([&](int e) {
-                                                                           return Config::kReverse
-                                                                                      ? grow_[e]
-                                                                                      : grow_[e] * beta_[e];
-                                                                         }));
+    PerToken& columns = kSolvesInFp16<Config> ? factors.grow : scratch_.t_columns;
+    columns.set_rows(
+        warp_, for_rows([&](int e) { return Config::kSweep == Sweep::outputs ? grow_[e] * beta_[e] : grow_[e]; }));
     write_factors(factors, gates_.log_decay.last());
     sync();
   }
 
   __device__ void invert() {
-    const LaneRows weight = for_rows([&](int e) { return -beta_[e] * norm_[e] * grow_[e]; });
+    const LaneRows weight = for_rows([&](int e) { return -(kBetaLast ? 1 : beta_[e]) * norm_[e] * grow_[e]; });
+    if constexpr (kBetaLast) scale_columns(gram_, gates_.beta);
     decayed_blocks<gpu::fp16>(gram_, warp_, weight, g_, scratch_.shifted, [&](int j, const Block& block) {
       if (j < warp_) scratch_.blocks.store(warp_, j, block);
       copy(inverse_[0], block);
@@ -138,16 +149,15 @@ class Preparation {
   }
 
   __device__ void measure_queries(ScalarFactors& factors) {
-    if constexpr (!Config::kReadsQ) return;
-    const LaneRows norm = in_.normalise ? inverse_norms<T>(q_, warp_) : LaneRows{1, 1};
-    const LaneRows g = gates_.log_decay.rows(warp_);
-    if (kRewritesQueries<Config> && in_.normalise) {
-      scale_rows<T>(q_, warp_, norm);
-      fence_for_async_readers();
+    if constexpr (kEvensOut<Config>) {
+#pragma unroll 1
+      for (int block = warp_; block < kBlocks && warp_ < kBlocks - 1; block += kBlocks - 1)
+        measure_query_rows(factors, block);
       sync();
+    } else {
+      measure_query_rows(factors, warp_);
+      kRewritesQueries<Config> ? sync() : __syncwarp();
     }
-    rq_ = for_rows([&](int e) { return kRewritesQueries<Config> ? in_.scale : in_.scale * norm[e]; });
-    factors.read.set_rows(warp_, for_rows([&](int e) { return rq_[e] * gpu::fast_exp2(g[e]); }));
   }
 
   /// Each function is given `(j, block)` for this warp's blocks of its matrix, up to the diagonal.
@@ -163,19 +173,22 @@ class Preparation {
     if constexpr (Config::kReadsQ) {
       wgmma_wait<0>(scores);
       const PerToken& columns = kSolvesInFp16<Config> ? scratch_.shifted : gates_.log_decay;
-      decayed_blocks<T>(scores, warp_, rq_, gates_.log_decay.rows(warp_), columns, [&](int j, Block& block) {
-        if (j == warp_) keep_lower(block, 0);
-        store_p(j, block);
-      });
+      decayed_blocks<T>(scores, warp_, scratch_.rq.rows(warp_), gates_.log_decay.rows(warp_), columns,
+                        [&](int j, Block& block) {
+                          if (j == warp_) keep_lower(block, 0);
+                          store_p(j, block);
+                        });
     }
   }
 
  private:
+  static constexpr bool kBetaLast = Config::kSweep == Sweep::states;
+
   __device__ float rk(int e) const { return kRewritesKeys<T> ? 1 : norm_[e]; }
   // The factor rk shrink is shared between the rows of T and `carry`.
-  __device__ float in_t(int e) const { return Config::kSweep == Sweep::states ? shrink_[e] : rk(e) * shrink_[e]; }
+  __device__ float in_t(int e) const { return kBetaLast ? shrink_[e] : rk(e) * shrink_[e]; }
   __device__ float in_carry(int e) const {
-    return kSolvesInFp16<Config> ? rk(e) * shrink_[e] : Config::kSweep == Sweep::states ? rk(e) : 1;
+    return kSolvesInFp16<Config> ? rk(e) * shrink_[e] : kBetaLast ? rk(e) * beta_[e] : 1;
   }
 
   __device__ void write_factors(ScalarFactors& factors, float total) const {
@@ -183,6 +196,18 @@ class Preparation {
         warp_, for_rows([&](int e) { return (Config::kReverse ? beta_[e] * rk(e) : rk(e)) * gpu::fast_exp2(g_[e]); }));
     factors.carry.set_rows(warp_, for_rows([&](int e) { return in_carry(e) * gpu::fast_exp2(total - g_[e]); }));
     if (warp_ == 0 && lane_index() == 0) factors.decay = gpu::fast_exp2(total);
+  }
+
+  __device__ void measure_query_rows(ScalarFactors& factors, int block) {
+    const LaneRows norm = in_.normalise ? inverse_norms<T>(q_, block) : LaneRows{1, 1};
+    const LaneRows g = gates_.log_decay.rows(block);
+    if (kRewritesQueries<Config> && in_.normalise) {
+      scale_rows<T>(q_, block, norm);
+      fence_for_async_readers();
+    }
+    const LaneRows rq = for_rows([&](int e) { return kRewritesQueries<Config> ? in_.scale : in_.scale * norm[e]; });
+    scratch_.rq.set_rows(block, rq);
+    factors.read.set_rows(block, for_rows([&](int e) { return rq[e] * gpu::fast_exp2(g[e]); }));
   }
 
   template <class Store>
@@ -206,7 +231,7 @@ class Preparation {
   int warp_, barrier_;
   Sums gram_;
   Block inverse_[kBlocks] = {};
-  LaneRows rq_, g_, beta_, norm_, shrink_, grow_;
+  LaneRows g_, beta_, norm_, shrink_, grow_;
 };
 
 }  // namespace verglas::hopper::delta_rule

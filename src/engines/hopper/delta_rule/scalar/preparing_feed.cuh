@@ -60,13 +60,13 @@ struct PreparingFeed {
             .factors = factors[stage]};
   }
 
-  /// The scan has time to spare and the preparers have none, so one of its warps refills the stage.
-  __device__ void release(const KeyInputs& in, const Task<Config>& task, unsigned step, bool refills) {
-    consumed[step % kGroups].arrive();
-    if (!refills) return;
+  __device__ void release(unsigned step) { consumed[step % kGroups].arrive(); }
+
+  /// The preparers have no time to spare for this.
+  __device__ void refill(const KeyInputs& in, const Task<Config>& task, unsigned step) {
     consumed[step % kGroups].wait(step / kGroups);
-    start_loading_k(in, task, step + kKeyStages);
     start_loading_q(in, task, step + kQueryStages);
+    start_loading_k(in, task, step + kKeyStages);
   }
 
  private:
@@ -77,14 +77,17 @@ struct PreparingFeed {
     chunk.measure_keys(factors[stage]);
     const PendingPair next_gates = fetch_gates(in, task, step + kGroups, warp);
     chunk.invert();
-    write_gates(in, task, next_gates, step + kGroups, warp);
-    if constexpr (Config::kReadsQ) q_loaded[turn].wait(step / kTwoTurns);
-    chunk.measure_queries(factors[stage]);
+    if constexpr (!kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);
+    if constexpr (Config::kReadsQ) {
+      q_loaded[turn].wait(step / kTwoTurns);
+      chunk.measure_queries(factors[stage]);
+    }
     consumed[group].wait(step / kGroups - 1);
     chunk.emit([&](int j, const Block& block) { store_block(&t[group], warp, j, block); },
                [&](int j, const Block& block) { store_block(&p[group], warp, j, block); });
     fence_for_async_readers();
     prepared[group].arrive();
+    if constexpr (kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);
   }
 
   __device__ static PendingPair fetch_gates(const KeyInputs& in, const Task<Config>& task, unsigned step, int warp) {

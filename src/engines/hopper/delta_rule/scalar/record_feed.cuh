@@ -24,7 +24,7 @@ struct ScalarRecordFeed {
   static constexpr bool kSummarises = true, kWithW = false;
   static constexpr int kStages = 3;
 
-  Panel q[kStages][kHeadPanels], k[kStages][kHeadPanels];
+  Panel q[kStages][Config::kKeyPanels], k[kStages][Config::kKeyPanels];
   ScalarRecord records[kStages];
   Barrier loaded[kStages], rewritten[kStages], consumed[kStages];
 
@@ -61,9 +61,7 @@ struct ScalarRecordFeed {
     return {.q = q[stage], .e = k[stage], .k = k[stage], .t = &triangles.t, .p = &triangles.p, .factors = factors};
   }
 
-  __device__ void release(const KeyInputs& /*in*/, const Task<Config>& /*task*/, unsigned step, bool /*refills*/) {
-    consumed[step % kStages].arrive();
-  }
+  __device__ void release(unsigned step) { consumed[step % kStages].arrive(); }
 
  private:
   __device__ void rewrite_keys(const KeyInputs& in, unsigned step, int warp) {

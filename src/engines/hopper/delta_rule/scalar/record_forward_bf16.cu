@@ -7,7 +7,7 @@ template <>
 void launch_forward_sweep<gpu::bf16, FeedKind::scalar_records>(const KeyInputs& in, const SweepArguments& forward,
                                                                const SweepGrid& grid, SweepShape shape,
                                                                const Call& call) {
-  launch_one_sweep<ScalarRecordFeed, gpu::bf16, kHeadPanels>(in, forward, grid, shape, call);
+  launch_one_sweep<ScalarRecordFeed, gpu::bf16>(in, forward, grid, shape, call);
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -28,7 +28,7 @@ __device__ void make_record(const KeyInputs& in, const ChunkTask& task, MakerSha
   Preparation<Config> chunk(in, shared.q, shared.k, shared.gates, shared.scratch, warp, 1);
   chunk.measure_keys(record.factors);
   chunk.invert();
-  chunk.measure_queries(record.factors);
+  if constexpr (Config::kReadsQ) chunk.measure_queries(record.factors);
   chunk.emit([&](int j, const Block& block) { record.triangles.t.store_lower(warp, j, block); },
              [&](int j, const Block& block) { record.triangles.p.store_lower(warp, j, block); });
 }

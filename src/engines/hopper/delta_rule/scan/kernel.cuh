@@ -5,6 +5,7 @@
 //   kWithW                  whether the scan must be able to load w
 //   init_barriers(), run()  what one thread does first, and what those warpgroups do
 //   acquire(), release()    how the scan borrows one step's `ChunkOperands`
+//   refill()                if it has one: what a warp that starts copies does for it after each step
 #pragma once
 
 #include "device/launch.cuh"
@@ -18,20 +19,45 @@ struct SweepShared {
   Feed feed;
   ValueBarriers barriers[Config::kValuePanels];
 
-  static constexpr int kGroups = Feed::kGroups + Config::kValuePanels;
+  /// A warp that starts a copy holds up its warpgroup's next product, so the copies have a warpgroup of their own.
+  /// Two scans and two preparers leave it no registers, but there the scans have time to spare.
+  static constexpr bool kScansCopy = Feed::kGroups > 1 && Config::kValuePanels > 1;
+  static constexpr int kCopierRegisters = kScansCopy ? 0 : 32;
+  static constexpr int kGroups = Feed::kGroups + Config::kValuePanels + (kScansCopy ? 0 : 1);
   static constexpr int kThreads = kGroups * kWarpgroupThreads;
-  /// All that the feed leaves of what the block starts with.
-  static constexpr int kScanRegisters = std::min(
-      (512 / kGroups / 8 * 8 * kGroups - Feed::kGroups * Feed::kRegisters) / Config::kValuePanels / 8 * 8, 240);
+  /// All that the others leave of what the block starts with.
+  static constexpr int kScanRegisters =
+      std::min((512 / kGroups / 8 * 8 * kGroups - Feed::kGroups * Feed::kRegisters - kCopierRegisters) /
+                   Config::kValuePanels / 8 * 8,
+               240);
+
+  __device__ ValueCopier<Config, Feed::kWithW> copier(const KeyInputs& in, const SweepArguments& args,
+                                                      const Task<Config>& task, int index) {
+    return {in, args, task, values[index], barriers[index], task.slice * Config::kValuePanels + index};
+  }
 };
+
+/// One warp starts the copies of the scan with this `index`.
+template <class Config, class Feed>
+__device__ void copy_values(const KeyInputs& in, const SweepArguments& args, const Task<Config>& task,
+                            SweepShared<Config, Feed>& shared, int index) {
+  auto copier = shared.copier(in, args, task, index);
+  copier.start();
+  for (unsigned step = 0; step < task.steps(); ++step) {
+    if constexpr (requires { &Feed::refill; }) shared.feed.refill(in, task, step);
+    copier.template follow<0>(step);
+  }
+}
 
 template <class Config, class Feed>
 __device__ void scan(const KeyInputs& in, const SweepArguments& args, const SweepGrid& grid, const Task<Config>& task,
                      SweepShared<Config, Feed>& shared, int index, int warp) {
   const int panel = task.slice * Config::kValuePanels + index;
   const int entry = task.segment.entry(Config::kReverse), exit = task.segment.exit(Config::kReverse);
-  ValueRing<Config, Feed::kWithW> values(in, args, task, shared.values[index], shared.barriers[index], panel, warp,
-                                         1 + Feed::kGroups + index);
+  ValueRing<typename Config::T, Feed::kWithW> values(in, shared.values[index], shared.barriers[index], warp);
+  auto copier = shared.copier(in, args, task, index);
+  const bool copies = shared.kScansCopy && warp == 1;
+  if (copies) copier.start();
   StateSlice<Config::kKeyPanels> state(panel * kChunk + warp * kBlock);
   if constexpr (Config::kSummary) {
     state.set_identity(args.summaries.values);
@@ -55,7 +81,12 @@ __device__ void scan(const KeyInputs& in, const SweepArguments& args, const Swee
     } else {
       step_forwards<Config>(state, operands, values, step, save);
     }
-    shared.feed.release(in, task, step, index == Config::kValuePanels - 1 && warp == 2);
+    if (copies) copier.template follow<1>(step);
+    wgmma_wait<0>(state.sums);
+    shared.feed.release(step);
+    if constexpr (SweepShared<Config, Feed>::kScansCopy) {
+      if (index == Config::kValuePanels - 1 && warp == 2) shared.feed.refill(in, task, step);
+    }
     if (Config::kSweep == Sweep::outputs && step + 1 == checkpoint && owns_state()) {
       state.store(args.ends.checkpoint_after(in.segments, task.segment.sequence, task.chunk(step), task.v_head));
       checkpoint += args.ends.checkpoint_chunks;
@@ -67,7 +98,7 @@ __device__ void scan(const KeyInputs& in, const SweepArguments& args, const Swee
   } else if constexpr (Config::kSweep != Sweep::states) {
     if (exit < 0 && owns_state()) state.store(args.ends.last_of(task.segment.sequence, task.v_head));
   }
-  values.finish();
+  if (copies) copier.finish();
 }
 
 /// The outputs of a sequence that has no slot in the pool. The first warpgroup calls this.
@@ -100,21 +131,21 @@ __device__ __forceinline__ void sweep(const KeyInputs& in, const SweepArguments&
   }
   if (threadIdx.x == 0) {
     shared.feed.init_barriers();
-    for (ValueBarriers& barriers : shared.barriers) {
-      for (Barrier& barrier : barriers.loaded) barrier.init(1);
-    }
+    for (ValueBarriers& barriers : shared.barriers) barriers.init();
     fence_barrier_init();
   }
   __syncthreads();
 
-  // Two warpgroups already have all the registers that a thread can use.
   const int group = warp_index() / kBlocks, warp = warp_index() % kBlocks;
   if (group < Feed::kGroups) {
-    if constexpr (Shared::kGroups > 2) shrink_registers<Feed::kRegisters>();
+    shrink_registers<Feed::kRegisters>();
     shared.feed.run(in, args, task, group, warp);
-  } else {
-    if constexpr (Shared::kGroups > 2) grow_registers<Shared::kScanRegisters>();
+  } else if (Shared::kScansCopy || group < Shared::kGroups - 1) {
+    grow_registers<Shared::kScanRegisters>();
     scan(in, args, grid, task, shared, group - Feed::kGroups, warp);
+  } else if constexpr (!Shared::kScansCopy) {
+    shrink_registers<Shared::kCopierRegisters>();
+    if (warp < Config::kValuePanels) copy_values(in, args, task, shared, warp);
   }
 }
 
@@ -147,18 +178,21 @@ gpu::Grid sweep_grid(const SweepGrid& grid) {
           .shared_bytes = std::max({int{sizeof(SweepShared<Configs, Feed<Configs>>)}...})};
 }
 
-template <template <class> class Feed, class T, int KeyPanels>
+template <template <class> class Feed, class T>
 void launch_one_sweep(const KeyInputs& in, const SweepArguments& args, const SweepGrid& grid, SweepShape shape,
                       const Call& call) {
   const auto launch = [&]<class Config>(Config) {
     gpu::launch(one_sweep<Feed, Config>, sweep_grid<Feed, Config>(grid), call, in, args, grid);
   };
-  using Summary = SweepConfig<T, KeyPanels, 2, Sweep::summary>;
+  using Summary = SweepConfig<T, kHeadPanels, 2, Sweep::summary>;
   if constexpr (Feed<Summary>::kSummarises) {
     if (shape.summary) return launch(Summary{});
   }
-  if (shape.value_panels == 2) return launch(SweepConfig<T, KeyPanels, 2, Sweep::outputs>{});
-  launch(SweepConfig<T, KeyPanels, 1, Sweep::outputs>{});
+  const auto with_keys = [&]<int KeyPanels>() {
+    if (shape.value_panels == 2) return launch(SweepConfig<T, KeyPanels, 2, Sweep::outputs>{});
+    launch(SweepConfig<T, KeyPanels, 1, Sweep::outputs>{});
+  };
+  shape.key_panels == 1 ? with_keys.template operator()<1>() : with_keys.template operator()<2>();
 }
 
 template <template <class> class Feed, class T>

@@ -40,7 +40,7 @@ __device__ inline void scale_both(Sums& sums, LaneRows rows, const PerToken& col
   scale_columns(sums, columns);
 }
 
-/// `save(block, j)` is given each block of the entering state.
+/// `save(block, j)` is given each block of the entering state. A step leaves the state's last product in flight.
 template <class Config, class Operands, class Ring, class Save>
 __device__ void step_forwards(StateSlice<Config::kKeyPanels>& state, const Operands& x, Ring& values, unsigned step,
                               Save save) {
@@ -53,15 +53,18 @@ __device__ void step_forwards(StateSlice<Config::kKeyPanels>& state, const Opera
     if constexpr (kOutputs) wgmma<T>(o, s, along_rows(x.q, j), j > 0);
     save(s, j);
   });
+  scale(state.sums, x.factors.decay);
+  pin(state.sums);
   values.wait(step);
   wgmma_wait<0>(u);
   if constexpr (kOutputs) pin(o);
 
   Strip residual;
+  values.read(residual, step);
 #pragma unroll
   for (int j = 0; j < kBlocks; ++j) {
     Values v;
-    values.read(v, step, j);
+    values.weigh(v, residual[j], step, j);
     const LaneColumns write = x.factors.write.columns(j), erase = x.factors.erase.columns(j);
     round_block<T>(residual[j], [&](int e) { return write[e] * v[e] - erase[e] * u[8 * j + e]; });
   }
@@ -69,7 +72,6 @@ __device__ void step_forwards(StateSlice<Config::kKeyPanels>& state, const Opera
   multiply_by_transpose<T>(u, residual, x.t, false);
   wgmma_commit();
   if constexpr (kOutputs) scale_columns(o, x.factors.read);
-  scale(state.sums, x.factors.decay);
   wgmma_wait<0>(u);
 
   Strip update, carried;
@@ -85,8 +87,7 @@ __device__ void step_forwards(StateSlice<Config::kKeyPanels>& state, const Opera
   wgmma_commit();
   if constexpr (kOutputs) wgmma_wait<1>(o);
   if constexpr (!Config::kSummary) values.write(step, kOutputs ? o : u);
-  values.advance(step);
-  wgmma_wait<0>(state.sums);
+  values.finish(step);
 }
 
 template <class Config, class Operands, class Ring, class Save>
@@ -101,8 +102,7 @@ __device__ void step_backwards(StateSlice<Config::kKeyPanels>& state, const Oper
   });
   values.wait(step);
   Strip d_o, read;
-#pragma unroll
-  for (int j = 0; j < kBlocks; ++j) values.read(d_o[j], step, j);
+  values.read(d_o, step);
   wgmma_wait<0>(dz);
 
   scale_columns(dz, x.factors.carry);
@@ -136,8 +136,7 @@ __device__ void step_backwards(StateSlice<Config::kKeyPanels>& state, const Oper
   multiply<T>(state.sums, erased, x.e, true);
   wgmma_commit();
   if constexpr (!Config::kSummary) values.write(step, dz);
-  values.advance(step);
-  wgmma_wait<0>(state.sums);
+  values.finish(step);
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -12,30 +12,35 @@
 
 namespace verglas::hopper::delta_rule {
 
+template <int KeyPanels>
 struct VectorFactors {
-  PerToken decay[kHeadPanels];  // exp G[63], by channel
-  PerToken write;               // beta, or 1 for GDN-2
+  PerToken decay[KeyPanels];  // exp G[63], by channel
+  PerToken write;             // beta, or 1 for GDN-2
   Ones erase, read, carry;
 };
 
+template <int KeyPanels>
 struct VectorRecord {
+  using Keys = Tiled<kChunk, KeyPanels * kChunk>;
+
   Triangles triangles;
-  VectorFactors factors;
-  Tiled<kChunk, kHead> e, k, q;
+  VectorFactors<KeyPanels> factors;
+  Keys e, k, q;
 };
 
 /// Writes the record of every chunk and value head.
 template <class T>
-void launch_vector_records(const KeyInputs& in, void* records, int slots, const Call& call);
+void launch_vector_records(const KeyInputs& in, void* records, int key_panels, int slots, const Call& call);
 
 template <class Config>
 struct VectorFeed {
+  using Record = VectorRecord<Config::kKeyPanels>;
   static constexpr int kGroups = 1;
   static constexpr int kRegisters = 40;
   static constexpr bool kSummarises = true, kWithW = !Config::kReverse;
   static constexpr int kStages = 2;
 
-  VectorRecord records[kStages];
+  Record records[kStages];
   Barrier loaded[kStages], consumed[kStages];
 
   __device__ void init_barriers() {
@@ -45,12 +50,12 @@ struct VectorFeed {
 
   __device__ void run(const KeyInputs& in, const SweepArguments& args, const Task<Config>& task, int /*group*/,
                       int warp) {
-    for (VectorRecord& record : records) clear(record.triangles);
+    for (Record& record : records) clear(record.triangles);
     fence_for_async_readers();
     sync_threads(1, kWarpgroupThreads);
 
-    const RecordCopier<Config, VectorRecord> copier(in, args, task, warp,
-                                                    Config::kReadsQ ? sizeof(VectorRecord) : offsetof(VectorRecord, q));
+    const RecordCopier<Config, Record> copier(in, args, task, warp,
+                                              Config::kReadsQ ? sizeof(Record) : offsetof(Record, q));
     for (unsigned step = 0; step < task.steps(); ++step) {
       const int stage = step % kStages;
       consumed[stage].wait(step / kStages - 1);
@@ -60,8 +65,9 @@ struct VectorFeed {
     }
   }
 
-  __device__ ChunkOperands<Tiled<kChunk, kHead>, Tiled<kChunk, kChunk>, VectorFactors> acquire(unsigned step) const {
-    const VectorRecord& record = records[step % kStages];
+  __device__ ChunkOperands<typename Record::Keys, Tiled<kChunk, kChunk>, VectorFactors<Config::kKeyPanels>> acquire(
+      unsigned step) const {
+    const Record& record = records[step % kStages];
     loaded[step % kStages].wait(step / kStages);
     return {.q = &record.q,
             .e = &record.e,
@@ -71,9 +77,7 @@ struct VectorFeed {
             .factors = record.factors};
   }
 
-  __device__ void release(const KeyInputs& /*in*/, const Task<Config>& /*task*/, unsigned step, bool /*refills*/) {
-    consumed[step % kStages].arrive();
-  }
+  __device__ void release(unsigned step) { consumed[step % kStages].arrive(); }
 };
 
 }  // namespace verglas::hopper::delta_rule

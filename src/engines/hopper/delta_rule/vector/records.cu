@@ -31,10 +31,11 @@ constexpr int kResidentBlocks = 3;
 // Only keeps a row of zeros finite.
 constexpr float kTinyEpsilon = 1e-30F;
 
-template <class T>
+template <class T, int KeyPanels>
 class RecordMaker {
  public:
-  __device__ RecordMaker(const KeyInputs& in, RecordShared& shared, VectorRecord& record, const ChunkTask& task)
+  __device__ RecordMaker(const KeyInputs& in, RecordShared& shared, VectorRecord<KeyPanels>& record,
+                         const ChunkTask& task)
       : in_(in),
         shared_(shared),
         record_(record),
@@ -59,7 +60,7 @@ class RecordMaker {
     shared_.t_columns.set_rows(warp_, grow);
 
 #pragma unroll 1
-    for (unsigned step = 0; step < kHeadBlocks; ++step) add_channels(step);
+    for (unsigned step = 0; step < KeyPanels * kBlocks; ++step) add_channels(step);
     if (warp_ == 0 && elect_one()) {
       const ChunkTask next(in_.segments, in_.v_heads, blockIdx.x + kResidentBlocks * in_.processors);
       if (next) prefetch_keys<T>(in_, next);
@@ -191,7 +192,7 @@ class RecordMaker {
 
   const KeyInputs& in_;
   RecordShared& shared_;
-  VectorRecord& record_;
+  VectorRecord<KeyPanels>& record_;
   ChunkTask task_;
   int warp_;
   Panel* b_;
@@ -204,25 +205,26 @@ class RecordMaker {
   float own_[2] = {};
 };
 
-template <class T>
+template <class T, int KeyPanels>
 __global__ void __launch_bounds__(kWarpgroupThreads, kResidentBlocks)
-    make_records(const __grid_constant__ KeyInputs in, VectorRecord* records) {
+    make_records(const __grid_constant__ KeyInputs in, void* records) {
   extern __shared__ __align__(1024) std::byte memory[];
   const ChunkTask task(in.segments, in.v_heads, blockIdx.x);
-  if (task) RecordMaker<T>(in, *reinterpret_cast<RecordShared*>(memory), records[blockIdx.x], task).run();
+  auto& record = static_cast<VectorRecord<KeyPanels>*>(records)[blockIdx.x];
+  if (task) RecordMaker<T, KeyPanels>(in, *reinterpret_cast<RecordShared*>(memory), record, task).run();
 }
 
 }  // namespace
 
 template <class T>
-void launch_vector_records(const KeyInputs& in, void* records, int slots, const Call& call) {
+void launch_vector_records(const KeyInputs& in, void* records, int key_panels, int slots, const Call& call) {
   const int panels = (in.has_b() ? kHeadPanels : 0) + GatePanels<T>::count(in);
   const gpu::Grid grid{.blocks = dim3(slots * in.v_heads),
                        .shared_bytes = static_cast<int>(sizeof(RecordShared) + panels * sizeof(Panel))};
-  gpu::launch(make_records<T>, grid, call, in, static_cast<VectorRecord*>(records));
+  gpu::launch(key_panels == 1 ? make_records<T, 1> : make_records<T, 2>, grid, call, in, records);
 }
 
-template void launch_vector_records<gpu::bf16>(const KeyInputs&, void*, int, const Call&);
-template void launch_vector_records<gpu::fp16>(const KeyInputs&, void*, int, const Call&);
+template void launch_vector_records<gpu::bf16>(const KeyInputs&, void*, int, int, const Call&);
+template void launch_vector_records<gpu::fp16>(const KeyInputs&, void*, int, int, const Call&);
 
 }  // namespace verglas::hopper::delta_rule
