@@ -1,4 +1,4 @@
-"""The delta-rule workloads: bfloat16, K = V = 128, normal inputs, q and k normalised in the call."""
+"""The delta-rule workloads: bfloat16, K = V, normal inputs, q and k normalised in the call."""
 
 import importlib
 import inspect
@@ -15,7 +15,6 @@ import verglas.torch
 
 from .harness import Call, Case, Inputs, relative_error
 
-_HEAD = 128
 _RAGGED = (37, 511, 1300, 2048, 96, 3171, 1, 1028)
 _DIFFERENTIATED = ("q", "k", "v", "g", "beta", "b", "w", "A_log", "dt_bias")
 _Function = Callable[..., tuple[Tensor, Tensor | None]]
@@ -34,6 +33,7 @@ class Workload:
     lengths: tuple[int, ...]
     k_heads: int = 32
     v_heads: int = 32
+    head_size: int = 128
     steepness: float = 1
     """Multiplies the log decay."""
     common_key: float = 0
@@ -49,12 +49,12 @@ def _gpu_workloads() -> Iterator[Workload]:
         large = Workload(variant, "4x8k", (8192,) * 4, k_heads)
         yield from (replace(large, name="1x8k", lengths=(8192,)), large, replace(large, name="ragged", lengths=_RAGGED))
         yield from (replace(large, name="no-decay", steepness=1e-30), replace(large, name="steep", steepness=100))
+        yield from (replace(large, name=f"{heads}-heads", k_heads=16, v_heads=heads) for heads in (16, 48, 64))
+        yield replace(large, name="size-64", head_size=64)
     yield Workload("gdn", "8x1k", (1024,) * 8, 16)
     yield Workload("gdn", "1x512", (512,), 16)
     yield Workload("gdn", "tp8", (32768,), 2, 8)
     yield Workload("kda", "tp4", (32768,), 8, 8)
-    for v_heads in (16, 48, 64):
-        yield Workload("gdn", f"{v_heads}-heads", (8192,) * 4, 16, v_heads)
     yield Workload("gdn", "4x8k-odd", (8191,) * 4, 16)
 
 
@@ -72,26 +72,26 @@ def make_inputs(work: Workload, device: torch.device, backward: bool = False) ->
         return torch.randn(*tokens, *shape, device=device, dtype=torch.bfloat16)
 
     inputs: Inputs = {
-        "q": normal(work.k_heads, _HEAD),
-        "k": normal(work.k_heads, _HEAD),
-        "v": normal(work.v_heads, _HEAD),
+        "q": normal(work.k_heads, work.head_size),
+        "k": normal(work.k_heads, work.head_size),
+        "v": normal(work.v_heads, work.head_size),
     }
-    inputs["k"] += work.common_key * torch.randn(work.k_heads, _HEAD, device=device)
+    inputs["k"] += work.common_key * torch.randn(work.k_heads, work.head_size, device=device)
     if work.variant == "gdn":
         inputs["g"] = -0.05 * work.steepness * torch.nn.functional.softplus(normal(work.v_heads).float())
     else:
-        inputs["g"] = normal(work.v_heads, _HEAD)
+        inputs["g"] = normal(work.v_heads, work.head_size)
         inputs["A_log"] = torch.rand(work.v_heads, device=device) + torch.tensor(work.steepness).log()
-        inputs["dt_bias"] = torch.rand(work.v_heads * _HEAD, device=device) - 4
+        inputs["dt_bias"] = torch.rand(work.v_heads * work.head_size, device=device) - 4
         inputs["use_gate_in_kernel"] = True
     if work.variant == "gdn2":
-        inputs |= {name: normal(work.v_heads, _HEAD).sigmoid() for name in ("b", "w")}
+        inputs |= {name: normal(work.v_heads, work.head_size).sigmoid() for name in ("b", "w")}
     else:
         inputs["beta"] = normal(work.v_heads).sigmoid()
     if work.packed:
         inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(work.lengths)], device=device, dtype=torch.int32)
     if backward:
-        inputs["d_o"] = normal(work.v_heads, _HEAD)
+        inputs["d_o"] = normal(work.v_heads, work.head_size)
     return inputs
 
 
