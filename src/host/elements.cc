@@ -1,5 +1,7 @@
 #include "host/elements.h"
 
+#include "host/half.h"
+
 namespace verglas::host {
 namespace {
 
@@ -16,7 +18,7 @@ auto with_elements(const TensorView& x, Use use) {
     case DType::int64:
       return use(x.as<int64_t>());
     case DType::float16:
-      return use(x.as<_Float16>());
+      return use(x.as<Half>());
     case DType::float32:
       return use(x.as<float>());
     case DType::float64:
