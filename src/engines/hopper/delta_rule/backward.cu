@@ -11,6 +11,9 @@ namespace {
 using Inputs = DeltaRuleBackward::Inputs<TensorView>;
 using Outputs = DeltaRuleBackward::Outputs<TensorView>;
 
+// Bytes for each token and value head. Cuts never take the workspace past this; only the padding of chunks does.
+constexpr int64_t kWorkspaceBudget = 3500;
+
 struct Scratch {
   Segments segments;
   Summaries summaries, d_summaries;
@@ -41,6 +44,25 @@ struct Scratch {
         setup.op.use_gate_in_kernel ? workspace.take<float2>(setup.places() * parameters.channels) : nullptr;
   }
 };
+
+int64_t workspace_bytes(const Setup& setup, DType dtype) {
+  Carver workspace;
+  [[maybe_unused]] const Scratch measured(setup, workspace, dtype, {});
+  return workspace.bytes();
+}
+
+Setup choose_setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, DType dtype, int processors) {
+  const Setup cut(op, sizes, packed, processors, 2), whole(op, sizes, packed, processors, 2, false);
+  const int64_t budget = kWorkspaceBudget * sizes.batch * sizes.tokens * sizes.v_heads;
+  return workspace_bytes(cut, dtype) > budget && workspace_bytes(whole, dtype) <= budget ? whole : cut;
+}
+
+// In a decode call each sequence is one nearly empty chunk. For a scalar gate in bfloat16, ours take about half the
+// memory of those of `cuda`. A vector gate doubles ours, small heads halve only theirs, and float16 doubles theirs.
+bool cuda_has_smaller_chunks(const DeltaRule& op, const delta::Sizes& sizes, DType dtype) {
+  const bool vector = delta::has_vector_gate(op.variant), small = std::max(sizes.key_size, sizes.value_size) <= kChunk;
+  return dtype == DType::bfloat16 ? vector || small : vector && small;
+}
 
 void sweep_both_ways(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
                      const Scratch& scratch, const Call& call) {
@@ -117,6 +139,9 @@ Decision configure_backward(const Problem& problem) {
   const delta::Sizes sizes = delta::sizes_of(in);
   const Operand none;
   if (std::string reason = why_not(op, delta::shared_inputs(in)); !reason.empty()) return Refusal{reason};
+  if (delta::is_decode(sizes) && !op.batch_invariant && cuda_has_smaller_chunks(op, sizes, in.q.dtype)) {
+    return refuse("this decode call needs less workspace in shorter chunks");
+  }
   if (sizes.q_heads != sizes.k_heads) return refuse("q has more heads than k");
   if (in.q.dtype == DType::float16 && in.initial_state) {
     return refuse("behind a steep gate, the gradient of initial_state is too small for its float16 products");
@@ -129,11 +154,11 @@ Decision configure_backward(const Problem& problem) {
       !reason.empty())
     return Refusal{reason};
 
-  const Setup setup(op, sizes, static_cast<bool>(in.cu_seqlens), problem.device.processors, 2);
-  Carver workspace;
-  [[maybe_unused]] const Scratch measured(setup, workspace, in.q.dtype, {});
+  const Setup setup = choose_setup(op, sizes, static_cast<bool>(in.cu_seqlens), in.q.dtype, problem.device.processors);
   const auto typed = in.q.dtype == DType::bfloat16 ? run<gpu::bf16> : run<gpu::fp16>;
-  return Launch{.run = std::bind_front(typed, setup), .workspace_bytes = workspace.bytes(), .detail = setup.detail()};
+  return Launch{.run = std::bind_front(typed, setup),
+                .workspace_bytes = workspace_bytes(setup, in.q.dtype),
+                .detail = setup.detail()};
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -40,12 +40,12 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
   return why_unmapped({&in.q, &in.k, &in.v, &in.b, &in.w, delta::has_vector_gate(op.variant) ? &in.g : &none});
 }
 
-Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps)
+Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps, bool may_cut)
     : op(op),
       sizes(sizes),
       schedule(sizes, packed,
                static_cast<int>(sweeps * sizes.out_heads()) * gpu::ceil_div(panels_for(sizes.value_size, sweeps), 2),
-               processors, may_cut_or_record(op, sizes)),
+               processors, may_cut && may_cut_or_record(op, sizes)),
       key_panels(schedule.cuts > 0 ? kHeadPanels : panels_for(sizes.key_size, sweeps)),
       processors_(processors),
       value_panels_(panels_for(sizes.value_size, sweeps)) {

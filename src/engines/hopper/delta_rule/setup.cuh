@@ -19,7 +19,7 @@ struct SweepLaunch {
 class Setup {
  public:
   /// `sweeps` run at once. Two are those of the backward pass, which pads every head to `kHead`.
-  Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps);
+  Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps, bool may_cut = true);
 
   bool has_vector_gate() const { return delta::has_vector_gate(op.variant); }
   std::string detail() const;
