@@ -63,6 +63,26 @@ TEST_P(DeltaRulePass, GateActivations) {
   }
 }
 
+// Without the sigmoid, beta is any number, and its gradient does not shrink with it. GDN-2 has b in its place.
+TEST_P(DeltaRulePass, BetaThatIsZeroTinyOrNegative) {
+  const std::array unusual{0.0, 1e-30, 1e-6, -1e-6, -0.25};
+  for (const Flavour flavour : kFlavours) {
+    Sample s(flavour, {.tokens = 70, .v_heads = 1});
+    Array& beta = s.in.b ? s.in.b : s.in.beta;
+    beta = beta.map([&](double x) { return s.random.integer(0, 1) == 0 ? unusual.at(s.random.integer(0, 4)) : x; });
+    expect_right(s);
+    if (pass() == Pass::forward) continue;
+
+    // Each value alone, so that no other token hides its error. Other gradients then fall below float16's range.
+    const std::string name = s.in.b ? "d_b" : "d_beta";
+    for (const double value : unusual) {
+      SCOPED_TRACE(value);
+      beta = beta.map([&](double) { return value; });
+      expect_close(s, {{name, compute(s).at(name)}}, {{name, expected(s).at(name)}}, kUsual);
+    }
+  }
+}
+
 TEST_P(DeltaRulePass, EachFormOfTheGateParameters) {
   Sample s({kKda, DType::float32}, {.tokens = 40, .k_heads = 3, .v_heads = 3, .key_size = 20, .value_size = 9});
   s.use_raw_gates();

@@ -46,6 +46,22 @@ def test_no_final_state_unless_asked_for(device):
     assert x["v"].grad.abs().sum() > 0
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_backward_keeps_only_the_inputs(variant, recompute, device):
+    x = make_inputs(variant, device=device, batch=1, tokens=150, offsets=[0, 70, 150], raw=True)
+    for name in "qkv":
+        x[name] = torch.randn(*x[name].shape[:3], 128, device=device, dtype=torch.bfloat16, requires_grad=True)
+    for name in {"g", "b", "w", "dt_bias"} & x.keys():
+        if x[name].dim() in (2, 4):
+            x[name] = torch.randn(*x[name].shape[:-1], 128, device=device)
+    x["initial_state"] = torch.randn(2, 4, 128, 128, device=device)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
+        getattr(vt, variant)(**x, **RAW, recompute=recompute)
+    assert {y.data_ptr() for y in saved} == {y.data_ptr() for y in x.values() if torch.is_tensor(y)}
+
+
 def test_a_gradient_through_the_final_state_alone(device):
     x = make_inputs("kimi_delta_attention", device=device)
     x["k"].requires_grad_()
