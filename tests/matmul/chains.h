@@ -45,9 +45,9 @@ inline Builder chain_of(const ChainOptions& options) {
 /// matmul -> GLU backward. Reads c and prob too.
 inline Builder backward_chain(const GluBackward& op) {
   return [op](Graph& graph, Values& in) {
-    const Value dy = graph.add(GroupedMatmul{}, {.x = in["x"], .w = in["w"], .offsets = in["offsets"]});
-    const auto out = graph.add(op, {dy, in["c"], in["prob"], in["offsets"]});
-    return Values{{"dc", out.dc}, {"dprob", out.dprob}, {"dbias", out.dbias}, {"y", out.y}};
+    const Value d_y = graph.add(GroupedMatmul{}, {.x = in["x"], .w = in["w"], .offsets = in["offsets"]});
+    const auto out = graph.add(op, {d_y, in["c"], in["prob"], in["offsets"]});
+    return Values{{"d_c", out.d_c}, {"d_prob", out.d_prob}, {"d_bias", out.d_bias}, {"y", out.y}};
   };
 }
 

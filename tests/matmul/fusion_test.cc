@@ -114,7 +114,7 @@ TEST_P(Fusion, OfGluBackward) {
       Arrays inputs = inputs_for(random, {.glu = Glu{}}, 288, kBf16, activation == Activation::swiglu ? kMany : kFew);
       const int64_t rows = inputs["x"].shape[0];
       inputs["c"] = spoil_rows(random.normal(kBf16, {rows, activation == Activation::srelu ? 288 : 576}, 3), rows - 21);
-      const GluBackward op{.activation = activation, .glu_layout = layout, .output_dbias = true, .output_y = true};
+      const GluBackward op{.activation = activation, .glu_layout = layout, .output_d_bias = true, .output_y = true};
       expect_same_as_unfused(target(), backward_chain(op), inputs, target().device.type == DeviceType::cuda);
     }
   }

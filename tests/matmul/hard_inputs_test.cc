@@ -80,7 +80,7 @@ TEST_P(HardProduct, AReplayFollowsTheOffsetsAndRepeatsItsBits) {
                       {"offsets", offsets},
                       {"c", random.normal(kBf16, {192, 320})},
                       {"prob", random.normal(kF32, {192})}};
-  const Builder build = backward_chain({.output_dbias = true});
+  const Builder build = backward_chain({.output_d_bias = true});
   Execution captured(target(), build, inputs);
   captured.run();
   offsets.assign(offsets_of({0, 1, 0, 190}));
@@ -101,7 +101,7 @@ TEST_P(HardProduct, BadOffsetsAreNamedOrClamped) {
            [&] { run(target(), Quantize{Format::nvfp4, {}, Axis::tokens}, {x, {}, offsets}); },
            [&] { run(target(), Amax{}, {x, offsets}); },
            [&] {
-             run(target(), GluBackward{.activation = Activation::srelu, .output_dbias = true}, {x, x, {}, offsets});
+             run(target(), GluBackward{.activation = Activation::srelu, .output_d_bias = true}, {x, x, {}, offsets});
            }}) {
     if (target().device.type == DeviceType::cpu) {
       EXPECT_THAT(attempt, testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("offsets[1] is -7")));

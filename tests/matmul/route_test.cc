@@ -69,9 +69,9 @@ Values training_step(Graph& graph, Values& in) {
                                                         in["down"], in["gate_up_bias"], in["down_bias"]});
   const auto down = graph.add(MoeDownBackward{.output_d_down = true, .output_d_gate_up_bias = true},
                               {in["dy"], c, in["indices"], in["weights"], in["down"], in["down_bias"]});
-  const auto up = graph.add(MoeUpBackward{.output_d_gate_up = true}, {down.dc, in["x"], in["indices"], in["gate_up"]});
+  const auto up = graph.add(MoeUpBackward{.output_d_gate_up = true}, {down.d_c, in["x"], in["indices"], in["gate_up"]});
   return {{"y", y},
-          {"dx", up.dx},
+          {"dx", up.d_x},
           {"d_weights", down.d_topk_weights},
           {"d_gate_up", up.d_gate_up},
           {"d_down", down.d_down},

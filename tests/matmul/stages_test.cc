@@ -13,10 +13,10 @@ void expect_glu(const Target& target, const GluBackward& op, const InputArrays<G
   const double bound = tolerance(in.c.dtype);
   EXPECT_LT(relative_error(run(target, forward, {in.c, in.prob, in.offsets}).y, expected.y), bound);
   EXPECT_LT(relative_error(actual.y, expected.y), bound);
-  EXPECT_LT(relative_error(actual.dc, expected.dc), bound);
-  EXPECT_LT(relative_error(actual.dbias, expected.dbias), 2 * bound);
+  EXPECT_LT(relative_error(actual.d_c, expected.d_c), bound);
+  EXPECT_LT(relative_error(actual.d_bias, expected.d_bias), 2 * bound);
   if (in.prob) {
-    EXPECT_LT(relative_error(actual.dprob, expected.dprob), tolerance(kF32));
+    EXPECT_LT(relative_error(actual.d_prob, expected.d_prob), tolerance(kF32));
   }
 }
 
@@ -35,7 +35,7 @@ TEST_P(Stage, GluMatchesTheReference) {
             spoil_rows(random.uniform(kF32, {70}, 0, 1), 66), offsets_of({0, 45, 21})};
         expect_glu(target(), op, in);
         expect_glu(target(), op, scattered(random, in));
-        expect_glu(target(), op, {in.dy.slice(0, 0, 60), in.c.slice(0, 0, 60)});
+        expect_glu(target(), op, {in.d_y.slice(0, 0, 60), in.c.slice(0, 0, 60)});
       }
     }
   }

@@ -70,9 +70,9 @@ Case glu(Draw& draw) {
   const int64_t m = draw.count(20);
   InputArrays<O> in{
       .c = draw.floats({m, columns}), .prob = draw.maybe(draw.floats({m})), .offsets = draw.maybe(draw.offsets(3, m))};
-  if constexpr (requires { in.dy; }) {
-    in.dy = draw.normal(in.c.dtype, {m, width});
-    op.output_dbias = draw.chance(), op.output_y = draw.chance();
+  if constexpr (requires { in.d_y; }) {
+    in.d_y = draw.normal(in.c.dtype, {m, width});
+    op.output_d_bias = draw.chance(), op.output_y = draw.chance();
   }
   return {op, in};
 }

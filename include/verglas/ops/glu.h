@@ -66,24 +66,24 @@ struct GluBackward {
   GluLayout glu_layout = GluLayout::halves;
   double limit = 7, offset = 1, slope = 1.702;
   bool clamp_gate_below = false;
-  bool output_dbias = false;
+  bool output_d_bias = false;
   bool output_y = false;
-  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below, output_dbias, output_y)
+  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below, output_d_bias, output_y)
 
   template <class T>
   struct Inputs {
-    T dy{};  ///< [M,I] in c's dtype
+    T d_y{};  ///< [M,I] in c's dtype
     T c{}, prob{}, offsets{};
-    VERGLAS_FIELDS(dy, c, prob, offsets)
+    VERGLAS_FIELDS(d_y, c, prob, offsets)
   };
 
   template <class T>
   struct Outputs {
-    T dc{};     ///< like c
-    T dprob{};  ///< with `prob`: [M], float32
-    T dbias{};  ///< if asked for: [E,2I], float32, the sum of dc over each expert's rows. E is 1 without offsets
-    T y{};      ///< if asked for: the forward result, which the next layer's weight gradient needs
-    VERGLAS_FIELDS(dc, dprob, dbias, y)
+    T d_c{};     ///< like c
+    T d_prob{};  ///< with `prob`: [M], float32
+    T d_bias{};  ///< if asked for: [E,2I], float32, the sum of d_c over each expert's rows. E is 1 without offsets
+    T y{};       ///< if asked for: the forward result, which the next layer's weight gradient needs
+    VERGLAS_FIELDS(d_c, d_prob, d_bias, y)
   };
 
   Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;

@@ -61,18 +61,18 @@ struct MoeDownBackward {
 
   template <class T>
   struct Inputs {
-    T dy{}, c{}, topk_indices{}, topk_weights{}, down{}, down_bias{}, down_scales{}, down_norm{};
-    VERGLAS_FIELDS(dy, c, topk_indices, topk_weights, down, down_bias, down_scales, down_norm)
+    T d_y{}, c{}, topk_indices{}, topk_weights{}, down{}, down_bias{}, down_scales{}, down_norm{};
+    VERGLAS_FIELDS(d_y, c, topk_indices, topk_weights, down, down_bias, down_scales, down_norm)
   };
 
   template <class T>
   struct Outputs {
-    T dc{};
+    T d_c{};
     T d_topk_weights{};  ///< float32
-    T d_down{};          ///< if asked for, in dy's dtype
+    T d_down{};          ///< if asked for, in d_y's dtype
     T d_gate_up_bias{};  ///< if asked for, float32
     T d_down_bias{};     ///< with `down_bias`, float32
-    VERGLAS_FIELDS(dc, d_topk_weights, d_down, d_gate_up_bias, d_down_bias)
+    VERGLAS_FIELDS(d_c, d_topk_weights, d_down, d_gate_up_bias, d_down_bias)
   };
 
   Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
@@ -84,19 +84,19 @@ struct MoeUpBackward {
   static constexpr std::string_view kName = "moe_up_backward";
 
   Format gate_up_format = Format::none;
-  bool output_dx = true, output_d_gate_up = false;
-  VERGLAS_FIELDS(gate_up_format, output_dx, output_d_gate_up)
+  bool output_d_x = true, output_d_gate_up = false;
+  VERGLAS_FIELDS(gate_up_format, output_d_x, output_d_gate_up)
 
   template <class T>
   struct Inputs {
-    T dc{}, x{}, topk_indices{}, gate_up{}, gate_up_scales{}, gate_up_norm{};
-    VERGLAS_FIELDS(dc, x, topk_indices, gate_up, gate_up_scales, gate_up_norm)
+    T d_c{}, x{}, topk_indices{}, gate_up{}, gate_up_scales{}, gate_up_norm{};
+    VERGLAS_FIELDS(d_c, x, topk_indices, gate_up, gate_up_scales, gate_up_norm)
   };
 
   template <class T>
   struct Outputs {
-    T dx{}, d_gate_up{};  ///< each if asked for, in x's dtype
-    VERGLAS_FIELDS(dx, d_gate_up)
+    T d_x{}, d_gate_up{};  ///< each if asked for, in x's dtype
+    VERGLAS_FIELDS(d_x, d_gate_up)
   };
 
   Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;

@@ -56,27 +56,27 @@ struct Combine {
 /// The gradient of `Route`'s weights, given that of its `prob`. The bias of an expert's last product is multiplied by
 /// prob too, so its gradient, and its share of the weights', are found here:
 ///
-///   d_topk_weights[t,j] = dprob[rows[t,j]] + dy[t] . bias[topk_indices[t,j]], or 0 for a choice with no row
-///   dbias[e] = sum over the rows m of e of prob[m] dy[tokens[m]]
+///   d_topk_weights[t,j] = d_prob[rows[t,j]] + d_y[t] . bias[topk_indices[t,j]], or 0 for a choice with no row
+///   d_bias[e] = sum over the rows m of e of prob[m] d_y[tokens[m]]
 struct RouteBackward {
   static constexpr std::string_view kName = "route_backward";
   VERGLAS_FIELDS()
 
   template <class T>
   struct Inputs {
-    T dprob{};  ///< [M], of a float dtype
+    T d_prob{};  ///< [M], of a float dtype
     T rows{};
     T bias{};  ///< optional, of a float dtype: [E,H]. The operands below come with it
-    T dy{};    ///< [T,H], of a float dtype
+    T d_y{};   ///< [T,H], of a float dtype
     T topk_indices{}, offsets{}, tokens{}, prob{};
-    VERGLAS_FIELDS(dprob, rows, bias, dy, topk_indices, offsets, tokens, prob)
+    VERGLAS_FIELDS(d_prob, rows, bias, d_y, topk_indices, offsets, tokens, prob)
   };
 
   template <class T>
   struct Outputs {
     T d_topk_weights{};  ///< [T,k], float32
-    T dbias{};           ///< with `bias`: [E,H], float32
-    VERGLAS_FIELDS(d_topk_weights, dbias)
+    T d_bias{};          ///< with `bias`: [E,H], float32
+    VERGLAS_FIELDS(d_topk_weights, d_bias)
   };
 
   Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;

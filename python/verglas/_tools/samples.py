@@ -118,7 +118,7 @@ class _Samples:
         yield Sample("matmul", "", {"x": x, "w": w[0]})
         yield Sample("grouped_matmul", "", {"x": x, "w": w, **self.experts})
         yield Sample("grouped_matmul_wgrad", "", {"dy": self.normal(_TOKENS, _HEAD), "x": x, **self.experts})
-        yield from self.with_backward(Sample("glu", "", {"c": x, "prob": self.normal(_TOKENS)}), "dy")
+        yield from self.with_backward(Sample("glu", "", {"c": x, "prob": self.normal(_TOKENS)}))
         yield Sample("hadamard", "", {"x": x})
         yield Sample("amax", "", {"x": x, **self.experts})
         for format in FORMATS:
@@ -137,14 +137,14 @@ class _Samples:
         route = Sample("route", "", choices, {"experts": 3})
         rows = route.run("cpu")["rows"]
         yield route
-        yield Sample("route_backward", "", {"dprob": self.normal(2 * _TOKENS), "rows": rows})
+        yield Sample("route_backward", "", {"d_prob": self.normal(2 * _TOKENS), "rows": rows})
         yield Sample("combine", "", {"x": self.normal(2 * _TOKENS, _WIDTH), "rows": rows})
         x, c = self.normal(_TOKENS, _WIDTH), self.normal(2 * _TOKENS, 2 * _HEAD)
         up, down = {"gate_up": self.weight(3, 2 * _HEAD, _WIDTH)}, {"down": self.weight(3, _WIDTH, _HEAD)}
         yield Sample("moe", "", {"x": x, **choices, **up, **down})
-        yield Sample("moe_down_backward", "", {"dy": x, "c": c, **choices, **down}, {"output_d_down": True})
+        yield Sample("moe_down_backward", "", {"d_y": x, "c": c, **choices, **down}, {"output_d_down": True})
         yield Sample(
-            "moe_up_backward", "", {"dc": c, "x": x, "topk_indices": indices, **up}, {"output_d_gate_up": True}
+            "moe_up_backward", "", {"d_c": c, "x": x, "topk_indices": indices, **up}, {"output_d_gate_up": True}
         )
 
 

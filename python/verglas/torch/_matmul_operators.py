@@ -145,8 +145,8 @@ def _fake_chain(*arguments: Any) -> list[Tensor]:
 def _glu_backward(
     dy: Tensor, c: Tensor, prob: Tensor | None, offsets: Tensor, engine: str | None, *glu: Any
 ) -> list[Tensor]:
-    outputs = run_op("glu_backward", {"dy": dy, "c": c, "prob": prob, "offsets": offsets}, Glu(*glu)._asdict(), engine)
-    return [outputs[name] for name in ("dc", "dprob") if name in outputs]
+    outputs = run_op("glu_backward", {"d_y": dy, "c": c, "prob": prob, "offsets": offsets}, Glu(*glu)._asdict(), engine)
+    return [outputs[name] for name in ("d_c", "d_prob") if name in outputs]
 
 
 def _fake_glu_backward(dy: Tensor, c: Tensor, prob: Tensor | None, *_: Any) -> list[Tensor]:

@@ -25,9 +25,9 @@ class Operands(NamedTuple):
     down_bias: Tensor | None
 
 
-_DOWN_OPERANDS = ("dy", "c", "topk_indices", "topk_weights", "down", "down_scales", "down_norm", "down_bias")
-_DOWN_RESULTS = ("dc", "d_topk_weights", "d_down", "d_gate_up_bias", "d_down_bias")
-_UP_OPERANDS = ("dc", "x", "topk_indices", "gate_up", "gate_up_scales", "gate_up_norm")
+_DOWN_OPERANDS = ("d_y", "c", "topk_indices", "topk_weights", "down", "down_scales", "down_norm", "down_bias")
+_DOWN_RESULTS = ("d_c", "d_topk_weights", "d_down", "d_gate_up_bias", "d_down_bias")
+_UP_OPERANDS = ("d_c", "x", "topk_indices", "gate_up", "gate_up_scales", "gate_up_norm")
 
 
 def _schema(operands: tuple[str, ...], options: str) -> str:
@@ -55,23 +55,23 @@ def _moe_down_backward(*arguments: Any) -> list[Tensor]:
     return in_order(_run("moe_down_backward", _DOWN_OPERANDS, options, arguments), *_DOWN_RESULTS)
 
 
-def _fake_down_backward(dy: Tensor, c: Tensor, topk_indices: Tensor, *rest: Any) -> list[Tensor]:
+def _fake_down_backward(d_y: Tensor, c: Tensor, topk_indices: Tensor, *rest: Any) -> list[Tensor]:
     _, down, _, _, down_bias, activation, *_, output_d_down, output_d_gate_up_bias, _ = rest
     experts, columns = down.shape[0], c.shape[1]
     results = [c.new_empty(c.shape), c.new_empty(topk_indices.shape, dtype=torch.float32)]
     if output_d_down:
-        results.append(c.new_empty((experts, dy.shape[1], columns if activation == "srelu" else columns // 2)))
+        results.append(c.new_empty((experts, d_y.shape[1], columns if activation == "srelu" else columns // 2)))
     if output_d_gate_up_bias:
         results.append(c.new_empty((experts, columns), dtype=torch.float32))
     return results if down_bias is None else [*results, c.new_empty(down_bias.shape, dtype=torch.float32)]
 
 
 def _moe_up_backward(*arguments: Any) -> list[Tensor]:
-    options = ("gate_up_format", "output_dx", "output_d_gate_up")
-    return in_order(_run("moe_up_backward", _UP_OPERANDS, options, arguments), "dx", "d_gate_up")
+    options = ("gate_up_format", "output_d_x", "output_d_gate_up")
+    return in_order(_run("moe_up_backward", _UP_OPERANDS, options, arguments), "d_x", "d_gate_up")
 
 
-def _fake_up_backward(dc: Tensor, x: Tensor, _: Tensor, gate_up: Tensor, *rest: Any) -> list[Tensor]:
+def _fake_up_backward(d_c: Tensor, x: Tensor, _: Tensor, gate_up: Tensor, *rest: Any) -> list[Tensor]:
     shapes = x.shape, (*gate_up.shape[:2], x.shape[1])
     return [x.new_empty(shape) for shape, asked in zip(shapes, rest[-3:-1], strict=True) if asked]
 
@@ -87,8 +87,8 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | N
     if gradients[0] is None:
         return (None,) * (len(Operands._fields) + len(ctx.options))
     # That of a sum has strides of 0, which the fastest kernels decline.
-    dy = gradients[0].contiguous()
-    given: dict[str, Any] = dict(zip((*Operands._fields, "c"), ctx.saved_tensors, strict=True), dy=dy)
+    d_y = gradients[0].contiguous()
+    given: dict[str, Any] = dict(zip((*Operands._fields, "c"), ctx.saved_tensors, strict=True), d_y=d_y)
     # Unless the graph is retained, this lets c go before the largest gradient is allocated.
     ctx.maybe_clear_saved_tensors()
     needed = dict(zip(Operands._fields, ctx.needs_input_grad, strict=False))
@@ -100,7 +100,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | N
     )
     del given["c"]
     names = ["topk_weights", *(name for name in ("down", "gate_up_bias") if needed[name]), "down_bias"]
-    given["dc"], results = outputs[0], dict(zip(names, outputs[1:], strict=False))
+    given["d_c"], results = outputs[0], dict(zip(names, outputs[1:], strict=False))
     if names := [name for name in ("x", "gate_up") if needed[name]]:
         outputs = moe_up_backward(
             *(given[name] for name in _UP_OPERANDS), gate_up_format, needed["x"], needed["gate_up"], engine
@@ -125,6 +125,6 @@ moe_down_backward = define(
 moe_up_backward = define(
     _moe_up_backward,
     _fake_up_backward,
-    schema=_schema(_UP_OPERANDS, "str gate_up_format, bool output_dx, bool output_d_gate_up"),
+    schema=_schema(_UP_OPERANDS, "str gate_up_format, bool output_d_x, bool output_d_gate_up"),
     backward=refuse_second_derivative,
 )

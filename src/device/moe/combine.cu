@@ -115,17 +115,17 @@ Decision configure_route_backward(const Problem& /*problem*/) {
   return Launch{[](const Call& call) {
     const auto in = call.inputs<RouteBackward>();
     const auto out = call.outputs<RouteBackward>();
-    const Matrix dy = matrix_of({in.dy}), bias = matrix_of({in.bias});
-    const int64_t rows = in.dprob.shape[0];
+    const Matrix dy = matrix_of({in.d_y}), bias = matrix_of({in.bias});
+    const int64_t rows = in.d_prob.shape[0];
     gpu::launch(bias ? find_weight_gradients<32> : find_weight_gradients<1>, grid_for(bias ? 32 * rows : rows), call,
                 WeightGradients{{in.rows, rows},
                                 {in.topk_indices, bias.rows},
                                 in.rows.shape[1],
-                                gpu::Tensor<1>(in.dprob),
+                                gpu::Tensor<1>(in.d_prob),
                                 dy,
                                 bias,
                                 gpu::Tensor<2>(out.d_topk_weights)});
-    if (bias) launch_expert_sums(dy, in.offsets, in.tokens, in.prob, out.dbias, call);
+    if (bias) launch_expert_sums(dy, in.offsets, in.tokens, in.prob, out.d_bias, call);
   }};
 }
 

@@ -39,14 +39,15 @@ void Glu::check_indices(const Inputs<TensorView>& in, const HostReader& read) co
 
 GluBackward::Outputs<TensorSpec> GluBackward::infer(const Inputs<Operand>& in) const {
   const TensorSpec y = check_glu(*this, in);
-  require_shape(in.dy, "[M,I]", y.shape);
-  require_same_dtype(in.dy, in.c);
+  require_shape(in.d_y, "[M,I]", y.shape);
+  require_same_dtype(in.d_y, in.c);
 
   Outputs<TensorSpec> out;
-  out.dc = TensorSpec::contiguous(in.c.dtype, in.c.shape, y.device);
-  if (in.prob) out.dprob = TensorSpec::contiguous(DType::float32, in.prob.shape, y.device);
-  if (output_dbias) {
-    out.dbias = TensorSpec::contiguous(DType::float32, {in.offsets ? in.offsets.shape[0] : 1, in.c.shape[1]}, y.device);
+  out.d_c = TensorSpec::contiguous(in.c.dtype, in.c.shape, y.device);
+  if (in.prob) out.d_prob = TensorSpec::contiguous(DType::float32, in.prob.shape, y.device);
+  if (output_d_bias) {
+    out.d_bias =
+        TensorSpec::contiguous(DType::float32, {in.offsets ? in.offsets.shape[0] : 1, in.c.shape[1]}, y.device);
   }
   if (output_y) out.y = y;
   return out;

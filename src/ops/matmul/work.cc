@@ -123,15 +123,15 @@ class Reader {
   }
 
   void add(const GluBackward& op, const In<GluBackward>& in, const Out<GluBackward>& out) {
-    start(matrix_of({in.dy}), in.offsets);
+    start(matrix_of({in.d_y}), in.offsets);
     stages_.glu = GluPass::backward;
     stages_.options = glu_options(op);
     stages_.activated = matrix_of({out.y});
     stages_.c = matrix_of({in.c});
-    stages_.dc = matrix_of({out.dc});
+    stages_.dc = matrix_of({out.d_c});
     work_.prob = in.prob;
-    work_.dprob = out.dprob;
-    work_.dbias = out.dbias;
+    work_.dprob = out.d_prob;
+    work_.dbias = out.d_bias;
   }
 
   void add(const Hadamard& op, const In<Hadamard>& in, const Out<Hadamard>& out) {

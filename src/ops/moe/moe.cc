@@ -99,57 +99,57 @@ Moe::Outputs<Value> Moe::expand(Graph& graph, const Inputs<Value>& in) const {
 }
 
 MoeDownBackward::Outputs<TensorSpec> MoeDownBackward::infer(const Inputs<Operand>& in) const {
-  const int64_t rows = check_tokens(in.dy, in.topk_indices, in.topk_weights);
+  const int64_t rows = check_tokens(in.d_y, in.topk_indices, in.topk_weights);
   require_present(in.topk_weights);
-  const Dims down = check_weights({in.down, in.down_scales, in.down_norm, down_format}, "[E,H,I]", 1, in.dy);
+  const Dims down = check_weights({in.down, in.down_scales, in.down_norm, down_format}, "[E,H,I]", 1, in.d_y);
   require_shape(in.c, "[T k,2I]", {rows, columns_of_c(activation, down[2])});
-  require_same_dtype(in.c, in.dy);
+  require_same_dtype(in.c, in.d_y);
   matmul::check_factor(in.down_bias, "[E,H]", {down[0], down[1]});
-  return {.dc = dense_like(in.c),
-          .d_topk_weights = TensorSpec::contiguous(DType::float32, in.topk_weights.shape, in.dy.device),
-          .d_down = if_asked(output_d_down, in.dy.dtype, down, in.dy),
-          .d_gate_up_bias = if_asked(output_d_gate_up_bias, DType::float32, {down[0], in.c.shape[1]}, in.dy),
-          .d_down_bias = if_asked(static_cast<bool>(in.down_bias), DType::float32, in.down_bias.shape, in.dy)};
+  return {.d_c = dense_like(in.c),
+          .d_topk_weights = TensorSpec::contiguous(DType::float32, in.topk_weights.shape, in.d_y.device),
+          .d_down = if_asked(output_d_down, in.d_y.dtype, down, in.d_y),
+          .d_gate_up_bias = if_asked(output_d_gate_up_bias, DType::float32, {down[0], in.c.shape[1]}, in.d_y),
+          .d_down_bias = if_asked(static_cast<bool>(in.down_bias), DType::float32, in.down_bias.shape, in.d_y)};
 }
 
 MoeDownBackward::Outputs<Value> MoeDownBackward::expand(Graph& graph, const Inputs<Value>& in) const {
   const auto [offsets, tokens, rows, prob] = route(graph, in.down, {in.topk_indices, in.topk_weights});
-  const Value w = values_of(graph, {in.down, in.down_scales, in.down_norm, down_format}, graph.spec(in.dy).dtype);
+  const Value w = values_of(graph, {in.down, in.down_scales, in.down_norm, down_format}, graph.spec(in.d_y).dtype);
   const Value dh =
-      graph.add(GroupedMatmul{}, {.x = in.dy, .w = transposed(graph, w), .offsets = offsets, .x_rows = tokens});
+      graph.add(GroupedMatmul{}, {.x = in.d_y, .w = transposed(graph, w), .offsets = offsets, .x_rows = tokens});
   GluBackward derivative{activation, glu_layout, limit, offset, slope};
-  derivative.output_dbias = output_d_gate_up_bias;
+  derivative.output_d_bias = output_d_gate_up_bias;
   derivative.output_y = output_d_down;
-  const auto [dc, dprob, d_gate_up_bias, h] = graph.add(derivative, {dh, in.c, prob, offsets});
+  const auto [d_c, d_prob, d_gate_up_bias, h] = graph.add(derivative, {dh, in.c, prob, offsets});
 
-  RouteBackward::Inputs<Value> routing{dprob, rows};
-  if (in.down_bias) routing = {dprob, rows, in.down_bias, in.dy, in.topk_indices, offsets, tokens, prob};
+  RouteBackward::Inputs<Value> routing{d_prob, rows};
+  if (in.down_bias) routing = {d_prob, rows, in.down_bias, in.d_y, in.topk_indices, offsets, tokens, prob};
   const auto [d_topk_weights, d_down_bias] = graph.add(RouteBackward{}, routing);
   Value d_down;
-  if (h) d_down = graph.add(GroupedMatmulWgrad{}, {.dy = in.dy, .x = h, .offsets = offsets, .dy_rows = tokens});
-  return {dc, d_topk_weights, d_down, d_gate_up_bias, d_down_bias};
+  if (h) d_down = graph.add(GroupedMatmulWgrad{}, {.dy = in.d_y, .x = h, .offsets = offsets, .dy_rows = tokens});
+  return {d_c, d_topk_weights, d_down, d_gate_up_bias, d_down_bias};
 }
 
 MoeUpBackward::Outputs<TensorSpec> MoeUpBackward::infer(const Inputs<Operand>& in) const {
   const int64_t rows = check_tokens(in.x, in.topk_indices);
   const Dims up = check_weights({in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, "[E,2I,H]", 2, in.x);
-  require_shape(in.dc, "[T k,2I]", {rows, up[1]});
-  require_same_dtype(in.dc, in.x);
-  require(output_dx || output_d_gate_up, "output_dx and output_d_gate_up are both false");
-  return {.dx = if_asked(output_dx, in.x.dtype, in.x.shape, in.x),
+  require_shape(in.d_c, "[T k,2I]", {rows, up[1]});
+  require_same_dtype(in.d_c, in.x);
+  require(output_d_x || output_d_gate_up, "output_d_x and output_d_gate_up are both false");
+  return {.d_x = if_asked(output_d_x, in.x.dtype, in.x.shape, in.x),
           .d_gate_up = if_asked(output_d_gate_up, in.x.dtype, up, in.x)};
 }
 
 MoeUpBackward::Outputs<Value> MoeUpBackward::expand(Graph& graph, const Inputs<Value>& in) const {
   const auto [offsets, tokens, rows, prob] = route(graph, in.gate_up, {in.topk_indices});
   Outputs<Value> out;
-  if (output_dx) {
+  if (output_d_x) {
     const Value w =
         values_of(graph, {in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, graph.spec(in.x).dtype);
-    out.dx = graph.add(Combine{}, {graph.add(GroupedMatmul{}, {in.dc, transposed(graph, w), offsets}), rows});
+    out.d_x = graph.add(Combine{}, {graph.add(GroupedMatmul{}, {in.d_c, transposed(graph, w), offsets}), rows});
   }
   if (output_d_gate_up) {
-    out.d_gate_up = graph.add(GroupedMatmulWgrad{}, {.dy = in.dc, .x = in.x, .offsets = offsets, .x_rows = tokens});
+    out.d_gate_up = graph.add(GroupedMatmulWgrad{}, {.dy = in.d_c, .x = in.x, .offsets = offsets, .x_rows = tokens});
   }
   return out;
 }

@@ -34,30 +34,30 @@ Combine::Outputs<TensorSpec> Combine::infer(const Inputs<Operand>& in) const {
 
 RouteBackward::Outputs<TensorSpec> RouteBackward::infer(const Inputs<Operand>& in) const {
   const int64_t rows = moe::check_choices(in.rows);
-  require_shape(in.dprob, "[M]", {rows});
-  require_float(in.dprob);
+  require_shape(in.d_prob, "[M]", {rows});
+  require_float(in.d_prob);
   Outputs<TensorSpec> out{.d_topk_weights = TensorSpec::contiguous(DType::float32, in.rows.shape, in.rows.device)};
   if (!in.bias) {
-    for (const Operand* x : {&in.dy, &in.topk_indices, &in.offsets, &in.tokens, &in.prob}) {
+    for (const Operand* x : {&in.d_y, &in.topk_indices, &in.offsets, &in.tokens, &in.prob}) {
       require_absent(*x, "without a bias");
     }
     return out;
   }
   require_axes(in.bias, "[E,H]");
-  require_shape(in.dy, "[T,H]", {in.rows.shape[0], in.bias.shape[1]});
+  require_shape(in.d_y, "[T,H]", {in.rows.shape[0], in.bias.shape[1]});
   require_shape(in.topk_indices, "[T,k]", in.rows.shape);
   require_shape(in.offsets, "[E]", {in.bias.shape[0]});
   require_shape(in.tokens, "[M]", {rows});
   require_shape(in.prob, "[M]", {rows});
   matmul::check_offsets(in.offsets);
-  for (const Operand* x : {&in.bias, &in.dy, &in.prob}) require_float(*x);
+  for (const Operand* x : {&in.bias, &in.d_y, &in.prob}) require_float(*x);
   for (const Operand* x : {&in.topk_indices, &in.tokens}) require_index(*x);
-  out.dbias = TensorSpec::contiguous(DType::float32, in.bias.shape, in.bias.device);
+  out.d_bias = TensorSpec::contiguous(DType::float32, in.bias.shape, in.bias.device);
   return out;
 }
 
 void RouteBackward::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
-  require_offsets("offsets", in.offsets, in.dprob.shape[0], read);
+  require_offsets("offsets", in.offsets, in.d_prob.shape[0], read);
 }
 
 }  // namespace verglas

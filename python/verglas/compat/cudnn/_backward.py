@@ -28,7 +28,7 @@ from verglas.torch._runtime import run_graph
 def _build_dglu(graph: _core.Graph, values: Values, product: Options, glu: Options) -> Values:
     dy = add_product(graph, values, product, "c", "prob")
     return graph.add(
-        "glu_backward", dy=dy, c=values["c"], prob=values.get("prob"), offsets=values["offsets"], **dict(glu)
+        "glu_backward", d_y=dy, c=values["c"], prob=values.get("prob"), offsets=values["offsets"], **dict(glu)
     )
 
 
@@ -101,7 +101,7 @@ def grouped_gemm_dglu_wrapper_sm100(
     with begin(given):
         product, dtype = Product(given), working_dtype(c_tensor.dtype, d_dtype)
         glu = glu_options(given, {"dswiglu": "swiglu", "dgeglu": "clamped_swiglu"})
-        glu |= {"output_dbias": generate_dbias, "output_y": activation_tensor is not None}
+        glu |= {"output_d_bias": generate_dbias, "output_y": activation_tensor is not None}
         if beta_tensor.numel() != product.offsets.numel():
             raise ValueError(
                 f"beta_tensor has shape {list(beta_tensor.shape)}, but it needs one element for each expert"
@@ -112,13 +112,13 @@ def grouped_gemm_dglu_wrapper_sm100(
             inputs["prob"] = c.new_ones(c.shape[0])
         into = {} if activation_tensor is None else {"y": layouts.matrix(activation_tensor)}
         out = run_graph(_build_dglu, inputs, {"product": product.options(dtype), "glu": tuple(glu.items())}, None, into)
-        d_row, sfd_row, d_col, sfd_col = product.deliver(out["dc"], d_dtype, generate_d_col)
+        d_row, sfd_row, d_col, sfd_col = product.deliver(out["d_c"], d_dtype, generate_d_col)
         return Results(
             d_row_tensor=d_row,
             d_col_tensor=d_col,
-            dprob_tensor=None if dprob_tensor is None else dprob_tensor.add_(out["dprob"].view_as(dprob_tensor)),
-            dbias_tensor=out["dbias"].bfloat16()[..., None] if generate_dbias else None,
-            amax_tensor=_amax_of_halves(product, out["dc"], glu_layout) if product.has_amax(d_dtype) else None,
+            dprob_tensor=None if dprob_tensor is None else dprob_tensor.add_(out["d_prob"].view_as(dprob_tensor)),
+            dbias_tensor=out["d_bias"].bfloat16()[..., None] if generate_dbias else None,
+            amax_tensor=_amax_of_halves(product, out["d_c"], glu_layout) if product.has_amax(d_dtype) else None,
             sfd_row_tensor=sfd_row,
             sfd_col_tensor=sfd_col,
             **({} if activation_tensor is None else {"activation_tensor": activation_tensor}),

@@ -72,16 +72,16 @@ float dot(const Matrix& a, int64_t a_row, const Matrix& b, int64_t b_row) {
 void route_backward(const Call& call, int threads) {
   const auto in = call.inputs<RouteBackward>();
   const auto out = call.outputs<RouteBackward>();
-  const Matrix dy = matrix_of({in.dy}), bias = matrix_of({in.bias});
-  const int64_t rows = in.dprob.shape[0];
+  const Matrix dy = matrix_of({in.d_y}), bias = matrix_of({in.bias});
+  const int64_t rows = in.d_prob.shape[0];
   parallel_for(in.rows.shape[0], threads, [&](int64_t t, int) {
     for (int64_t j = 0; j < in.rows.shape[1]; ++j) {
       const auto row = host::index_below(rows, in.rows, t, j);
       const auto e = row && bias ? host::index_below(bias.rows, in.topk_indices, t, j) : std::nullopt;
-      host::put(out.d_topk_weights, (row ? host::at(in.dprob, *row) : 0) + (e ? dot(dy, t, bias, *e) : 0), t, j);
+      host::put(out.d_topk_weights, (row ? host::at(in.d_prob, *row) : 0) + (e ? dot(dy, t, bias, *e) : 0), t, j);
     }
   });
-  sum_rows(matrix_of({out.dbias}), dy, threads, [&](int64_t e, auto add) {
+  sum_rows(matrix_of({out.d_bias}), dy, threads, [&](int64_t e, auto add) {
     for (int64_t m = expert_end(in.offsets, e - 1, rows); m < expert_end(in.offsets, e, rows); ++m) {
       add(host::index_below(dy.rows, in.tokens, m), static_cast<float>(host::at(in.prob, m)));
     }

@@ -58,27 +58,27 @@ void forward(const Glu& op, const Glu::Inputs<TensorView>& in, const Glu::Output
 void backward(const GluBackward& op, const GluBackward::Inputs<TensorView>& in,
               const GluBackward::Outputs<TensorView>& out) {
   const std::vector<int64_t> experts = experts_of_rows(in.offsets, in.c.shape[0]);
-  for (const TensorView* x : {&out.dc, &out.dprob, &out.dbias, &out.y}) {
+  for (const TensorView* x : {&out.d_c, &out.d_prob, &out.d_bias, &out.y}) {
     if (*x) host::fill(*x, 0);
   }
   for (int64_t m = 0; m < in.c.shape[0] && experts[m] >= 0; ++m) {
     const double prob = factor_at(in.prob, m);
     double dprob = 0;
-    for (int64_t j = 0; j < in.dy.shape[1]; ++j) {
-      const auto [g, u] = columns_of(op, j, in.dy.shape[1]);
+    for (int64_t j = 0; j < in.d_y.shape[1]; ++j) {
+      const auto [g, u] = columns_of(op, j, in.d_y.shape[1]);
       const Factor f = gate_factor(op, host::at(in.c, m, g)), h = value_factor(op, host::at(in.c, m, u));
-      const double dy = host::at(in.dy, m, j);
+      const double dy = host::at(in.d_y, m, j);
       dprob += dy * f.value * h.value;
-      host::put(out.dc, prob * dy * f.slope * h.value, m, g);
-      if (u != g) host::put(out.dc, prob * dy * f.value * h.slope, m, u);
+      host::put(out.d_c, prob * dy * f.slope * h.value, m, g);
+      if (u != g) host::put(out.d_c, prob * dy * f.value * h.slope, m, u);
       if (out.y) host::put(out.y, prob * f.value * h.value, m, j);
     }
-    if (out.dprob) host::put(out.dprob, dprob, m);
+    if (out.d_prob) host::put(out.d_prob, dprob, m);
   }
-  for (int64_t n = 0; out.dbias && n < in.c.shape[1]; ++n) {
-    std::vector<double> sums(out.dbias.shape[0]);
-    for (int64_t m = 0; m < in.c.shape[0] && experts[m] >= 0; ++m) sums[experts[m]] += host::at(out.dc, m, n);
-    for (size_t e = 0; e < sums.size(); ++e) host::put(out.dbias, sums[e], e, n);
+  for (int64_t n = 0; out.d_bias && n < in.c.shape[1]; ++n) {
+    std::vector<double> sums(out.d_bias.shape[0]);
+    for (int64_t m = 0; m < in.c.shape[0] && experts[m] >= 0; ++m) sums[experts[m]] += host::at(out.d_c, m, n);
+    for (size_t e = 0; e < sums.size(); ++e) host::put(out.d_bias, sums[e], e, n);
   }
 }
 

@@ -38,13 +38,13 @@ void combine(const Combine& /*op*/, const Combine::Inputs<TensorView>& in, const
 
 void route_backward(const RouteBackward& /*op*/, const RouteBackward::Inputs<TensorView>& in,
                     const RouteBackward::Outputs<TensorView>& out) {
-  const int64_t tokens = in.rows.shape[0], rows = in.dprob.shape[0];
+  const int64_t tokens = in.rows.shape[0], rows = in.d_prob.shape[0];
   for (int64_t t = 0; t < tokens; ++t) {
     for (int64_t j = 0; j < in.rows.shape[1]; ++j) {
       const auto row = host::index_below(rows, in.rows, t, j);
       const auto e = row && in.bias ? host::index_below(in.bias.shape[0], in.topk_indices, t, j) : std::nullopt;
-      double sum = row ? host::at(in.dprob, *row) : 0;
-      for (int64_t h = 0; e && h < in.bias.shape[1]; ++h) sum += host::at(in.dy, t, h) * host::at(in.bias, *e, h);
+      double sum = row ? host::at(in.d_prob, *row) : 0;
+      for (int64_t h = 0; e && h < in.bias.shape[1]; ++h) sum += host::at(in.d_y, t, h) * host::at(in.bias, *e, h);
       host::put(out.d_topk_weights, sum, t, j);
     }
   }
@@ -54,9 +54,9 @@ void route_backward(const RouteBackward& /*op*/, const RouteBackward::Inputs<Ten
     std::vector<double> sums(in.bias.shape[0]);
     for (int64_t m = 0; m < rows && experts[m] >= 0; ++m) {
       const auto t = host::index_below(tokens, in.tokens, m);
-      if (t) sums[experts[m]] += host::at(in.prob, m) * host::at(in.dy, *t, h);
+      if (t) sums[experts[m]] += host::at(in.prob, m) * host::at(in.d_y, *t, h);
     }
-    for (int64_t e = 0; e < in.bias.shape[0]; ++e) host::put(out.dbias, sums[e], e, h);
+    for (int64_t e = 0; e < in.bias.shape[0]; ++e) host::put(out.d_bias, sums[e], e, h);
   }
 }
 
