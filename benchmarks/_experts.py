@@ -1,5 +1,7 @@
 """The mixtures of experts that the matmul and layer workloads share."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -39,3 +41,8 @@ def normal(*shape: int, device: torch.device, deviation: float = 1) -> Tensor:
 def swiglu(c: Tensor) -> Tensor:
     gate, value = c.chunk(2, dim=1)
     return torch.nn.functional.silu(gate) * value
+
+
+@cache
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=False)

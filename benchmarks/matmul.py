@@ -8,7 +8,7 @@ from torch import Tensor
 
 import verglas.torch as vt
 
-from ._experts import MIXTURES, Mixture, normal, swiglu
+from ._experts import MIXTURES, Mixture, compiled, normal, swiglu
 from .harness import Call, Case, Inputs, relative_error
 
 _FORMATS = ("nvfp4", "nvfp4_e5m3", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_block")
@@ -52,7 +52,8 @@ def _fc1(name: str, mixture: Mixture, format: str | None, device: torch.device, 
         )
 
     def pytorch() -> Call:
-        return lambda inputs: torch._grouped_mm(inputs["x"], inputs["w"].mT, inputs["offsets"])
+        torch.compiler.reset()
+        return lambda inputs: compiled(swiglu)(torch._grouped_mm(inputs["x"], inputs["w"].mT, inputs["offsets"]))
 
     suffix = "+hadamard+quant nvfp4" if rotates else f" {format}" if format else ""
     return Case(
@@ -62,7 +63,7 @@ def _fc1(name: str, mixture: Mixture, format: str | None, device: torch.device, 
         lambda inputs: vt.grouped_matmul_glu(inputs["x"], inputs["w"], inputs["offsets"], **options, engine=engine),
         error,
         _quantization_error(format if rotates else None),
-        {} if format else {"PyTorch without the activation": pytorch},
+        {} if format else {"PyTorch": pytorch},
     )
 
 

@@ -1,7 +1,6 @@
 """The whole mixture-of-experts layer."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import verglas.torch as vt
 
-from ._experts import MIXTURES, Mixture, normal, swiglu
+from ._experts import MIXTURES, Mixture, compiled, normal, swiglu
 from ._gradients import with_gradients
 from .harness import Call, Case, Inputs, relative_error
 
@@ -41,11 +40,6 @@ def _error(inputs: Inputs, results: dict[str, Tensor]) -> float:
     return max(errors)
 
 
-@cache
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, dynamic=False)
-
-
 def _gather(x: Tensor, tokens: Tensor) -> Tensor:
     return x[tokens]
 
@@ -61,9 +55,9 @@ def _pytorch() -> Call:
 
     def call(inputs: Inputs) -> dict[str, Tensor]:
         def layer(x: Tensor, topk_indices: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-            c = torch._grouped_mm(_compiled(_gather)(x, inputs["tokens"]), gate_up.mT, inputs["offsets"])
-            y = torch._grouped_mm(_compiled(swiglu)(c), down.mT, inputs["offsets"])
-            return _compiled(_combine)(y, inputs["rows"], topk_weights)
+            c = torch._grouped_mm(compiled(_gather)(x, inputs["tokens"]), gate_up.mT, inputs["offsets"])
+            y = torch._grouped_mm(compiled(swiglu)(c), down.mT, inputs["offsets"])
+            return compiled(_combine)(y, inputs["rows"], topk_weights)
 
         return with_gradients(layer, {name: inputs[name] for name in _OPERANDS if name in inputs})
 
