@@ -96,7 +96,11 @@ TEST_P(Fusion, OfEveryFormat) {
 
 TEST_P(Fusion, OfTheUsualChains) {
   Random random(6);
+  const Glu clamped{Activation::clamped_swiglu, GluLayout::interleaved, 2};
   for (const ChainOptions& options : {ChainOptions{.glu = Glu{}, .keeps_intermediates = true},
+                                      {.glu = clamped, .keeps_intermediates = true},
+                                      {Format::none, clamped},
+                                      {Format::mxfp4, clamped},
                                       {Format::fp8_block, Glu{}},
                                       {Format::fp8_block, Glu{}, 0, Format::fp8_block},
                                       {Format::mxfp4, Glu{}},

@@ -64,6 +64,21 @@ TEST_P(HardProduct, RowsPastFourBillionElements) {
   expect_same_bits(run(target(), Quantize{Format::nvfp4}, {x}), encoded(x.to(kBf16), Format::nvfp4));
 }
 
+TEST_P(HardProduct, GatheredRowsPastFourBillionElements) {
+  Random random(4);
+  const Array near = random.normal(kBf16, {5, 64}), far = near.with_strides({kFar + 8, 1});
+  const Array w = random.normal(kBf16, {2, 32, 64}), dy = random.normal(kBf16, {6, 32}), offsets = offsets_of({2, 4});
+  const Array rows = Array::of(DType::int32, {4, 0, 3, 4, 2, 1});
+  const auto product = [&](const Array& x) {
+    return run(target(), GroupedMatmul{}, {.x = x, .w = w, .offsets = offsets, .x_rows = rows}).y;
+  };
+  const auto gradient = [&](const Array& x) {
+    return run(target(), GroupedMatmulWgrad{}, {.dy = dy, .x = x, .offsets = offsets, .x_rows = rows}).dw;
+  };
+  EXPECT_TRUE(same_bits(product(far), product(near)));
+  EXPECT_TRUE(same_bits(gradient(far), gradient(near)));
+}
+
 TEST_P(HardProduct, ExpertsAndResultsPastFourBillionElements) {
   Random random(4);
   const Array near = random.normal(kBf16, {5, 64}), w = random.normal(kBf16, {2, 32, 64}), offsets = offsets_of({1, 4});
@@ -126,10 +141,15 @@ TEST(RowTiles, CoverEachRowOnce) {
 }
 
 TEST(RowTiles, AreEachPlacedOnce) {
-  for (const uint32_t rows : {1, 8, 13, 24}) {
-    std::vector<int> visits(rows * 5);
+  const matmul::Tiling tiling{128, 16};
+  for (const uint32_t rows : {1, 8, 13, 24, 41}) {
+    // The second expert has the tiles from 3 on.
+    std::vector<int> visits((3 + rows) * 5);
     for (uint32_t index = 0; index < visits.size(); ++index) {
-      const matmul::TilePlace place = matmul::place_of(index, rows, 5);
+      const uint32_t row = index / 5;
+      const matmul::Band band = row < 3 ? tiling.band(0, 3, row) : tiling.band(3, rows, row - 3);
+      const matmul::TilePlace place = matmul::place_of(index, band, 5);
+      EXPECT_LE(band.height, tiling.tallest);
       ++visits.at(place.row * 5 + place.column);
     }
     EXPECT_THAT(visits, testing::Each(1));

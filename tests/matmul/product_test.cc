@@ -117,7 +117,7 @@ TEST_P(Product, OfFp8BlocksWithManyRowsForEachExpert) {
   Random random(10);
   expect_scaled_product(target(), inputs_for(random, {{1100, 31}, 136, 272}, kBf16), Format::fp8_block,
                         Format::fp8_block, ScaleLayout::row_major, true);
-  // `hopper` has another form for 16-bit results. float16 leaves the bound as it is.
+  // `hopper` stages 16-bit results in another way. float16 leaves the bound as it is.
   Inputs in = inputs_for(random, {{1100, 31}, 136, 1296}, kBf16);
   const auto x = encoded(in.x, Format::fp8_block, ScaleLayout::row_major),
              w = encoded(in.w, Format::fp8_block, ScaleLayout::row_major);

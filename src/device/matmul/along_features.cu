@@ -1,4 +1,5 @@
 // The stages on rows that come from global memory.
+#include "device/async_copy.cuh"
 #include "device/launch.cuh"
 #include "device/matmul/schedule.cuh"
 #include "device/matmul/stages.cuh"
@@ -34,10 +35,14 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
   const int inside = slabs_before(e.rows), live = slabs_before(live_rows);
 
   // The rows are worked on one at a time, with the next two on their way from memory.
+  const int64_t first_row = site.row;
   const std::byte* ahead = address_of<Dense>(e.source, site.span(e));
   const auto prefetch = [&](int i) {
     ahead += slab * e.source.row_stride;
-    if (Dense && !e.halves_width() && i < live) asm volatile("prefetch.global.L2 [%0];" ::"l"(ahead));
+    if (!Dense || e.halves_width() || i >= live) return;
+    gpu::prefetch_to_l2(ahead);
+    if (e.source.is_scaled())
+      gpu::prefetch_to_l2(e.source.scale_address(site.batch, first_row + i * slab, site.column));
   };
   prefetch(1);
 #pragma unroll 1
@@ -45,8 +50,9 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
     prefetch(i + 2);
     site.inside = i < inside;
     site.live = i < live;
-    if (WithGlu && site.live && e.prob) site.prob = e.prob.at(site.row);
+    if (WithGlu) site.prob = !site.live ? 0 : e.prob ? e.prob.at(site.row) : 1;
     run_stages<W, Dense, WithGlu>(e, site, [&](int k, const Span& at) {
+      if (!site.live) return Run<W>{};
       if (k == 0 && e.glu == GluPass::none && e.source.is_scaled())
         return load_scaled_run<W, Dense>(e.source, at, source_norm);
       return load_run<W, Dense>(e.source, at);
@@ -58,8 +64,8 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
 template <int W, bool Dense, bool WithGlu, class Usual>
 __global__ void __launch_bounds__(kThreads, WithGlu ? 3 : 4)
     stage_rows(const __grid_constant__ Epilogue epilogue, const ExpertRows experts, const Geometry geometry) {
-  Usual::dispatch(epilogue,
-                  [&](const Epilogue& e) VERGLAS_INLINED { run_rows<W, Dense, WithGlu>(e, experts, geometry); });
+  Usual::dispatch(epilogue, [&](const Epilogue& e, auto /*recipe*/)
+                                VERGLAS_INLINED { run_rows<W, Dense, WithGlu>(e, experts, geometry); });
 }
 
 // Four-bit codes have no instruction, so those kernels are short of arithmetic and not of bandwidth.

@@ -1,4 +1,6 @@
 // The stages along tokens. A tile is transposed in shared memory, so that a run is 16 tokens of one feature.
+#include "device/async_copy.cuh"
+#include "device/indices.cuh"
 #include "device/launch.cuh"
 #include "device/matmul/schedule.cuh"
 #include "device/matmul/stages.cuh"
@@ -6,14 +8,28 @@
 namespace verglas::matmul {
 namespace {
 
-constexpr int kThreads = 256, kTokens = 128, kFeatures = 64;
+constexpr int kThreads = 256, kTokens = 128, kFeatures = 128;
 
-// A warp reads four adjacent features at tokens that are 16 apart, so each group of 16 tokens permutes its features.
+// Values of the chain's dtype. A warp reads four adjacent features at tokens that are 16 apart, so each group of 16
+// tokens permutes the 16-byte pieces of its rows.
 struct TokenTile {
-  alignas(16) float values[kTokens][kFeatures];
+  std::byte* memory;
+  DType dtype;
 
-  __device__ float& at(int token, int feature) { return values[token][feature ^ (token >> 4) << 2]; }
-  __device__ uint4& four_at(int token, int feature) { return reinterpret_cast<uint4&>(at(token, feature)); }
+  __device__ int size() const { return dtype == DType::float32 ? 4 : 2; }
+  /// Token `i` of a group.
+  __device__ std::byte* at(int group, int i, int feature, int piece = 0) const {
+    return memory + (16 * group + i) * kFeatures * size() + ((feature * size() + 16 * piece) ^ group << 4);
+  }
+
+  /// Calls `visit(i, value)` for one feature of each token of a group.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_token(int group, int feature, Visit visit) const {
+    const auto visit_as = [&]<class T>(T) {
+      unrolled<16>([&](int i) { visit(i, reinterpret_cast<T*>(at(group, 0, feature))[i * kFeatures]); });
+    };
+    dtype == DType::float32 ? visit_as(float{}) : with_half_type(dtype, visit_as);
+  }
 };
 
 struct Arguments {
@@ -25,46 +41,65 @@ struct Arguments {
   uint32_t feature_tiles;
 };
 
-// Calls `visit(i, token, feature)` for this thread's runs of eight features.
-template <class Visit>
-__device__ __forceinline__ void for_each_row_run(Visit visit) {
-  constexpr int kLanes = kFeatures / 8, kRows = kThreads / kLanes;
-  unrolled<kTokens / kRows>([&](int i) { visit(i, i * kRows + threadIdx.x / kLanes, threadIdx.x % kLanes * 8); });
-}
+// Rows move in runs of eight features. Each warp moves one group of tokens, two at a time.
+struct RowRuns {
+  int group = threadIdx.x / 32, first = threadIdx.x / 16 % 2, feature = threadIdx.x % 16 * 8;
+};
 
-// Gathers the tokens of padded blocks. Padding reads the first run of x and drops it, so that no load waits for a
-// branch.
+// Gathers the tokens of padded blocks.
 template <bool Dense>
-__device__ __forceinline__ void fill(TokenTile& tile, const Arguments& a, DType dtype, int64_t first_token,
+__device__ __forceinline__ void fill(const TokenTile& tile, const Arguments& a, int64_t first_token,
                                      int64_t first_feature) {
-  constexpr int kRuns = kTokens * kFeatures / kThreads / 8;
-  Matrix input = a.input;
-  input.dtype = dtype;
-  Run<8> runs[kRuns];
-  bool present[kRuns];
-  for_each_row_run([&](int i, int token, int feature) {
-    const int64_t padded = first_token + token;
-    const RowTile block = a.blocks[min(padded, a.e.width - 1) >> a.block_shift];
-    const int within = padded & ((1 << a.block_shift) - 1);
-    present[i] = padded < a.e.width && within < block.rows && first_feature + feature < a.e.rows;
-    runs[i] = load_run<8, Dense>(
-        input, present[i] ? Span{0, block.begin + within, first_feature + feature, a.e.rows} : Span{});
-  });
-  for_each_row_run([&](int i, int token, int feature) {
-    pack_run(DType::float32, runs[i],
-             [&](int j, uint4 bits) { tile.four_at(token, feature + 4 * j) = present[i] ? bits : uint4{}; });
-  });
+  const RowRuns own;
+  const int64_t padded = first_token + 16 * own.group;
+  const RowTile block = a.blocks[min(padded, a.e.width - 1) >> a.block_shift];
+  const int within = padded & ((1 << a.block_shift) - 1);
+  Span at{0, block.begin + within + own.first, first_feature + own.feature, a.e.rows};
+  const int count = at.column < at.end ? min(int64_t{block.rows - within}, a.e.width - padded) : 0;
+  const std::byte* from = address_of<true>(a.input, at);
+#pragma unroll(Dense ? 8 : 1)
+  for (int pair = 0; pair < 8; ++pair, at.row += 2, from += 2 * a.input.row_stride) {
+    const int i = 2 * pair + own.first;
+    if constexpr (Dense) {
+      for (int piece = 0; piece < tile.size() / 2; ++piece) {
+        gpu::copy_async_or_zero(gpu::shared_address(tile.at(own.group, i, own.feature, piece)), from + 16 * piece,
+                                i < count);
+      }
+    } else {
+      pack_run(tile.dtype, i < count ? load_run<8, false>(a.input, at) : Run<8>{}, [&](int piece, uint4 bits) {
+        *reinterpret_cast<uint4*>(tile.at(own.group, i, own.feature, piece)) = bits;
+      });
+    }
+  }
+  gpu::commit_copies();
+  gpu::wait_for_copies<0>();
 }
 
 template <bool Dense>
-__device__ __forceinline__ void run_columns(TokenTile& tile, const Arguments& a, const Epilogue& e) {
+__device__ __forceinline__ void drain(const TokenTile& tile, const Arguments& a, int64_t first_token,
+                                      int64_t first_feature) {
+  const RowRuns own;
+#pragma unroll(Dense ? 4 : 1)
+  for (int pair = 0; pair < 8; ++pair) {
+    const int i = 2 * pair + own.first;
+    const Span at{0, first_token + 16 * own.group + i, first_feature + own.feature, a.e.rows};
+    const Run<8> x = unpack_run<8>(tile.dtype, [&](int piece) {
+      return *reinterpret_cast<const uint4*>(tile.at(own.group, i, own.feature, piece));
+    });
+    store_run<8, Dense>(a.output, at, x, at.row < a.e.width && at.column < at.end);
+  }
+}
+
+template <bool Dense>
+__device__ __forceinline__ void run_columns(std::byte* memory, const Arguments& a, const Epilogue& e) {
+  const TokenTile tile{memory, e.dtype};
   const bool gathers = !e.source.is_scaled(), stores_floats = e.copy || e.rotated;
   const int64_t first_token = int64_t{blockIdx.x / a.feature_tiles} * kTokens;
   const int64_t first_feature = int64_t{blockIdx.x % a.feature_tiles} * kFeatures;
-  const int token = threadIdx.x % 8 * 16;
-  Site<16> site(e, 0, first_token + token);
+  const int group = threadIdx.x % 8;
+  Site<16> site(e, 0, first_token + 16 * group);
   if (gathers) {
-    fill<Dense>(tile, a, e.dtype, first_token, first_feature);
+    fill<Dense>(tile, a, first_token, first_feature);
     __syncthreads();
   }
 #pragma unroll 1
@@ -73,31 +108,26 @@ __device__ __forceinline__ void run_columns(TokenTile& tile, const Arguments& a,
     site.inside = site.row < e.rows && site.column < e.width;
     Run<16> x;
     if (gathers) {
-      unrolled<16>([&](int i) { x[i] = (&tile.at(token, feature))[i * kFeatures]; });
+      tile.for_each_token(group, feature, [&](int i, auto value) { x[i] = value; });
     } else if (site.inside) {
       x = load_scaled_run<16, Dense>(e.source, site.span(e), e.source.norm(0));
     }
     if (e.hadamard != 0) {
       rotate(e, site.flips, x);
-      round_run(e.dtype, x);
+      if (e.quantized) round_run(e.dtype, x);
     }
-    if (stores_floats) unrolled<16>([&](int i) { (&tile.at(token, feature))[i * kFeatures] = x[i]; });
+    if (stores_floats) tile.for_each_token(group, feature, [&](int i, auto& value) { value = x[i]; });
     if (e.quantized) quantize<16, Dense>(e, site, x);
   }
   if (!stores_floats) return;
   __syncthreads();
-  for_each_row_run([&](int /*i*/, int row, int feature) {
-    const Span at{0, first_token + row, first_feature + feature, e.rows};
-    if (at.row >= e.width || at.column >= at.end) return;
-    store_run<8, Dense>(a.output, at,
-                        unpack_run<8>(DType::float32, [&](int i) { return tile.four_at(row, feature + 4 * i); }));
-  });
+  drain<Dense>(tile, a, first_token, first_feature);
 }
 
 template <bool Dense, class Usual = Recipes<>>
 __global__ void __launch_bounds__(kThreads, 4) stage_columns(const __grid_constant__ Arguments a) {
-  __shared__ TokenTile tile;
-  Usual::dispatch(a.e, [&](const Epilogue& e) VERGLAS_INLINED { run_columns<Dense>(tile, a, e); });
+  extern __shared__ __align__(16) std::byte memory[];
+  Usual::dispatch(a.e, [&](const Epilogue& e, auto /*recipe*/) VERGLAS_INLINED { run_columns<Dense>(memory, a, e); });
 }
 
 // Rows of whole blocks of 16 four-bit values are aligned to 8 bytes only, which is all that a run needs.
@@ -122,7 +152,9 @@ void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& ca
   const bool dense = s.rows % 8 == 0 && s.width % 16 == 0 && s.source.columns > 0 && is_dense(a.input) &&
                      is_dense(a.output) && has_aligned_runs(a.input ? s.quantized : s.source);
   gpu::launch(dense ? stage_columns<true, Usual> : stage_columns<false>,
-              {dim3(blocks_of(s.width, kTokens) * a.feature_tiles), kThreads}, call, a);
+              {dim3(blocks_of(s.width, kTokens) * a.feature_tiles), kThreads,
+               kTokens * kFeatures * static_cast<int>(size_of(s.dtype))},
+              call, a);
 }
 
 }  // namespace verglas::matmul

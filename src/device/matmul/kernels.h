@@ -16,11 +16,17 @@ struct TileTable {
   int64_t capacity = 0;
   /// Entries past the count have no rows.
   RowTile* tiles = nullptr;
+  Band* bands = nullptr;
+  /// Followed by a zero, from which a kernel may count the tiles that it has started.
   uint32_t* count = nullptr;
 
   TileTable() = default;
   TileTable(Carver& carver, Tiling cut, int64_t most)
-      : tiling(cut), capacity(most), tiles(carver.take<RowTile>(most)), count(carver.take<uint32_t>(1)) {}
+      : tiling(cut),
+        capacity(most),
+        tiles(carver.take<RowTile>(most)),
+        bands(carver.take<Band>(most)),
+        count(carver.take<uint32_t>(2)) {}
 };
 
 /// Tiles the rows past the last offset too, unless the work is along tokens; then it writes the padded offsets.

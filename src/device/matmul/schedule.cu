@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   const int64_t count = tile_starts[experts] + (with_rest ? table.tiling.count(rows.rows - row_starts[experts]) : 0);
-  if (blockIdx.x == 0 && e == 0) *table.count = count;
+  if (blockIdx.x == 0 && e == 0) table.count[0] = count, table.count[1] = 0;
   if (blockIdx.x == 0 && padded_offsets && e < experts) {
     const int64_t end = tile_starts[e + 1] * table.tiling.most, at = padded_offsets.offset(e);
     if (padded_offsets.dtype == DType::int32) {
@@ -40,10 +40,14 @@ __global__ void __launch_bounds__(kThreads)
     if (owner + step <= experts && tile_starts[owner + step] <= index) owner += step;
   }
   const bool is_rest = owner == experts;
-  table.tiles[index] = index >= count
-                           ? RowTile{}
-                           : table.tiling.tile(is_rest ? RowTile::kNoExpert : owner, row_starts[owner],
-                                               is_rest ? rows.rows : row_starts[owner + 1], index - tile_starts[owner]);
+  if (index >= count) {
+    table.tiles[index] = {};
+    return;
+  }
+  const int64_t begin = row_starts[owner], end = is_rest ? rows.rows : row_starts[owner + 1],
+                first = tile_starts[owner];
+  table.tiles[index] = table.tiling.tile(is_rest ? RowTile::kNoExpert : owner, begin, end, index - first);
+  table.bands[index] = table.tiling.band(first, table.tiling.count(end - begin), index - first);
 }
 
 }  // namespace

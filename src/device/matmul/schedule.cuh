@@ -49,15 +49,21 @@ class Schedule {
   __device__ uint32_t row_tiles() const { return is_wgrad_ ? row_tiles_ : *table_.count; }
   __device__ uint32_t column_tiles() const { return column_tiles_; }
 
+  /// For blocks that take tiles as they become free: `claim` counts up from 0.
+  __device__ bool has_claims() const { return !is_wgrad_; }
+  __device__ uint32_t claim() const { return atomicAdd(table_.count + 1, 1); }
+
   __device__ Tile at(uint32_t index, uint32_t row_tiles) const {
-    const TilePlace place = place_of(index, row_tiles, column_tiles_);
+    const uint32_t row = index / column_tiles();
     if (!is_wgrad_) {
+      const TilePlace place = place_of(index, table_.bands[row], column_tiles_);
       const RowTile rows = table_.tiles[place.row];
       return {rows, place.column, 0, depth_.rows, rows.expert != RowTile::kNoExpert};
     }
-    const uint32_t each = row_tiles / depth_.experts;
-    const int expert = place.row / each;
-    const int64_t begin = int64_t{place.row % each} * table_.tiling.most;
+    const uint32_t each = row_tiles / depth_.experts, first = row / each * each;
+    const int expert = row / each;
+    const TilePlace place = place_of(index, table_.tiling.band(first, each, row - first), column_tiles_);
+    const int64_t begin = int64_t{place.row - first} * table_.tiling.most;
     const int rows = min(rows_ - begin, int64_t{table_.tiling.most});
     const int64_t k_begin = depth_.begin(expert), k_end = depth_.end(expert);
     return {{begin, rows, expert}, place.column, k_begin, k_end, k_begin < k_end};

@@ -13,6 +13,11 @@ struct RowFactors {
   float scale[Rows], bias[Rows], prob[Rows];
 };
 
+/// The GLU's `prob` for row `r` of the tile.
+__device__ inline float glu_prob(const Epilogue& e, const Tile& tile, int r) {
+  return r >= tile.rows || !tile.has_sums ? 0 : e.prob ? e.prob.at(tile.begin + r) : 1;
+}
+
 class Linear {
  public:
   explicit Linear(const Product& p)
@@ -27,10 +32,10 @@ class Linear {
         columns_(p.b.rows),
         is_identity_(!p.prob && !p.alpha && !p.row_scale && !p.bias && a_norms_ == nullptr && b_norms_ == nullptr) {}
 
-  __device__ bool is_identity() const { return is_identity_; }
+  __device__ bool changes(const Tile& tile) const { return !is_identity_ && tile.has_sums; }
 
   __device__ float bias(const Tile& tile, int64_t column) const {
-    return bias_ && tile.has_sums && column < columns_ ? bias_.at(tile.expert, column) : 0;
+    return bias_ && column < columns_ ? bias_.at(tile.expert, column) : 0;
   }
 
   __device__ float expert_scale(const Tile& tile) const {
@@ -39,13 +44,11 @@ class Linear {
     return factor(alpha_, tile.expert) / a_norm / b_norm;
   }
 
-  /// Fills in row `r` of the tile.
+  /// Fills in the scale and bias of row `r` of the tile.
   template <int Rows>
-  __device__ void find_factors(RowFactors<Rows>& factors, const Epilogue& e, const Tile& tile, int r) const {
-    if (r >= tile.rows || !tile.has_sums) return;
+  __device__ void find_factors(RowFactors<Rows>& factors, const Tile& tile, int r) const {
+    if (r >= tile.rows) return;
     const int64_t row = tile.begin + r;
-    factors.prob[r] = factor(e.prob, row);
-    if (is_identity_) return;
     const float prob = factor(prob_, row);
     factors.scale[r] = prob * factor(row_scale_, row) * expert_scale(tile);
     factors.bias[r] = prob * factor(bias_scale_, row);
@@ -72,67 +75,109 @@ struct StagedRows {
     const int shift = dtype == DType::float32 ? 2 : 1;
     return (row * Columns + column) << shift ^ (row & 7) << 4;
   }
-  __device__ Run<8> load(int row, int column) const {
-    return unpack_run<8>(
-        dtype, [&](int i) { return *reinterpret_cast<const uint4*>(memory + (offset(row, column) ^ i << 4)); });
+  /// `row` is a multiple of 8.
+  __device__ StagedRows from(int row) const { return {memory + offset(row, 0), dtype}; }
+  /// The `piece`-th 16 bytes of a run.
+  __device__ uint4 load(int row, int column, int piece = 0) const {
+    return *reinterpret_cast<const uint4*>(memory + (offset(row, column) ^ piece << 4));
   }
 };
 
-/// One of `Threads` threads that take the rows of a tile of `Columns` through the stages. `FetchesC` spends registers
-/// on the GLU's backward pass, and needs the rows to be finished in order.
-template <int Columns, int Threads, bool Dense, bool FetchesC = false>
+/// One of `Threads` threads that take a tile of `Columns` through the stages, `Rows` at a time and in order. Few warps
+/// run an epilogue, so with a `Known` recipe each hides its own latencies: its runs are interleaved, and c is read
+/// ahead.
+template <int Columns, int Threads, int Rows, bool Dense, class Known>
 class TileFinisher {
  public:
-  /// Rows are finished in multiples of this.
-  static constexpr int kRows = Threads * 16 / Columns;
-
-  __device__ TileFinisher(const Epilogue& e, const Tile& tile, int thread)
+  __device__ TileFinisher(const Epilogue& e, const Tile& tile, uint32_t thread)
       : e_(e),
         tile_(tile),
         width_(e.halves_width() ? Columns / 2 : Columns),
         first_row_(e.halves_width() ? thread / (Columns / 16) : thread / (Columns / 8)),
-        site_(e, e.batch > 1 ? tile.expert : 0, int64_t{tile.column_tile} * width_ + (thread * 8 & (width_ - 1))) {
+        site_(e, e.batch > 1 ? tile.expert : 0, int64_t{tile.column_tile} * width_ + (thread * 8 & (width_ - 1))),
+        rows_(site_.column < e.width ? tile.rows : 0) {
     const int column = thread * 8 & (width_ - 1);
     const GluSpans<8> spans(e.options, {0, 0, column, Columns / 2});
     columns_[0] = e.halves_width() ? spans.first.column : column;
     columns_[1] = spans.second.column;
-    site_.holds_c = FetchesC && e.glu == GluPass::backward && e.dtype != DType::float32;
-    fetch_c(first_row_);
+    site_.holds_c = kFetchesC;
+    if constexpr (kFetchesC) unrolled<kRuns>([&](int i) { fetch_c(i, first_row_ + i * kStride); });
   }
 
-  /// The staged rows are the tile's from `first` on.
-  __device__ __forceinline__ void finish(const StagedRows<Columns>& staged, int first, int count, const float* probs) {
-    const int stride = e_.halves_width() ? kRows : kRows / 2;
+  /// The staged rows are the tile's from `first` on. Without a known recipe there may be fewer than `Rows`.
+  __device__ __forceinline__ void finish(const StagedRows<Columns>& staged, int first, const float* probs,
+                                         int count = Rows) {
+    if constexpr (Known::kIsKnown) {
+      finish(take(staged), first, probs);
+    } else {
 #pragma unroll 1
-    for (int r = first_row_; r < count; r += stride) {
-      site_.row = tile_.begin + first + r;
-      site_.inside = first + r < tile_.rows && site_.column < e_.width;
-      site_.live = site_.inside && tile_.has_sums;
-      site_.prob = probs[first + r];
-      unrolled<2>([&](int k) { site_.c[k] = next_c_[k]; });
-      fetch_c(first + r + stride);
-      run_stages<8, Dense>(e_, site_, [&](int k, const Span& at) {
-        Run<8> x = staged.load(r, columns_[k]);
-        if (!Dense) unrolled<8>([&](int i) { x[i] = at.column + i < at.end ? x[i] : 0; });
-        return x;
-      });
+      for (int r = first_row_; r < count; r += e_.halves_width() ? 2 * kStride : kStride) {
+        finish_run(first + r, probs, [&](int k, int piece) { return staged.load(r, columns_[k], piece); });
+      }
     }
   }
 
+  /// With a known recipe, the same in two steps. After the first the staged rows are no longer needed.
+  struct Taken {
+    uint4 bits[Rows * Columns / Threads / 8];
+  };
+
+  __device__ __forceinline__ Taken take(const StagedRows<Columns>& staged) const {
+    Taken taken;
+    unrolled<kRuns>([&](int n) { taken.bits[n] = staged.load(row_of(n / kSources), columns_[n % kSources]); });
+    return taken;
+  }
+
+  __device__ __forceinline__ void finish(const Taken& taken, int first, const float* probs) {
+    unrolled<kRuns / kSources>([&](int i) VERGLAS_INLINED {
+      if constexpr (kFetchesC) {
+        unrolled<2>([&](int k) { site_.c[k] = next_c_[i][k]; });
+        fetch_c(i, first + row_of(i) + Rows);
+      }
+      finish_run(first + row_of(i), probs, [&](int k, int /*piece*/) { return taken.bits[i * kSources + k]; });
+    });
+  }
+
  private:
-  // Few warps run an epilogue, so each reads c a row ahead to hide the latency.
-  __device__ __forceinline__ void fetch_c(int row) {
-    if (!site_.holds_c || row >= tile_.rows || site_.column >= e_.width) return;
+  // Without a gated activation, a thread has `kRuns` runs that are `kStride` rows apart.
+  static constexpr int kStride = Threads * 8 / Columns, kRuns = Rows / kStride;
+  static constexpr bool kFetchesC = Known::kRecipe.glu == GluPass::backward;
+  static constexpr int kSources = Known::kRecipe.glu == GluPass::forward ? 2 : 1;
+  static_assert(kRuns % 2 == 0);
+
+  __device__ int row_of(int i) const { return first_row_ + i * kSources * kStride; }
+
+  // `read(k, piece)` gives 16 bytes of the first or second run that the stages need.
+  template <class Read>
+  __device__ __forceinline__ void finish_run(int row, const float* probs, Read read) {
+    site_.row = tile_.begin + row;
+    site_.inside = row < rows_;
+    const bool live = site_.live = site_.inside && tile_.has_sums;
+    const float prob = probs[row];
+    site_.prob = live ? prob : 0;
+    run_stages<8, Dense>(e_, site_, [&](int k, const Span& at) {
+      Run<8> x = unpack_run<8>(e_.dtype, [&](int piece) {
+        const uint4 bits = read(k, piece);
+        return make_uint4(live ? bits.x : 0, live ? bits.y : 0, live ? bits.z : 0, live ? bits.w : 0);
+      });
+      if (!Dense) unrolled<8>([&](int j) { x[j] = at.column + j < at.end ? x[j] : 0; });
+      return x;
+    });
+  }
+
+  __device__ __forceinline__ void fetch_c(int i, int row) {
     const GluSpans<8> spans(e_.options, {0, tile_.begin + row, site_.column, e_.width});
-    next_c_[0] = *reinterpret_cast<const uint4*>(address_of<true>(e_.c, spans.first));
-    if (e_.options.is_gated()) next_c_[1] = *reinterpret_cast<const uint4*>(address_of<true>(e_.c, spans.second));
+    const bool live = row < rows_ && tile_.has_sums;
+    next_c_[i][0] = load_or_zero(address_of<true>(e_.c, spans.first), live);
+    next_c_[i][1] = load_or_zero(address_of<true>(e_.c, spans.second), live);
   }
 
   const Epilogue& e_;
   const Tile& tile_;
   int width_, first_row_, columns_[2];
   Site<8> site_;
-  uint4 next_c_[2] = {};
+  int rows_;
+  uint4 next_c_[kRuns][2];
 };
 
 /// Why tiles of `columns` cannot hold the blocks of the stages, or an empty string.

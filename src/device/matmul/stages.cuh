@@ -39,7 +39,8 @@ inline bool has_dense_runs(const Stages& s, int width) {
 template <int W>
 struct Site {
   int64_t batch, row = 0, column;
-  /// Whether the run exists, and whether its row also belongs to an expert. Lanes outside still take part in shuffles.
+  /// Whether the run exists, and whether its row also belongs to an expert. One that is not live is computed all the
+  /// same, from zeros and with a `prob` of zero.
   bool inside = false, live = false;
   float prob = 1, norm;
   /// Bit i is set if value i changes sign before the Hadamard transform.
@@ -103,31 +104,30 @@ template <int W, bool Dense>
 __device__ __forceinline__ void glu_backward(const Epilogue& e, const Site<W>& site, const Run<W>& dy) {
   const GluSpans<W> spans(e.options, site.span(e));
   const bool gated = e.options.is_gated();
-  Run<W> gates, values, y;
+  const auto read = [&](const uint4& held, const Span& at) VERGLAS_INLINED {
+    if (site.holds_c) return unpack_run<W>(e.dtype, [&](int /*i*/) { return held; });
+    return site.live ? load_run<W, Dense>(e.c, at) : Run<W>{};
+  };
+  Run<W> gates = read(site.c[0], spans.first), values, y;
+  if (gated) values = read(site.c[1], spans.second);
   float dprob = 0;
-  if (site.live) {
-    const auto read = [&](const uint4& held, const Span& at) {
-      return site.holds_c ? unpack_run<W>(e.dtype, [&](int /*i*/) { return held; }) : load_run<W, Dense>(e.c, at);
-    };
-    gates = read(site.c[0], spans.first);
-    if (gated) values = read(site.c[1], spans.second);
-    deinterleave<false>(e.options, gates, values);
-    activate_run(e.options, gates, values, [&](int i, const Activated<float>& a) {
-      dprob += dy[i] * a.y;
-      y[i] = site.prob * a.y;
-      gates[i] = site.prob * dy[i] * a.by_gate;
-      values[i] = site.prob * dy[i] * a.by_value;
-    });
-    deinterleave<true>(e.options, gates, values);
-  }
-  if (e.dprob_parts != nullptr) dprob = gpu::lane_sum<kDprobColumns / W>(dprob);
-  if (!site.inside) return;
-  store_run<W, Dense>(e.dc, spans.first, gates);
-  if (gated) store_run<W, Dense>(e.dc, spans.second, values);
-  if (e.activated) store_run<W, Dense>(e.activated, site.span(e), y);
-  if (e.dprob_parts != nullptr && site.column % kDprobColumns == 0) {
-    e.dprob_parts[site.row * blocks_of(e.width, kDprobColumns) + site.column / kDprobColumns] = dprob;
-  }
+  deinterleave<false>(e.options, gates, values);
+  activate_run(e.options, gates, values, [&](int i, const Activated<float>& a) {
+    dprob += dy[i] * a.y;
+    y[i] = site.prob * a.y;
+    gates[i] = site.prob * dy[i] * a.by_gate;
+    values[i] = site.prob * dy[i] * a.by_value;
+  });
+  deinterleave<true>(e.options, gates, values);
+  store_run<W, Dense>(e.dc, spans.first, gates, site.inside);
+  if (gated) store_run<W, Dense>(e.dc, spans.second, values, site.inside);
+  if (e.activated) store_run<W, Dense>(e.activated, site.span(e), y, site.inside);
+
+  dprob = gpu::lane_sum<kDprobColumns / W>(dprob);
+  const auto part = site.row * blocks_of(e.width, kDprobColumns) + site.column / kDprobColumns;
+  const bool writes = site.inside && e.dprob_parts != nullptr && site.column % kDprobColumns == 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(e.dprob_parts + part),
+               "f"(dprob), "r"(uint32_t{writes}));
 }
 
 /// Butterflies at strides 1, 2, 4 and so on: first within the run, then between lanes.
@@ -158,28 +158,28 @@ __device__ __forceinline__ void quantize(const Epilogue& e, const Site<W>& site,
   if (site.inside) store_scaled_run<W, Dense>(e.quantized, site.span(e), x, amax, site.norm);
 }
 
-/// `source(k, span)` gives the first (k = 0) or second run that the site needs, already rounded to the chain's dtype.
-/// All lanes of a warp call this together. Unless `Full`, there is no GLU and no accumulation.
+/// `source(k, span)` gives the first (k = 0) or second run that the site needs, already rounded to the chain's dtype,
+/// or zeros if the site is not live. All lanes of a warp call this together. Unless `Full`, there is no GLU and no
+/// accumulation.
 template <int W, bool Dense, bool Full = true, class Source>
 __device__ __forceinline__ void run_stages(const Epilogue& e, const Site<W>& site, Source source) {
   const auto store = [&](const Matrix& m, const Span& at, const Run<W>& run) {
-    if (m && site.inside) store_run<W, Dense>(m, at, run);
+    if (m) store_run<W, Dense>(m, at, run, site.inside);
   };
   Run<W> x;
   if (Full && e.glu == GluPass::forward) {
     const GluSpans<W> spans(e.options, site.span(e));
     Run<W> values;
-    if (site.live) x = source(0, spans.first);
-    if (site.live && e.options.is_gated()) values = source(1, spans.second);
+    x = source(0, spans.first);
+    if (e.options.is_gated()) values = source(1, spans.second);
     store(e.copy, spans.first, x);
     if (e.options.is_gated()) store(e.copy, spans.second, values);
     deinterleave<false>(e.options, x, values);
-    if (site.live)
-      activate_run(e.options, x, values, [&](int i, const Activated<float>& a) { x[i] = site.prob * a.y; });
+    activate_run(e.options, x, values, [&](int i, const Activated<float>& a) { x[i] = site.prob * a.y; });
     store(e.activated, site.span(e), x);
     if (e.hadamard != 0 || e.quantized) round_run(e.dtype, x);
   } else {
-    if (site.live) x = source(0, site.span(e));
+    x = source(0, site.span(e));
     if (Full && e.accumulates && site.inside) {
       const Run<W> old = load_run<W, Dense>(e.copy, site.span(e));
       unrolled<W>([&](int i) { x[i] += old[i]; });

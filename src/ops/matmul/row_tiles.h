@@ -13,9 +13,17 @@ struct alignas(16) RowTile {
   int expert = kNoExpert;
 };
 
+/// Adjacent row tiles of one expert, which are computed column by column. So the tiles in flight at one time share
+/// their operands in the L2 cache.
+struct alignas(8) Band {
+  uint32_t first, height;
+};
+
 /// A tile has at most `most` rows, and each but an expert's last has a multiple of `unit`, which divides `most`.
 struct Tiling {
   int most, unit;
+  /// The greatest height of a band.
+  uint32_t tallest = 8;
 
   VERGLAS_PORTABLE int64_t count(int64_t rows) const { return blocks_of(rows, most); }
 
@@ -30,20 +38,23 @@ struct Tiling {
     const int64_t rows = (each + (index < larger ? 1 : 0)) * unit;
     return {first, static_cast<int>(rows < end - first ? rows : end - first), expert};
   }
+
+  /// The band of tile `index` among an expert's `tiles`, which are numbered from `first`. Bands too are even.
+  VERGLAS_PORTABLE Band band(uint32_t first, uint32_t tiles, uint32_t index) const {
+    const uint32_t bands = (tiles + tallest - 1) / tallest, height = (tiles + bands - 1) / bands;
+    const uint32_t start = index / height * height;
+    return {first + start, tiles - start < height ? tiles - start : height};
+  }
 };
 
 struct TilePlace {
   uint32_t row, column;
 };
 
-/// The tile that is computed `index`-th. Bands of eight row tiles go column by column, so that the tiles in flight at
-/// one time share their operands in the L2 cache.
-VERGLAS_PORTABLE TilePlace place_of(uint32_t index, uint32_t row_tiles, uint32_t column_tiles) {
-  constexpr uint32_t kBand = 8;
-  const uint32_t first = index / (kBand * column_tiles) * kBand;
-  const uint32_t height = row_tiles - first < kBand ? row_tiles - first : kBand;
-  const uint32_t within = index - first * column_tiles;
-  return {first + within % height, within / height};
+/// The tile that is computed `index`-th. `band` is that of row tile `index / column_tiles`.
+VERGLAS_PORTABLE TilePlace place_of(uint32_t index, Band band, uint32_t column_tiles) {
+  const uint32_t within = index - band.first * column_tiles;
+  return {band.first + within % band.height, within / band.height};
 }
 
 }  // namespace verglas::matmul

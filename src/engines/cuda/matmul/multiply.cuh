@@ -13,9 +13,9 @@ template <class T, bool TransposedA, bool TransposedB>
 struct Slice {
   uint32_t a[4][4], b[4][4];
 
-  __device__ __forceinline__ void load(uint32_t a_half, uint32_t b_half, int slice) {
-    unrolled<4>([&](int i) { load_fragment<TransposedA, false>(a[i], a_half, i, slice); });
-    unrolled<4>([&](int j) { load_fragment<TransposedB, true>(b[j], b_half, j, slice); });
+  __device__ __forceinline__ void load(uint32_t a_slab, uint32_t b_slab, int slice) {
+    unrolled<4>([&](int i) { load_fragment<TransposedA, false>(a[i], a_slab, i, slice); });
+    unrolled<4>([&](int j) { load_fragment<TransposedB, true>(b[j], b_slab, j, slice); });
   }
 
   __device__ __forceinline__ void add_to(Sums& sums) const {
@@ -26,11 +26,11 @@ struct Slice {
 };
 
 template <class T, bool TransposedB>
-__device__ __forceinline__ void multiply_halves(Sums& sums, uint32_t a_half, uint32_t b_half) {
+__device__ __forceinline__ void multiply_halves(Sums& sums, uint32_t a_slab, uint32_t b_slab) {
 #pragma unroll 1
   for (int i = 0; i < 4; ++i) {
     Slice<T, false, TransposedB> slice;
-    slice.load(a_half, b_half, i);
+    slice.load(a_slab, b_slab, i);
     slice.add_to(sums);
   }
 }
@@ -45,8 +45,8 @@ __device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t 
 struct SplitFragment {
   uint32_t high[4], low[4];
 
-  __device__ __forceinline__ void load(uint32_t half, int i, int slice) {
-    load_fragment<false, false>(low, half, i, slice);
+  __device__ __forceinline__ void load(uint32_t slab, int i, int slice) {
+    load_fragment<false, false>(low, slab, i, slice);
     unrolled<4>([&](int r) {
       asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[r]) : "f"(float_of(low[r])));
       low[r] = bits_of(float_of(low[r]) - float_of(high[r]));
@@ -56,14 +56,14 @@ struct SplitFragment {
 
 /// If `Full`, three TF32 products give float32's precision. They are added outside the tensor cores, which truncate.
 template <bool Full>
-__device__ __forceinline__ void multiply_floats(Sums& sums, uint32_t a_half, uint32_t b_half) {
+__device__ __forceinline__ void multiply_floats(Sums& sums, uint32_t a_slab, uint32_t b_slab) {
 #pragma unroll 1
   for (int slice = 0; slice < 4; ++slice) {
     SplitFragment a[4];
-    unrolled<4>([&](int i) { a[i].load(a_half, i, slice); });
+    unrolled<4>([&](int i) { a[i].load(a_slab, i, slice); });
     unrolled<4>([&](int pair) {
       SplitFragment b;
-      b.load(b_half, pair, slice);
+      b.load(b_slab, pair, slice);
       unrolled<8>([&](int n) {
         const int i = n / 2, j = n % 2;
         float (&sum)[4] = sums[i][2 * pair + j];

@@ -1,7 +1,7 @@
 // Chooses the form of the matmul kernel, and expands beforehand any operand that no form takes as it is.
 #include "engines/hopper/engine.h"
+#include "engines/hopper/matmul/arguments.cuh"
 #include "engines/hopper/matmul/launch.h"
-#include "engines/hopper/matmul/pipeline.cuh"
 
 namespace verglas::hopper::gemm {
 namespace {
@@ -47,9 +47,7 @@ std::variant<Choice, Refusal> choose_for_fp8_blocks(const Work& work) {
   if (work.stages.halves_width() && work.stages.options.layout == GluLayout::halves && work.stages.width % 64 != 0) {
     return refuse("the values start at column ", work.stages.width, ", and with fp8_block it needs a multiple of 64");
   }
-  const Variant upright = upright_fp8_blocks();
-  const bool has_many_tiles = rows_each(work) > 3 * upright.tiling.most;
-  return Choice{has_many_tiles && work.stages.dtype != DType::float32 ? upright : fp8_blocks()};
+  return Choice{fp8_blocks()};
 }
 
 std::variant<Choice, Refusal> choose_variant(const Work& work) {
@@ -63,8 +61,9 @@ std::variant<Choice, Refusal> choose_variant(const Work& work) {
   if (p.a_tokens || p.b_tokens) {
     const Matrix m = p.b_tokens ? transposed(w) : p.is_wgrad ? transposed(x) : x;
     const int64_t size = m.is_scaled() && m.format != Format::fp8_block ? 2 : size_of(m.dtype);
-    if (!gpu::are_whole_copies(m.columns * size, m.row_stride))
-      return refuse("it gathers rows that are a multiple of 16 bytes long, and under 2^32 bytes apart");
+    const int64_t stride = std::max(m.row_stride, m.columns * size);
+    if (!gpu::are_whole_copies(m.columns * size, m.row_stride) || m.rows * stride >= kGatherReach)
+      return refuse("it gathers rows that are a multiple of 16 bytes long, from under 64 GiB");
   }
   if (x.format == Format::fp8_block || w.format == Format::fp8_block) return choose_for_fp8_blocks(work);
   for (const Matrix* m : {&x, &w}) {

@@ -1,53 +1,68 @@
-// Rows that indices name. TMA has no such copy, so one warp makes it in pieces of 16 bytes, with TMA's swizzle.
+// Rows that indices name. TMA has no such copy, so warps make it in pieces of 16 bytes, with TMA's swizzle.
 #pragma once
 
 #include "engines/hopper/matmul/pipeline.cuh"
 
 namespace verglas::hopper::gemm {
 
-/// The rows of x that fill up to `Lines` lines of a slot. A lane knows those of its own line and of every 32nd after.
+/// Fills `Lines` lines of a slot, of which the helper warps take four each in turn. Beside the tensor cores' work a
+/// warp issues shuffles and wide multiplications slowly, so each lane keeps the offsets of all its lines.
 template <int Lines>
-struct SourceRows {
-  static constexpr int kEach = gpu::ceil_div(Lines, 32), kNone = gpu::Indices<1>::kNone;
-  int rows[kEach];
-
-  /// Takes those at `count` positions from `first` on.
-  __device__ __forceinline__ void find(const Arguments& args, int first, int count) {
-    unrolled<kEach>([&](int i) {
-      const int line = threadIdx.x % 32 + 32 * i;
-      rows[i] = line < count ? first + line : kNone;
-    });
-    if (args.tokens) args.tokens.fetch(rows, 0);
-    unrolled<kEach>([&](int i) { rows[i] = args.tokens.is_valid(rows[i]) ? rows[i] : kNone; });
+class GatheredLines {
+ public:
+  /// Rows are `stride` apart.
+  __device__ GatheredLines(int helper, uint32_t stride) : first_line_(4 * helper + threadIdx.x % 32 / 8) {
+    shift_ = __ffs(stride | 1 << 30) - 1;
+    stride_ = stride >> shift_;
+    recompute_from(shift_, stride_);
   }
 
-  /// Fills `lines` lines, a multiple of 16, in each of `Panels` panels that are 128 bytes wide. Each row of x is read
-  /// from byte `begin` to `end` at most, and what is left of its lines is zero.
+  /// Starts to read the indices at `count` positions from `first` on. Each lane reads those of different lines.
+  __device__ __forceinline__ void request(const gpu::Indices<1>& tokens, int64_t first, int count) {
+    unrolled<kEach>([&](int i) {
+      const int line = first_line_ / 4 * 4 + (8 * i + threadIdx.x % 32 / 4) * kSpacing + threadIdx.x % 4;
+      rows_[i] = line < count ? line : gpu::Indices<1>::kNone;
+    });
+    tokens.fetch(rows_, first);
+  }
+
+  /// Takes the rows that were requested.
+  __device__ __forceinline__ void receive(const gpu::Indices<1>& tokens) {
+    uint32_t found[kEach];
+    unrolled<kEach>([&](int i) { found[i] = tokens.is_valid(rows_[i]) ? rows_[i] * stride_ : kNoRow; });
+    int lane = first_line_ % 4;
+    recompute_from(lane);
+    unrolled<kCopies>([&](int i) { offsets_[i] = __shfl_sync(gpu::kAllLanes, found[i / 8], i % 8 * 4 + lane); });
+  }
+
+  /// Fills the lines of each of `Panels` panels that are 128 bytes wide. Each row of x is read from byte `begin` to
+  /// `end` at most, and what is left of its lines is zero.
   template <int Panels>
-  __device__ __forceinline__ void copy(std::byte* to, int lines, const std::byte* x, uint32_t stride, int begin,
-                                       int end) const {
-    const int line = threadIdx.x % 32 / 8, piece = threadIdx.x % 8, first = begin + 16 * piece;
-    const uint32_t targets[2] = {shared_address(to) + swizzled(line, piece),
-                                 shared_address(to) + swizzled(line + 4, piece)};
+  __device__ __forceinline__ void copy(std::byte* to, const std::byte* x, int begin, int end) const {
+    const int piece = threadIdx.x % 8, first = begin + 16 * piece;
+    const uint32_t target = shared_address(to) + swizzled(first_line_, piece), targets[2] = {target, target ^ 64};
     const std::byte* column = x + first;
     asm("" : "+l"(column));
-    // A lone warp issues slowly, so the addresses of four copies are found side by side.
-#pragma unroll
-    for (int group = 0; group < Lines / 16; ++group) {
-      if (16 * group >= lines) break;
-      int four[4];
-      const std::byte* sources[4];
-      unrolled<4>(
-          [&](int i) { four[i] = __shfl_sync(gpu::kAllLanes, rows[group / 2], group % 2 * 16 + 4 * i + line); });
-      unrolled<4>([&](int i) { sources[i] = column + uint64_t{stride} * static_cast<uint32_t>(four[i]); });
-      asm volatile("" : "+l"(sources[0]), "+l"(sources[1]), "+l"(sources[2]), "+l"(sources[3]));
-      unrolled<4 * Panels>([&](int n) {
-        const int i = n / Panels, panel = n % Panels;
-        gpu::copy_async_or_zero(targets[i % 2] + (16 * group + i / 2 * 8 + panel * Lines) * 128,
-                                sources[i] + 128 * panel, four[i] != kNone && first + 128 * panel < end);
-      });
-    }
+    unrolled<kCopies * Panels>([&](int n) {
+      const int i = n / Panels, panel = n % Panels;
+      if (kSpacing * (i + 1) > Lines && first_line_ + kSpacing * i >= Lines) return;
+      gpu::copy_async_or_zero(targets[i % 2] + (kSpacing * i + panel * Lines) * 128,
+                              column + (uint64_t{offsets_[i]} << shift_) + 128 * panel,
+                              offsets_[i] != kNoRow && first + 128 * panel < end);
+    });
   }
+
+ private:
+  static constexpr int kSpacing = 4 * kHelpers, kCopies = gpu::ceil_div(Lines, kSpacing),
+                       kEach = gpu::ceil_div(kCopies, 8);
+  static_assert(kSpacing % 8 == 4);
+
+  static constexpr uint32_t kNoRow = UINT32_MAX;
+
+  int first_line_, rows_[kEach];
+  // The stride and offsets are in units of the largest power of two that divides the stride.
+  int shift_;
+  uint32_t stride_, offsets_[kCopies];
 };
 
 /// Keeps the barrier's phase open until the copies that this thread has started are in.

@@ -8,9 +8,6 @@ namespace verglas::hopper::gemm {
 template <Major AOrder, Major BOrder>
 struct Halves : RowMajorLoads<128> {
   static constexpr int kDepth = 64, kSlots = 4, kSlabBytes = 64 * 128;
-  static constexpr bool kTakesTurns = false;
-  template <int>
-  using Rows = SourceRows<64>;
 
   template <int N, class Cursor, int Count>
   __device__ __forceinline__ static void multiply(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
@@ -40,7 +37,7 @@ struct Halves : RowMajorLoads<128> {
         });
         wgmma_commit();
         wgmma_wait<1>();
-        if (step > 0) cursor.release(previous);
+        cursor.release(previous, step > 0);
         previous = cursor.index();
       }
       wgmma_wait<0>(sums_of<N>(sums[0]), sums_of<N>(sums[Slabs - 1]));
@@ -54,16 +51,14 @@ struct Halves : RowMajorLoads<128> {
 
 /// Weights with k contiguous.
 struct ForwardHalves : Halves<Major::k, Major::k> {
-  using Usual = Recipes<kPlain, kSwiglu, kSwigluForTraining>;
+  using Usual = Recipes<kPlain, kSwiglu, kSwigluForTraining, kSwiglu.clamped(), kSwigluForTraining.clamped()>;
   static constexpr int kTokens = 160;
 };
 
 /// Weights with n contiguous, as in the gradient of the input.
 struct TransposedHalves : Halves<Major::mn, Major::k> {
-  using Usual = Recipes<kPlain, kSwigluBackward>;
+  using Usual = Recipes<kPlain, kSwigluBackward, kSwigluBackward.clamped()>;
   static constexpr int kTokens = 160;
-  template <int Tokens>
-  using Results = TransposedResults<Tokens, true>;
 
   static void make_maps(Arguments& args) {
     args.w_map = map_of_weights(transposed(args.w), 128, 64);

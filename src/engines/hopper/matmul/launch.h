@@ -19,7 +19,6 @@ Variant forward_halves();
 Variant transposed_halves();
 Variant wgrad_halves();
 Variant fp8_blocks();
-Variant upright_fp8_blocks();
 Variant four_bit_weights();
 Variant four_bit_decode();
 Variant eight_bit_weights();

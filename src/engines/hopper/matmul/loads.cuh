@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engines/hopper/matmul/gather.cuh"
-#include "engines/hopper/matmul/results.cuh"
+#include "engines/hopper/matmul/transposed_results.cuh"
 
 namespace verglas::hopper::gemm {
 
@@ -110,16 +110,13 @@ struct RowMajorLoads {
   static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128 * Panels;
   template <int Tokens>
   using Results = TransposedResults<Tokens>;
-  /// Whether the helper warps take turns at steps, which hides the latency of their own loads, or share each step.
-  static constexpr bool kTakesTurns = true;
-  template <int Tokens>
-  using Rows = SourceRows<Tokens>;
 
-  /// What a helper warp reads before a slot is free, and then writes to the slot's `Extra`.
+  /// What a helper warp reads before a slot is free, and then writes to the slot's `Extra`. Helpers take turns at this,
+  /// which hides the latency.
   struct Extra {};
   struct Scales {
-    template <int Lines>
-    __device__ Scales(const Arguments& /*args*/, const Job& /*job*/, int /*step*/, const SourceRows<Lines>& /*rows*/) {}
+    __device__ Scales(const Arguments& /*args*/, const Job& /*job*/) {}
+    __device__ void read(const Arguments& /*args*/, const Job& /*job*/, int /*step*/) {}
     __device__ void publish(Extra& /*extra*/, const Arguments& /*args*/) const {}
   };
 
@@ -134,19 +131,22 @@ struct RowMajorLoads {
     unrolled<Panels>([&](int i) { loader.load_tokens(slot.x + i * sizeof(slot.x) / Panels, step * Panels + i, full); });
   }
 
-  /// Brings a helper's rows up to date. `is_first` is true at its first step of each job.
-  template <int Lines>
-  __device__ static void find_rows(SourceRows<Lines>& rows, const Arguments& args, const Job& job, int /*step*/,
-                                   bool is_first) {
-    if (is_first) rows.find(args, static_cast<int>(job.begin), job.rows);
-  }
+  /// `find` comes before a slot is free, and `copy` after.
+  template <int Tokens>
+  struct Gather {
+    GatheredLines<Tokens> lines;
 
-  template <int Lines>
-  __device__ __forceinline__ static void gather(const SourceRows<Lines>& rows, const Arguments& args, const Job& job,
-                                                int step, std::byte* to) {
-    const Matrix& x = args.x;
-    rows.template copy<Panels>(to, job.tokens, x.data, x.row_stride, step * kTokenBytes, x.columns * x.column_stride);
-  }
+    __device__ Gather(const Arguments& args, int helper) : lines(helper, args.x.row_stride) {}
+    __device__ __forceinline__ void find(const Arguments& args, const Job& job, int step) {
+      if (step > 0) return;
+      lines.request(args.tokens, job.begin, job.rows);
+      lines.receive(args.tokens);
+    }
+    __device__ __forceinline__ void copy(const Arguments& args, const Job& /*job*/, int step, std::byte* to) const {
+      const Matrix& x = args.x;
+      lines.template copy<Panels>(to, x.data, step * kTokenBytes, x.columns * x.column_stride);
+    }
+  };
 };
 
 }  // namespace verglas::hopper::gemm

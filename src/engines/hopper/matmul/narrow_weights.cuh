@@ -44,10 +44,12 @@ __device__ __forceinline__ void with_scale_type(const Encoding& encoding, Use us
 template <int Parts>
 struct ScaleCodes {
   static constexpr int kRowsAtOnce = 32 / Parts, kEach = kColumns / kRowsAtOnce;
-  uint32_t codes[kEach] = {};
+  uint32_t codes[kEach];
 
-  template <class Rows>
-  __device__ __forceinline__ ScaleCodes(const Arguments& args, const Job& job, int step, const Rows& /*rows*/) {
+  __device__ ScaleCodes(const Arguments& /*args*/, const Job& /*job*/) {}
+
+  __device__ __forceinline__ void read(const Arguments& args, const Job& job, int step) {
+    unrolled<kEach>([&](int i) { codes[i] = 0; });
     const Matrix& w = args.w;
     const bool four = w.encoding.block() == 16;
     const int part = step * Parts + threadIdx.x % Parts;
@@ -75,7 +77,7 @@ struct ScaleCodes {
 
 template <int Bits>
 struct NarrowWeights : RowMajorLoads<8 * Bits> {
-  using Usual = Recipes<kPlain, kSwiglu, kSwigluToRotatedNvfp4>;
+  using Usual = Recipes<kPlain, kSwiglu, kSwiglu.clamped(), kSwigluToRotatedNvfp4>;
   static constexpr int kTokens = 160, kDepth = 64, kSlots = Bits == 4 ? 6 : 5, kRowBytes = 8 * Bits;
 
   /// For each row of the weights, the scales of the step's four slices in bfloat16.
@@ -121,8 +123,7 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
       pin(fragments[1]);
       wgmma_wait<0>(sums_of<N>(sums[0]));
       issue(1);
-      const int used = cursor.index();
-      cursor.advance();
+      const int used = cursor.advance();
       if (step + 1 < job.steps) prepare(0);
       pin(fragments[0]);
       wgmma_wait<0>(sums_of<N>(sums[1]));

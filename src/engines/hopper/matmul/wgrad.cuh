@@ -13,13 +13,14 @@ struct WgradResults {
   alignas(1024) std::byte boxes[kConsumers / 32][2][kBoxRows * 128];
 
   template <class Operands>
-  __device__ __forceinline__ void finish(float (&sums)[2][64], const Arguments& args, const Job& job, int warp) {
+  __device__ __forceinline__ void finish(float (&sums)[2][64], const Arguments& args, const Job& job, int warp,
+                                         float /*prob*/) {
     const Epilogue& e = args.epilogue;
     const int side = job.column_tile * kColumns + warp / 4 * 128;
     const int top = (args.swapped ? side : job.begin) + warp % 4 * kBoxRows, left = args.swapped ? job.begin : side;
     const int bottom = args.swapped ? e.copy.rows : job.begin + job.rows;
     const int right = args.swapped ? job.begin + job.rows : e.copy.columns;
-    if (job.steps > 0 && !args.linear.is_identity()) {
+    if (args.linear.changes(job)) {
       const float scale = args.linear.expert_scale(job);
       unrolled<128>([&](int n) { sums[n / 64][n % 64] *= scale; });
     }
@@ -76,7 +77,6 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
   static constexpr int kTokens = 128, kUnit = 64;
   template <int>
   using Results = WgradResults;
-  static constexpr bool kTakesTurns = true;
 
   static void make_maps(Arguments& args) {
     args.w_map = map_of_window(transposed(args.w));
@@ -104,15 +104,22 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
     }
   }
 
-  __device__ static void find_rows(SourceRows<kDepth>& rows, const Arguments& args, const Job& job, int step,
-                                   bool /*is_first*/) {
-    rows.find(args, first_row(job, step), static_cast<int>(job.k_end) - first_row(job, step));
-  }
+  /// Each step has other rows, whose indices are read a step ahead.
+  template <int>
+  struct Gather {
+    GatheredLines<kDepth> lines;
 
-  __device__ __forceinline__ static void gather(const SourceRows<kDepth>& rows, const Arguments& args, const Job& job,
-                                                int /*step*/, std::byte* to) {
-    rows.copy<2>(to, kDepth, args.x.data, args.x.column_stride, 2 * job.begin, 2 * (job.begin + job.rows));
-  }
+    __device__ Gather(const Arguments& args, int helper) : lines(helper, args.x.column_stride) {}
+    __device__ __forceinline__ void find(const Arguments& args, const Job& job, int step) {
+      const auto request = [&](int first) { lines.request(args.tokens, first, static_cast<int>(job.k_end) - first); };
+      if (step == 0) request(first_row(job, 0));
+      lines.receive(args.tokens);
+      request(first_row(job, step + 1));
+    }
+    __device__ __forceinline__ void copy(const Arguments& args, const Job& job, int /*step*/, std::byte* to) const {
+      lines.template copy<2>(to, args.x.data, 2 * job.begin, 2 * (job.begin + job.rows));
+    }
+  };
 
   template <int N, class Cursor>
   __device__ __forceinline__ static void multiply(float (&sums)[2][64], Cursor& cursor, const Arguments& args,

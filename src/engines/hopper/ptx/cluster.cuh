@@ -8,11 +8,25 @@ namespace verglas::hopper {
 /// A barrier among all threads of all blocks of the cluster. Each warp arrives converged.
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-/// Arrives at the same barrier in the cluster's block number `rank`.
-__device__ inline void arrive_in_block(Barrier& barrier, int rank) {
-  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(
-                   barrier.address()),
-               "r"(rank)
+/// The address of the same shared memory in the cluster's block number `rank`.
+__device__ inline uint32_t address_in_block(const void* shared, int rank) {
+  uint32_t address;
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+
+/// Arrives at the barrier that has such an address.
+__device__ inline void arrive_at(uint32_t address, bool when) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(address),
+               "r"(uint32_t{when})
+               : "memory");
+}
+
+/// Writes `word` in block number `rank`. Its bytes count toward that block's `done`.
+__device__ inline void send_to_block(uint32_t& word, uint32_t value, Barrier& done, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+                   address_in_block(&word, rank)),
+               "r"(value), "r"(address_in_block(&done, rank))
                : "memory");
 }
 

@@ -1,0 +1,133 @@
+// Asynchronous copies of an operand's steps, in order. A thread copies one piece of four lines in each slab.
+//
+// The sums and fragments leave few registers, and the copies are interleaved with the products. So these keep little
+// state, and take no branch.
+#pragma once
+
+#include "engines/cuda/matmul/panel.cuh"
+
+namespace verglas::cuda_engine::gemm {
+
+__device__ inline int own_line() { return threadIdx.x / 8; }
+__device__ inline int own_piece() { return threadIdx.x % 8; }
+
+/// This thread's `i`-th line of a slab is row, or column, `index` from `first`.
+__device__ inline void copy_line(uint32_t panel, int slab, int i, const std::byte* first, uint32_t stride,
+                                 uint32_t index, bool present) {
+  const uint32_t target = panel + piece_offset(own_line(), own_piece()) + slab * kSlabBytes + i * 16 * 128;
+  gpu::copy_async_or_zero(target, first + uint64_t{stride} * index, present);
+}
+
+/// Lines are rows. Only a, which `IsA`, can have gathered ones, so only it keeps the index of each.
+template <bool IsA>
+class RowCopies {
+  static constexpr int kKept = IsA ? 8 : 2;
+
+ public:
+  __device__ RowCopies(const Panel& panel, int64_t k)
+      : m_(panel.source.m), next_(m_.address(panel.expert, 0, k) + 16 * own_piece()) {
+    const gpu::Indices<1>& tokens = panel.source.tokens;
+    if constexpr (IsA) {
+      unrolled<kKept>([&](int n) {
+        const int line = own_line() + n * 16;
+        rows_[n] = line < panel.counts[0] + panel.counts[1] ? panel.starts[0] + line : kNone;
+      });
+      if (tokens && panel.source.loading == Loading::rows) tokens.fetch(rows_, 0);
+      unrolled<kKept>([&](int n) { rows_[n] = tokens.is_valid(rows_[n]) ? rows_[n] : kNone; });
+    } else {
+      unrolled<kKept>([&](int slab) { rows_[slab] = panel.starts[slab] + own_line(); });
+    }
+  }
+
+  /// `left` is how many bytes of each row are in range.
+  __device__ __forceinline__ void copy(uint32_t panel, int left) {
+    const uint32_t end = 16 * own_piece() >= left ? 0 : IsA ? INT32_MAX : m_.rows;
+    // Keeps the compiler from holding each line's address instead.
+    unrolled<kKept>([&](int n) { asm volatile("" : "+r"(rows_[n])); });
+    unrolled<8>([&](int n) {
+      const int slab = n / 4, i = n % 4;
+      const uint32_t row = IsA ? rows_[n] : rows_[slab] + i * 16;
+      copy_line(panel, slab, i, next_, m_.row_stride, row, row < end);
+    });
+    next_ += 128;
+  }
+
+ private:
+  const Matrix& m_;
+  const std::byte* next_;
+  int rows_[kKept];
+};
+
+/// The columns of the operands that each step's lines are, if those are transposed. The first 16 lanes find those of
+/// their warp in a, and the others those in b, a step ahead.
+class DepthLines {
+ public:
+  __device__ DepthLines(const Source& a, const Source& b, const Tile& tile)
+      : position_(tile.k_begin + threadIdx.x / 32 * 4 + threadIdx.x % 4 + threadIdx.x % 16 / 4 * 16), end_(tile.k_end) {
+    const bool is_a = threadIdx.x % 32 < 16;
+    const gpu::Indices<1> tokens = is_a ? a.tokens : b.tokens;
+    is_gathered_ = is_a ? a.gathers_k : b.gathers_k;
+    is_wide_ = is_gathered_ && tokens.values.dtype == DType::int64;
+    limit_ = is_gathered_ ? tokens.end : INT32_MAX;
+    stride_ = tokens.values.strides[0] * (is_wide_ ? 8 : 4);
+    next_ = tokens.values.as<std::byte>() + position_ * stride_;
+    fetch();
+  }
+
+  /// Gives this lane's column in the next step, or `kNone`.
+  __device__ __forceinline__ int advance() {
+    const int column = high_ == 0 && low_ < limit_ ? static_cast<int>(low_) : kNone;
+    position_ += 64;
+    next_ += 64 * stride_;
+    fetch();
+    return column;
+  }
+
+ private:
+  __device__ __forceinline__ void fetch() {
+    const auto load = [](uint32_t& word, const std::byte* from, bool when) {
+      asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
+                   : "+r"(word)
+                   : "l"(from), "r"(uint32_t{when}));
+    };
+    const bool inside = position_ < end_;
+    low_ = position_;
+    high_ = inside ? 0 : 1;
+    load(low_, next_, inside && is_gathered_);
+    load(high_, next_ + 4, inside && is_wide_);
+  }
+
+  uint32_t position_, end_, limit_, low_, high_;
+  bool is_gathered_, is_wide_;
+  int64_t stride_;
+  const std::byte* next_;
+};
+
+/// Lines are columns.
+template <bool IsA>
+class TransposedCopies {
+ public:
+  __device__ TransposedCopies(const Panel& panel, int64_t /*k*/) : m_(panel.source.m) {
+    unrolled<2>([&](int slab) {
+      firsts_[slab] = m_.address(panel.expert, panel.starts[slab], 0) + 16 * own_piece();
+      present_[slab] = 8 * own_piece() < panel.counts[slab];
+    });
+  }
+
+  /// `found` is from `DepthLines`.
+  __device__ __forceinline__ void copy(uint32_t panel, int found) const {
+    unrolled<4>([&](int i) {
+      const int column = __shfl_sync(gpu::kAllLanes, found, (IsA ? 0 : 16) + 4 * i + own_line() % 4);
+      unrolled<2>([&](int slab) {
+        copy_line(panel, slab, i, firsts_[slab], m_.column_stride, column, present_[slab] && column != kNone);
+      });
+    });
+  }
+
+ private:
+  const Matrix& m_;
+  const std::byte* firsts_[2];
+  bool present_[2];
+};
+
+}  // namespace verglas::cuda_engine::gemm

@@ -1,0 +1,26 @@
+// What the host gives the `cuda` engine's matmul kernel.
+#pragma once
+
+#include "device/matmul/staged_tile.cuh"
+#include "engines/cuda/matmul/accumulate.cuh"
+
+namespace verglas::cuda_engine::gemm {
+
+struct Shared {
+  Ring ring;
+  RowFactors<kTile> factors;
+  /// Kept here while the products need the registers.
+  Tile tile;
+};
+
+struct Arguments {
+  Method method;
+  Schedule schedule;
+  Linear linear;
+  Epilogue epilogue;
+};
+
+/// `is_usual` promises 16-bit operands that need no conversion, and dense results.
+void launch_tiles(const Arguments& args, bool is_usual, const Call& call);
+
+}  // namespace verglas::cuda_engine::gemm

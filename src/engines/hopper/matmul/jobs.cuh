@@ -1,0 +1,98 @@
+// Which tiles a block takes, and how its warps learn of them.
+#pragma once
+
+#include "engines/hopper/matmul/arguments.cuh"
+#include "engines/hopper/ptx/cluster.cuh"
+
+namespace verglas::hopper::gemm {
+
+/// One block's share of a tile.
+struct Job : Tile {
+  /// wgmma's N. It is the same in all blocks of a cluster.
+  int tokens;
+  int steps;
+};
+
+/// Finding a job takes divisions and loads. One warp does that, ahead of the others.
+class JobQueue {
+ public:
+  /// `followers` counts warps.
+  __device__ void init(int followers) {
+    unrolled<kLength>([&](int i) {
+      full_[i].init(1);
+      empty_[i].init(followers);
+    });
+    sent_.init(1);
+    received_.init(1);
+  }
+
+  /// Finds this block's jobs, passes them on, and calls `run(job)` for each.
+  template <class Operands, class Body>
+  __device__ __forceinline__ void lead(const Arguments& args, Body run) {
+    const int shift = args.cluster - 1, rank = blockIdx.x & shift;
+    const uint32_t row_tiles = args.schedule.row_tiles();
+    int turn = 0;
+#pragma unroll 1
+    for (uint32_t index = blockIdx.x >> shift; index < row_tiles * args.schedule.column_tiles();
+         index = next_index(args, index, turn++)) {
+      Job job{args.schedule.at(index, row_tiles)};
+      job.tokens = uniform(gpu::ceil_div((job.rows + shift) >> shift, Operands::kUnit) * Operands::kUnit);
+      job.steps = uniform(job.has_sums ? gpu::ceil_div<uint32_t>(job.k_end - job.k_begin, Operands::kDepth) : 0);
+      job.begin += rank * job.tokens;
+      job.rows = min(max(job.rows - rank * job.tokens, 0), job.tokens);
+      pass_on(job, turn);
+      run(job);
+    }
+    pass_on({{}, 0, kEnd}, turn);
+  }
+
+  /// Calls `run(job)` for each job of this block.
+  template <class Body>
+  __device__ __forceinline__ void follow(Body run) {
+#pragma unroll 1
+    for (uint32_t turn = 0;; ++turn) {
+      full_[turn % kLength].wait(turn / kLength);
+      if (uniform(jobs_[turn % kLength].steps) == kEnd) return;
+      run(jobs_[turn % kLength]);
+      empty_[turn % kLength].arrive_as_warp();
+    }
+  }
+
+ private:
+  static constexpr int kLength = 4, kEnd = -1;
+
+  __device__ __forceinline__ void pass_on(const Job& job, uint32_t turn) {
+    empty_[turn % kLength].wait(turn / kLength - 1);
+    if (elect_one()) {
+      jobs_[turn % kLength] = job;
+      full_[turn % kLength].arrive();
+    }
+    __syncwarp();
+  }
+
+  // Tiles of tokens differ in size, so a cluster claims its next when it is ready for it. Its first block tells the
+  // other.
+  __device__ __forceinline__ uint32_t next_index(const Arguments& args, uint32_t index, int turn) {
+    const uint32_t clusters = gridDim.x >> (args.cluster - 1);
+    if (!args.schedule.has_claims()) return index + clusters;
+    const bool is_first_lane = threadIdx.x % 32 == 0;
+    if ((blockIdx.x & (args.cluster - 1)) != 0) {
+      if (is_first_lane) sent_.arrive_expecting(sizeof(message_));
+      sent_.wait(turn);
+      const uint32_t told = uniform(message_);
+      arrive_at(address_in_block(&received_, 0), is_first_lane);
+      return told;
+    }
+    const uint32_t claimed = clusters + uniform(is_first_lane ? args.schedule.claim() : 0);
+    if (args.cluster == 1) return claimed;
+    received_.wait(turn - 1);
+    if (is_first_lane) send_to_block(message_, claimed, sent_, 1);
+    return claimed;
+  }
+
+  Job jobs_[kLength];
+  Barrier full_[kLength], empty_[kLength], sent_, received_;
+  uint32_t message_;
+};
+
+}  // namespace verglas::hopper::gemm
