@@ -37,7 +37,7 @@ def measure(case: harness.Case, device: torch.device, with_peers: bool) -> list[
         print(f"{line}  WRONG: the bound is {case.tolerance}", flush=True)
         return []
     sets = [case.make_inputs()] if case.is_eager else harness.input_sets(case, device)
-    ours = harness.microseconds(case.call, sets, device, case.is_eager)
+    ours = harness.microseconds(case, case.call, sets, device)
     rows = [Row(case.workload, case.pass_name, _chart.OURS, ours)]
     line += f" {ours:12.1f} us"
     if device.type == "cuda":
@@ -47,7 +47,7 @@ def measure(case: harness.Case, device: torch.device, with_peers: bool) -> list[
             call = load()
         except ImportError:
             continue
-        theirs = harness.microseconds(call, sets, device, case.is_eager)
+        theirs = harness.microseconds(case, call, sets, device)
         rows.append(Row(case.workload, case.pass_name, name, theirs))
         line += f"   {name} {theirs:.1f} us ({theirs / ours:.2f}x)"
         if device.type == "cuda":

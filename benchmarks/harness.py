@@ -15,6 +15,7 @@ Call = Callable[[Inputs], Any]
 
 _BEYOND_CACHE = 256 << 20
 _REPLAYS = 15
+_REST_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Case:
     """Each gives the same call in another library, or raises ImportError."""
     is_eager: bool = False
     """On a GPU too, time calls on one set of inputs as the host makes them, with no CUDA graph."""
+    rests: bool = False
+    """Let the GPU idle before each timing. Long matmuls lower its clock, which would count against the next call."""
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -65,14 +68,14 @@ def peak_bytes(call: Call, inputs: Inputs) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def microseconds(call: Call, sets: list[Inputs], device: torch.device, is_eager: bool = False) -> float:
+def microseconds(case: Case, call: Call, sets: list[Inputs], device: torch.device) -> float:
     """The median time of one call. On a GPU all that it launches counts, and unless it is eager no host time."""
-    replays = device.type == "cuda" and not is_eager
-    samples = _replay_times(call, sets) if replays else _wall_times(call, sets[0], device)
+    replays = device.type == "cuda" and not case.is_eager
+    samples = _replay_times(call, sets, case.rests) if replays else _wall_times(call, sets[0], device)
     return 1e6 * statistics.median(samples) / len(sets)
 
 
-def _replay_times(call: Call, sets: list[Inputs]) -> list[float]:
+def _replay_times(call: Call, sets: list[Inputs], rests: bool) -> list[float]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -81,6 +84,9 @@ def _replay_times(call: Call, sets: list[Inputs]) -> list[float]:
         # Keeping the results gives each call its own output memory.
         results = [call(inputs) for inputs in sets]
         graph.capture_end()
+        if rests:
+            torch.cuda.synchronize()
+            time.sleep(_REST_SECONDS)
         graph.replay()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         samples = []
