@@ -12,6 +12,19 @@ __device__ inline void copy_async(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+/// Starts a copy of 16 aligned bytes to a shared address, or of zeros if they are not `present`. Then nothing is read,
+/// and `global` may be any address.
+__device__ inline void copy_async_or_zero(uint32_t shared, const std::byte* global, bool present) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(shared),
+               "l"(global), "r"(uint32_t{present})
+               : "memory");
+}
+
+/// Whether lines of `bytes` that are `stride` apart are whole such copies, with a stride that takes one multiplication.
+inline bool are_whole_copies(int64_t bytes, int64_t stride) {
+  return bytes % 16 == 0 && 0 <= stride && stride <= UINT32_MAX;
+}
+
 /// Makes one group of the copies that this thread has started since the last.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

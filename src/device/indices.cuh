@@ -1,7 +1,6 @@
 // Reads the rows of a tensor in an order that another tensor gives.
 #pragma once
 
-#include "device/mma.cuh"
 #include "device/tensor.cuh"
 
 namespace verglas::gpu {
@@ -41,17 +40,5 @@ struct Indices {
 
   __device__ bool is_valid(int index) const { return static_cast<uint32_t>(index) < static_cast<uint32_t>(end); }
 };
-
-/// Starts a copy of 16 aligned bytes to a shared address, or of zeros if they are not `present`.
-__device__ inline void copy_async_or_zero(uint32_t shared, const std::byte* global, bool present) {
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(shared),
-               "l"(global), "r"(uint32_t{present})
-               : "memory");
-}
-
-/// Whether lines of `bytes` that are `stride` apart are whole such copies, with a stride that takes one multiplication.
-inline bool are_whole_copies(int64_t bytes, int64_t stride) {
-  return bytes % 16 == 0 && 0 <= stride && stride <= UINT32_MAX;
-}
 
 }  // namespace verglas::gpu

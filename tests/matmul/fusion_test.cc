@@ -111,6 +111,15 @@ TEST_P(Fusion, OfTheUsualChains) {
   }
 }
 
+TEST_P(Fusion, OfTheNvfp4ChainWithThousandsOfRowsForEachExpert) {
+  Random random(10);
+  const ChainOptions options{Format::nvfp4, Glu{}, 16, Format::nvfp4};
+  const Arrays inputs = inputs_for(random, options, 384, kBf16, {4100, 37});
+  expect_same_as_unfused(target(), chain_of(options), inputs, target().is("hopper"));
+  const std::string plan = Execution(target(), chain_of(options), inputs).plan().explain();
+  EXPECT_EQ(plan.find("both operands are expanded first") != std::string::npos, target().is("hopper")) << plan;
+}
+
 TEST_P(Fusion, OfGluBackward) {
   Random random(3);
   for (const Activation activation : kActivations) {

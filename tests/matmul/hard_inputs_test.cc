@@ -54,6 +54,15 @@ TEST_P(HardProduct, NanInOneExpertStaysThere) {
   }
 }
 
+TEST_P(HardProduct, AnInfinityStaysOne) {
+  for (const DType dtype : {kBf16, kF32}) {
+    const Array x = Array::generate(dtype, {2, 8}, [](int64_t i) { return i == 3 ? -kInf : 1; });
+    const Array w = Array::generate(dtype, {1, 8, 8}, [](int64_t /*i*/) { return 0.5; });
+    const Array expected = Array::generate(dtype, {2, 8}, [](int64_t i) { return i < 8 ? -kInf : 4; });
+    EXPECT_EQ(run(target(), GroupedMatmul{}, {x, w, offsets_of({2})}).y.values(), expected.values()) << name_of(dtype);
+  }
+}
+
 constexpr int64_t kFar = int64_t{1} << 30;
 
 TEST_P(HardProduct, RowsPastFourBillionElements) {
@@ -105,6 +114,22 @@ TEST_P(HardProduct, AReplayFollowsTheOffsetsAndRepeatsItsBits) {
   }
 }
 
+InputArrays<GroupedMatmul> fp8_operands(const Array& x, const Array& w, const Array& offsets) {
+  const auto a = encoded(x, Format::fp8_block), b = encoded(w, Format::fp8_block);
+  return {.x = a.data, .w = b.data, .offsets = offsets, .x_scales = a.scales, .w_scales = b.scales};
+}
+
+TEST_P(HardProduct, AReplayInFp8FollowsTheOffsets) {
+  Random random(7);
+  const GroupedMatmul op{Format::fp8_block, Format::fp8_block};
+  const auto in =
+      fp8_operands(random.normal(kBf16, {600, 384}), random.normal(kBf16, {3, 136, 384}), offsets_of({200, 200, 200}));
+  const auto captured = execute(target(), op, in);
+  captured->run();
+  in.offsets.assign(offsets_of({3, 0, 530}));
+  EXPECT_TRUE(same_bits(captured->run().at("y"), run(target(), op, in).y));
+}
+
 // The harness fails the test if anything but an output is written.
 TEST_P(HardProduct, BadOffsetsAreNamedOrClamped) {
   Random random(6);
@@ -112,6 +137,7 @@ TEST_P(HardProduct, BadOffsetsAreNamedOrClamped) {
   const Array offsets = Array::of(DType::int64, {150, -7, 1e12, 20});
   for (const auto& attempt : std::initializer_list<std::function<void()>>{
            [&] { run(target(), GroupedMatmul{}, {x, w, offsets}); },
+           [&] { run(target(), GroupedMatmul{Format::fp8_block, Format::fp8_block}, fp8_operands(x, w, offsets)); },
            [&] { run(target(), GroupedMatmulWgrad{}, {x, x, offsets}); },
            [&] { run(target(), Quantize{Format::nvfp4, {}, Axis::tokens}, {x, {}, offsets}); },
            [&] { run(target(), Amax{}, {x, offsets}); },

@@ -80,6 +80,16 @@ TEST_P(Product, DenseIsOneGroup) {
   }
 }
 
+TEST_P(Product, DenseTakesFp8Blocks) {
+  Random random(16);
+  for (const int64_t rows : {1, 333}) {
+    const auto x = encoded(random.normal(kBf16, {rows, 1168}), Format::fp8_block),
+               w = encoded(random.normal(kBf16, {264, 1168}), Format::fp8_block);
+    expect_product(target(), Matmul{Format::fp8_block, Format::fp8_block, kF32},
+                   {.x = x.data, .w = w.data, .x_scales = x.scales, .w_scales = w.scales}, 2e-3, true);
+  }
+}
+
 // The padding of swizzled scales becomes NaN.
 void spoil_padding(const Array& scales, int64_t rows, int64_t columns) {
   const int64_t across = scales.shape[-2], each = scales.shape[-3] * across * 512;
@@ -123,6 +133,15 @@ TEST_P(Product, OfFp8BlocksWithManyRowsForEachExpert) {
              w = encoded(in.w, Format::fp8_block, ScaleLayout::row_major);
   std::tie(in.x, in.x_scales, in.w, in.w_scales) = std::tie(x.data, x.scales, w.data, w.scales);
   expect_product(target(), GroupedMatmul{Format::fp8_block, Format::fp8_block, DType::float16}, in, 2e-3, true);
+}
+
+// The tiles of one expert then make several bands.
+TEST_P(Product, WithThousandsOfRowsForEachExpert) {
+  Random random(14);
+  const Inputs in = with_factors(random, inputs_for(random, {{4300, 70}, 264, 64}, kBf16));
+  expect_product(target(), GroupedMatmul{}, in, tolerance(kBf16), true);
+  expect_scaled_product(target(), in, Format::mxfp8, Format::nvfp4, ScaleLayout::swizzled, true);
+  expect_scaled_product(target(), in, Format::fp8_block, Format::fp8_block, ScaleLayout::row_major, true);
 }
 
 TEST_P(Product, OfFourBitWeightsWithFewRowsForEachExpert) {
@@ -216,7 +235,8 @@ InputArrays<GroupedMatmulWgrad> wgrad_inputs(Random& random, const Case& c, DTyp
 
 TEST_P(Product, WeightGradientMatchesTheReference) {
   Random random(7);
-  for (const Case* c : {&kTall, &kShort, &kOdd}) {
+  const Case wide{{70, 9}, 2312, 264};
+  for (const Case* c : {&kTall, &kShort, &wide, &kOdd}) {
     for (const DType dtype : {kBf16, kF16, kF32}) {
       auto in = wgrad_inputs(random, *c, dtype);
       expect_product(target(), GroupedMatmulWgrad{}, in, tolerance(dtype), c != &kOdd && dtype != kF32);
@@ -249,6 +269,19 @@ TEST_P(Product, WeightGradientTakesOperandsQuantisedAlongTokens) {
                    {dy.data, x.data, x.padded_offsets, dy.scales, dy.norm, x.scales, x.norm},
                    format == Format::fp8_block ? 2e-3 : 1e-4, format != Format::fp8_block);
   }
+}
+
+TEST_P(Product, WeightGradientGathersOneOperandBesideAQuantisedOne) {
+  Random random(15);
+  const auto q = run(reference(), Quantize{Format::mxfp8, ScaleLayout::row_major, Axis::tokens},
+                     {random.normal(kBf16, {204, 72}), {}, offsets_of({70, 0, 5, 129})});
+  const Array rows = random_rows(random, DType::int32, q.data.shape[0], 50), tokens = random.normal(kBf16, {50, 40});
+  expect_product(target(), GroupedMatmulWgrad{Format::mxfp8, Format::none, kF32},
+                 {.dy = q.data, .x = tokens, .offsets = q.padded_offsets, .dy_scales = q.scales, .x_rows = rows}, 1e-4,
+                 true);
+  expect_product(target(), GroupedMatmulWgrad{Format::none, Format::mxfp8, kF32},
+                 {.dy = tokens, .x = q.data, .offsets = q.padded_offsets, .x_scales = q.scales, .dy_rows = rows}, 1e-4,
+                 true);
 }
 
 }  // namespace

@@ -116,9 +116,11 @@ def test_second_derivatives_of_the_product(device):
 
 @pytest.mark.parametrize("format", [None, "nvfp4", "mxfp8", "fp8_block"])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_separately_allocated_experts(device, format, transposed):
+@pytest.mark.parametrize("copies", [1, 128])
+def test_separately_allocated_experts(device, format, transposed, copies):
     tensors, offsets = make(device, torch.bfloat16)
-    x, w = tensors["x"], tensors["w"].mT.contiguous().mT if transposed else tensors["w"]
+    x, offsets = tensors["x"].repeat_interleave(copies, 0), offsets * copies
+    w = tensors["w"].mT.contiguous().mT if transposed else tensors["w"]
     if format is None:
         experts = [expert.clone() for expert in w]
     else:

@@ -1,6 +1,5 @@
 // The stages along tokens. A tile is transposed in shared memory, so that a run is 16 tokens of one feature.
 #include "device/async_copy.cuh"
-#include "device/indices.cuh"
 #include "device/launch.cuh"
 #include "device/matmul/schedule.cuh"
 #include "device/matmul/stages.cuh"

@@ -120,6 +120,3 @@ struct Recipes {
 };
 
 }  // namespace verglas::matmul
-
-/// On a lambda that is too large for the compiler to inline by itself.
-#define VERGLAS_INLINED __attribute__((always_inline))

@@ -1,17 +1,15 @@
 // The small kernels around the stages: amax and the norm, the padding of scales, dprob and dbias.
+#include "device/flat_grid.cuh"
 #include "device/indices.cuh"
-#include "device/launch.cuh"
 #include "device/matmul/schedule.cuh"
 #include "device/matmul/stages.cuh"
 
 namespace verglas::matmul {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32;
+using gpu::flat_grid, gpu::thread_index;
 
-gpu::Grid grid_for(int64_t threads) { return {dim3(blocks_of(threads, kThreads)), kThreads}; }
-
-__device__ int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+constexpr int kThreads = gpu::kFlatThreads, kWarps = kThreads / 32;
 
 // `x` has elements of one or four bytes, and up to four axes.
 __global__ void fill_with_zeros(gpu::Tensor<4> x, int64_t count, uint3 inner_sizes) {
@@ -28,7 +26,7 @@ __global__ void fill_with_zeros(gpu::Tensor<4> x, int64_t count, uint3 inner_siz
 
 void launch_zeros(const TensorView& x, const Call& call) {
   const auto size = [&](int axis) { return static_cast<unsigned>(axis < x.rank() ? x.shape[axis] : 1); };
-  gpu::launch(fill_with_zeros, grid_for(x.elements()), call, gpu::Tensor<4>(x), x.elements(),
+  gpu::launch(fill_with_zeros, flat_grid(x.elements()), call, gpu::Tensor<4>(x), x.elements(),
               uint3{size(1), size(2), size(3)});
 }
 
@@ -100,7 +98,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_amax(const Matrix& x, const TensorView& offsets, const TensorView& amax, const Call& call) {
   launch_zeros(amax, call);
-  gpu::launch(find_amax, grid_for(32 * x.batch * x.rows * blocks_of(x.columns, kAmaxColumns)), call, x,
+  gpu::launch(find_amax, flat_grid(32 * x.batch * x.rows * blocks_of(x.columns, kAmaxColumns)), call, x,
               ExpertRows(offsets, x.rows), gpu::Tensor<1>(amax), amax.shape[0] > x.batch);
 }
 
@@ -120,7 +118,7 @@ void launch_before_stages(const Work& work, const Call& call) {
   if (work.found_norm) {
     const Matrix& x = work.stages.source;
     launch_amax(work.axis == Axis::tokens ? transposed(x) : x, work.offsets, work.found_norm, call);
-    gpu::launch(turn_amax_to_norm, grid_for(q.batch), call, q);
+    gpu::launch(turn_amax_to_norm, flat_grid(q.batch), call, q);
   }
   if (work.pads_scales()) launch_zeros(work.scales, call);
 }
@@ -128,7 +126,7 @@ void launch_before_stages(const Work& work, const Call& call) {
 void launch_after_stages(const Work& work, const float* dprob_parts, const Call& call) {
   const Stages& s = work.stages;
   if (work.dprob) {
-    gpu::launch(sum_dprob, grid_for(s.rows), call, dprob_parts, s.rows, blocks_of(s.width, kDprobColumns),
+    gpu::launch(sum_dprob, flat_grid(s.rows), call, dprob_parts, s.rows, blocks_of(s.width, kDprobColumns),
                 gpu::Tensor<1>(work.dprob));
   }
   if (work.dbias) launch_expert_sums(s.dc, work.offsets, {}, {}, work.dbias, call);

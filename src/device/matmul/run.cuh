@@ -4,10 +4,14 @@
 #pragma once
 
 #include "device/math.cuh"
+#include "device/predicated.cuh"
 #include "device/tensor.cuh"
+#include "device/unroll.cuh"
 #include "ops/matmul/matrix.h"
 
 namespace verglas::matmul {
+
+using gpu::repeat, gpu::unrolled, gpu::with_constant;
 
 template <int W>
 struct Run {
@@ -16,12 +20,6 @@ struct Run {
   __device__ float& operator[](int i) { return v[i]; }
   __device__ float operator[](int i) const { return v[i]; }
 };
-
-template <int Count, class Body>
-__device__ __forceinline__ void unrolled(Body body) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) body(i);
-}
 
 /// Calls `use` with a value of the 16-bit type.
 template <class Use>
@@ -125,24 +123,11 @@ __device__ __forceinline__ Run<W> load_run(const Matrix& m, const Span& at) {
   return x;
 }
 
-/// These two take no branch, which would keep the compiler from interleaving one run's work with another's.
-__device__ inline uint4 load_or_zero(const std::byte* from, bool when) {
-  uint4 bits{};
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
-               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-               : "l"(from), "r"(uint32_t{when}));
-  return bits;
-}
-__device__ inline void store_bits(std::byte* to, uint4 bits, bool when) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3}; }" ::"r"(bits.x),
-               "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(to), "r"(uint32_t{when}));
-}
-
 template <int W, bool Dense>
 __device__ __forceinline__ void store_run(const Matrix& m, const Span& at, const Run<W>& x, bool when = true) {
   std::byte* first = address_of<Dense>(m, at);
   if (is_vector<W, Dense>(m, at)) {
-    pack_run(m.dtype, x, [&](int i, uint4 bits) { store_bits(first + 16 * i, bits, when); });
+    pack_run(m.dtype, x, [&](int i, uint4 bits) { gpu::store_if(when, first + 16 * i, bits); });
     return;
   }
   if (!when) return;

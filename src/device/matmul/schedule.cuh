@@ -21,7 +21,7 @@ struct ExpertRows {
 };
 
 struct Tile : RowTile {
-  uint32_t column_tile;
+  uint32_t row_tile, column_tile;
   /// The range that is summed over.
   int64_t k_begin, k_end;
   /// If not, its results are zero.
@@ -40,6 +40,7 @@ class Schedule {
         table_(carver, tiling, is_wgrad_ ? 0 : row_tiles_) {}
 
   /// For any offsets.
+  int64_t most_row_tiles() const { return row_tiles_; }
   int64_t most_tiles() const { return row_tiles_ * column_tiles_; }
 
   void prepare(const Work& work, const Call& call) const {
@@ -53,20 +54,21 @@ class Schedule {
   __device__ bool has_claims() const { return !is_wgrad_; }
   __device__ uint32_t claim() const { return atomicAdd(table_.count + 1, 1); }
 
+  __device__ Tile forward_tile(TilePlace place) const {
+    const RowTile rows = table_.tiles[place.row];
+    return {rows, place.row, place.column, 0, depth_.rows, rows.expert != RowTile::kNoExpert};
+  }
+
   __device__ Tile at(uint32_t index, uint32_t row_tiles) const {
     const uint32_t row = index / column_tiles();
-    if (!is_wgrad_) {
-      const TilePlace place = place_of(index, table_.bands[row], column_tiles_);
-      const RowTile rows = table_.tiles[place.row];
-      return {rows, place.column, 0, depth_.rows, rows.expert != RowTile::kNoExpert};
-    }
+    if (!is_wgrad_) return forward_tile(place_of(index, table_.bands[row], column_tiles_));
     const uint32_t each = row_tiles / depth_.experts, first = row / each * each;
     const int expert = row / each;
     const TilePlace place = place_of(index, table_.tiling.band(first, each, row - first), column_tiles_);
     const int64_t begin = int64_t{place.row - first} * table_.tiling.most;
     const int rows = min(rows_ - begin, int64_t{table_.tiling.most});
     const int64_t k_begin = depth_.begin(expert), k_end = depth_.end(expert);
-    return {{begin, rows, expert}, place.column, k_begin, k_end, k_begin < k_end};
+    return {{begin, rows, expert}, place.row, place.column, k_begin, k_end, k_begin < k_end};
   }
 
  private:

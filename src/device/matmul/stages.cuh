@@ -1,5 +1,5 @@
 // The stages that a run passes through: GLU or its backward, Hadamard, quantisation. The epilogues of both matmul
-// kernels and the standalone kernels are all this one function, with different sources.
+// kernels and the standalone kernels all call `run_stages`, each with its own source of runs.
 #pragma once
 
 #include "device/matmul/block_scale.cuh"
@@ -26,7 +26,7 @@ struct Epilogue : Stages {
         recipe(recipe_code(work)) {}
 };
 
-/// An absent matrix is.
+/// True of an absent matrix too.
 inline bool is_dense(const Matrix& m) { return !m || (m.dense_rows && !m.has_pointers); }
 
 /// Whether every matrix of the stages allows `Dense` runs of `width` values.
@@ -126,8 +126,7 @@ __device__ __forceinline__ void glu_backward(const Epilogue& e, const Site<W>& s
   dprob = gpu::lane_sum<kDprobColumns / W>(dprob);
   const auto part = site.row * blocks_of(e.width, kDprobColumns) + site.column / kDprobColumns;
   const bool writes = site.inside && e.dprob_parts != nullptr && site.column % kDprobColumns == 0;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(e.dprob_parts + part),
-               "f"(dprob), "r"(uint32_t{writes}));
+  gpu::store_if(writes, e.dprob_parts + part, dprob);
 }
 
 /// Butterflies at strides 1, 2, 4 and so on: first within the run, then between lanes.

@@ -1,3 +1,4 @@
+// Offers the planner this family's kernels that have no product.
 #include "device/matmul/kernels.h"
 #include "device/moe/kernels.h"
 

@@ -1,6 +1,6 @@
 // From rows back to tokens: the results, and the gradients of the routing weights.
+#include "device/flat_grid.cuh"
 #include "device/indices.cuh"
-#include "device/launch.cuh"
 #include "device/matmul/kernels.h"
 #include "device/matmul/run.cuh"
 #include "device/moe/kernels.h"
@@ -11,14 +11,9 @@ namespace verglas::moe {
 namespace {
 
 using namespace matmul;
+using gpu::flat_grid, gpu::thread_index;
 
-constexpr int kThreads = 256, kNone = gpu::Indices<2>::kNone;
-
-gpu::Grid grid_for(int64_t threads) {
-  return {.blocks = dim3(blocks_of(threads, kThreads)), .threads = kThreads, .starts_early = true};
-}
-
-__device__ int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+constexpr int kThreads = gpu::kFlatThreads, kNone = gpu::Indices<2>::kNone;
 
 // A thread sums `kRuns` runs of eight columns for one token. They are `lanes` runs apart.
 constexpr int kRuns = 2;
@@ -81,7 +76,7 @@ Decision configure_combine(const Problem& /*problem*/) {
     const Sum sum{x, y, {in.rows, x.rows}, static_cast<int>(in.rows.shape[1]), blocks_of(y.columns, 8 * kRuns)};
     const bool dense = x.dense_rows && y.dense_rows && y.columns % 8 == 0 && x.dtype != DType::float32;
     const auto packed = x.dtype == DType::bfloat16 ? sum_packs<gpu::bf16> : sum_packs<gpu::fp16>;
-    gpu::launch(dense ? packed : sum_runs, grid_for(y.rows * sum.lanes), call, sum);
+    gpu::launch(dense ? packed : sum_runs, flat_grid(y.rows * sum.lanes, /*starts_early=*/true), call, sum);
   }};
 }
 
@@ -117,7 +112,8 @@ Decision configure_route_backward(const Problem& /*problem*/) {
     const auto out = call.outputs<RouteBackward>();
     const Matrix dy = matrix_of({in.d_y}), bias = matrix_of({in.bias});
     const int64_t rows = in.d_prob.shape[0];
-    gpu::launch(bias ? find_weight_gradients<32> : find_weight_gradients<1>, grid_for(bias ? 32 * rows : rows), call,
+    gpu::launch(bias ? find_weight_gradients<32> : find_weight_gradients<1>,
+                flat_grid(bias ? 32 * rows : rows, /*starts_early=*/true), call,
                 WeightGradients{{in.rows, rows},
                                 {in.topk_indices, bias.rows},
                                 in.rows.shape[1],

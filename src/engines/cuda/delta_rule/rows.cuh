@@ -2,16 +2,12 @@
 #pragma once
 
 #include "device/math.cuh"
+#include "device/unroll.cuh"
 #include "verglas/tensor.h"
 
 namespace verglas::cuda_engine::delta_rule {
 
-/// Calls `body(i)` for i below Count, unrolled, so that i can index registers.
-template <int Count, class Body>
-__device__ __forceinline__ void unrolled(const Body& body) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) body(i);
-}
+using gpu::unrolled;
 
 struct Quad {
   float x[4];

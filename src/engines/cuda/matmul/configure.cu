@@ -5,7 +5,7 @@
 namespace verglas::cuda_engine::gemm {
 namespace {
 
-// A large GPU runs about the square of this many blocks.
+// A large GPU runs about 16 x 16 tiles at once, and as a square they read the fewest rows of the operands.
 constexpr int kBand = 16;
 
 // An element times a narrow scale has at most six significant bits, so it is exact in bfloat16, and TF32 holds every

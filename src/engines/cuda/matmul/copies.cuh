@@ -4,6 +4,7 @@
 // state, and take no branch.
 #pragma once
 
+#include "device/async_copy.cuh"
 #include "engines/cuda/matmul/panel.cuh"
 
 namespace verglas::cuda_engine::gemm {
@@ -85,16 +86,9 @@ class DepthLines {
 
  private:
   __device__ __forceinline__ void fetch() {
-    const auto load = [](uint32_t& word, const std::byte* from, bool when) {
-      asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
-                   : "+r"(word)
-                   : "l"(from), "r"(uint32_t{when}));
-    };
     const bool inside = position_ < end_;
-    low_ = position_;
-    high_ = inside ? 0 : 1;
-    load(low_, next_, inside && is_gathered_);
-    load(high_, next_ + 4, inside && is_wide_);
+    low_ = gpu::load_if(inside && is_gathered_, next_, position_);
+    high_ = gpu::load_if(inside && is_wide_, next_ + 4, inside ? 0U : 1U);
   }
 
   uint32_t position_, end_, limit_, low_, high_;

@@ -1,6 +1,7 @@
 // What the host gives the `cuda` engine's matmul kernel.
 #pragma once
 
+#include "device/matmul/linear.cuh"
 #include "device/matmul/staged_tile.cuh"
 #include "engines/cuda/matmul/accumulate.cuh"
 

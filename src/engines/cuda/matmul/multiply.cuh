@@ -41,14 +41,19 @@ __device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t 
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-/// A float32 fragment as the sum of two in TF32.
+/// A float32 fragment as the sum of two in TF32. If both are used, the first stays finite, or the second would be NaN.
+template <bool UsesLow>
 struct SplitFragment {
   uint32_t high[4], low[4];
 
   __device__ __forceinline__ void load(uint32_t slab, int i, int slice) {
     load_fragment<false, false>(low, slab, i, slice);
     unrolled<4>([&](int r) {
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[r]) : "f"(float_of(low[r])));
+      if constexpr (UsesLow) {
+        asm("cvt.rna.satfinite.tf32.f32 %0, %1;" : "=r"(high[r]) : "f"(float_of(low[r])));
+      } else {
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[r]) : "f"(float_of(low[r])));
+      }
       low[r] = bits_of(float_of(low[r]) - float_of(high[r]));
     });
   }
@@ -59,10 +64,10 @@ template <bool Full>
 __device__ __forceinline__ void multiply_floats(Sums& sums, uint32_t a_slab, uint32_t b_slab) {
 #pragma unroll 1
   for (int slice = 0; slice < 4; ++slice) {
-    SplitFragment a[4];
+    SplitFragment<Full> a[4];
     unrolled<4>([&](int i) { a[i].load(a_slab, i, slice); });
     unrolled<4>([&](int pair) {
-      SplitFragment b;
+      SplitFragment<Full> b;
       b.load(b_slab, pair, slice);
       unrolled<8>([&](int n) {
         const int i = n / 2, j = n % 2;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "device/indices.cuh"
+#include "device/matmul/linear.cuh"
 #include "device/matmul/staged_tile.cuh"
 #include "engines/hopper/ptx/tma.cuh"
 
@@ -21,6 +22,12 @@ constexpr int kHelpers = 3;
 /// The bytes that a gathered operand may span: 2^32 pieces of 16, less the one that stands for no row.
 constexpr int64_t kGatherReach = int64_t{UINT32_MAX} * 16;
 
+/// The `fp8_block` scales of one block's tokens in one step. Each quad of a warpgroup's lanes has those of its four.
+struct StepScales {
+  static constexpr int kDepth = 128, kUnit = 64;
+  float4 of_quad[32];
+};
+
 struct Arguments {
   CUtensorMap w_map, x_map, tall_x_map, y_map;
   Matrix w, x;
@@ -33,6 +40,8 @@ struct Arguments {
   Schedule schedule;
   Linear linear;
   Epilogue epilogue;
+  /// With `fp8_block`: [row tile, block of the cluster, step].
+  StepScales* x_scales = nullptr;
 };
 
 }  // namespace verglas::hopper::gemm

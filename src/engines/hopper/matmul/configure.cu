@@ -1,4 +1,5 @@
 // Chooses the form of the matmul kernel, and expands beforehand any operand that no form takes as it is.
+#include "device/async_copy.cuh"
 #include "engines/hopper/engine.h"
 #include "engines/hopper/matmul/arguments.cuh"
 #include "engines/hopper/matmul/launch.h"
@@ -79,7 +80,10 @@ std::variant<Choice, Refusal> choose_variant(const Work& work) {
     if (!is_mappable(work.stages.copy)) return refuse("TMA needs a result whose strides are from 0 to 2^40 bytes");
     return Choice{wgrad_halves(), x.is_scaled(), w.is_scaled()};
   }
-  if (w.is_scaled() && expands_in_registers(w)) {
+  // In registers, weights are expanded anew for each tile of rows, so with many rows once in memory costs less. That is
+  // done only where x is expanded too: a layer with 16-bit activations keeps its small workspace.
+  const bool expands_both = x.is_scaled() && rows_each(work) >= 2048;
+  if (w.is_scaled() && expands_in_registers(w) && !expands_both) {
     if (w.encoding.packing() == 0) return Choice{eight_bit_weights(), x.is_scaled()};
     const Variant decode = four_bit_decode();
     return Choice{rows_each(work) < decode.tiling.most ? decode : four_bit_weights(), x.is_scaled()};
@@ -111,14 +115,20 @@ Arguments arguments_for(const Work& given, const Choice& choice, Carver& carver)
   const Work work = oriented(given);
   const Product& p = *work.product;
   const Tiling block = choice.variant.tiling;
-  return {.w = choice.expands_w ? room_for(carver, p.b, p.is_wgrad) : p.b,
-          .x = choice.expands_x ? room_for(carver, p.a, p.is_wgrad) : p.a,
-          .tokens = {p.a_tokens, p.is_wgrad ? p.a.columns : p.a.rows},
-          .swapped = static_cast<bool>(given.product->b_tokens),
-          .cluster = choice.cluster,
-          .schedule = Schedule(carver, work, {choice.cluster * block.most, choice.cluster * block.unit}, kColumns),
-          .linear = Linear(p),
-          .epilogue = Epilogue(work, take_dprob_parts(carver, work))};
+  Arguments args{
+      .w = choice.expands_w ? room_for(carver, p.b, p.is_wgrad) : p.b,
+      .x = choice.expands_x ? room_for(carver, p.a, p.is_wgrad) : p.a,
+      .tokens = {p.a_tokens, p.is_wgrad ? p.a.columns : p.a.rows},
+      .swapped = static_cast<bool>(given.product->b_tokens),
+      .cluster = choice.cluster,
+      .schedule = Schedule(carver, work, {choice.cluster * block.most, choice.cluster * block.unit}, kColumns),
+      .linear = Linear(p),
+      .epilogue = Epilogue(work, take_dprob_parts(carver, work))};
+  if (p.a.format == Format::fp8_block) {
+    args.x_scales = carver.take<StepScales>(args.schedule.most_row_tiles() * args.cluster *
+                                            blocks_of(p.depth(), StepScales::kDepth));
+  }
+  return args;
 }
 
 Decision configure(const Problem& problem) {
@@ -139,6 +149,7 @@ Decision configure(const Problem& problem) {
     Arguments args = arguments_for(work, choice, carver);
     launch_before_stages(work, call);
     args.schedule.prepare(work, call);
+    if (args.x_scales != nullptr) launch_token_scales(args, call);
     if (choice.expands_w) expand(p.b, args.w, p.is_wgrad, call);
     if (choice.expands_x) expand(p.a, args.x, p.is_wgrad, call);
     choice.variant.launch(

@@ -10,43 +10,40 @@ namespace verglas::hopper::gemm {
 /// Here tokens are wgmma's A, so that a lane needs the scales of four tokens, and not of a quarter of them all.
 struct Fp8Blocks : RowMajorLoads<128> {
   using Usual = Recipes<kPlain, kSwiglu, kSwigluToFp8>;
-  static constexpr int kTokens = 128, kUnit = 64, kDepth = 128, kSlots = 4;
+  static constexpr int kTokens = 128, kUnit = StepScales::kUnit, kDepth = StepScales::kDepth, kSlots = 4;
   template <int Tokens>
   using Results = UprightResults<Tokens>;
 
-  /// The scales of the tokens, with the four of a quad of lanes adjacent, and those of each 64 columns.
+  /// The scales of the tokens, and those of each 64 columns.
   struct Extra {
-    alignas(16) float x[32][4];
+    StepScales x;
     float2 w[2];
   };
 
-  /// Lane i has the scale of the i-th 64 rows of the tile's weights, and those of its lines of x.
+  /// Lane i has the scales of the i-th quad's tokens. The first four also have that of the i-th 64 rows of weights.
   struct Scales {
-    int rows[4];
     const std::byte* w_scales;
-    float w = 0, x[4] = {};
+    const StepScales* x_scales;
+    float w = 0;
+    float4 x{};
 
-    __device__ __forceinline__ Scales(const Arguments& args, const Job& job) {
-      const int lane = threadIdx.x % 32;
-      const int64_t column = half_start<kColumns>(args.epilogue, job.column_tile, lane / 2 % 2) + lane % 2 * 64;
-      w_scales = args.w.row_scales(max(job.expert, 0), min(column, args.w.rows - 1));
-      unrolled<4>(
-          [&](int i) { rows[i] = lane + 32 * i < job.rows ? job.begin + lane + 32 * i : gpu::Indices<1>::kNone; });
-      if (args.tokens) args.tokens.fetch(rows, 0);
+    __device__ __forceinline__ Scales(const Arguments& args, const Job& job)
+        : x_scales(args.x_scales +
+                   (int64_t{job.row_tile} * args.cluster + (blockIdx.x & (args.cluster - 1))) * job.steps) {
+      const int64_t column =
+          half_start<kColumns>(args.epilogue, job.column_tile, threadIdx.x / 2 % 2) + threadIdx.x % 2 * 64;
+      w_scales = args.w.row_scales(job.expert, min(column, args.w.rows - 1));
     }
 
     __device__ __forceinline__ void read(const Arguments& args, const Job& /*job*/, int step) {
-      const auto at = [](const std::byte* address) { return __ldg(reinterpret_cast<const float*>(address)); };
-      w = at(w_scales + args.w.scale_offset(step));
-      const int64_t* strides = args.x.scale_strides;
-      const std::byte* first = args.x.scales + step * strides[2];
-      unrolled<4>([&](int i) { x[i] = args.tokens.is_valid(rows[i]) ? at(first + rows[i] * strides[1]) : 0; });
+      w = __ldg(reinterpret_cast<const float*>(w_scales + args.w.scale_offset(step)));
+      x = __ldcg(x_scales[step].of_quad + threadIdx.x % 32);
     }
 
     __device__ __forceinline__ void publish(Extra& extra, const Arguments& /*args*/) const {
       const int lane = threadIdx.x % 32;
       if (lane < 4) reinterpret_cast<float*>(extra.w)[lane] = w;
-      unrolled<4>([&](int i) { extra.x[i % 2 * 16 + lane / 16 * 8 + lane % 8][i / 2 * 2 + lane / 8 % 2] = x[i]; });
+      extra.x.of_quad[lane] = x;
     }
   };
 
@@ -70,7 +67,7 @@ struct Fp8Blocks : RowMajorLoads<128> {
         unrolled<4>([&](int i) { wgmma<__nv_fp8_e4m3>(block, x.plus_bytes(32 * i), w.plus_bytes(32 * i), i > 0); });
         wgmma_commit();
         if (slab == 0) {
-          const float4 of_x = reinterpret_cast<const float4&>(cursor.extra().x[threadIdx.x % 128 / 4]);
+          const float4 of_x = cursor.extra().x.of_quad[threadIdx.x % 128 / 4];
           const float2 of_w = cursor.extra().w[half];
           const float rows[4] = {of_x.x, of_x.y, of_x.z, of_x.w};
           cursor.release(previous, step > 0);

@@ -1,6 +1,7 @@
 // Rows that indices name. TMA has no such copy, so warps make it in pieces of 16 bytes, with TMA's swizzle.
 #pragma once
 
+#include "device/async_copy.cuh"
 #include "engines/hopper/matmul/pipeline.cuh"
 
 namespace verglas::hopper::gemm {

@@ -51,7 +51,8 @@ struct Halves : RowMajorLoads<128> {
 
 /// Weights with k contiguous.
 struct ForwardHalves : Halves<Major::k, Major::k> {
-  using Usual = Recipes<kPlain, kSwiglu, kSwigluForTraining, kSwiglu.clamped(), kSwigluForTraining.clamped()>;
+  using Usual = Recipes<kPlain, kSwiglu, kSwigluForTraining, kSwiglu.clamped(), kSwigluForTraining.clamped(),
+                        kSwigluToRotatedNvfp4>;
   static constexpr int kTokens = 160;
 };
 

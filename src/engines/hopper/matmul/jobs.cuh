@@ -13,6 +13,15 @@ struct Job : Tile {
   int steps;
 };
 
+/// The share of block `rank` of a cluster, without its steps.
+__device__ __forceinline__ Job share_of(const Tile& tile, int cluster, int rank, int unit) {
+  Job job{tile};
+  job.tokens = uniform(gpu::ceil_div((job.rows + cluster - 1) >> (cluster - 1), unit) * unit);
+  job.begin += rank * job.tokens;
+  job.rows = min(max(job.rows - rank * job.tokens, 0), job.tokens);
+  return job;
+}
+
 /// Finding a job takes divisions and loads. One warp does that, ahead of the others.
 class JobQueue {
  public:
@@ -35,11 +44,8 @@ class JobQueue {
 #pragma unroll 1
     for (uint32_t index = blockIdx.x >> shift; index < row_tiles * args.schedule.column_tiles();
          index = next_index(args, index, turn++)) {
-      Job job{args.schedule.at(index, row_tiles)};
-      job.tokens = uniform(gpu::ceil_div((job.rows + shift) >> shift, Operands::kUnit) * Operands::kUnit);
+      Job job = share_of(args.schedule.at(index, row_tiles), args.cluster, rank, Operands::kUnit);
       job.steps = uniform(job.has_sums ? gpu::ceil_div<uint32_t>(job.k_end - job.k_begin, Operands::kDepth) : 0);
-      job.begin += rank * job.tokens;
-      job.rows = min(max(job.rows - rank * job.tokens, 0), job.tokens);
       pass_on(job, turn);
       run(job);
     }
@@ -86,6 +92,8 @@ class JobQueue {
     const uint32_t claimed = clusters + uniform(is_first_lane ? args.schedule.claim() : 0);
     if (args.cluster == 1) return claimed;
     received_.wait(turn - 1);
+    // No lane may still be waiting when the next phase ends.
+    __syncwarp();
     if (is_first_lane) send_to_block(message_, claimed, sent_, 1);
     return claimed;
   }

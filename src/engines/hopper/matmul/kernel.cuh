@@ -60,7 +60,7 @@ __device__ int helpers_each(const Arguments& args) {
   return args.tokens ? kHelpers : std::is_empty_v<typename Operands::Extra> ? 0 : 1;
 }
 
-/// TMA can fetch neither gathered rows nor a step's scales, which are a narrow column. So three warps do.
+/// TMA can fetch neither gathered rows nor the weights' scales in a step, which are a narrow column. So three warps do.
 template <class Operands>
 __device__ __forceinline__ void help(Shared<Operands>& shared, const Arguments& args, int helper) {
   Cursor<Operands> cursor(shared, args);

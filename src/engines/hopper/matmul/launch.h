@@ -15,6 +15,9 @@ struct Variant {
   void (*launch)(Arguments& args, int blocks, const Call& call);
 };
 
+/// Fills in `args.x_scales`, from the table of tiles.
+void launch_token_scales(const Arguments& args, const Call& call);
+
 Variant forward_halves();
 Variant transposed_halves();
 Variant wgrad_halves();
