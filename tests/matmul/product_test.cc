@@ -80,13 +80,14 @@ TEST_P(Product, DenseIsOneGroup) {
   }
 }
 
+// A matrix is quantised in blocks of 1 x 128. `hopper` leaves such weights to `cuda`.
 TEST_P(Product, DenseTakesFp8Blocks) {
   Random random(16);
   for (const int64_t rows : {1, 333}) {
     const auto x = encoded(random.normal(kBf16, {rows, 1168}), Format::fp8_block),
                w = encoded(random.normal(kBf16, {264, 1168}), Format::fp8_block);
     expect_product(target(), Matmul{Format::fp8_block, Format::fp8_block, kF32},
-                   {.x = x.data, .w = w.data, .x_scales = x.scales, .w_scales = w.scales}, 2e-3, true);
+                   {.x = x.data, .w = w.data, .x_scales = x.scales, .w_scales = w.scales}, 2e-3);
   }
 }
 
