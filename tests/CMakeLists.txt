@@ -24,6 +24,14 @@ if(NOT VERGLAS_SANITIZE)
   set_tests_properties(installed PROPERTIES FIXTURES_REQUIRED prefix)
 endif()
 
+# Runs an example under a stand-in for a profiler.
+if(VERGLAS_CUDA)
+  add_library(print_ranges MODULE nvtx/print_ranges.cu)
+  add_test(NAME nvtx COMMAND own_engine)
+  set_tests_properties(nvtx PROPERTIES ENVIRONMENT "NVTX_INJECTION64_PATH=$<TARGET_FILE:print_ranges>"
+                       PASS_REGULAR_EXPRESSION "domain verglas\n\\[rms_norm: cpu/[a-z_]+\\]\n\\[softcap: mine/softcap\\]\n")
+endif()
+
 # One program for each folder that has *_test.cc files: <folder>_test.
 file(GLOB folders CONFIGURE_DEPENDS */*_test.cc)
 list(TRANSFORM folders REPLACE ".*/([^/]+)/[^/]+$" "\\1")

@@ -77,6 +77,24 @@ TEST_F(Planning, WhatHopperDeclinesRunsOnCuda) {
   EXPECT_THAT(floats.explain(), HasSubstr("no float32 operands"));
 }
 
+TEST_F(Planning, HopperTakesFp8WeightsInSquareBlocks) {
+  const auto dense_with = [&](const Dims& w_scales) {
+    input("a", DType::uint8, {333, 1168});
+    input("a_scales", kF32, {333, 10});
+    input("b", DType::uint8, {264, 1168});
+    input("b_scales", kF32, w_scales);
+    return plan([](Graph& graph, Values& in) {
+      return Values{
+          {"y", graph.add(Matmul{Format::fp8_block, Format::fp8_block, kF32},
+                          {.x = in["a"], .w = in["b"], .x_scales = in["a_scales"], .w_scales = in["b_scales"]})}};
+    });
+  };
+  EXPECT_EQ(dense_with({3, 10}).steps()[0].engine, "hopper");
+  const Plan by_rows = dense_with({264, 10});
+  EXPECT_EQ(by_rows.steps()[0].engine, "cuda");
+  EXPECT_THAT(by_rows.explain(), HasSubstr("128 x 128 scales for w"));
+}
+
 TEST_F(Planning, EveryOtherGpuGetsTheCudaEngineOrAReason) {
   for (const int capability : {75, 80, 89, 100, 107, 120, 150}) {
     input("norm", kF32, {1});

@@ -80,14 +80,19 @@ TEST_P(Product, DenseIsOneGroup) {
   }
 }
 
-// A matrix is quantised in blocks of 1 x 128. `hopper` leaves such weights to `cuda`.
+// A matrix is quantised in blocks of 1 x 128, which `hopper` leaves to `cuda`, and an expert in blocks of 128 x 128.
 TEST_P(Product, DenseTakesFp8Blocks) {
   Random random(16);
+  const Matmul op{Format::fp8_block, Format::fp8_block, kF32};
   for (const int64_t rows : {1, 333}) {
     const auto x = encoded(random.normal(kBf16, {rows, 1168}), Format::fp8_block),
-               w = encoded(random.normal(kBf16, {264, 1168}), Format::fp8_block);
-    expect_product(target(), Matmul{Format::fp8_block, Format::fp8_block, kF32},
-                   {.x = x.data, .w = w.data, .x_scales = x.scales, .w_scales = w.scales}, 2e-3);
+               matrix = encoded(random.normal(kBf16, {264, 1168}), Format::fp8_block),
+               expert = encoded(random.normal(kBf16, {1, 264, 1168}), Format::fp8_block);
+    InputArrays<Matmul> in{.x = x.data, .w = matrix.data, .x_scales = x.scales, .w_scales = matrix.scales};
+    expect_product(target(), op, in, 2e-3);
+    in.w = expert.data.viewed({264, 1168}, {1168, 1});
+    in.w_scales = expert.scales.viewed({3, 10}, {10, 1});
+    expect_product(target(), op, in, 2e-3, true);
   }
 }
 
