@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include <unordered_map>
 
@@ -23,6 +24,14 @@ void* as_pointer(nb::handle integer) { return pointer(nb::cast<uintptr_t>(intege
 void* address_of(nb::handle tensor) {
   static const nb::handle name = PyUnicode_InternFromString("data_ptr");
   return as_pointer(tensor.attr(name)());
+}
+
+// First touching new host memory, 4 KB at a time, takes longer than a convolution does. The system may ignore this.
+void ask_for_huge_pages(void* address, int64_t bytes) {
+  constexpr uintptr_t kPage = 2 << 20;
+  const auto start = reinterpret_cast<uintptr_t>(address);
+  const uintptr_t begin = (start + kPage - 1) / kPage * kPage, end = (start + bytes) / kPage * kPage;
+  if (begin < end) madvise(pointer(begin), end - begin, MADV_HUGEPAGE);
 }
 
 // A plan whose first ports are given, and whose other ports and workspace are allocated for each run.
@@ -49,6 +58,11 @@ struct Runner {
     for (const nb::object& make : allocate) bind(address_of(tensors.emplace_back(make())));
     const nb::object scratch = allocate_workspace ? (*allocate_workspace)() : nb::object();
     const Workspace workspace{scratch.is_valid() ? address_of(scratch) : nullptr, plan.workspace_bytes()};
+    if (!current_stream) {
+      for (const auto& [name, x] : std::span(bindings).subspan(sources.size()))
+        ask_for_huge_pages(x.data, x.elements() * size_of(x.dtype));
+      ask_for_huge_pages(workspace.data, workspace.bytes);
+    }
     const Stream stream = current_stream ? as_pointer((*current_stream)()) : nullptr;
     {
       const nb::gil_scoped_release unlocked;

@@ -1,8 +1,10 @@
 """A repeated eager call goes straight to its plan, and nothing that a caller can see changes."""
 
 import contextlib
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -130,3 +132,17 @@ def test_a_hundred_thousand_calls_keep_nothing():
     (blocks, references), (later_blocks, later_references) = count_after(100), count_after(100_000)
     assert later_blocks < blocks + 100
     assert later_references == references
+
+
+def asks_for_huge_pages(tensor):
+    middle = tensor.data_ptr() + tensor.nbytes // 2
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    return next("hg" in flags.split() for begin, end, flags in mappings if int(begin, 16) <= middle < int(end, 16))
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="this kernel has no huge pages")
+def test_large_cpu_outputs_ask_for_huge_pages():
+    x, weight = normal("cpu", (4096, 4096), (4096,))
+    for y in [vt.rms_norm(x, weight) for _ in range(2)]:
+        assert asks_for_huge_pages(y)
+        torch.testing.assert_close(y, plain_norm(x, weight))
