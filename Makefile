@@ -9,6 +9,9 @@ VENV := $(abspath build/venv)
 export PATH := $(VENV)/bin:$(PATH)
 export OMP_WAIT_POLICY ?= passive
 CCACHE := $(shell command -v ccache)
+# With paths relative to the checkout, every checkout shares one cache.
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
 CONFIGURE := cmake --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
 SOURCES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu')
 
