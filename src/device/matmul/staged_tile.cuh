@@ -2,6 +2,7 @@
 // row, whatever the layout of the sums was.
 #pragma once
 
+#include "device/forget.cuh"
 #include "device/matmul/schedule.cuh"
 #include "device/matmul/stages.cuh"
 
@@ -44,6 +45,8 @@ class TileFinisher {
     columns_[0] = e.halves_width() ? spans.first.column : column;
     columns_[1] = spans.second.column;
     site_.holds_c = kFetchesC;
+    // Keeps the compiler from holding the tile's part of it apart.
+    gpu::forget(site_.column);
     if constexpr (kFetchesC) unrolled<kRuns>([&](int i) { fetch_c(i, first_row_ + i * kStride); });
   }
 

@@ -15,7 +15,7 @@ class GatheredLines {
   __device__ GatheredLines(int helper, uint32_t stride) : first_line_(4 * helper + threadIdx.x % 32 / 8) {
     shift_ = __ffs(stride | 1 << 30) - 1;
     stride_ = stride >> shift_;
-    recompute_from(shift_, stride_);
+    gpu::forget(shift_, stride_);
   }
 
   /// Starts to read the indices at `count` positions from `first` on. Each lane reads those of different lines.
@@ -32,7 +32,7 @@ class GatheredLines {
     uint32_t found[kEach];
     unrolled<kEach>([&](int i) { found[i] = tokens.is_valid(rows_[i]) ? rows_[i] * stride_ : kNoRow; });
     int lane = first_line_ % 4;
-    recompute_from(lane);
+    gpu::forget(lane);
     unrolled<kCopies>([&](int i) { offsets_[i] = __shfl_sync(gpu::kAllLanes, found[i / 8], i % 8 * 4 + lane); });
   }
 

@@ -16,7 +16,7 @@ struct TransposedResults {
   __device__ __forceinline__ void finish(float (&sums)[2][Tokens / 2], const Arguments& args, const Job& job, int warp,
                                          float prob) {
     uint32_t thread = threadIdx.x;
-    recompute_from(thread);
+    gpu::forget(thread);
     if (thread < Tokens) factors.prob[thread] = prob;
     if (args.linear.changes(job)) scale(sums, args, job, warp, thread);
     if (Operands::Usual::include(args.epilogue.recipe)) {

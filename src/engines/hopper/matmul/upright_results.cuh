@@ -16,7 +16,7 @@ struct UprightResults {
   __device__ __forceinline__ void finish(float (&sums)[2][64], const Arguments& args, const Job& job, int /*warp*/,
                                          float prob) {
     uint32_t thread = threadIdx.x;
-    recompute_from(thread);
+    gpu::forget(thread);
     if (thread < Tokens) factors.prob[thread] = prob;
     if (args.linear.changes(job)) args.linear.find_factors(factors, job, thread);
     sync_consumers();

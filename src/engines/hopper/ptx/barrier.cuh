@@ -1,6 +1,7 @@
 // How the warps of a block wait for each other and for the copy engine.
 #pragma once
 
+#include "device/forget.cuh"
 #include "device/mma.cuh"
 
 namespace verglas::hopper {
@@ -70,13 +71,6 @@ __device__ inline void sync_threads(int id, int threads) {
 
 /// x, which is the same in all lanes. The shuffle lets the compiler keep what follows from it in uniform registers.
 __device__ inline int uniform(int x) { return __shfl_sync(gpu::kAllLanes, x, 0); }
-
-/// At the top of a loop, keeps the compiler from hoisting what follows from `values` into registers that are scarce.
-template <class... Integers>
-__device__ void recompute_from(Integers&... values) {
-  const auto hide = [](auto& value) { asm volatile("" : "+r"(value)); };
-  (hide(values), ...);
-}
 
 /// This thread's warp in the block.
 __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x) / 32); }

@@ -92,7 +92,8 @@ class Walker {
     for (int token = task_.begin;; ++token) {
       step(a, token);
       if (token + 1 == task_.end) return source_.close(a, at_, task_, true);
-      forget(at_.thread), forget(at_.head), state_.forget_place();
+      // The loop mostly runs once, so no address is worth a register throughout it.
+      gpu::forget(at_.thread, at_.head), state_.forget_place();
       aim(a, token + 1);
       fetch_token(a);
       __syncthreads();

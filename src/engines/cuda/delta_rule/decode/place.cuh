@@ -5,10 +5,6 @@
 
 namespace verglas::cuda_engine::delta_rule::decode {
 
-/// Makes the compiler forget what it knows of x. It would otherwise keep every address that follows from x in registers
-/// throughout the loop over tokens, which mostly runs once.
-__device__ inline void forget(int& x) { asm volatile("" : "+r"(x)); }
-
 /// Where a thread works.
 struct Place {
   __device__ explicit Place(const Shape& s) {

@@ -44,7 +44,7 @@ struct PreparingFeed {
     clear(p[group]);
     write_gates(in, task, first_gates, group, warp);
     for (unsigned step = group; step < task.steps(); step += kGroups) {
-      recompute_from(warp, group);
+      gpu::forget(warp, group);
       prepare(in, task, step, group, warp);
     }
   }
