@@ -32,8 +32,8 @@ TEST_P(HardProduct, TheMostExperts) {
   Random random(2);
   std::vector<double> counts(kMaxExperts);
   for (double& count : counts) count = static_cast<double>(random.integer(0, 3));
-  expect_both_products(target(), random.normal(kBf16, {3072, 16}), random.normal(kBf16, {kMaxExperts, 8, 16}),
-                       random.normal(kBf16, {3072, 8}), offsets_of(counts, DType::int64));
+  expect_both_products(target(), random.normal(kBf16, {3072, 16}), random.normal(kBf16, {kMaxExperts, 264, 16}),
+                       random.normal(kBf16, {3072, 264}), offsets_of(counts, DType::int64));
 }
 
 TEST_P(HardProduct, NanInOneExpertStaysThere) {

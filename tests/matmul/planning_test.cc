@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "matmul/chains.h"
+#include "verglas/ops/moe.h"
 
 namespace verglas::test {
 namespace {
@@ -93,6 +94,36 @@ TEST_F(Planning, HopperTakesFp8WeightsInSquareBlocks) {
   const Plan by_rows = dense_with({264, 10});
   EXPECT_EQ(by_rows.steps()[0].engine, "cuda");
   EXPECT_THAT(by_rows.explain(), HasSubstr("128 x 128 scales for w"));
+}
+
+// The layer over the fixture's x and w, with its experts quantised in the same graph.
+Builder layer_in(Format format, int64_t tokens) {
+  return [=](Graph& graph, Values& in) {
+    const auto input = [&](std::string_view name, DType dtype, const Dims& shape) {
+      return graph.input(name, TensorSpec::contiguous(dtype, shape, Device::cuda()));
+    };
+    const auto up = graph.add(Quantize{format}, {in["w"]}),
+               down = graph.add(Quantize{format}, {input("down", kBf16, {16, 2048, 512})});
+    const auto out = graph.add(Moe{.gate_up_format = format, .down_format = format},
+                               {.x = graph.view(in["x"], {tokens, 2048}, {2048, 1}),
+                                .topk_indices = input("indices", DType::int32, {tokens, 2}),
+                                .topk_weights = input("weights", kF32, {tokens, 2}),
+                                .gate_up = up.data,
+                                .down = down.data,
+                                .gate_up_scales = up.scales,
+                                .down_scales = down.scales});
+    return Values{{"y", out.y}};
+  };
+}
+
+TEST_F(Planning, TheFp8LayerRequantisesInItsFirstProduct) {
+  EXPECT_THAT(plan(layer_in(Format::fp8_block, 4096)).explain(),
+              testing::ContainsRegex("grouped_matmul -> glu -> quantize: hopper[^\n]*FP8 operands"));
+}
+
+TEST_F(Planning, TheLayerHasAPathForFewRows) {
+  EXPECT_THAT(plan(layer_in(Format::mxfp4, 16)).explain(), HasSubstr("expanded in registers, few rows"));
+  EXPECT_THAT(plan(layer_in(Format::mxfp4, 4096)).explain(), HasSubstr("expanded in registers;"));
 }
 
 TEST_F(Planning, EveryOtherGpuGetsTheCudaEngineOrAReason) {

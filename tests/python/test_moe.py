@@ -67,9 +67,11 @@ def test_outputs_and_gradients(device, engine, options, count):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 8e-3), (torch.float16, 1e-3)])
 @pytest.mark.parametrize("tokens", [3, 700])
-def test_sixteen_bits_in_gpt_oss_layout(device, dtype, tolerance, tokens):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_sixteen_bits_in_gpt_oss_layout(device, dtype, tolerance, tokens, transposed):
     indices, tensors = inputs_for(device, tokens, dtype, hidden=328, intermediate=136)
-    tensors[2:4] = [w.mT.contiguous().mT for w in tensors[2:4]]
+    if transposed:
+        tensors[2:4] = [w.mT.contiguous().mT for w in tensors[2:4]]
     # Rounding a value across the limit changes its gradient by all of it, so here the limit is out of reach.
     check(indices.int(), tensors, None, tolerance, **GPT_OSS | {"limit": 20})
 

@@ -18,6 +18,7 @@ using namespace matmul;
 constexpr int kColumns = 256, kConsumers = 2 * kWarpgroupThreads;
 /// The warps beside the one that issues TMA copies.
 constexpr int kHelpers = 3;
+constexpr int kThreads = kConsumers + kWarpgroupThreads;
 
 /// The bytes that a gathered operand may span: 2^32 pieces of 16, less the one that stands for no row.
 constexpr int64_t kGatherReach = int64_t{UINT32_MAX} * 16;

@@ -52,13 +52,15 @@ struct Halves : RowMajorLoads<128> {
 /// Weights with k contiguous.
 struct ForwardHalves : Halves<Major::k, Major::k> {
   using Usual = Recipes<kPlain, kSwiglu, kSwigluForTraining, kSwiglu.clamped(), kSwigluForTraining.clamped(),
-                        kSwigluToRotatedNvfp4>;
+                        kSwigluToRotatedNvfp4, kSwigluBackward.clamped()>;
   static constexpr int kTokens = 160;
 };
 
-/// Weights with n contiguous, as in the gradient of the input.
+/// Weights with n contiguous, as in the gradient of the input. gpt-oss stores its own so, which exchanges the two
+/// forms.
 struct TransposedHalves : Halves<Major::mn, Major::k> {
-  using Usual = Recipes<kPlain, kSwigluBackward, kSwigluBackward.clamped()>;
+  using Usual =
+      Recipes<kPlain, kSwigluBackward, kSwigluBackward.clamped(), kSwiglu.clamped(), kSwigluForTraining.clamped()>;
   static constexpr int kTokens = 160;
 
   static void make_maps(Arguments& args) {

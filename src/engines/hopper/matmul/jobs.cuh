@@ -33,6 +33,7 @@ class JobQueue {
     });
     sent_.init(1);
     received_.init(1);
+    for (uint8_t& turn : turns_) turn = 0;
   }
 
   /// Finds this block's jobs, passes them on, and calls `run(job)` for each.
@@ -52,16 +53,24 @@ class JobQueue {
     pass_on({{}, 0, kEnd}, turn);
   }
 
-  /// Calls `run(job)` for each job of this block.
-  template <class Body>
-  __device__ __forceinline__ void follow(Body run) {
-#pragma unroll 1
-    for (uint32_t turn = 0;; ++turn) {
-      full_[turn % kLength].wait(turn / kLength);
-      if (uniform(jobs_[turn % kLength].steps) == kEnd) return;
-      run(jobs_[turn % kLength]);
-      empty_[turn % kLength].arrive_as_warp();
+  /// Waits for this warp's next job. Null after the last.
+  __device__ __forceinline__ const Job* peek() const {
+    const uint32_t turn = uniform(turns_[threadIdx.x / 32]);
+    full_[turn % kLength].wait(turn / kLength);
+    return uniform(jobs_[turn % kLength].steps) == kEnd ? nullptr : &jobs_[turn % kLength];
+  }
+
+  /// Takes that job off the queue.
+  __device__ __forceinline__ Job pop() {
+    const uint32_t turn = uniform(turns_[threadIdx.x / 32]);
+    const Job job = jobs_[turn % kLength];
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) {
+      empty_[turn % kLength].arrive();
+      turns_[threadIdx.x / 32] = turn + 1;
     }
+    __syncwarp();
+    return job;
   }
 
  private:
@@ -101,6 +110,9 @@ class JobQueue {
   Job jobs_[kLength];
   Barrier full_[kLength], empty_[kLength], sent_, received_;
   uint32_t message_;
+  // By warp. In registers an epilogue would spill them, and their reload would wait behind all its stores.
+  uint8_t turns_[kThreads / 32];
+  static_assert(256 % (2 * kLength) == 0, "a turn must wrap at an even lap");
 };
 
 }  // namespace verglas::hopper::gemm

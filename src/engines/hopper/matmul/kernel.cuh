@@ -8,30 +8,33 @@
 
 namespace verglas::hopper::gemm {
 
-constexpr int kThreads = kConsumers + kWarpgroupThreads;
-
 template <class Operands>
-__device__ __forceinline__ void consume(Shared<Operands>& shared, const Arguments& args, int warp) {
+__device__ __forceinline__ void consume(Shared<Operands>& shared, const Arguments& args) {
   Cursor<Operands> cursor(shared, args);
-  shared.jobs.follow([&](const Job& queued) VERGLAS_INLINED {
-    Job job = queued;
+#pragma unroll 1
+  while (const Job* queued = shared.jobs.peek()) {
+    const int group = warp_index() / 4;
+    Job job = *queued;
     job.tokens = uniform(job.tokens);
     job.steps = uniform(job.steps);
+    cursor.prepare_releases();
     const float prob = glu_prob(args.epilogue, job, threadIdx.x);
     // Sums that were left undefined would hold their registers through the previous job's epilogue.
     float sums[2][Operands::kTokens / 2] = {};
-    // The number of tokens is a constant only where it is wgmma's N.
-    if constexpr (requires { Operands::multiply(sums, cursor, args, job, 0); }) {
-      Operands::multiply(sums, cursor, args, job, warp / 4);
-    } else if (job.steps > 0) {
+    if (job.steps == 0 || !uniform(Operands::has_work(args, job, group))) {
+      cursor.pass_over(job.steps);
+    } else if constexpr (requires { Operands::multiply(sums, cursor, args, job, 0); }) {
+      Operands::multiply(sums, cursor, args, job, group);
+    } else {
+      // The number of tokens is wgmma's N.
       with_constant<Operands::kUnit, Operands::kTokens, Operands::kUnit>(job.tokens, [&](auto tokens) VERGLAS_INLINED {
-        Operands::template multiply<decltype(tokens)::value>(sums, cursor, args, job, warp / 4);
+        Operands::template multiply<decltype(tokens)::value>(sums, cursor, args, job, group);
       });
     }
     // Reading it again frees its registers for the products.
-    job = queued;
-    shared.results.template finish<Operands>(sums, args, job, warp, prob);
-  });
+    job = shared.jobs.pop();
+    shared.results.template finish<Operands>(sums, args, job, warp_index(), prob);
+  }
   tma_wait_read<0>();
 }
 
@@ -65,9 +68,10 @@ template <class Operands>
 __device__ __forceinline__ void help(Shared<Operands>& shared, const Arguments& args, int helper) {
   Cursor<Operands> cursor(shared, args);
   int turn = helper;
-  shared.jobs.follow([&](const Job& queued) {
-    const Job job = queued;
-    if (job.steps == 0) return;
+#pragma unroll 1
+  while (shared.jobs.peek() != nullptr) {
+    const Job job = shared.jobs.pop();
+    if (job.steps == 0) continue;
     typename Operands::Scales scales(args, job);
     typename Operands::template Gather<Operands::kTokens> gather(args, helper);
 #pragma unroll 1
@@ -85,7 +89,7 @@ __device__ __forceinline__ void help(Shared<Operands>& shared, const Arguments& 
       if (is_turn) scales.publish(cursor.extra(), args);
       cursor.full().arrive_as_warp();
     }
-  });
+  }
 }
 
 template <class Operands>
@@ -106,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   gpu::await_previous_kernel();
   if (warp < kConsumers / 32) {
     if constexpr (kTradesRegisters) grow_registers<232>();
-    consume(shared, args, warp);
+    consume(shared, args);
     // No block may leave while another can still arrive at its barriers.
     sync_cluster();
   } else {

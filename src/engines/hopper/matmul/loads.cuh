@@ -120,6 +120,11 @@ struct RowMajorLoads {
     __device__ void publish(Extra& /*extra*/, const Arguments& /*args*/) const {}
   };
 
+  /// Each warpgroup has half of the columns.
+  __device__ static bool has_work(const Arguments& args, const Job& job, int group) {
+    return half_start<kColumns>(args.epilogue, job.column_tile, group) < args.w.rows;
+  }
+
   static void make_maps(Arguments& args) {
     args.w_map = map_of_weights(args.w, WeightBytes, 128);
     map_tokens(args);

@@ -100,12 +100,14 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
   template <int N, class Cursor, int Count>
   __device__ __forceinline__ static void multiply(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
                                                   const Job& job, int half) {
-    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    uint32_t thread = threadIdx.x;
+    gpu::forget(thread);
+    const int row = thread / 32 % 4 * 16 + thread % 32 / 4;
     uint32_t fragments[2][4][4];
     const auto prepare = [&](int slab) VERGLAS_INLINED {
       if (slab == 0) cursor.wait_until_full();
       expand(fragments[slab], cursor.slot().w[half] + (64 * slab + row) * kRowBytes,
-             cursor.extra().scales + 128 * half + 64 * slab + row, args.w.encoding.data);
+             cursor.extra().scales + 128 * half + 64 * slab + row, args.w.encoding.data, thread % 4);
     };
     prepare(0);
 #pragma unroll 1
@@ -134,8 +136,7 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
  private:
   // Of each 16 values of a row, lane q of four holds those at 2 q and 2 q + 8, and the next of each.
   __device__ __forceinline__ static void expand(uint32_t (&fragments)[4][4], const std::byte* rows, const uint2* scales,
-                                                Number number) {
-    const int q = threadIdx.x % 4;
+                                                Number number, int q) {
     const auto fill = [&](auto pair_of) {
       unrolled<4>([&](int i) {
         const int row = i / 2, pair = i % 2;

@@ -26,11 +26,15 @@ struct Shared {
 template <class Operands>
 class Cursor {
  public:
-  __device__ Cursor(Shared<Operands>& shared, const Arguments& args)
-      : shared_(shared),
-        args_(args),
-        first_empty_(address_in_block(shared.empty, threadIdx.x & (args.cluster - 1))),
-        tells_(threadIdx.x % 32 < args.cluster) {}
+  __device__ Cursor(Shared<Operands>& shared, const Arguments& args) : shared_(shared), args_(args) {}
+
+  /// A consumer calls this for each job. What it finds then holds no register through an epilogue.
+  __device__ void prepare_releases() {
+    uint32_t thread = threadIdx.x;
+    gpu::forget(thread);
+    first_empty_ = address_in_block(shared_.empty, thread & (args_.cluster - 1));
+    tells_ = thread % 32 < args_.cluster;
+  }
 
   __device__ int index() const { return index_; }
   __device__ auto& slot() const { return shared_.slots[index_]; }
@@ -60,12 +64,20 @@ class Cursor {
     if (++index_ == Operands::kSlots) index_ = 0, ++lap_;
     return left;
   }
+  /// For a consumer that has no use for these steps.
+  __device__ void pass_over(int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      full().wait(lap_);
+      release(advance());
+    }
+  }
 
  private:
   Shared<Operands>& shared_;
   const Arguments& args_;
-  uint32_t first_empty_;
-  bool tells_;
+  uint32_t first_empty_ = 0;
+  bool tells_ = false;
   int index_ = 0, lap_ = 0;
 };
 

@@ -24,15 +24,17 @@ struct WgradResults {
       const float scale = args.linear.expert_scale(job);
       unrolled<128>([&](int n) { sums[n / 64][n % 64] *= scale; });
     }
-    unrolled<4>([&](int box) {
+    // The compiler may decline to unroll a loop this long, and would then keep the sums in memory.
+    repeat<4, true>([&](int box) VERGLAS_INLINED {
       const int row = top + box / 2 * 64, column = left + box % 2 * kBoxColumns;
-      if (row >= bottom || column >= right) return;
+      if (row >= bottom || column >= right) return true;
       const float* values = sums[box / 2] + box % 2 * 32;
       if (e.dtype == DType::float32) {
         store_floats(values, e, {job.expert, row, column, right}, bottom);
       } else {
         store_halves(values, args, boxes[warp][box % 2], {2 * column, row, job.expert}, left + kBoxColumns >= right);
       }
+      return true;
     });
   }
 

@@ -19,14 +19,6 @@ struct Wgmma;
   VERGLAS_SUMS_64                                                    \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define VERGLAS_SUMS_192                                             \
-  VERGLAS_SUMS_128                                                   \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define VERGLAS_SUMS_256                                                         \
-  VERGLAS_SUMS_192                                                               \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define VERGLAS_SUMS_48 VERGLAS_SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define VERGLAS_SUMS_80 VERGLAS_SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define VERGLAS_SUMS_96 VERGLAS_SUMS_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
@@ -38,8 +30,6 @@ struct Wgmma;
 #define VERGLAS_BIND_32(i) VERGLAS_BIND_16(i), VERGLAS_BIND_16((i) + 8)
 #define VERGLAS_BIND_64(i) VERGLAS_BIND_32(i), VERGLAS_BIND_32((i) + 16)
 #define VERGLAS_BIND_128(i) VERGLAS_BIND_64(i), VERGLAS_BIND_64((i) + 32)
-#define VERGLAS_BIND_192(i) VERGLAS_BIND_128(i), VERGLAS_BIND_64((i) + 64)
-#define VERGLAS_BIND_256(i) VERGLAS_BIND_128(i), VERGLAS_BIND_128((i) + 64)
 #define VERGLAS_BIND_48(i) VERGLAS_BIND_32(i), VERGLAS_BIND_16((i) + 16)
 #define VERGLAS_BIND_80(i) VERGLAS_BIND_64(i), VERGLAS_BIND_16((i) + 32)
 #define VERGLAS_BIND_96(i) VERGLAS_BIND_80(i), VERGLAS_BIND_16((i) + 40)
@@ -89,7 +79,5 @@ VERGLAS_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
 VERGLAS_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 VERGLAS_WGMMA(144, "%72", "%73", "%74", "%75", "%76", "%77", "%78")
 VERGLAS_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
-VERGLAS_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
-VERGLAS_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 
 }  // namespace verglas::hopper::detail
