@@ -12,11 +12,11 @@ __device__ inline void copy_async(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
-/// Starts a copy of 16 aligned bytes to a shared address, or of zeros if they are not `present`. Then nothing is read,
+/// Starts a copy of 16 aligned bytes to a shared address, or of zeros if `present` is 0. Then nothing is read,
 /// and `global` may be any address.
-__device__ inline void copy_async_or_zero(uint32_t shared, const std::byte* global, bool present) {
+__device__ inline void copy_async_or_zero(uint32_t shared, const std::byte* global, uint32_t present) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(shared),
-               "l"(global), "r"(uint32_t{present})
+               "l"(global), "r"(present)
                : "memory");
 }
 

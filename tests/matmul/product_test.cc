@@ -58,6 +58,15 @@ TEST_P(Product, MatchesTheReference) {
   }
 }
 
+// The GPU engines hold a few steps of 64 in a ring.
+TEST_P(Product, EndsAtAnyPlaceInTheRing) {
+  Random random(17);
+  for (int64_t steps = 1; steps <= 9; ++steps) {
+    for (const int64_t k : {64 * steps - 56, 64 * steps})
+      expect_product(target(), GroupedMatmul{}, inputs_for(random, {{9, 130}, 24, k}, kBf16), tolerance(kBf16), true);
+  }
+}
+
 TEST_P(Product, TakesEachFactorAlone) {
   Random random(2);
   const Inputs plain = inputs_for(random, {{9, 30}, 24, 64}, kBf16), full = with_factors(random, plain);

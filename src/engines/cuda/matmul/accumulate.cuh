@@ -8,8 +8,6 @@
 
 namespace verglas::cuda_engine::gemm {
 
-constexpr int kRingSteps = 3;
-
 /// How the operands are multiplied.
 struct Method {
   DType dtype;
@@ -22,51 +20,55 @@ struct Ring {
 
   __device__ std::byte* a(int slot) { return slabs[slot][0]; }
   __device__ std::byte* b(int slot) { return slabs[slot][2]; }
-  /// This warp's slabs.
-  __device__ uint32_t own_a(int slot) { return gpu::shared_address(a(slot)) + threadIdx.x / 64 * kSlabBytes; }
+  /// This warp's lines. Each has `rows` of a.
+  __device__ uint32_t own_a(int slot, int rows = kSide) {
+    return gpu::shared_address(a(slot)) + threadIdx.x / 64 * rows * 128;
+  }
   __device__ uint32_t own_b(int slot) { return gpu::shared_address(b(slot)) + threadIdx.x / 32 % 2 * kSlabBytes; }
 };
 
 __device__ inline int next_slot(int slot) { return slot + 1 == kRingSteps ? 0 : slot + 1; }
 
 /// For 16-bit operands that are copied as they are. Each slice is read under the products of the one before, also
-/// across the barrier between steps.
-template <class T, bool TransposedA, bool TransposedB>
+/// across the barrier between steps. A warp has `Rows` rows.
+template <class T, bool TransposedA, bool TransposedB, int Rows = kSide>
 __device__ __forceinline__ void accumulate_copies(Sums& sums, Ring& ring, const Panel& a_panel, const Panel& b_panel,
                                                   const Tile& tile) {
-  std::conditional_t<TransposedA, TransposedCopies<true>, RowCopies<true>> a(a_panel, tile.k_begin);
-  std::conditional_t<TransposedB, TransposedCopies<false>, RowCopies<false>> b(b_panel, tile.k_begin);
-  DepthLines lines(a_panel.source, b_panel.source, tile);
-  int left = tile.k_end - tile.k_begin, found = 0;
-  const auto copy_a = [&](int slot) {
-    if (TransposedB) found = lines.advance();
-    a.copy(gpu::shared_address(ring.a(slot)), TransposedA ? found : 2 * left);
-  };
-  const auto copy_b = [&](int slot) { b.copy(gpu::shared_address(ring.b(slot)), TransposedB ? found : 2 * left); };
-#pragma unroll 1
-  for (int slot = 0; slot < kRingSteps - 1; ++slot, left -= 64) {
-    copy_a(slot);
-    copy_b(slot);
+  StepCopies<TransposedA, TransposedB> copies(a_panel, b_panel, tile);
+  repeat<kRingSteps - 1, !TransposedB>([&](int slot) VERGLAS_INLINED {
+    copies.copy_a(gpu::shared_address(ring.a(slot)), slot);
+    copies.copy_b(gpu::shared_address(ring.b(slot)), slot);
     gpu::commit_copies();
-  }
+    copies.left -= 64;
+    return true;
+  });
   gpu::wait_for_copies<kRingSteps - 2>();
   __syncthreads();
-  Slice<T, TransposedA, TransposedB> slices[2];
-  slices[0].load(ring.own_a(0), ring.own_b(0), 0);
+  Slice<T, TransposedA, TransposedB, Rows> slices[2];
+  slices[0].load(ring.own_a(0, Rows), ring.own_b(0), 0);
+  // Without transposed copies there are registers to unroll a lap of the ring, whose slots are then constants.
+  constexpr int kUnrolled = TransposedB ? 1 : kRingSteps;
+  const auto has_steps = [&] { return copies.left > -(kRingSteps - 1) * 64; };
 #pragma unroll 1
-  for (int slot = 0, free = kRingSteps - 1; left > -(kRingSteps - 1) * 64; left -= 64) {
-    unrolled<4>([&](int i) {
-      if (i == 3) {
-        gpu::commit_copies();
-        gpu::wait_for_copies<kRingSteps - 2>();
-        __syncthreads();
-        free = slot;
-        slot = next_slot(slot);
-      }
-      slices[(i + 1) % 2].load(ring.own_a(slot), ring.own_b(slot), (i + 1) % 4);
-      if (i == 0) copy_a(free);
-      if (i == 1) copy_b(free);
-      slices[i % 2].add_to(sums);
+  for (int slot = 0, free = kRingSteps - 1; has_steps();) {
+    if (kUnrolled > 1) slot = 0, free = kRingSteps - 1;
+    repeat<kUnrolled, true>([&](int /*step*/) VERGLAS_INLINED {
+      unrolled<4>([&](int i) {
+        if (i == 3) {
+          gpu::commit_copies();
+          gpu::wait_for_copies<kRingSteps - 2>();
+          __syncthreads();
+          free = slot;
+          slot = next_slot(slot);
+        }
+        const int base = kUnrolled > 1 ? 0 : slot, beyond = (slot - base) * sizeof ring.slabs[0];
+        slices[(i + 1) % 2].load(ring.own_a(base, Rows), ring.own_b(base), (i + 1) % 4, beyond);
+        if (i == 0) copies.copy_a(gpu::shared_address(ring.a(free)), free);
+        if (i == 1) copies.copy_b(gpu::shared_address(ring.b(free)), free);
+        slices[i % 2].add_to(sums);
+      });
+      copies.left -= 64;
+      return has_steps();
     });
   }
   gpu::wait_for_copies<0>();

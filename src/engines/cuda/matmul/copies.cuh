@@ -5,6 +5,7 @@
 #pragma once
 
 #include "device/async_copy.cuh"
+#include "device/forget.cuh"
 #include "engines/cuda/matmul/panel.cuh"
 
 namespace verglas::cuda_engine::gemm {
@@ -12,11 +13,15 @@ namespace verglas::cuda_engine::gemm {
 __device__ inline int own_line() { return threadIdx.x / 8; }
 __device__ inline int own_piece() { return threadIdx.x % 8; }
 
-/// This thread's `i`-th line of a slab is row, or column, `index` from `first`.
+/// Where this thread's piece of its `i`-th line of a slab goes.
+__device__ inline uint32_t own_target(uint32_t panel, int slab, int i) {
+  return panel + piece_offset(own_line(), own_piece()) + slab * kSlabBytes + i * 16 * 128;
+}
+
+/// That line is row, or column, `index` from `first`.
 __device__ inline void copy_line(uint32_t panel, int slab, int i, const std::byte* first, uint32_t stride,
                                  uint32_t index, bool present) {
-  const uint32_t target = panel + piece_offset(own_line(), own_piece()) + slab * kSlabBytes + i * 16 * 128;
-  gpu::copy_async_or_zero(target, first + uint64_t{stride} * index, present);
+  gpu::copy_async_or_zero(own_target(panel, slab, i), first + uint64_t{stride} * index, present);
 }
 
 /// Lines are rows. Only a, which `IsA`, can have gathered ones, so only it keeps the index of each.
@@ -44,7 +49,7 @@ class RowCopies {
   __device__ __forceinline__ void copy(uint32_t panel, int left) {
     const uint32_t end = 16 * own_piece() >= left ? 0 : IsA ? INT32_MAX : m_.rows;
     // Keeps the compiler from holding each line's address instead.
-    unrolled<kKept>([&](int n) { asm volatile("" : "+r"(rows_[n])); });
+    unrolled<kKept>([&](int n) { gpu::forget(rows_[n]); });
     unrolled<8>([&](int n) {
       const int slab = n / 4, i = n % 4;
       const uint32_t row = IsA ? rows_[n] : rows_[slab] + i * 16;
@@ -57,6 +62,45 @@ class RowCopies {
   const Matrix& m_;
   const std::byte* next_;
   int rows_[kKept];
+};
+
+/// The same in fewer instructions, where there are registers for the address of each line. These move once in a lap of
+/// the ring.
+class HeldRowCopies {
+ public:
+  __device__ HeldRowCopies(const Panel& panel, int64_t k) {
+    const gpu::Indices<1>& tokens = panel.source.tokens;
+    int rows[8];
+    unrolled<8>([&](int n) {
+      const int line = own_line() + n % 4 * 16;
+      rows[n] = line < panel.counts[n / 4] ? panel.starts[n / 4] + line : kNone;
+    });
+    if (tokens) tokens.fetch(rows, 0);
+    unrolled<8>([&](int n) {
+      hold(lines_[n], panel.source.m.address(panel.expert, rows[n], k) + 16 * own_piece());
+      present_ |= uint32_t{tokens.is_valid(rows[n])} << n;
+    });
+  }
+
+  __device__ __forceinline__ void copy(uint32_t panel, int left, int slot) {
+    if (16 * own_piece() >= left) present_ = 0;
+    // Keeps the compiler from holding each line's bit apart.
+    gpu::forget(present_);
+    unrolled<8>([&](int n) {
+      gpu::copy_async_or_zero(own_target(panel, n / 4, n % 4), lines_[n] + 128 * slot, present_ & 1 << n);
+      if (slot == kRingSteps - 1) hold(lines_[n], lines_[n] + 128 * kRingSteps);
+    });
+  }
+
+ private:
+  // Keeps the compiler from adding up an address's parts anew at each use.
+  __device__ static void hold(const std::byte*& line, const std::byte* address) {
+    line = address;
+    gpu::forget(line);
+  }
+
+  const std::byte* lines_[8];
+  uint32_t present_ = 0;
 };
 
 /// The columns of the operands that each step's lines are, if those are transposed. The first 16 lanes find those of
@@ -122,6 +166,41 @@ class TransposedCopies {
   const Matrix& m_;
   const std::byte* firsts_[2];
   bool present_[2];
+};
+
+/// Both operands' copies, for 16-bit ones that need no conversion.
+template <bool TransposedA, bool TransposedB>
+struct StepCopies {
+  std::conditional_t<TransposedA, TransposedCopies<true>, RowCopies<true>> a;
+  TransposedCopies<false> b;
+  DepthLines lines;
+  /// How much of k is in this step and the later ones.
+  int left;
+  int found = 0;
+
+  __device__ StepCopies(const Panel& a_panel, const Panel& b_panel, const Tile& tile)
+      : a(a_panel, tile.k_begin),
+        b(b_panel, tile.k_begin),
+        lines(a_panel.source, b_panel.source, tile),
+        left(tile.k_end - tile.k_begin) {}
+
+  __device__ __forceinline__ void copy_a(uint32_t panel, int /*slot*/) {
+    found = lines.advance();
+    a.copy(panel, TransposedA ? found : 2 * left);
+  }
+  __device__ __forceinline__ void copy_b(uint32_t panel, int /*slot*/) { b.copy(panel, found); }
+};
+
+template <>
+struct StepCopies<false, false> {
+  HeldRowCopies a, b;
+  int left;
+
+  __device__ StepCopies(const Panel& a_panel, const Panel& b_panel, const Tile& tile)
+      : a(a_panel, tile.k_begin), b(b_panel, tile.k_begin), left(tile.k_end - tile.k_begin) {}
+
+  __device__ __forceinline__ void copy_a(uint32_t panel, int slot) { a.copy(panel, 2 * left, slot); }
+  __device__ __forceinline__ void copy_b(uint32_t panel, int slot) { b.copy(panel, 2 * left, slot); }
 };
 
 }  // namespace verglas::cuda_engine::gemm

@@ -8,18 +8,18 @@ namespace verglas::cuda_engine::gemm {
 /// [16 rows][8 columns], each in the register form of D.
 using Sums = float[4][8][4];
 
-/// 16 of k, of 16-bit operands.
-template <class T, bool TransposedA, bool TransposedB>
+/// 16 of k, of 16-bit operands, for the first `Rows` of the sums.
+template <class T, bool TransposedA, bool TransposedB, int Rows = kSide>
 struct Slice {
-  uint32_t a[4][4], b[4][4];
+  uint32_t a[Rows / 16][4], b[4][4];
 
-  __device__ __forceinline__ void load(uint32_t a_slab, uint32_t b_slab, int slice) {
-    unrolled<4>([&](int i) { load_fragment<TransposedA, false>(a[i], a_slab, i, slice); });
-    unrolled<4>([&](int j) { load_fragment<TransposedB, true>(b[j], b_slab, j, slice); });
+  __device__ __forceinline__ void load(uint32_t a_slab, uint32_t b_slab, int slice, int beyond = 0) {
+    unrolled<Rows / 16>([&](int i) { load_fragment<TransposedA, false>(a[i], a_slab, i, slice, beyond); });
+    unrolled<4>([&](int j) { load_fragment<TransposedB, true>(b[j], b_slab, j, slice, beyond); });
   }
 
   __device__ __forceinline__ void add_to(Sums& sums) const {
-    unrolled<4>([&](int i) {
+    unrolled<Rows / 16>([&](int i) {
       unrolled<8>([&](int j) { gpu::mma_16x8x16<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]); });
     });
   }

@@ -13,6 +13,8 @@ using namespace matmul;
 constexpr int kThreads = 128, kTile = 128, kSide = kTile / 2;
 /// A step of a panel is two slabs of 64 lines of 128 bytes. A line is one row, or if transposed one k of 64 rows.
 constexpr int kSlabBytes = kSide * 128;
+/// Shared memory holds a ring of this many steps of both panels.
+constexpr int kRingSteps = 3;
 
 constexpr int kNone = gpu::Indices<1>::kNone;
 
@@ -50,13 +52,15 @@ struct Panel {
 };
 
 /// Rows 16 i to 16 i + 15 of a slab, at its `slice`-th 32 bytes of k, in the register form of A, or as two of B.
+/// The slab is `beyond` bytes past `slab`: a constant there costs no instruction.
 template <bool Transposed, bool IsB>
-__device__ __forceinline__ void load_fragment(uint32_t (&x)[4], uint32_t slab, int i, int slice) {
+__device__ __forceinline__ void load_fragment(uint32_t (&x)[4], uint32_t slab, int i, int slice, int beyond = 0) {
   const int lane = threadIdx.x % 32, rows = IsB ? lane / 16 : lane / 8 % 2, k = IsB ? lane / 8 % 2 : lane / 16;
   // Written so, all of a step's addresses follow from one register.
   const uint32_t first =
       slab + (Transposed ? piece_offset(lane % 8 + 8 * k, rows) : piece_offset(lane % 8 + 8 * rows, k));
-  gpu::load_matrices<Transposed>(x, (first ^ 32 * (Transposed ? i : slice)) + (Transposed ? slice : i) * 16 * 128);
+  gpu::load_matrices<Transposed>(
+      x, (first ^ 32 * (Transposed ? i : slice)) + (Transposed ? slice : i) * 16 * 128 + beyond);
 }
 
 }  // namespace verglas::cuda_engine::gemm
