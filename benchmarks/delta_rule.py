@@ -50,7 +50,7 @@ def _gpu_workloads() -> Iterator[Workload]:
         yield from (replace(large, name="1x8k", lengths=(8192,)), large, replace(large, name="ragged", lengths=_RAGGED))
         yield from (replace(large, name="no-decay", steepness=1e-30), replace(large, name="steep", steepness=100))
         yield from (replace(large, name=f"{heads}-heads", k_heads=16, v_heads=heads) for heads in (16, 48, 64))
-        yield replace(large, name="size-64", head_size=64)
+        yield from (replace(large, name="size-64", head_size=64), replace(large, name="short", lengths=(20, 44) * 128))
     yield Workload("gdn", "8x1k", (1024,) * 8, 16)
     yield Workload("gdn", "1x512", (512,), 16)
     yield Workload("gdn", "tp8", (32768,), 2, 8)

@@ -79,8 +79,35 @@ TEST_P(HopperSchedule, DecidesOnCutsAgainInEachReplay) {
 
 // Cuts would take the backward pass's workspace past its budget here.
 TEST_P(HopperSchedule, LeavesALongSequenceWholeToSaveWorkspace) {
-  const Sample s = lasting({kKda}, {.tokens = 2049, .offsets = {0, 1, 2, 3, 4, 5, 6, 7, 2049}});
-  expect_close(s, planned(s, pass() == Pass::forward ? "cuts" : "64 of V")->run(), expected(s), kUsual);
+  const Sample s = lasting({kKda}, {.tokens = 2049, .offsets = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,   10,
+                                                                11, 12, 13, 14, 15, 16, 17, 18, 19, 2049}});
+  const auto execution = planned(s, "of V");
+  const std::string& detail = execution->plan().steps()[0].detail;
+  EXPECT_EQ(detail.find("cuts") != std::string::npos, pass() == Pass::forward) << detail;
+  expect_close(s, execution->run(), expected(s), kUsual);
+}
+
+TEST_P(HopperSchedule, TakesShortSequencesInWaves) {
+  Shape packed{.tokens = 700, .offsets = {3}, .k_heads = 4, .v_heads = 8, .key_size = 32, .value_size = 32};
+  Shape plain = packed;
+  plain.batch = 37, plain.tokens = 17, plain.offsets = {};
+  for (int n = 0; n < 47; ++n) packed.offsets.push_back(packed.offsets.back() + (n == 30 ? 150 : n % 6 * 4));
+  for (const Flavour flavour : kTuned) {
+    for (const Shape& shape : {packed, plain}) {
+      Sample s(flavour, shape);
+      s.use_raw_gates();
+      expect_close(s, planned(s, pass() == Pass::forward ? "" : "waves")->run(), expected(s), kUsual);
+    }
+  }
+}
+
+TEST_P(HopperSchedule, CutsALongSequenceInItsWave) {
+  Shape shape{.tokens = 32768, .k_heads = 1, .v_heads = 2, .key_size = 16, .value_size = 16};
+  for (int n = 0; n <= 240; ++n) shape.offsets.push_back(n <= 200 ? 9 * n : 30000 + 9 * n);
+  const Sample s = lasting({kKda}, shape);
+  const auto execution = planned(s, "cuts");
+  EXPECT_EQ(execution->plan().steps()[0].detail.find("waves") != std::string::npos, pass() == Pass::backward);
+  expect_close(s, execution->run(), expected(s), kUsual);
 }
 
 // Where it declines, the other tests run `cuda` instead.

@@ -6,17 +6,8 @@
 #include "support/crowded.h"
 
 namespace verglas::test {
-namespace {
 
-// `hopper` would leave this to `cuda`, whose float16 kernels are also those of float32.
-void drop_float16_initial_state(Pass pass, Sample& sample) {
-  if (pass == Pass::backward && sample.in.q.dtype == DType::float16) sample.in.initial_state = {};
-}
-
-}  // namespace
-
-std::unique_ptr<Execution> execute(const Target& target, Pass pass, Sample sample, const Arrays& into) {
-  drop_float16_initial_state(pass, sample);
+std::unique_ptr<Execution> execute(const Target& target, Pass pass, const Sample& sample, const Arrays& into) {
   if (pass == Pass::forward) return execute(target, sample.op, sample.in, outputs_of<DeltaRule>(into));
   auto in = delta::shared_inputs<DeltaRuleBackward>(sample.in);
   in.d_o = sample.d_o;
@@ -34,7 +25,6 @@ const Arrays& DeltaRulePass::expected(Sample sample) {
     results.clear();
   }
   if (asked_ == results.size()) {
-    drop_float16_initial_state(pass(), sample);
     for (Array* x : sample.all()) {
       if (x != &sample.in.cu_seqlens) *x = x->to(DType::float32);
     }

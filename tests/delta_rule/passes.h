@@ -15,7 +15,7 @@ struct Bounds {
 constexpr Bounds kUsual{0.006, 0.008, 0.02}, kHard{0.01, 0.025, 0.025}, kSteep{0.01, 0.04, 0.04},
     kOneKey{0.05, 0.05, 0.05};
 
-std::unique_ptr<Execution> execute(const Target& target, Pass pass, Sample sample, const Arrays& into = {});
+std::unique_ptr<Execution> execute(const Target& target, Pass pass, const Sample& sample, const Arrays& into = {});
 
 class DeltaRulePass : public testing::TestWithParam<std::tuple<Pass, Target>> {
  protected:

@@ -51,7 +51,7 @@ void run(const Setup& setup, const Call& call) {
                             .summaries = scratch.summaries,
                             .chunk_states = nullptr,
                             .records = scratch.records};
-  setup.schedule.launch(scratch.segments, {out.o}, call);
+  setup.schedule.launch(scratch.segments, PerTokenOutputs(in.cu_seqlens, {out.o}), call);
   run_sweeps(setup, in.q.dtype, keys, args, nullptr, call);
 }
 

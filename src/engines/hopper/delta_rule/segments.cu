@@ -10,7 +10,6 @@ constexpr int kMostListed = 1024;
 constexpr int kShortestPiece = 8;
 // Cutting more than doubles the work, so it pays only if it shortens the longest segment by more than this.
 constexpr float kCostOfCutting = 4;
-constexpr int kMostOutputs = 7;
 
 // Chunks in a piece, given those of all sequences and of the longest.
 __host__ __device__ int piece_length(int64_t total, int longest, int lanes) {
@@ -18,16 +17,10 @@ __host__ __device__ int piece_length(int64_t total, int longest, int lanes) {
   return longest > kCostOfCutting * share ? static_cast<int>(share) : std::max(longest, 1);
 }
 
-struct Outputs {
-  gpu::Tensor<4> tensors[kMostOutputs];
-  int heads[kMostOutputs], channels[kMostOutputs];
-  int count;
-};
-
-__device__ void zero_unused_tokens(const Segments& segments, int sequences, const Outputs& outputs) {
-  const int64_t first = gpu::clamp(segments.cu_seqlens.index_at(0), 0, segments.tokens);
-  const int64_t used = gpu::clamp(segments.cu_seqlens.index_at(sequences), first, segments.tokens) - first;
-  for (int64_t unused = blockIdx.x; unused < segments.tokens - used; unused += gridDim.x) {
+__device__ void zero_unused_tokens(const PerTokenOutputs& outputs, int tokens) {
+  const int64_t first = gpu::clamp(outputs.cu_seqlens.index_at(0), 0, tokens);
+  const int64_t used = gpu::clamp(outputs.cu_seqlens.index_at(outputs.sequences), first, tokens) - first;
+  for (int64_t unused = blockIdx.x; unused < tokens - used; unused += gridDim.x) {
     const int64_t token = unused < first ? unused : unused + used;
     for (int i = 0; i < outputs.count; ++i) {
       const gpu::Tensor<4>& x = outputs.tensors[i];
@@ -96,13 +89,23 @@ __device__ void list_chunks(const Segments& segments, const Schedule& schedule) 
 }
 
 __global__ void __launch_bounds__(kMostListed)
-    schedule_segments(Segments segments, Schedule schedule, const __grid_constant__ Outputs outputs) {
+    schedule_segments(Segments segments, Schedule schedule, const __grid_constant__ PerTokenOutputs outputs) {
   if (blockIdx.x == 0 && schedule.listed) list_segments(segments, schedule);
   if (segments.chunks != nullptr) list_chunks(segments, schedule);
-  if (segments.cu_seqlens) zero_unused_tokens(segments, schedule.sequences, outputs);
+  if (outputs.cu_seqlens) zero_unused_tokens(outputs, segments.tokens);
 }
 
 }  // namespace
+
+PerTokenOutputs::PerTokenOutputs(const TensorView& offsets, std::initializer_list<TensorView> outputs)
+    : cu_seqlens(offsets), sequences(offsets ? static_cast<int>(offsets.shape[0]) - 1 : 0) {
+  for (const TensorView& x : outputs) {
+    if (!x) continue;
+    heads[count] = static_cast<int>(x.shape[2]);
+    channels[count] = x.rank() > 3 ? static_cast<int>(x.shape[3]) : 1;
+    tensors[count++] = gpu::Tensor<4>(x);
+  }
+}
 
 Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_cut)
     : sequences(static_cast<int>(sizes.sequences)),
@@ -128,18 +131,11 @@ Segments Schedule::carve(Carver& workspace, const TensorView& cu_seqlens, bool b
           .chunks = packed && by_chunk ? workspace.take<Chunk>(slots) : nullptr};
 }
 
-void Schedule::launch(const Segments& segments, std::initializer_list<TensorView> outputs, const Call& call) const {
+void Schedule::launch(const Segments& segments, const PerTokenOutputs& outputs, const Call& call) const {
   if (!listed && !segments.cu_seqlens) return;
-  Outputs zeroed{};
-  for (const TensorView& x : outputs) {
-    if (!x) continue;
-    zeroed.heads[zeroed.count] = static_cast<int>(x.shape[2]);
-    zeroed.channels[zeroed.count] = x.rank() > 3 ? static_cast<int>(x.shape[3]) : 1;
-    zeroed.tensors[zeroed.count++] = gpu::Tensor<4>(x);
-  }
   const int blocks = segments.cu_seqlens ? std::clamp(tokens / 32, 1, 256) : 1;
   const int threads = std::max(listed ? gpu::ceil_div(sequences, 32) * 32 : 0, 256);
-  gpu::launch(schedule_segments, {.blocks = dim3(blocks), .threads = threads}, call, segments, *this, zeroed);
+  gpu::launch(schedule_segments, {.blocks = dim3(blocks), .threads = threads}, call, segments, *this, outputs);
 }
 
 }  // namespace verglas::hopper::delta_rule

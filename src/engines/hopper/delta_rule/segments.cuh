@@ -79,6 +79,19 @@ struct ChunkTask {
   __device__ explicit operator bool() const { return chunk.size > 0; }
 };
 
+/// Outputs that are [B,T,...], and so must be zeroed at the tokens that are in no packed sequence.
+struct PerTokenOutputs {
+  static constexpr int kMost = 7;
+
+  gpu::Tensor<1> cu_seqlens;
+  gpu::Tensor<4> tensors[kMost];
+  int heads[kMost]{}, channels[kMost]{};
+  int count = 0, sequences = 0;
+
+  PerTokenOutputs() = default;
+  PerTokenOutputs(const TensorView& offsets, std::initializer_list<TensorView> outputs);
+};
+
 /// What the shapes alone decide.
 struct Schedule {
   int sequences, tokens, slots;
@@ -92,8 +105,8 @@ struct Schedule {
   int segments() const { return sequences + cuts; }
   /// `by_chunk` is for kernels that take one chunk in each block.
   Segments carve(Carver& workspace, const TensorView& cu_seqlens, bool by_chunk) const;
-  /// Writes the lists, and zeroes each of `outputs`, all [B,T,...], at the tokens that are in no sequence.
-  void launch(const Segments& segments, std::initializer_list<TensorView> outputs, const Call& call) const;
+  /// Writes the lists, and the zeros.
+  void launch(const Segments& segments, const PerTokenOutputs& outputs, const Call& call) const;
 };
 
 }  // namespace verglas::hopper::delta_rule

@@ -25,6 +25,11 @@ struct alignas(128) Tiled {
     }
   }
 
+  /// The elements at an even column and the next.
+  __device__ uint32_t pair(int row, int column) const {
+    return tiles[row / 8][column / 8][row % 8 * 4 + column % 8 / 2];
+  }
+
   /// From shared memory.
   __device__ void load_transposed(Block& x, int row, int column) const {
     const int tile = lane_index() / 8;

@@ -20,7 +20,9 @@ namespace verglas::hopper::delta_rule {
 
 /// Each chunk's part of the gradients of dt_bias and A_log: [slot, value head, channel].
 struct ParameterSums {
-  float2* data;
+  float2* data = nullptr;
+  /// Their sums over all waves so far: [value head, channel].
+  float2* totals = nullptr;
   int channels;
 };
 
@@ -43,9 +45,10 @@ void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args,
 template <class T>
 void launch_vector_gradients(const KeyInputs& in, const GradientArguments& args, int slots, const Call& call);
 
-/// `d_dt_bias` is by head and channel. If it has no stride along the channels, they are summed.
-void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int slots, const gpu::Tensor<1>& d_A_log,
-                                const gpu::Tensor<2>& d_dt_bias, const Call& call);
+/// `d_dt_bias` is by head and channel. If it has no stride along the channels, they are summed. A wave
+/// that `continues` starts from the totals.
+void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int slots, bool continues,
+                                const gpu::Tensor<1>& d_A_log, const gpu::Tensor<2>& d_dt_bias, const Call& call);
 
 /// Sums each group of heads of `by_value_head`, which is dense, over the tokens of every chunk.
 void launch_group_sums(const KeyInputs& in, const TensorView& by_value_head, const TensorView& by_key_head, int slots,

@@ -1,0 +1,121 @@
+// The gradient of the initial state, in float32, from what the reverse sweep left of each sequence's first chunk:
+//
+//   dS = diag(exp G[63]) D + (exp(G) * Q)' dO - (exp(G) * E)' dZ
+//
+// The sweep finds it too. But behind a steep gate all its terms are too small for float16 products.
+#include "device/launch.cuh"
+#include "engines/hopper/delta_rule/gradients/initial_state.cuh"
+#include "engines/hopper/delta_rule/norms.cuh"
+
+namespace verglas::hopper::delta_rule {
+namespace {
+
+// A block has one head of one sequence. A thread has first a key channel, then a value channel.
+class FirstChunk {
+ public:
+  struct Shared {
+    alignas(16) float q[kChunk][kHead], e[kChunk][kHead];
+    float decay[kHead], q_unit[kChunk], k_unit[kChunk];
+  };
+
+  __device__ FirstChunk(const KeyInputs& in, const InitialGradientArguments& args, Shared& shared)
+      : in_(in),
+        args_(args),
+        shared_(shared),
+        sequence_(blockIdx.x / in.v_heads),
+        head_(blockIdx.x % in.v_heads),
+        chunk_(in.segments.whole_sequence(sequence_).chunk(0)) {}
+
+  __device__ void run() {
+    // The sweep has passed an empty sequence's gradient through.
+    if (chunk_.size == 0) return;
+    find_units(args_.q, shared_.q_unit);
+    find_units(args_.k, shared_.k_unit);
+    __syncthreads();
+    decay_keys(threadIdx.x);
+    __syncthreads();
+    if (threadIdx.x < args_.result.values) sum_column(threadIdx.x);
+  }
+
+ private:
+  __device__ float at(const gpu::Tensor<4>& x, int token, int head, int channel) const {
+    return x.at(chunk_.batch, chunk_.begin + token, head, channel);
+  }
+
+  // The factor that normalises each row.
+  __device__ void find_units(const gpu::Tensor<4>& x, float (&units)[kChunk]) const {
+#pragma unroll 4
+    for (int token = warp_index(); token < chunk_.size; token += kHead / 32) {
+      float squares = 0;
+      for (int key = lane_index(); key < in_.keys; key += 32) {
+        const float value = at(x, token, head_ / in_.group, key);
+        squares += value * value;
+      }
+      squares = gpu::lane_sum(squares);
+      if (lane_index() == 0) units[token] = in_.normalise ? gpu::fast_rsqrt(squares + kNormEpsilon) : 1;
+    }
+  }
+
+  // Threads past the last key repeat it, and their sums are dropped.
+  __device__ void decay_keys(int place) {
+    const Activations& activations = in_.activations;
+    const int key = min(place, in_.keys - 1), k_head = head_ / in_.group;
+    const float rate = activations.rate(head_), bias = activations.bias(head_, key);
+    float decay = 1;
+#pragma unroll 8
+    for (int token = 0; token < chunk_.size; ++token) {
+      decay *= gpu::fast_exp2(activations.log2_decay(at(args_.g, token, head_, key) + bias, rate));
+      const float q = at(args_.q, token, k_head, key) * shared_.q_unit[token] * in_.scale;
+      const float k = at(args_.k, token, k_head, key) * shared_.k_unit[token];
+      shared_.q[token][place] = decay * q;
+      shared_.e[token][place] = decay * k * activations.beta(at(args_.b, token, head_, key));
+    }
+    shared_.decay[place] = decay;
+  }
+
+  __device__ void sum_column(int value) const {
+    const ChunkState& d = args_.d_states[int64_t{in_.segments.slot_of(sequence_, chunk_)} * in_.v_heads + head_];
+    float sums[kHead];
+#pragma unroll
+    for (int key = 0; key < kHead; key += 2) {
+      const float2 pair = gpu::unpack<gpu::fp16>(d.pair(value, key));
+      sums[key] = shared_.decay[key] * pair.x;
+      sums[key + 1] = shared_.decay[key + 1] * pair.y;
+    }
+#pragma unroll 2
+    for (int token = 0; token < chunk_.size; ++token) {
+      const float d_o = at(args_.d_o, token, head_, value), d_z = at(args_.d_z, token, head_, value);
+#pragma unroll
+      for (int key = 0; key < kHead; ++key)
+        sums[key] = fmaf(shared_.q[token][key], d_o, fmaf(shared_.e[token][key], -d_z, sums[key]));
+    }
+    const gpu::Tensor<4>& result = args_.result.tensor;
+#pragma unroll
+    for (int key = 0; key < kHead; ++key) {
+      if (key < in_.keys) result.store(result.offset(sequence_, head_, key, value), sums[key]);
+    }
+  }
+
+  const KeyInputs& in_;
+  const InitialGradientArguments& args_;
+  Shared& shared_;
+  int sequence_, head_;
+  Chunk chunk_;
+};
+
+__global__ void __launch_bounds__(kHead, 2)
+    initial_gradient(const __grid_constant__ KeyInputs in, const __grid_constant__ InitialGradientArguments args) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  FirstChunk(in, args, *reinterpret_cast<FirstChunk::Shared*>(memory)).run();
+}
+
+}  // namespace
+
+void launch_initial_gradient(const KeyInputs& in, const InitialGradientArguments& args, int sequences,
+                             const Call& call) {
+  gpu::launch(initial_gradient,
+              {.blocks = dim3(sequences * in.v_heads), .threads = kHead, .shared_bytes = sizeof(FirstChunk::Shared)},
+              call, in, args);
+}
+
+}  // namespace verglas::hopper::delta_rule
