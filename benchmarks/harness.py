@@ -15,7 +15,6 @@ Call = Callable[[Inputs], Any]
 
 _BEYOND_CACHE = 256 << 20
 _REPLAYS = 15
-_REST_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,6 @@ class Case:
     """Each gives the same call in another library, or raises ImportError."""
     is_eager: bool = False
     """On a GPU too, time calls on one set of inputs as the host makes them, with no CUDA graph."""
-    rests: bool = False
-    """Let the GPU idle before each timing. Long matmuls lower its clock, which would count against the next call."""
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -71,11 +68,11 @@ def peak_bytes(call: Call, inputs: Inputs) -> int:
 def microseconds(case: Case, call: Call, sets: list[Inputs], device: torch.device) -> float:
     """The median time of one call. On a GPU all that it launches counts, and unless it is eager no host time."""
     replays = device.type == "cuda" and not case.is_eager
-    samples = _replay_times(call, sets, case.rests) if replays else _wall_times(call, sets[0], device)
+    samples = _replay_times(call, sets) if replays else _wall_times(call, sets[0], device)
     return 1e6 * statistics.median(samples) / len(sets)
 
 
-def _replay_times(call: Call, sets: list[Inputs], rests: bool) -> list[float]:
+def _replay_times(call: Call, sets: list[Inputs]) -> list[float]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -84,9 +81,6 @@ def _replay_times(call: Call, sets: list[Inputs], rests: bool) -> list[float]:
         # Keeping the results gives each call its own output memory.
         results = [call(inputs) for inputs in sets]
         graph.capture_end()
-        if rests:
-            torch.cuda.synchronize()
-            time.sleep(_REST_SECONDS)
         graph.replay()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         samples = []

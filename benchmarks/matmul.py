@@ -64,7 +64,6 @@ def _fc1(name: str, mixture: Mixture, format: str | None, device: torch.device, 
         error,
         _quantization_error(format if rotates else None),
         {} if format else {"PyTorch": pytorch},
-        rests=True,
     )
 
 

@@ -95,7 +95,7 @@ def _layer(name: str, mixture: Mixture, kind: str | None, device: torch.device, 
     suffix = "+bwd" if kind == "backward" else f" {format} weights" if format else ""
     tolerance = 0.06 if format == "fp8_block" else 0.008
     peers = {} if format else {"PyTorch": _pytorch}
-    return Case(name, f"layer fwd{suffix}", make_inputs, call, _error, tolerance, peers, rests=True)
+    return Case(name, f"layer fwd{suffix}", make_inputs, call, _error, tolerance, peers)
 
 
 def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
