@@ -49,7 +49,9 @@ TEST_P(Fusion, OfEveryGlu) {
   int turn = 0;
   for (const Activation activation : kActivations) {
     for (const GluLayout layout : kGluLayouts) {
-      const ChainOptions options{.glu = Glu{activation, layout, 2}, .keeps_intermediates = ++turn % 2 == 0};
+      Glu glu{activation, layout};
+      if (activation == Activation::clamped_swiglu) glu.limit = 2;
+      const ChainOptions options{.glu = glu, .keeps_intermediates = ++turn % 2 == 0};
       const Arrays inputs = inputs_for(random, options, layout == GluLayout::interleaved32 ? 320 : 336,
                                        turn % 4 == 3 ? kF16 : kBf16, turn <= 3 ? kMany : kFew);
       expect_same_as_unfused(target(), chain_of(options), inputs, target().device.type == DeviceType::cuda);

@@ -27,8 +27,9 @@ TEST_P(Stage, GluMatchesTheReference) {
     for (const GluLayout layout : kGluLayouts) {
       for (const int64_t width : {608, layout == GluLayout::interleaved32 ? 32 : 67}) {
         const DType dtype = std::array{kBf16, kF32, kF16}[turn++ % 3];
-        const bool clamped = activation == Activation::clamped_swiglu;
-        const GluBackward op{activation, layout, 3, 0.5, 1.3, clamped && turn % 2 == 0, true, true};
+        GluBackward op{.activation = activation, .glu_layout = layout, .output_d_bias = true, .output_y = true};
+        if (activation == Activation::clamped_swiglu)
+          op.limit = 3, op.offset = 0.5, op.slope = 1.3, op.clamp_gate_below = turn % 2 == 0;
         const InputArrays<GluBackward> in{
             spoil_rows(random.normal(dtype, {70, width}), 66),
             spoil_rows(random.normal(dtype, {70, activation == Activation::srelu ? width : 2 * width}, 3), 66),

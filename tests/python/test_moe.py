@@ -189,3 +189,9 @@ def test_bad_input_is_named(position, change, error, message):
     arguments[position] = change(arguments[position])
     with pytest.raises(error, match=message):
         layer(*arguments)
+
+
+def test_a_limit_needs_the_activation_that_clamps():
+    indices, tensors = inputs_for("cpu")
+    with pytest.raises(ValueError, match="limit is given, but it needs the activation clamped_swiglu"):
+        layer(indices, *tensors, limit=7)

@@ -31,12 +31,14 @@ constexpr std::string_view enumerator_names(GluLayout /*tag*/) { return "halves,
 
 struct Glu {
   static constexpr std::string_view kName = "glu";
+  /// Those of gpt-oss.
+  static constexpr double kDefaultLimit = 7, kDefaultOffset = 1, kDefaultSlope = 1.702;
 
   Activation activation = Activation::swiglu;
   GluLayout glu_layout = GluLayout::halves;
-  /// For `clamped_swiglu`. The defaults are those of gpt-oss.
-  double limit = 7, offset = 1, slope = 1.702;
-  /// For `clamped_swiglu`: G' = clamp(G, -limit, limit).
+  /// Only `clamped_swiglu` takes these, and `clamp_gate_below`.
+  std::optional<double> limit{}, offset{}, slope{};
+  /// G' = clamp(G, -limit, limit).
   bool clamp_gate_below = false;
   VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below)
 
@@ -64,7 +66,7 @@ struct GluBackward {
 
   Activation activation = Activation::swiglu;
   GluLayout glu_layout = GluLayout::halves;
-  double limit = 7, offset = 1, slope = 1.702;
+  std::optional<double> limit{}, offset{}, slope{};
   bool clamp_gate_below = false;
   bool output_d_bias = false;
   bool output_y = false;

@@ -18,7 +18,7 @@ struct Moe {
   /// As in `Glu`.
   Activation activation = Activation::swiglu;
   GluLayout glu_layout = GluLayout::halves;
-  double limit = 7, offset = 1, slope = 1.702;
+  std::optional<double> limit{}, offset{}, slope{};
   Format gate_up_format = Format::none, down_format = Format::none;
   bool output_c = false;
   VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, gate_up_format, down_format, output_c)
@@ -54,7 +54,7 @@ struct MoeDownBackward {
 
   Activation activation = Activation::swiglu;
   GluLayout glu_layout = GluLayout::halves;
-  double limit = 7, offset = 1, slope = 1.702;
+  std::optional<double> limit{}, offset{}, slope{};
   Format down_format = Format::none;
   bool output_d_down = false, output_d_gate_up_bias = false;
   VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, down_format, output_d_down, output_d_gate_up_bias)

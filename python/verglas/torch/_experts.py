@@ -21,9 +21,9 @@ def moe(
     down_bias: Tensor | None = None,
     activation: str = "swiglu",
     glu_layout: str = "halves",
-    limit: float = 7.0,
-    offset: float = 1.0,
-    slope: float = 1.702,
+    limit: float | None = None,
+    offset: float | None = None,
+    slope: float | None = None,
     engine: str | None = None,
 ) -> Tensor:
     """The sum over each token's experts e of `weight * (activation(x @ gate_up[e].T + bias) @ down[e].T + bias)`.

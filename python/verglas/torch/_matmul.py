@@ -112,9 +112,9 @@ def grouped_matmul_glu(
     *,
     activation: str = "swiglu",
     glu_layout: str = "halves",
-    limit: float = 7.0,
-    offset: float = 1.0,
-    slope: float = 1.702,
+    limit: float | None = None,
+    offset: float | None = None,
+    slope: float | None = None,
     prob: Tensor | None = None,
     alpha: Tensor | None = None,
     row_scale: Tensor | None = None,
@@ -132,8 +132,8 @@ def grouped_matmul_glu(
     c reaches memory only when a gradient needs it. The arguments that are not listed are as in `grouped_matmul`.
 
     Args:
-        activation: "swiglu", "clamped_swiglu" (which uses `limit`, `offset` and `slope`), "geglu", or "srelu", which
-            has no gate, so that c has I columns.
+        activation: "swiglu", "clamped_swiglu", "geglu", or "srelu", which has no gate, so that c has I columns.
+        limit: With `offset` and `slope`, for "clamped_swiglu" alone. The defaults are gpt-oss's: 7, 1 and 1.702.
         glu_layout: Where gates and values lie in c, gates first: "halves", "interleaved32" or "interleaved".
         hadamard: The size of a transform along features, after `signs`.
     """

@@ -32,9 +32,9 @@ class Operands(NamedTuple):
 class Glu(NamedTuple):
     activation: str | None = None
     glu_layout: str = "halves"
-    limit: float = 7.0
-    offset: float = 1.0
-    slope: float = 1.702
+    limit: float | None = None
+    offset: float | None = None
+    slope: float | None = None
 
 
 class Options(NamedTuple):
@@ -62,7 +62,7 @@ class Call(NamedTuple):
         return self.w, self.w_scales, *self.operands, *self.glu, *self.options
 
 
-GLU_SCHEMA = "str? activation, str glu_layout, float limit, float offset, float slope"
+GLU_SCHEMA = "str? activation, str glu_layout, float? limit, float? offset, float? slope"
 _SCHEMA = (
     "(Tensor[] w, Tensor[] w_scales, Tensor x, Tensor offsets, "
     + "".join(f"Tensor? {name}, " for name in Operands._fields[2:])

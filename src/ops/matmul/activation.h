@@ -26,13 +26,13 @@ struct GluOptions {
 /// `op` is a `Glu` or a `GluBackward`.
 template <class O>
 GluOptions glu_options(const O& op) {
-  const auto limit = static_cast<float>(op.limit);
+  const auto limit = static_cast<float>(op.limit.value_or(Glu::kDefaultLimit));
   return {.activation = op.activation,
           .layout = op.glu_layout,
           .limit = limit,
           .gate_floor = op.clamp_gate_below ? -limit : -kInfinity,
-          .offset = static_cast<float>(op.offset),
-          .slope = static_cast<float>(op.slope)};
+          .offset = static_cast<float>(op.offset.value_or(Glu::kDefaultOffset)),
+          .slope = static_cast<float>(op.slope.value_or(Glu::kDefaultSlope))};
 }
 
 /// The activation and its derivatives by the gate and by the value.

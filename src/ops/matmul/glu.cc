@@ -7,14 +7,23 @@
 namespace verglas {
 namespace {
 
+template <class O>
+void check_clamp(const O& op) {
+  if (op.limit) require(*op.limit > 0, "limit is ", *op.limit, ", but it must be positive");
+  if (op.offset) require(std::isfinite(*op.offset), "offset is ", *op.offset, ", but it must be finite");
+  if (op.slope) require(std::isfinite(*op.slope), "slope is ", *op.slope, ", but it must be finite");
+  if (op.activation == Activation::clamped_swiglu) return;
+  constexpr std::string_view kRule = ", but it needs the activation clamped_swiglu";
+  require(!op.limit, "limit is given", kRule);
+  require(!op.offset, "offset is given", kRule);
+  require(!op.slope, "slope is given", kRule);
+  require(!op.clamp_gate_below, "clamp_gate_below is true", kRule);
+}
+
 // Gives the spec of the forward result.
 template <class O>
 TensorSpec check_glu(const O& op, const typename O::template Inputs<Operand>& in) {
-  require(op.limit > 0, "limit is ", op.limit, ", but it must be positive");
-  require(std::isfinite(op.offset), "offset is ", op.offset, ", but it must be finite");
-  require(std::isfinite(op.slope), "slope is ", op.slope, ", but it must be finite");
-  require(!op.clamp_gate_below || op.activation == Activation::clamped_swiglu,
-          "clamp_gate_below is true, but it needs the activation clamped_swiglu");
+  check_clamp(op);
   require_axes(in.c, "[M,2I]");
   require_float(in.c);
   matmul::check_factor(in.prob, "[M]", {in.c.shape[0]});

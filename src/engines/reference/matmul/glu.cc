@@ -19,9 +19,9 @@ Factor gate_factor(const O& op, double g) {
   if (op.activation == Activation::swiglu) return swish(g, 1);
   if (op.activation == Activation::srelu) return g < 0 ? Factor{0, 0} : Factor{g * g, 2 * g};
   if (op.activation == Activation::clamped_swiglu) {
-    if (g > op.limit || (op.clamp_gate_below && g < -op.limit))
-      return {swish(std::copysign(op.limit, g), op.slope).value, 0};
-    return swish(g, op.slope);
+    const double limit = op.limit.value_or(Glu::kDefaultLimit), slope = op.slope.value_or(Glu::kDefaultSlope);
+    if (g > limit || (op.clamp_gate_below && g < -limit)) return {swish(std::copysign(limit, g), slope).value, 0};
+    return swish(g, slope);
   }
   const double c = std::sqrt(2 / std::numbers::pi), t = std::tanh(c * (g + 0.044715 * g * g * g));
   return {g * (1 + t) / 2, (1 + t) / 2 + g * (1 - t * t) / 2 * c * (1 + 3 * 0.044715 * g * g)};
@@ -31,7 +31,8 @@ template <class O>
 Factor value_factor(const O& op, double u) {
   if (op.activation == Activation::srelu) return {1, 0};
   if (op.activation != Activation::clamped_swiglu) return {u, 1};
-  return std::abs(u) > op.limit ? Factor{std::copysign(op.limit, u) + op.offset, 0} : Factor{u + op.offset, 1};
+  const double limit = op.limit.value_or(Glu::kDefaultLimit), offset = op.offset.value_or(Glu::kDefaultOffset);
+  return std::abs(u) > limit ? Factor{std::copysign(limit, u) + offset, 0} : Factor{u + offset, 1};
 }
 
 // The columns of gate j and value j.
