@@ -122,11 +122,11 @@ void bind_engines(nb::module_& module) {
            "stores_intermediates"_a = false);
 
   const auto construct_engine = [](Engine* self, const std::string& name, const std::vector<Kernel>& kernels,
-                                   std::string_view device) {
-    new (self) Engine{.name = name, .device_type = parse_device(name, device).type, .kernels = kernels};
+                                   std::string_view device_type) {
+    new (self) Engine{.name = name, .device_type = parse_device(name, device_type).type, .kernels = kernels};
   };
   nb::class_<Engine>(module, "Engine", "Kernels of your own, in order of preference, for `Graph.plan(engines=...)`.")
-      .def("__init__", construct_engine, "name"_a, "kernels"_a, nb::kw_only(), "device"_a = "cpu")
+      .def("__init__", construct_engine, "name"_a, "kernels"_a, nb::kw_only(), "device_type"_a = "cpu")
       .def_ro("name", &Engine::name);
 }
 

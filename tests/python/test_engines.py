@@ -12,8 +12,8 @@ def two_norms(x, **options):
     return graph
 
 
-def engine_of(configure, chain=("rms_norm",)):
-    return verglas.Engine("mine", [verglas.Kernel("kernel", chain, configure)])
+def engine_of(configure, chain=("rms_norm",), **options):
+    return verglas.Engine("mine", [verglas.Kernel("kernel", chain, configure)], **options)
 
 
 def test_a_fused_kernel_sees_options_layouts_and_memory():
@@ -41,6 +41,14 @@ def test_a_fused_kernel_sees_options_layouts_and_memory():
 def test_a_refusal_is_explained_and_the_next_engine_runs():
     plan = two_norms(np.ones((2, 3), np.float32)).plan(engines=[engine_of(lambda *_: "it is tired"), "cpu"])
     assert [(step.engine, step.declined) for step in plan.steps] == [("cpu", ["mine/kernel: it is tired"])] * 2
+
+
+def test_an_engine_serves_its_own_type_of_device():
+    graph = two_norms(verglas.TensorSpec("float32", [2, 3], device="cuda"))
+    gpu = verglas.DeviceInfo("cuda", compute_capability=90)
+    for device_type, serves in (("cpu", False), ("cuda", True)):
+        engine = engine_of(lambda *_: verglas.Launch(print), device_type=device_type)
+        assert (graph.why_unsupported(engines=[engine], device=gpu) == "") == serves
 
 
 def test_errors_reach_the_caller():
