@@ -55,7 +55,7 @@ def with_gradients(layer, function, sequences, batch, device):
 def test_matches_its_ops(layer, device, offsets):
     cu_seqlens, batch = (None, 3) if offsets is None else (torch.tensor(offsets, device=device), 1)
     actual = with_gradients(
-        layer, lambda x, s: layer(x, state=s, output_state=True, cu_seqlens=cu_seqlens), 3, batch, device
+        layer, lambda x, s: layer(x, initial_state=s, output_final_state=True, cu_seqlens=cu_seqlens), 3, batch, device
     )
     expected = with_gradients(layer, lambda x, s: op_by_op(layer, x, s, cu_seqlens), 3, batch, device)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
@@ -66,7 +66,7 @@ def test_prefill_then_decode_equals_one_prefill(layer, device):
     (x,) = normal(device, (2, 20, 24))
     pieces, state = [], None
     for part in x.split([2, 16, 1, 1], 1):
-        y, state = layer(part, state=state, output_state=True)
+        y, state = layer(part, initial_state=state, output_final_state=True)
         pieces.append(y)
     torch.testing.assert_close(torch.cat(pieces, 1), layer(x)[0], atol=2e-3, rtol=2e-3)
 
@@ -86,7 +86,11 @@ def test_compiles_to_one_graph(layer, device, compile_once):
         offsets = 10 * torch.arange(sequences + 1, device=device)
         results = [
             with_gradients(
-                layer, lambda x, s, f=f, c=offsets: f(x, state=s, output_state=True, cu_seqlens=c), sequences, 1, device
+                layer,
+                lambda x, s, f=f, c=offsets: f(x, initial_state=s, output_final_state=True, cu_seqlens=c),
+                sequences,
+                1,
+                device,
             )
             for f in (compiled, layer)
         ]
@@ -108,7 +112,7 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match=r"x has shape \[5, 24\], but it must be \[B,T,hidden_size\]"):
         layer(torch.zeros(5, 24))
     with pytest.raises(ValueError, match=r"conv_state has shape \[1, 200, 4\]"):
-        layer(torch.zeros(1, 5, 24), state=(torch.zeros(1, 200, 4), torch.zeros(1, 4, 8, 16)))
+        layer(torch.zeros(1, 5, 24), initial_state=(torch.zeros(1, 200, 4), torch.zeros(1, 4, 8, 16)))
 
 
 def reversed_in_memory(tensors):
@@ -135,7 +139,7 @@ def test_the_layer_as_one_op_matches_the_module(layer, device, offsets):
     weights, options = as_graph_operands(layer)
     cu_seqlens = torch.tensor(offsets, device=device)
     inputs = {"x": x, **weights, "conv_state": conv_state, "initial_state": state}
-    y, final = layer(x[None], state=(conv_state, state), output_state=True, cu_seqlens=cu_seqlens)
+    y, final = layer(x[None], initial_state=(conv_state, state), output_final_state=True, cu_seqlens=cu_seqlens)
     expected = {"y": y[0], "final_conv_state": final[0], "final_state": final[1]}
     upstream = dict(zip((f"d_{name}" for name in expected), normal(device, *shapes, seed=1), strict=True))
 

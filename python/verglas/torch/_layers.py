@@ -39,21 +39,31 @@ class _DeltaLayer(nn.Module):
         raise NotImplementedError
 
     def forward(
-        self, x: Tensor, *, state: State | None = None, output_state: bool = False, cu_seqlens: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        initial_state: State | None = None,
+        output_final_state: bool = False,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, State | None]:
         """Returns the output, of x's shape, and the final state or None.
 
         Args:
             x: [B,T,hidden_size].
-            state: an earlier call's final state: the convolution's, [N,C,W], and the delta rule's, [N,HV,K,V].
-            output_state: also return the final state.
+            initial_state: an earlier final state: the convolution's, [N,C,W], and the delta rule's, [N,HV,K,V].
+            output_final_state: also return the final state.
             cu_seqlens: [N+1] offsets of packed sequences, with B = 1.
         """
         if x.dim() != 3:
             raise ValueError(f"{type(self).__name__}: x has shape {list(x.shape)}, but it must be [B,T,hidden_size]")
         parameters = Parameters(self.conv_weight, None, self.A_log, self.dt_bias, self.norm_weight)
         y, final = mix(
-            self._project(x), parameters, self._config, state=state, output_state=output_state, cu_seqlens=cu_seqlens
+            self._project(x),
+            parameters,
+            self._config,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
         )
         return self.out_proj(y), final
 

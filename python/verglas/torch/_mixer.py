@@ -264,16 +264,16 @@ def mix(
     parameters: Parameters,
     config: Config,
     *,
-    state: tuple[Tensor, Tensor] | None = None,
-    output_state: bool = False,
+    initial_state: tuple[Tensor, Tensor] | None = None,
+    output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
     """y, [B,T,HV V], and if asked for the states: the convolution's, [N,C,W], and the delta rule's, [N,HV,K,V]."""
-    states = (None, None) if state is None else state
+    states = (None, None) if initial_state is None else initial_state
     y, *rest = _forward(
-        output_state, torch.is_grad_enabled(), list(projections), *parameters, *states, cu_seqlens, *config
+        output_final_state, torch.is_grad_enabled(), list(projections), *parameters, *states, cu_seqlens, *config
     )
-    return y.flatten(2), (rest[0], rest[1]) if output_state else None
+    return y.flatten(2), (rest[0], rest[1]) if output_final_state else None
 
 
 def advance(

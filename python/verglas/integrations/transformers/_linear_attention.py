@@ -142,8 +142,8 @@ def forward(
         parts.projections if offsets is None else [part.flatten(0, 1)[None] for part in parts.projections],
         parameters,
         parts.config,
-        state=state,
-        output_state=cache is not None,
+        initial_state=state,
+        output_final_state=cache is not None,
         cu_seqlens=offsets,
     )
     if final is not None:
