@@ -32,8 +32,10 @@ TEST_P(HardProduct, TheMostExperts) {
   Random random(2);
   std::vector<double> counts(kMaxExperts);
   for (double& count : counts) count = static_cast<double>(random.integer(0, 3));
-  expect_both_products(target(), random.normal(kBf16, {3072, 16}), random.normal(kBf16, {kMaxExperts, 264, 16}),
-                       random.normal(kBf16, {3072, 264}), offsets_of(counts, DType::int64));
+  for (const int64_t n : {8, 264}) {
+    expect_both_products(target(), random.normal(kBf16, {3072, 16}), random.normal(kBf16, {kMaxExperts, n, 16}),
+                         random.normal(kBf16, {3072, n}), offsets_of(counts, DType::int64));
+  }
 }
 
 TEST_P(HardProduct, NanInOneExpertStaysThere) {
