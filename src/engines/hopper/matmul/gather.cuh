@@ -43,7 +43,7 @@ class GatheredLines {
     const int piece = threadIdx.x % 8, first = begin + 16 * piece;
     const uint32_t target = shared_address(to) + swizzled(first_line_, piece), targets[2] = {target, target ^ 64};
     const std::byte* column = x + first;
-    asm("" : "+l"(column));
+    gpu::forget(column);
     unrolled<kCopies * Panels>([&](int n) {
       const int i = n / Panels, panel = n % Panels;
       if (kSpacing * (i + 1) > Lines && first_line_ + kSpacing * i >= Lines) return;
