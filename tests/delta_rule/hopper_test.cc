@@ -9,7 +9,7 @@ namespace {
 using testing::HasSubstr;
 using testing::Not;
 
-constexpr Flavour kTuned[] = {{kGdn}, {kGdn, DType::float16}, {kKda}, {kGdn2, DType::float16}};
+constexpr Flavour kTuned[] = {{kGdn}, {kGdn, DType::float16}, {kKda}, {kGdn2}, {kGdn2, DType::float16}};
 
 class HopperSchedule : public DeltaRulePass {
  protected:
@@ -92,7 +92,7 @@ TEST_P(HopperSchedule, TakesShortSequencesInWaves) {
   Shape plain = packed;
   plain.batch = 37, plain.tokens = 17, plain.offsets = {};
   for (int n = 0; n < 47; ++n) packed.offsets.push_back(packed.offsets.back() + (n == 30 ? 150 : n % 6 * 4));
-  for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kKda}, {kGdn2}, {kGdn2, DType::float16}}) {
+  for (const Flavour flavour : kTuned) {
     for (const Shape& shape : {packed, plain}) {
       Sample s(flavour, shape);
       s.use_raw_gates();
