@@ -13,6 +13,13 @@ __device__ inline uint4 load_if(bool when, const void* from, uint4 bits) {
   return bits;
 }
 
+__device__ inline float2 load_if(bool when, const float2* from, float2 pair) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0,%1}, [%2]; }"
+               : "+f"(pair.x), "+f"(pair.y)
+               : "l"(from), "r"(uint32_t{when}));
+  return pair;
+}
+
 __device__ inline uint32_t load_if(bool when, const void* from, uint32_t bits) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
                : "+r"(bits)
@@ -23,6 +30,11 @@ __device__ inline uint32_t load_if(bool when, const void* from, uint32_t bits) {
 __device__ inline void store_if(bool when, void* to, uint4 bits) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3}; }" ::"r"(bits.x),
                "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(to), "r"(uint32_t{when}));
+}
+
+__device__ inline void store_if(bool when, float2* to, float2 pair) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.f32 [%2], {%0,%1}; }" ::"f"(pair.x), "f"(pair.y),
+               "l"(to), "r"(uint32_t{when}));
 }
 
 __device__ inline void store_if(bool when, float* to, float value) {

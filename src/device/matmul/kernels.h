@@ -31,6 +31,7 @@ struct TileTable {
 
 /// Tiles the rows past the last offset too, unless the work is along tokens; then it writes the padded offsets.
 void launch_tile_table(const TileTable& table, const Work& work, int64_t rows, const Call& call);
+void launch_empty_tile_table(const TileTable& table, const Call& call);
 
 /// Runs the stages on their source. Along tokens, `blocks` holds the padded blocks, or is null if nothing is padded.
 void launch_along_features(const Work& work, float* dprob_parts, const Call& call);

@@ -50,12 +50,21 @@ __global__ void __launch_bounds__(kThreads)
   table.bands[index] = table.tiling.band(first, table.tiling.count(end - begin), index - first);
 }
 
+__global__ void clear_counts(TileTable table) {
+  gpu::await_previous_kernel();
+  table.count[0] = table.count[1] = 0;
+}
+
 }  // namespace
 
 void launch_tile_table(const TileTable& table, const Work& work, int64_t rows, const Call& call) {
   const dim3 blocks(std::max<int64_t>(1, blocks_of(table.capacity, kThreads)));
   gpu::launch(find_tiles, {.blocks = blocks, .threads = kThreads, .starts_early = true}, call, table,
               ExpertRows(work.offsets, rows), work.axis == Axis::features, gpu::Tensor<1>(work.padded_offsets));
+}
+
+void launch_empty_tile_table(const TileTable& table, const Call& call) {
+  gpu::launch(clear_counts, {.blocks = 1, .threads = 1, .starts_early = true}, call, table);
 }
 
 }  // namespace verglas::matmul

@@ -47,12 +47,14 @@ class Schedule {
     if (!is_wgrad_) launch_tile_table(table_, work, rows_, call);
   }
 
+  /// Instead, for blocks that take tiles as they become free: `claim` then counts up from 0.
+  void prepare_with_claims(const Work& work, const Call& call) const {
+    is_wgrad_ ? launch_empty_tile_table(table_, call) : prepare(work, call);
+  }
+  __device__ uint32_t claim() const { return atomicAdd(table_.count + 1, 1); }
+
   __device__ uint32_t row_tiles() const { return is_wgrad_ ? row_tiles_ : *table_.count; }
   __device__ uint32_t column_tiles() const { return column_tiles_; }
-
-  /// For blocks that take tiles as they become free: `claim` counts up from 0.
-  __device__ bool has_claims() const { return !is_wgrad_; }
-  __device__ uint32_t claim() const { return atomicAdd(table_.count + 1, 1); }
 
   __device__ Tile forward_tile(TilePlace place) const {
     const RowTile rows = table_.tiles[place.row];

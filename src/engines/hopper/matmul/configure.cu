@@ -148,7 +148,7 @@ Decision configure(const Problem& problem) {
     Carver carver(call.workspace());
     Arguments args = arguments_for(work, choice, carver);
     launch_before_stages(work, call);
-    args.schedule.prepare(work, call);
+    args.schedule.prepare_with_claims(work, call);
     if (args.x_scales != nullptr) launch_token_scales(args, call);
     if (choice.expands_w) expand(p.b, args.w, p.is_wgrad, call);
     if (choice.expands_x) expand(p.a, args.x, p.is_wgrad, call);

@@ -48,7 +48,8 @@ struct Fp8Blocks : RowMajorLoads<128> {
   };
 
   // From the end of one product to the start of the next, a warpgroup has only as long as the other's takes. So all but
-  // the scaling is done under its own products.
+  // the scaling is done under its own products. The loop is 3% slower in a build that puts each sum in the
+  // register bank of its part of `block`: check the SASS after a change.
   template <int N, class Cursor>
   __device__ __forceinline__ static void multiply(float (&sums)[2][64], Cursor& cursor, const Arguments& /*args*/,
                                                   const Job& job, int half) {

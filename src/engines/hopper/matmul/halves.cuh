@@ -12,15 +12,16 @@ struct Halves : RowMajorLoads<128> {
   template <int N, class Cursor, int Count>
   __device__ __forceinline__ static void multiply(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
                                                   const Job& job, int half) {
-    multiply_slabs<N, 2>(sums, cursor, args, job, half * kHalfBytes, 2 * kHalfBytes);
+    multiply_slabs<N, 2>(sums, cursor, args, job, half * kHalfBytes, 2 * kHalfBytes, [] {});
   }
 
  protected:
   /// wgmma's A and B are this many bytes into each slot. A slot is released one step late, so that the tensor cores
-  /// always have a step queued.
-  template <int N, int Slabs, class Cursor, int Count>
+  /// always have a step queued. `meanwhile` runs under each step's products.
+  template <int N, int Slabs, class Cursor, int Count, class Meanwhile>
   __device__ __forceinline__ static void multiply_slabs(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
-                                                        const Job& job, int a_offset, int b_offset) {
+                                                        const Job& job, int a_offset, int b_offset,
+                                                        Meanwhile meanwhile) {
     with_half_type(args.x.dtype, [&]<class T>(T) VERGLAS_INLINED {
       int previous = 0;
 #pragma unroll 1
@@ -39,6 +40,7 @@ struct Halves : RowMajorLoads<128> {
         wgmma_wait<1>();
         cursor.release(previous, step > 0);
         previous = cursor.index();
+        meanwhile();
       }
       wgmma_wait<0>(sums_of<N>(sums[0]), sums_of<N>(sums[Slabs - 1]));
       cursor.release(previous);

@@ -25,7 +25,7 @@ __device__ __forceinline__ Job share_of(const Tile& tile, int cluster, int rank,
 /// Finding a job takes divisions and loads. One warp does that, ahead of the others.
 class JobQueue {
  public:
-  /// `followers` counts warps.
+  /// `followers` counts threads. Each arrives for itself, so that racecheck can follow the order of its reads.
   __device__ void init(int followers) {
     unrolled<kLength>([&](int i) {
       full_[i].init(1);
@@ -44,7 +44,7 @@ class JobQueue {
     int turn = 0;
 #pragma unroll 1
     for (uint32_t index = blockIdx.x >> shift; index < row_tiles * args.schedule.column_tiles();
-         index = next_index(args, index, turn++)) {
+         index = next_index(args, turn++)) {
       Job job = share_of(args.schedule.at(index, row_tiles), args.cluster, rank, Operands::kUnit);
       job.steps = uniform(job.has_sums ? gpu::ceil_div<uint32_t>(job.k_end - job.k_begin, Operands::kDepth) : 0);
       pass_on(job, turn);
@@ -55,26 +55,31 @@ class JobQueue {
 
   /// Waits for this warp's next job. Null after the last.
   __device__ __forceinline__ const Job* peek() const {
-    const uint32_t turn = uniform(turns_[threadIdx.x / 32]);
+    const uint32_t turn = uniform(turns_[own_warp()]);
     full_[turn % kLength].wait(turn / kLength);
     return uniform(jobs_[turn % kLength].steps) == kEnd ? nullptr : &jobs_[turn % kLength];
   }
 
   /// Takes that job off the queue.
   __device__ __forceinline__ Job pop() {
-    const uint32_t turn = uniform(turns_[threadIdx.x / 32]);
+    const uint32_t turn = uniform(turns_[own_warp()]);
     const Job job = jobs_[turn % kLength];
+    empty_[turn % kLength].arrive();
     __syncwarp();
-    if (threadIdx.x % 32 == 0) {
-      empty_[turn % kLength].arrive();
-      turns_[threadIdx.x / 32] = turn + 1;
-    }
+    if (threadIdx.x % 32 == 0) turns_[own_warp()] = turn + 1;
     __syncwarp();
     return job;
   }
 
  private:
   static constexpr int kLength = 4, kEnd = -1;
+
+  // Found anew each time, or its turn's address would be spilled as the turn was.
+  __device__ static uint32_t own_warp() {
+    uint32_t thread = threadIdx.x;
+    gpu::forget(thread);
+    return thread / 32;
+  }
 
   __device__ __forceinline__ void pass_on(const Job& job, uint32_t turn) {
     empty_[turn % kLength].wait(turn / kLength - 1);
@@ -85,11 +90,9 @@ class JobQueue {
     __syncwarp();
   }
 
-  // Tiles of tokens differ in size, so a cluster claims its next when it is ready for it. Its first block tells the
-  // other.
-  __device__ __forceinline__ uint32_t next_index(const Arguments& args, uint32_t index, int turn) {
+  // Tiles differ in their work, so a cluster claims its next when it is ready for it. Its first block tells the other.
+  __device__ __forceinline__ uint32_t next_index(const Arguments& args, int turn) {
     const uint32_t clusters = gridDim.x >> (args.cluster - 1);
-    if (!args.schedule.has_claims()) return index + clusters;
     const bool is_first_lane = threadIdx.x % 32 == 0;
     if ((blockIdx.x & (args.cluster - 1)) != 0) {
       if (is_first_lane) sent_.arrive_expecting(sizeof(message_));

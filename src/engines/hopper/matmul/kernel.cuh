@@ -11,6 +11,7 @@ namespace verglas::hopper::gemm {
 template <class Operands>
 __device__ __forceinline__ void consume(Shared<Operands>& shared, const Arguments& args) {
   Cursor<Operands> cursor(shared, args);
+  Operands operands;
 #pragma unroll 1
   while (const Job* queued = shared.jobs.peek()) {
     const int group = warp_index() / 4;
@@ -23,19 +24,19 @@ __device__ __forceinline__ void consume(Shared<Operands>& shared, const Argument
     float sums[2][Operands::kTokens / 2] = {};
     if (job.steps == 0 || !uniform(Operands::has_work(args, job, group))) {
       cursor.pass_over(job.steps);
-    } else if constexpr (requires { Operands::multiply(sums, cursor, args, job, 0); }) {
-      Operands::multiply(sums, cursor, args, job, group);
+    } else if constexpr (requires { operands.multiply(sums, cursor, args, job, 0); }) {
+      operands.multiply(sums, cursor, args, job, group);
     } else {
       // The number of tokens is wgmma's N.
       with_constant<Operands::kUnit, Operands::kTokens, Operands::kUnit>(job.tokens, [&](auto tokens) VERGLAS_INLINED {
-        Operands::template multiply<decltype(tokens)::value>(sums, cursor, args, job, group);
+        operands.template multiply<decltype(tokens)::value>(sums, cursor, args, job, group);
       });
     }
     // Reading it again frees its registers for the products.
     job = shared.jobs.pop();
-    shared.results.template finish<Operands>(sums, args, job, warp_index(), prob);
+    shared.results.finish(operands, sums, args, job, warp_index(), prob);
   }
-  tma_wait_read<0>();
+  operands.end(args);
 }
 
 template <class Operands>
@@ -103,7 +104,7 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   if (threadIdx.x < Operands::kSlots) {
     shared.full[threadIdx.x].init(1 + helpers_each<Operands>(args));
     shared.empty[threadIdx.x].init(args.cluster * kConsumers / 32);
-    if (threadIdx.x == 0) shared.jobs.init(kConsumers / 32 + (has_helpers ? kHelpers : 0));
+    if (threadIdx.x == 0) shared.jobs.init(kConsumers + (has_helpers ? 32 * kHelpers : 0));
     fence_barrier_init();
   }
   sync_cluster();

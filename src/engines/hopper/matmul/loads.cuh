@@ -120,10 +120,13 @@ struct RowMajorLoads {
     __device__ void publish(Extra& /*extra*/, const Arguments& /*args*/) const {}
   };
 
-  /// Each warpgroup has half of the columns.
+  /// Each warpgroup has half of the columns. A short tile leaves a cluster's second block without rows.
   __device__ static bool has_work(const Arguments& args, const Job& job, int group) {
-    return half_start<kColumns>(args.epilogue, job.column_tile, group) < args.w.rows;
+    return job.rows > 0 && half_start<kColumns>(args.epilogue, job.column_tile, group) < args.w.rows;
   }
+
+  /// A consumer calls this after its last job.
+  __device__ void end(const Arguments& /*args*/) {}
 
   static void make_maps(Arguments& args) {
     args.w_map = map_of_weights(args.w, WeightBytes, 128);

@@ -13,8 +13,8 @@ struct TransposedResults {
   RowFactors<Tokens> factors;
 
   template <class Operands>
-  __device__ __forceinline__ void finish(float (&sums)[2][Tokens / 2], const Arguments& args, const Job& job, int warp,
-                                         float prob) {
+  __device__ __forceinline__ void finish(Operands& /*operands*/, float (&sums)[2][Tokens / 2], const Arguments& args,
+                                         const Job& job, int warp, float prob) {
     uint32_t thread = threadIdx.x;
     gpu::forget(thread);
     if (thread < Tokens) factors.prob[thread] = prob;

@@ -3,82 +3,16 @@
 #pragma once
 
 #include "engines/hopper/matmul/halves.cuh"
+#include "engines/hopper/matmul/wgrad_results.cuh"
 
 namespace verglas::hopper::gemm {
-
-/// With few rows for each expert, writing dw takes as long as computing it. So each warp hands its sums to TMA, with no
-/// barrier, and goes on to the next tile.
-struct WgradResults {
-  static constexpr int kBoxRows = 16, kBoxColumns = 64;
-  alignas(1024) std::byte boxes[kConsumers / 32][2][kBoxRows * 128];
-
-  template <class Operands>
-  __device__ __forceinline__ void finish(float (&sums)[2][64], const Arguments& args, const Job& job, int warp,
-                                         float /*prob*/) {
-    const Epilogue& e = args.epilogue;
-    const int side = job.column_tile * kColumns + warp / 4 * 128;
-    const int top = (args.swapped ? side : job.begin) + warp % 4 * kBoxRows, left = args.swapped ? job.begin : side;
-    const int bottom = args.swapped ? e.copy.rows : job.begin + job.rows;
-    const int right = args.swapped ? job.begin + job.rows : e.copy.columns;
-    if (args.linear.changes(job)) {
-      const float scale = args.linear.expert_scale(job);
-      unrolled<128>([&](int n) { sums[n / 64][n % 64] *= scale; });
-    }
-    // The compiler may decline to unroll a loop this long, and would then keep the sums in memory.
-    repeat<4, true>([&](int box) VERGLAS_INLINED {
-      const int row = top + box / 2 * 64, column = left + box % 2 * kBoxColumns;
-      if (row >= bottom || column >= right) return true;
-      const float* values = sums[box / 2] + box % 2 * 32;
-      if (e.dtype == DType::float32) {
-        store_floats(values, e, {job.expert, row, column, right}, bottom);
-      } else {
-        store_halves(values, args, boxes[warp][box % 2], {2 * column, row, job.expert}, left + kBoxColumns >= right);
-      }
-      return true;
-    });
-  }
-
- private:
-  // The two boxes of a warp take turns. If this one is `alone` in its rows, an empty group stands for the other.
-  __device__ __forceinline__ static void store_halves(const float* values, const Arguments& args, std::byte* box,
-                                                      const int (&at)[3], bool alone) {
-    const int lane = threadIdx.x % 32;
-    tma_wait_read<1>();
-    __syncwarp();
-    with_half_type(args.epilogue.dtype, [&]<class T>(T) {
-      unrolled<4>([&](int j) {
-        uint32_t pairs[4];
-        unrolled<4>([&](int i) { pairs[i] = gpu::pack<T>(values[8 * j + 2 * i], values[8 * j + 2 * i + 1]); });
-        store_matrices(shared_address(box) + swizzled(lane % 16, 2 * j + lane / 16), pairs);
-      });
-    });
-    fence_for_async_readers();
-    __syncwarp();
-    if (elect_one()) tma_store(args.y_map, at, box);
-    tma_commit();
-    if (alone) tma_commit();
-  }
-
-  __device__ __forceinline__ static void store_floats(const float* values, const Epilogue& e, Span at, int bottom) {
-    at.row += threadIdx.x % 32 / 4;
-    at.column += threadIdx.x % 4 * 2;
-    std::byte* first = e.copy.data + at.batch * e.copy.batch_stride + at.row * e.copy.row_stride + 4 * at.column;
-    const auto for_each_pair = [&](auto visit) {
-      unrolled<16>([&](int i) {
-        if (at.row + i % 2 * 8 >= bottom || at.column + i / 2 * 8 >= at.end) return;
-        visit(i, reinterpret_cast<float2*>(first + i % 2 * 8 * e.copy.row_stride)[i / 2 * 4]);
-      });
-    };
-    float2 old[16] = {};
-    if (e.accumulates) for_each_pair([&](int i, const float2& pair) { old[i] = pair; });
-    for_each_pair([&](int i, float2& pair) { pair = {old[i].x + values[2 * i], old[i].y + values[2 * i + 1]}; });
-  }
-};
 
 struct WgradHalves : Halves<Major::mn, Major::mn> {
   static constexpr int kTokens = 128, kUnit = 64;
   template <int>
   using Results = WgradResults;
+
+  UnstoredSums unstored;
 
   static void make_maps(Arguments& args) {
     args.w_map = map_of_window(transposed(args.w));
@@ -87,7 +21,7 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
     if (dw.dtype == DType::float32) return;
     args.y_map = make_tensor_map(
         dw.data, 1,
-        {{2 * dw.columns, 1, 128}, {dw.rows, dw.row_stride, WgradResults::kBoxRows}, {dw.batch, dw.batch_stride}});
+        {{2 * dw.columns, 1, 128}, {dw.rows, dw.row_stride, WarpPart::kBoxRows}, {dw.batch, dw.batch_stride}});
   }
 
   template <class Slot>
@@ -124,14 +58,20 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
   };
 
   template <int N, class Cursor>
-  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Cursor& cursor, const Arguments& args,
-                                                  const Job& job, int half) {
+  __device__ __forceinline__ void multiply(float (&sums)[2][64], Cursor& cursor, const Arguments& args, const Job& job,
+                                           int half) {
     const int w = half * kHalfBytes, x = 2 * kHalfBytes;
+    const auto store = [&]() VERGLAS_INLINED { unstored.store_slab(args.y_map); };
     if (N == kTokens || args.swapped) {
-      multiply_slabs<N, 2>(sums, cursor, args, job, args.swapped ? w : x, args.swapped ? x : w);
+      multiply_slabs<N, 2>(sums, cursor, args, job, args.swapped ? w : x, args.swapped ? x : w, store);
     } else {
-      multiply_slabs<kTokens, 1>(sums, cursor, args, job, x, w);
+      multiply_slabs<kTokens, 1>(sums, cursor, args, job, x, w, store);
     }
+  }
+
+  __device__ __forceinline__ void end(const Arguments& args) {
+    unstored.store_all(args.y_map);
+    tma_wait_read<0>();
   }
 
  private:

@@ -21,6 +21,16 @@ __device__ void tma_store(const CUtensorMap& map, const int (&at)[Rank], const v
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, at, shared);
 }
 
+/// For results that will not be read soon: L2 gives them up before anything else.
+__device__ inline void tma_store_streaming(const CUtensorMap& map, const int (&at)[3], const void* shared) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1,%2,%3}], [%4], policy; }" ::"l"(
+          &map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(shared_address(shared))
+      : "memory");
+}
+
 __device__ inline void tma_prefetch_to_l2(const CUtensorMap& map, const int (&at)[5]) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&map), "r"(at[0]), "r"(at[1]),
                "r"(at[2]), "r"(at[3]), "r"(at[4]));
