@@ -89,6 +89,28 @@ def test_alpha_scales_the_weight_gradient_before_it_is_rounded(device):
     torch.testing.assert_close(w.grad, w.new_tensor([128, 0, 230.4])[:, None, None].expand_as(w))
 
 
+@pytest.mark.parametrize(("scale", "value"), [(2.0**17, 2.0**-10), (2.0**-26, 2.0**10)])
+def test_a_row_scale_beyond_float16_reaches_the_weight_gradient(scale, value, device):
+    x = torch.full((4, 16), value, dtype=torch.float16, device=device)
+    w = torch.zeros(1, 8, 16, dtype=torch.float16, device=device, requires_grad=True)
+    offsets, scales = torch.tensor([4], device=device), torch.full((4,), scale, device=device)
+    bias = torch.zeros(1, 8, device=device, requires_grad=True)
+    y = vt.grouped_matmul(x, w, offsets, row_scale=scales, bias=bias, bias_scale=scales)
+    y.backward(torch.ones_like(y))
+    assert w.grad.unique().tolist() == [4 * scale * value]
+    assert bias.grad.unique().tolist() == [4 * scale]
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp8", "nvfp4"])
+def test_quantised_weights_held_as_parameters_get_no_gradient(format, device):
+    tensors, offsets = make(device, torch.bfloat16)
+    q = vt.quantize(tensors.pop("w"), format)
+    w = vt.QuantizedTensor(torch.nn.Parameter(q.data), torch.nn.Parameter(q.scales), format, q.norm)
+    values = vt.dequantize(w, torch.float32).double()
+    compare_with_float64(lambda x: vt.grouped_matmul(x, w, offsets), lambda x: linear(x, values), tensors, 3e-3)
+    assert (values.requires_grad, w.data.grad, w.scales.grad) == (False, None, None)
+
+
 def test_gradients_pass_through_hadamard(device):
     tensors, offsets = make(device, torch.bfloat16)
     signs = torch.randn(32, device=device)
@@ -232,6 +254,7 @@ X, W, OFFSETS = torch.zeros(4, 32), torch.zeros(2, 6, 32), torch.tensor([1, 4])
         ),
         (lambda: vt.grouped_matmul(X, W, OFFSETS, bias_scale=X[:, 0]), ValueError, "without a bias"),
         (lambda: vt.grouped_matmul(X, W, OFFSETS, norm=1.0), ValueError, "without out_format"),
+        (lambda: vt.grouped_matmul(X, W, OFFSETS, scale_layout="swizzled"), ValueError, "scale_layout must not"),
         (lambda: vt.grouped_matmul(X, [W[0], W[1, :3]], OFFSETS), ValueError, r"w\[1\] differs from w\[0\]"),
         (lambda: vt.grouped_matmul(X, [], OFFSETS), ValueError, "at least one expert"),
         (lambda: vt.grouped_matmul_glu(X, W, OFFSETS, glu_layout="interleaved32"), ValueError, "multiple of 64"),

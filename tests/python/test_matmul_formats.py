@@ -114,6 +114,8 @@ X = torch.zeros(4, 32)
         (lambda: vt.quantize(X.double(), "mxfp4"), TypeError, "x has dtype float64"),
         (lambda: vt.quantize(X, "mxfp4", norm=2), ValueError, "norm must not be given unless"),
         (lambda: vt.quantize(X, "nvfp4", norm=0), ValueError, "norm is 0"),
+        (lambda: vt.quantize(X, "nvfp4", norm=1e-50), ValueError, "in float32's range"),
+        (lambda: vt.dequantize(X, X.dtype), TypeError, "must be a QuantizedTensor"),
         (lambda: vt.quantize(X, "nvfp4", norm=torch.ones(4)), ValueError, "must have one element"),
         (lambda: vt.hadamard(X, 24), ValueError, "size is 24"),
         (lambda: vt.hadamard(X, 64), ValueError, "32 features, which is not a multiple of size, 64"),

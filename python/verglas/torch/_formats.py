@@ -8,6 +8,8 @@ from torch import Tensor
 
 from verglas.torch import _format_operators as operators
 
+_FLOAT32 = torch.finfo(torch.float32)
+
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
@@ -35,12 +37,21 @@ class QuantizedTensor:
         return torch.Size(operators.values_shape(self.data, self.format, self.axis))
 
 
+def _constant_parts(q: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Data, scales and norm, which have no gradient even if a module holds them as parameters."""
+
+    def constant(x: Tensor) -> Tensor:
+        return x.detach() if x.requires_grad else x
+
+    return constant(q.data), constant(q.scales), None if q.norm is None else constant(q.norm)
+
+
 def _own_norm(norm: float | Tensor | None, like: Tensor) -> Tensor | None:
     # A copy, so that a result keeps its meaning when the caller updates a running norm in place.
     if isinstance(norm, Tensor):
         return norm.detach().clone()
-    if norm is not None and not 0 < norm < math.inf:
-        raise ValueError(f"norm is {norm}, but it must be positive and finite")
+    if norm is not None and not _FLOAT32.tiny <= norm <= _FLOAT32.max:
+        raise ValueError(f"norm is {norm}, but it must be positive and in float32's range")
     return None if norm is None else like.new_full((1,), norm, dtype=torch.float32)
 
 
@@ -96,8 +107,10 @@ def quantize_tokens(
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype, *, engine: str | None = None) -> Tensor:
-    """The values of `q`, in bfloat16, float16 or float32."""
-    y: Tensor = operators.dequantize(q.data, q.scales, q.norm, q.format, q.axis, dtype, engine)
+    """The values of `q`, in bfloat16, float16 or float32. They carry no gradient."""
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"q is a {type(q).__name__}, but it must be a QuantizedTensor")
+    y: Tensor = operators.dequantize(*_constant_parts(q), q.format, q.axis, dtype, engine)
     return y
 
 

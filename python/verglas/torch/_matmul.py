@@ -12,7 +12,7 @@ from torch import Tensor
 
 from verglas.torch import _matmul_autograd
 from verglas.torch import _matmul_operators as operators
-from verglas.torch._formats import QuantizedTensor, _check_signs, _own_norm, _wrap
+from verglas.torch._formats import QuantizedTensor, _check_signs, _constant_parts, _own_norm, _wrap
 from verglas.torch._library import autocast
 from verglas.torch._replay import replayed
 
@@ -29,7 +29,7 @@ def _parts(name: str, x: Operand, axis: str = "features") -> tuple[Tensor, Tenso
         raise TypeError(f"{name} is a {type(x).__name__}, but it must be a Tensor or a QuantizedTensor")
     if x.axis != axis:
         raise ValueError(f"{name} is quantised along {x.axis}, but this product sums along {axis}")
-    return x.data, x.scales, x.norm, x.format
+    return *_constant_parts(x), x.format
 
 
 def _weight_parts(w: Weights) -> tuple[list[Tensor], list[Tensor], Tensor | None, str | None]:
@@ -53,6 +53,8 @@ def _run_chain(
 ) -> Operand:
     if norm is not None and out_format is None:
         raise ValueError("norm must not be given without out_format")
+    if options["scale_layout"] != "row_major" and out_format is None:
+        raise ValueError("scale_layout must not be given without out_format")
     data, x_scales, x_norm, x_format = _parts("x", x)
     weights, w_scales, w_norm, w_format = _weight_parts(w)
     norm = _own_norm(norm, data)

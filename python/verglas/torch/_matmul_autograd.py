@@ -64,18 +64,24 @@ class _Linear:
     def _column_sums(self, a: Tensor) -> Tensor:
         return self._sum_by_expert(a.new_ones((a.shape[0], 8)), a, torch.float32)[:, 0]
 
+    def _dy_times(self, scale: Tensor | None) -> Tensor:
+        """prob scale dy. The scale may take it out of float16's range."""
+        dy = self.dy.float() if scale is not None and self.dy.dtype == torch.float16 else self.dy
+        return _scaled(dy, self.operands.prob, scale)
+
     def x(self) -> Tensor:
         return self._times_w(prob=self.operands.prob, alpha=self.operands.alpha, row_scale=self.operands.row_scale)
 
     def w(self) -> list[Tensor]:
-        alpha, dy = self.operands.alpha, _scaled(self.dy, self.operands.prob, self.operands.row_scale)
-        dw = self._sum_by_expert(dy, self._x(), dy.dtype if alpha is None else torch.float32)
+        alpha, dy = self.operands.alpha, self._dy_times(self.operands.row_scale)
+        dw = self._sum_by_expert(dy, self._x().to(dy.dtype), dy.dtype if alpha is None else torch.float32)
         if alpha is not None:  # The sum alone may not fit float16, and an empty expert's alpha may be anything.
-            dw = torch.where(dw == 0, 0, _scaled(dw, alpha)).to(dy.dtype)
+            dw = torch.where(dw == 0, 0, _scaled(dw, alpha))
+        dw = dw.to(self.dy.dtype)
         return list(dw.unbind()) if self.call.options.w_is_list else [dw]
 
     def bias(self) -> Tensor:
-        return self._column_sums(_scaled(self.dy, self.operands.prob, self.operands.bias_scale))
+        return self._column_sums(self._dy_times(self.operands.bias_scale))
 
     def factors(self) -> dict[str, Tensor]:
         given = self.operands
