@@ -98,6 +98,20 @@ TEST_P(HardProduct, ExpertsAndResultsPastFourBillionElements) {
   EXPECT_TRUE(same_bits(y, run(target(), GroupedMatmul{}, {near, w, offsets}).y));
 }
 
+TEST_P(HardProduct, WeightGradientsPastFourBillionElementsAndInWiderRows) {
+  Random random(4);
+  const InputArrays<GroupedMatmulWgrad> in{random.normal(kBf16, {9, 72}), random.normal(kBf16, {9, 136}),
+                                           offsets_of({3, 6})};
+  for (const auto& [dtype, distance] : {std::pair{kBf16, 4 * kFar}, {kF32, 2 * kFar}}) {
+    const GroupedMatmulWgrad op{.out_dtype = dtype};
+    const Array dw = Array::empty(dtype, {2, 72, 136}, {distance, 200, 1});
+    const auto execution = execute(target(), op, in, {dw});
+    EXPECT_TRUE(target().is(execution->plan().steps()[0].engine));
+    execution->run();
+    EXPECT_TRUE(same_bits(dw, run(target(), op, in).dw));
+  }
+}
+
 TEST_P(HardProduct, AReplayFollowsTheOffsetsAndRepeatsItsBits) {
   Random random(5);
   const Array offsets = offsets_of({0, 64, 64, 64});
