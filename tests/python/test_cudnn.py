@@ -76,6 +76,26 @@ def test_a_pool_is_written_only_if_the_final_state_is_asked_for(device):
     assert not pool[1].any()
 
 
+@pytest.mark.parametrize("slot", [-1, 7])
+def test_a_slot_outside_the_pool_is_padding_whether_or_not_it_is_written(slot, device):
+    x = packed("gated_delta_net", device) | {"state_indices": torch.tensor([1, 0, slot], device=device)}
+    before = x["initial_state"].clone()
+    read_o, _ = call("gated_delta_net", **x | {"output_final_state": False})
+    assert torch.equal(x["initial_state"], before)
+    assert torch.equal(read_o, call("gated_delta_net", **x)[0])
+
+
+def test_g_may_have_the_other_half_dtype(device):
+    x = packed("kimi_delta_attention", device)
+    x |= {name: x[name].bfloat16() for name in "qkv"} | {"g": x["g"].half()}
+    assert max(map(error, call("kimi_delta_attention", **x), expected(**x))) < 0.01
+
+
+def test_final_states_out_is_never_left_unwritten():
+    with pytest.raises(ValueError, match="needs return_final_states"):
+        cudnn.causal_conv1d(torch.ones(1, 2, 5), torch.ones(2, 4), final_states_out=torch.empty(1, 2, 3))
+
+
 def test_checkpoints_follow_each_full_block():
     x = packed("kimi_delta_attention", "cpu", tokens=130, offsets=[0, 130])
     options = {"checkpoint_every_n_tokens": 64, "checkpoint_after_block": True, "output_context": True}

@@ -160,10 +160,14 @@ def test_glu_hadamard_quant_along_columns(device):
     assert error(decode_by_expert(p.recipe, data, scales, OFFSETS), 10 * rotated(wanted.T)) < E2M1
 
 
-@pytest.mark.parametrize(("name", "act_func", "activation"), [("bf16", "dgeglu", geglu), ("nvfp4", "dswiglu", swiglu)])
+@pytest.mark.parametrize(
+    ("name", "act_func", "activation"),
+    [("bf16", "dgeglu", geglu), ("mxfp8", "dgeglu", geglu), ("nvfp4", "dswiglu", swiglu)],
+)
 def test_dglu_is_the_gradient(name, act_func, activation, device):
     p, c, beta = Problem(name, device), torch.randn(M, 2 * N).bfloat16(), torch.tensor([0.5, 1, 1.5])
-    x, prob = (beta[EXPERT, None] * c.double()).requires_grad_(), p.prob.double().requires_grad_()
+    factor = 1 if p.recipe is not None and act_func == "dgeglu" else beta[EXPERT, None]
+    x, prob = (factor * c.double()).requires_grad_(), p.prob.double().requires_grad_()
     (prob[:, None] * activation(*halves(x))).backward(p.alpha[EXPERT, None] * p.c)
     extra = {"c_tensor": c.to(device), "beta_tensor": beta.to(device), "dprob_tensor": torch.ones(M, device=device)}
     out = cudnn.grouped_gemm_dglu_wrapper_sm100(**p.arguments, **extra, act_func=act_func, generate_dbias=True)
@@ -215,6 +219,7 @@ def test_wgrad_of_bfloat16_accumulates(dtype, device):
         ({"act_func": "situglu"}, NotImplementedError, "act_func='situglu'"),
         ({"act_func": "geglu", "glu_clamp_min": -1}, NotImplementedError, "glu_clamp_min"),
         ({"streaming_signal_capacity": 4}, NotImplementedError, "streaming_signal_capacity"),
+        ({"c_dtype": torch.float8_e4m3fn}, NotImplementedError, "c_dtype"),
         ({"sf_vec_size": 16}, NotImplementedError, "sf_vec_size"),
         ({"sfb_tensor": torch.zeros(5)}, ValueError, "sfb_tensor has 5 elements"),
         ({"b_tensor": None}, ValueError, "b_tensor and b_ptrs"),

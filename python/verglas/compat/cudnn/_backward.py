@@ -96,7 +96,10 @@ def grouped_gemm_dglu_wrapper_sm100(
     compact_sfa_sf_warp: bool = False,
     producer_is_pdl_primary: bool = False,
 ) -> Results:
-    """D is the gradient of prob activation(X) at X = beta C, given alpha^2 A B'. Prob's is added to `dprob_tensor`."""
+    """D is the gradient of prob activation(X) at X = beta C, given alpha^2 A B'. Prob's is added to `dprob_tensor`.
+
+    As in cuDNN Frontend, "dgeglu" with block-scaled operands takes C as it is.
+    """
     given, d_dtype = locals(), d_dtype or torch.bfloat16
     with begin(given):
         product, dtype = Product(given), working_dtype(c_tensor.dtype, d_dtype)
@@ -106,7 +109,9 @@ def grouped_gemm_dglu_wrapper_sm100(
             raise ValueError(
                 f"beta_tensor has shape {list(beta_tensor.shape)}, but it needs one element for each expert"
             )
-        c = _scaled_by_expert(layouts.matrix(c_tensor), beta_tensor.flatten(), product.offsets, dtype)
+        c = layouts.matrix(c_tensor)
+        ignores_beta = act_func == "dgeglu" and sfa_tensor is not None
+        c = c.to(dtype) if ignores_beta else _scaled_by_expert(c, beta_tensor.flatten(), product.offsets, dtype)
         inputs = product.inputs | {"c": c, "alpha": alpha_tensor.flatten().square()}
         if prob_tensor is None and dprob_tensor is not None:
             inputs["prob"] = c.new_ones(c.shape[0])

@@ -28,6 +28,8 @@ def causal_conv1d(
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`verglas.torch.causal_conv1d` for x of shape [B,C,T]. Returns y, and with `return_final_states` those too."""
+    if final_states_out is not None and not return_final_states:
+        raise ValueError("final_states_out needs return_final_states")
     return channels_first._convolve(
         x,
         weight,

@@ -43,6 +43,8 @@ def _operands(given: Arguments) -> list[Tensor]:
         if given["safe_gate"]:
             raise ValueError('safe_gate must be false with gate_domain="linear"')
         g = g.float().clamp(min=1e-10).log()
+    if {g.dtype, q.dtype} == {torch.bfloat16, torch.float16}:
+        g = g.float()
     return [x[None] for x in (q, k, v, g, beta, *([given["w"]] if "w" in given else []))]
 
 
@@ -60,10 +62,12 @@ def _states(given: Arguments) -> dict[str, Any]:
         raise ValueError("overwrite_initial_state and state_indices need initial_state")
     if given["overwrite_initial_state"] or (indices is not None and given["output_final_state"]):
         return {"state_pool": state, "state_indices": indices}
-    return {
-        "initial_state": state if indices is None else state[indices],
-        "output_final_state": given["output_final_state"],
-    }
+    if indices is None:
+        return {"initial_state": state, "output_final_state": given["output_final_state"]}
+    # The pool is only read, so the call updates a copy of its slots. An index outside the pool is padding there too.
+    inside = (indices >= 0) & (indices < state.shape[0])
+    places = torch.arange(indices.shape[0], device=indices.device)
+    return {"state_pool": state[indices.where(inside, 0)], "state_indices": places.where(inside, -1)}
 
 
 def _checkpoints(given: Arguments, v: Tensor) -> dict[str, Any]:
@@ -72,7 +76,7 @@ def _checkpoints(given: Arguments, v: Tensor) -> dict[str, Any]:
         return {}
     if not given["checkpoint_after_block"] or rows % (64 * updates) != 0:
         raise unsupported(
-            "checkpoint_every_n_tokens without checkpoint_after_block, or that is no multiple of 64 tokens"
+            f"checkpoint_every_n_tokens without checkpoint_after_block, or that is no multiple of {64 * updates}"
         )
     shape = (v.shape[1] // rows, *v.shape[2:], given["k"].shape[-1])
     return {"checkpoints": v.new_zeros(shape, dtype=torch.float32), "checkpoint_every_n_tokens": rows // updates}
@@ -82,14 +86,18 @@ def _attend(function: Callable[..., Result], given: Arguments) -> tuple[Tensor, 
     refuse_unsupported(given)
     if "w" in given and given["use_beta_sigmoid_in_kernel"]:  # Verglas's own option would pass w through it too.
         beta = given["beta"].float().sigmoid() * (2 if given["allow_neg_eigval"] else 1)
-        given = {**given, "beta": beta, "use_beta_sigmoid_in_kernel": False, "allow_neg_eigval": False}
+        given = {
+            **given,
+            "beta": beta.to(given["beta"].dtype),
+            "use_beta_sigmoid_in_kernel": False,
+            "allow_neg_eigval": False,
+        }
     operands = _operands(given)
     states, checkpoints = _states(given), _checkpoints(given, operands[2])
     o, final_state = function(*operands, **_keywords(given), **states, **checkpoints)
-    results = [
-        o[0],
-        states.get("state_pool", o.new_empty(0, dtype=torch.float32) if final_state is None else final_state),
-    ]
+    if given["output_final_state"] or given["overwrite_initial_state"]:
+        final_state = states.get("state_pool", final_state)
+    results = [o[0], o.new_empty(0, dtype=torch.float32) if final_state is None else final_state]
     if checkpoints:
         results.append(checkpoints["checkpoints"].to(given["checkpoint_dtype"] or o.dtype))
     if given["output_context"]:  # The backward pass needs only the inputs.

@@ -74,6 +74,8 @@ def glu_options(given: Arguments, activations: Mapping[str, str]) -> dict[str, H
 
 def working_dtype(c_dtype: torch.dtype, d_dtype: torch.dtype) -> torch.dtype:
     """The GLU ops keep one dtype, so two different ones meet in float32."""
+    if c_dtype not in _FLOATS:
+        raise unsupported(f"a c_dtype or c_tensor of {c_dtype}")
     return torch.promote_types(c_dtype, d_dtype) if d_dtype in _FLOATS else c_dtype
 
 
