@@ -66,10 +66,12 @@ def main(command: Sequence[str] | None = None) -> int:
     parser.add_argument("--chart", type=Path, help="also draw them in this SVG file")
     arguments = parser.parse_args(command)
 
+    try:
+        pattern = re.compile(arguments.pattern)
+    except re.error as error:
+        parser.error(f"the pattern is no regular expression: {error}")
     device = arguments.device
-    cases = [
-        x for x in all_cases(device, arguments.engine) if re.search(arguments.pattern, f"{x.workload} {x.pass_name}")
-    ]
+    cases = [x for x in all_cases(device, arguments.engine) if pattern.search(f"{x.workload} {x.pass_name}")]
     if not cases:
         parser.error(f"no workload for {device} matches {arguments.pattern!r}")
     if device.type == "cuda":

@@ -37,3 +37,9 @@ def test_the_manual_has_the_planners_table(capsys):
         pytest.skip("Verglas was built without CUDA")
     support.main([])
     assert capsys.readouterr().out == (Path(__file__).parents[2] / "docs" / "support.md").read_text(), "run `make docs`"
+
+
+def test_check_names_a_bad_pattern(capsys):
+    with pytest.raises(SystemExit):
+        check.main(["("])
+    assert "no regular expression" in capsys.readouterr().err

@@ -56,11 +56,14 @@ def _verdicts(sample: Sample, tolerance: float) -> Iterator[tuple[bool, str]]:
 def main(command: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m verglas check", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression on '<op>, <kind> <dtype>'")
-    pattern = parser.parse_args(command).pattern
+    try:
+        pattern = re.compile(parser.parse_args(command).pattern)
+    except re.error as error:
+        parser.error(f"the pattern is no regular expression: {error}")
     named = [(f"{sample.label} {dtype_name(dtype)}", sample, dtype) for dtype in DTYPES for sample in samples(dtype)]
-    chosen = [case for case in named if re.search(pattern, case[0])]
+    chosen = [case for case in named if pattern.search(case[0])]
     if not chosen:
-        parser.error(f"no case matches {pattern!r}")
+        parser.error(f"no case matches {pattern.pattern!r}")
     for engine in verglas.engines():
         if not engine.available or (engine.devices != ["cpu"] and not torch.cuda.is_available()):
             print(f"{engine.name} is not checked: {engine.reason or 'this PyTorch cannot use the GPU'}")
