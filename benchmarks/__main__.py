@@ -4,13 +4,14 @@ import argparse
 import csv
 import importlib
 import pkgutil
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from verglas._tools.patterns import regular_expression
 
 from . import _chart, harness
 
@@ -58,7 +59,9 @@ def measure(case: harness.Case, device: torch.device, with_peers: bool) -> list[
 
 def main(command: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m verglas bench", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression on '<workload> <pass>'")
+    parser.add_argument(
+        "pattern", type=regular_expression, nargs="?", default="", help="a regular expression on '<workload> <pass>'"
+    )
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--engine", help="use this engine alone")
     parser.add_argument("--no-peers", action="store_true", help="FLA compiles for minutes on its first call")
@@ -66,14 +69,10 @@ def main(command: Sequence[str] | None = None) -> int:
     parser.add_argument("--chart", type=Path, help="also draw them in this SVG file")
     arguments = parser.parse_args(command)
 
-    try:
-        pattern = re.compile(arguments.pattern)
-    except re.error as error:
-        parser.error(f"the pattern is no regular expression: {error}")
-    device = arguments.device
+    device, pattern = arguments.device, arguments.pattern
     cases = [x for x in all_cases(device, arguments.engine) if pattern.search(f"{x.workload} {x.pass_name}")]
     if not cases:
-        parser.error(f"no workload for {device} matches {arguments.pattern!r}")
+        parser.error(f"no workload for {device} matches {pattern.pattern!r}")
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
     machine = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"

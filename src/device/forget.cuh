@@ -1,6 +1,8 @@
 // Decides what the compiler keeps in registers, where they are scarce.
 #pragma once
 
+#include <cstdint>
+
 namespace verglas::gpu {
 
 /// Makes the compiler forget where these integers or pointers came from. It then holds each as it is, and computes what
@@ -15,6 +17,13 @@ __device__ void forget(Values&... values) {
     }
   };
   (hide(values), ...);
+}
+
+/// `threadIdx.x`, from which nothing is computed ahead of this point.
+__device__ inline uint32_t forgotten_thread() {
+  uint32_t thread = threadIdx.x;
+  forget(thread);
+  return thread;
 }
 
 }  // namespace verglas::gpu

@@ -2,13 +2,13 @@
 
 import argparse
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 import verglas
+from verglas._tools.patterns import regular_expression
 from verglas._tools.samples import DTYPES, Sample, samples
 from verglas.torch._runtime import dtype_name
 
@@ -55,11 +55,10 @@ def _verdicts(sample: Sample, tolerance: float) -> Iterator[tuple[bool, str]]:
 
 def main(command: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m verglas check", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression on '<op>, <kind> <dtype>'")
-    try:
-        pattern = re.compile(parser.parse_args(command).pattern)
-    except re.error as error:
-        parser.error(f"the pattern is no regular expression: {error}")
+    parser.add_argument(
+        "pattern", type=regular_expression, nargs="?", default="", help="a regular expression on '<op>, <kind> <dtype>'"
+    )
+    pattern = parser.parse_args(command).pattern
     named = [(f"{sample.label} {dtype_name(dtype)}", sample, dtype) for dtype in DTYPES for sample in samples(dtype)]
     chosen = [case for case in named if pattern.search(case[0])]
     if not chosen:

@@ -75,11 +75,7 @@ class JobQueue {
   static constexpr int kLength = 4, kEnd = -1;
 
   // Found anew each time, or its turn's address would be spilled as the turn was.
-  __device__ static uint32_t own_warp() {
-    uint32_t thread = threadIdx.x;
-    gpu::forget(thread);
-    return thread / 32;
-  }
+  __device__ static uint32_t own_warp() { return gpu::forgotten_thread() / 32; }
 
   __device__ __forceinline__ void pass_on(const Job& job, uint32_t turn) {
     empty_[turn % kLength].wait(turn / kLength - 1);

@@ -100,8 +100,7 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
   template <int N, class Cursor, int Count>
   __device__ __forceinline__ static void multiply(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
                                                   const Job& job, int half) {
-    uint32_t thread = threadIdx.x;
-    gpu::forget(thread);
+    const uint32_t thread = gpu::forgotten_thread();
     const int row = thread / 32 % 4 * 16 + thread % 32 / 4;
     uint32_t fragments[2][4][4];
     const auto prepare = [&](int slab) VERGLAS_INLINED {

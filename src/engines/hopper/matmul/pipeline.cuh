@@ -30,8 +30,7 @@ class Cursor {
 
   /// A consumer calls this for each job. What it finds then holds no register through an epilogue.
   __device__ void prepare_releases() {
-    uint32_t thread = threadIdx.x;
-    gpu::forget(thread);
+    const uint32_t thread = gpu::forgotten_thread();
     first_empty_ = address_in_block(shared_.empty, thread & (args_.cluster - 1));
     tells_ = thread % 32 < args_.cluster;
   }

@@ -15,8 +15,7 @@ struct TransposedResults {
   template <class Operands>
   __device__ __forceinline__ void finish(Operands& /*operands*/, float (&sums)[2][Tokens / 2], const Arguments& args,
                                          const Job& job, int warp, float prob) {
-    uint32_t thread = threadIdx.x;
-    gpu::forget(thread);
+    const uint32_t thread = gpu::forgotten_thread();
     if (thread < Tokens) factors.prob[thread] = prob;
     if (args.linear.changes(job)) scale(sums, args, job, warp, thread);
     if (Operands::Usual::include(args.epilogue.recipe)) {

@@ -15,8 +15,7 @@ struct UprightResults {
   template <class Operands>
   __device__ __forceinline__ void finish(Operands& /*operands*/, float (&sums)[2][64], const Arguments& args,
                                          const Job& job, int /*warp*/, float prob) {
-    uint32_t thread = threadIdx.x;
-    gpu::forget(thread);
+    const uint32_t thread = gpu::forgotten_thread();
     if (thread < Tokens) factors.prob[thread] = prob;
     if (args.linear.changes(job)) args.linear.find_factors(factors, job, thread);
     sync_consumers();
