@@ -30,6 +30,8 @@ using Stream = void*;
 struct Node {
   Op op;
   std::vector<Operand> inputs, outputs;
+  /// For each input, whether an earlier op of the graph computes it. Only the caller's own indices are checked.
+  std::vector<bool> is_computed{};
 };
 
 /// What a kernel is asked to serve: one node for each op of its chain.
@@ -70,6 +72,7 @@ class Call {
   }
   /// The memory of any operand of the problem.
   TensorView view(const Operand& operand) const { return locate_(operand); }
+  std::span<const Node> nodes() const { return nodes_; }
   Device device() const { return device_; }
   /// The bytes that the kernel asked for, aligned to 256, holding garbage.
   std::byte* workspace() const { return workspace_; }
@@ -95,6 +98,8 @@ struct Launch {
   int64_t workspace_bytes = 0;
   /// The configuration in a few words, for `Plan::explain`.
   std::string detail{};
+  /// In the built-in GPU engines: `run` itself checks the values of the index operands, and needs no added kernel.
+  bool checks_indices = false;
 };
 
 struct Refusal {

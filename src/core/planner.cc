@@ -62,7 +62,7 @@ class Planner {
     return offers;
   }
 
-  // Copies the nodes `first` to `last`, marking the values that live and die among them.
+  // Copies the nodes `first` to `last`, marking the values that live and die among them, and those that ops compute.
   std::vector<Node> chain_nodes(int first, int last) const {
     std::vector<Node> nodes(graph_.nodes.begin() + first, graph_.nodes.begin() + last + 1);
     const auto mark = [&](Operand& operand) {
@@ -74,6 +74,7 @@ class Planner {
     for (Node& node : nodes) {
       std::ranges::for_each(node.inputs, mark);
       std::ranges::for_each(node.outputs, mark);
+      for (const Operand& x : node.inputs) node.is_computed.push_back(x && graph_.buffers[x.buffer].producer >= 0);
     }
     return nodes;
   }
