@@ -11,7 +11,7 @@ class DeltaRuleDecode : public TargetTest {};
 TEST_P(DeltaRuleDecode, EverySizeAndLayout) {
   int variation = 0;
   for (const auto& [keys, values] :
-       {std::pair(4, 4), {128, 128}, {60, 30}, {30, 100}, {96, 192}, {128, 256}, {132, 8}}) {
+       {std::pair(4, 4), {128, 128}, {60, 30}, {30, 100}, {96, 192}, {128, 256}, {132, 8}, {128, 512}, {256, 512}}) {
     for (const Flavour flavour : kFlavours) {
       Sample s(flavour, {.batch = 2, .tokens = 1 + variation % 3, .key_size = keys, .value_size = values}, variation);
       s.op.state_v_first = s.random.integer(0, 1) == 0;
@@ -138,6 +138,7 @@ const Layer kLayers[] = {
     {.k_heads = 1, .v_heads = 3, .v_first = false, .history = 4, .pooled = false},
     {.k_heads = 1, .v_heads = 8, .key_size = 32, .state_dtype = DType::bfloat16, .width = 2, .history = 3},
     {.k_heads = 1, .v_heads = 9, .key_size = 8, .value_size = 8, .width = 3},
+    {.k_heads = 1, .v_heads = 2, .key_size = 32, .value_size = 512},
 };
 
 TEST_P(DeltaRuleDecode, TheFusedStepEqualsItsThreeOps) {
@@ -193,7 +194,7 @@ TEST(DeltaRuleFusion, ThePlannerFindsTheStep) {
         if (value) graph.output(name, value);
       }
       const Plan plan = graph.plan({.device = made_up_gpu(capability)});
-      EXPECT_LE(plan.steps().size(), 2) << plan.explain();
+      EXPECT_LE(plan.steps().size(), layer.value_size > 256 ? 3 : 2) << plan.explain();
       const bool is_one = plan.steps().size() == 1;
       if (layer.drafts > 1 || layer.v_heads > 8 * layer.k_heads || layer.value_size > 128) continue;
       EXPECT_TRUE(is_one || plan.explain().find("it needs clusters") != std::string::npos) << plan.explain();

@@ -51,7 +51,8 @@ TEST(DeltaRuleErrors, Shapes) {
 TEST(DeltaRuleErrors, Limits) {
   const auto keep = [](Sample&) {};
   expect_refusal({{}, {.tokens = 1, .key_size = 257}}, keep, "q's head size K is 257, but it must be from 1 to 256");
-  expect_refusal({{}, {.tokens = 1, .value_size = 0}}, keep, "v's head size V is 0, but it must be from 1 to 256");
+  expect_refusal({{}, {.tokens = 1, .value_size = 0}}, keep, "v's head size V is 0, but it must be from 1 to 512");
+  expect_refusal({{}, {.tokens = 1, .value_size = 513}}, keep, "v's head size V is 513, but it must be from 1 to 512");
 }
 
 TEST(DeltaRuleErrors, Dtypes) {

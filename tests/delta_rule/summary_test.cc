@@ -46,7 +46,8 @@ TEST_P(DeltaRuleSummaries, MatchTheReference) {
   for (const Flavour flavour : kFlavours) {
     for (const Shape& shape :
          {Shape{.offsets = {2, 40, 40, 90}}, Shape{.batch = 2, .q_heads = 4, .key_size = 40, .value_size = 72},
-          Shape{.tokens = 3, .key_size = 72, .value_size = 5}}) {
+          Shape{.tokens = 3, .key_size = 72, .value_size = 5},
+          Shape{.tokens = 40, .key_size = 24, .value_size = 512}}) {
       Sample s(flavour, shape);
       s.op.state_v_first = shape.key_size == 40;
       const Arrays wanted = summarise(reference(), s);

@@ -151,6 +151,19 @@ TEST_P(DeltaRulePass, OddHeadSizes) {
   }
 }
 
+// With K = 128 `hopper` takes the forward pass. The offsets leave tokens in no sequence at both ends.
+TEST_P(DeltaRulePass, TheWidestValues) {
+  for (const auto& [keys, values] : {std::pair(256, 512), {128, 512}, {24, 301}}) {
+    for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kKda}, {kGdn2, DType::float16}, {kGdp}})
+      expect_right(Sample(flavour, {.tokens = 76, .offsets = {2, 7, 73}, .key_size = keys, .value_size = values}));
+  }
+}
+
+// Few heads and many tokens: the GPU engines split the sequence.
+TEST_P(DeltaRulePass, TheWidestValuesOfALongSequence) {
+  expect_right(Sample({}, {.tokens = 2200, .v_heads = 1, .key_size = 16, .value_size = 512}));
+}
+
 TEST_P(DeltaRulePass, CorrelatedKeys) {
   for (const Flavour flavour : kFlavours) {
     // How the keys happen to round changes the error of a scalar gate's gradient severalfold, so it has two sets.

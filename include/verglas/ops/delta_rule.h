@@ -28,8 +28,8 @@ constexpr std::string_view enumerator_names(DeltaVariant /*tag*/) {
 struct DeltaRule {
   static constexpr std::string_view kName = "delta_rule";
   static constexpr std::string_view kInPlace = "state_pool, checkpoints";
-  /// The largest K or V.
-  static constexpr int64_t kMaxHeadSize = 256;
+  /// The largest K, and the largest V.
+  static constexpr int64_t kMaxHeadSize = 256, kMaxValueSize = 512;
 
   DeltaVariant variant = DeltaVariant::gated_delta_net;
   /// K^-0.5 if absent.

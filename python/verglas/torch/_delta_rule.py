@@ -91,7 +91,7 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **
     Args:
         q: [B,T,H,K], or with a multiple of HV heads, which then share states and set o's head count.
         k: [B,T,H,K]. K is from 1 to 256.
-        v: [B,T,HV,V], like o. HV is a multiple of H, and V is from 1 to 256. q, k and v share a dtype: bfloat16,
+        v: [B,T,HV,V], like o. HV is a multiple of H, and V is from 1 to 512. q, k and v share a dtype: bfloat16,
             float16 or float32.
         g: [B,T,HV], the log of the decay, at most 0. Gates are float32 or of q's dtype.
         beta: [B,T,HV], from 0 to 2.

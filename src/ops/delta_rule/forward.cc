@@ -35,7 +35,7 @@ delta::Sizes check_qkv(const DeltaRule& op, const Inputs& in) {
   require_shape(in.k, product ? "[B,nT,H,K]" : "[B,T,H,K]", {s.batch, rows, s.k_heads, s.key_size});
   require_shape(in.v, product ? "[B,nT,HV,V]" : "[B,T,HV,V]", {s.batch, rows, s.v_heads, s.value_size});
   require_range("q's head size K", s.key_size, 1, DeltaRule::kMaxHeadSize);
-  require_range("v's head size V", s.value_size, 1, DeltaRule::kMaxHeadSize);
+  require_range("v's head size V", s.value_size, 1, DeltaRule::kMaxValueSize);
   for (const Operand* x : {&in.q, &in.k, &in.v}) require(x->shape[2] > 0, x->name, " has 0 heads, but it needs 1");
   require(s.v_heads % s.k_heads == 0, "v has ", s.v_heads, " heads, which is not a multiple of k's ", s.k_heads);
   require(s.q_heads == s.k_heads || s.q_heads % s.v_heads == 0, "q has ", s.q_heads, " heads, which is neither k's ",

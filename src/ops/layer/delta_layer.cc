@@ -32,7 +32,7 @@ DeltaLayer::Outputs<TensorSpec> check_layer(const DeltaLayer& op, const Inputs& 
   require_range("the number of value heads", heads, 1, INT32_MAX);
   require_range("k_heads", op.k_heads, 1, heads);
   require_range("key_size", op.key_size, 1, DeltaRule::kMaxHeadSize);
-  require_range("the size of a value head", size, 1, DeltaRule::kMaxHeadSize);
+  require_range("the size of a value head", size, 1, DeltaRule::kMaxValueSize);
   const int64_t values = heads * size, channels = 2 * op.k_heads * op.key_size + values;
   const int64_t gates = op.variant == DeltaVariant::gated_delta_net ? heads : heads * op.key_size;
   const int64_t rows = rows_of_gate(in.z_proj, values) + channels + heads + rows_of_gate(in.g_proj, gates);

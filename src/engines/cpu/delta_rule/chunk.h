@@ -16,7 +16,6 @@ namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 
 /// Short chunks waste the least arithmetic, and this many steps already hide the state's trips through the cache.
 constexpr int kChunk = 16;
-constexpr int64_t kMaxSize = DeltaRule::kMaxHeadSize;
 
 /// What the heads of a call share.
 struct Job {
@@ -49,7 +48,7 @@ class Head {
   float rate;
 
  private:
-  float bias_[kMaxSize] = {};
+  float bias_[DeltaRule::kMaxHeadSize] = {};
 };
 
 class Chunk {

@@ -24,7 +24,8 @@ class Writer {
 
   /// The sums over the value heads so far, for every token.
   Matrix q_sums_, k_sums_;
-  alignas(Vec) float first_[kMaxSize], second_[kMaxSize];
+  /// `first_` holds a row along K or V, and `second_` one along K.
+  alignas(Vec) float first_[DeltaRule::kMaxValueSize], second_[DeltaRule::kMaxHeadSize];
 };
 
 }  // namespace verglas::cpu::VERGLAS_ISA::delta_rule

@@ -30,7 +30,7 @@ __global__ void clear_rows(const __grid_constant__ Job job, Kind first, Kind las
       const Rows& rows = job.rows[kind];
       char* row = job.row(static_cast<Kind>(kind), 0, step, head);
       if (!rows.is_scalar()) {
-        for (int c = 4 * (threadIdx.x % 32); c < DeltaRule::kMaxHeadSize; c += 128) rows.store(row, c, {});
+        for (int c = 4 * (threadIdx.x % 32); c < rows.width(); c += 128) rows.store(row, c, {});
       } else if (row != nullptr) {
         rows.store_one(row, 0);
       }

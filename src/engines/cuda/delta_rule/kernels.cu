@@ -11,7 +11,7 @@ namespace {
 using Inputs = DeltaRule::Inputs<TensorView>;
 
 // The most blocks of 16 columns in a state.
-constexpr int64_t kMostSlices = DeltaRule::kMaxHeadSize / 16;
+constexpr int64_t kMostSlices = DeltaRule::kMaxValueSize / 16;
 
 using RunSweeps = std::function<void(const Sweeps&)>;
 

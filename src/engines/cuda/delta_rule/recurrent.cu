@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
 }  // namespace
 
 std::optional<Refusal> refuse_unless_decode(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
-  constexpr int64_t kMostHeads = INT32_MAX / (DeltaRule::kMaxHeadSize / 16);
+  constexpr int64_t kMostHeads = INT32_MAX / (DeltaRule::kMaxValueSize / 16);
   const delta::Sizes sizes = delta::sizes_of(in);
   if (!in.num_accepted_tokens) {
     if (op.batch_invariant) return refuse("with batch_invariant the kernel must not depend on the lengths");

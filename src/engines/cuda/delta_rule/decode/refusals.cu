@@ -109,6 +109,8 @@ Reason find_refusal(const Problem& problem) {
   if (chain.has_norm) {
     const auto in = problem.inputs<RmsNorm>(chain.norm);
     if (!same_value(in.x, problem.outputs<DeltaRule>(chain.delta).o)) return refuse("the norm's x is not o");
+    if (in.x.shape[3] > DeltaRule::kMaxHeadSize)
+      return refuse("the norm needs a whole head in one block, and V is above ", DeltaRule::kMaxHeadSize);
     if (in.residual) return refuse("the norm has a residual");
   }
   for (const Node& node : problem.nodes) {
