@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verglas.compat._autocast import without_autocast
 from verglas.torch import causal_conv1d
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -19,7 +20,8 @@ def _convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, final_states_out: Tensor | None, **keywords: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
     _require_rank("causal_conv1d", x, (3,), "[B,C,T]")
-    y, states = causal_conv1d(x.transpose(1, 2), weight, bias, **keywords)
+    with without_autocast(x):
+        y, states = causal_conv1d(x.transpose(1, 2), weight, bias, **keywords)
     if states is None:
         return y.transpose(1, 2)
     if final_states_out is not None and final_states_out.shape != states.shape:
@@ -63,13 +65,14 @@ def causal_conv1d_update(
 ) -> Tensor:
     """The output for x, [B,C] or [B,C,T], after the inputs in `conv_state`, which is updated in place."""
     _require_rank("causal_conv1d_update", x, (2, 3), "[B,C] or [B,C,T]")
-    y, _ = causal_conv1d(
-        x.unsqueeze(1) if x.dim() == 2 else x.transpose(1, 2),
-        weight,
-        bias,
-        activation=activation,
-        state_pool=conv_state,
-        state_indices=conv_state_indices,
-        cache_seqlens=cache_seqlens,
-    )
+    with without_autocast(x):
+        y, _ = causal_conv1d(
+            x.unsqueeze(1) if x.dim() == 2 else x.transpose(1, 2),
+            weight,
+            bias,
+            activation=activation,
+            state_pool=conv_state,
+            state_indices=conv_state_indices,
+            cache_seqlens=cache_seqlens,
+        )
     return y.squeeze(1) if x.dim() == 2 else y.transpose(1, 2)

@@ -4,10 +4,15 @@ from torch import Tensor
 
 import verglas.torch
 from verglas.compat import causal_conv1d as channels_first
+from verglas.compat._autocast import without_autocast
 
 __all__ = ["b2b_causal_conv1d", "causal_conv1d", "causal_conv1d_nwh", "causal_conv1d_update"]
 
-b2b_causal_conv1d = verglas.torch.b2b_causal_conv1d
+
+def b2b_causal_conv1d(x: Tensor, weights_proj: Tensor, weights_mixer: Tensor, skip_bias: Tensor) -> Tensor:
+    """See `verglas.torch.b2b_causal_conv1d`."""
+    with without_autocast(x):
+        return verglas.torch.b2b_causal_conv1d(x, weights_proj, weights_mixer, skip_bias)
 
 
 def _activation(name: str | None) -> str | None:
@@ -45,7 +50,8 @@ def causal_conv1d(
 
 def causal_conv1d_nwh(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "identity") -> Tensor:
     """`verglas.torch.causal_conv1d` for a weight of shape [W,C]."""
-    return verglas.torch.causal_conv1d(x, weight.t(), bias, activation=_activation(activation))[0]
+    with without_autocast(x):
+        return verglas.torch.causal_conv1d(x, weight.t(), bias, activation=_activation(activation))[0]
 
 
 def causal_conv1d_update(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import verglas.torch
+from verglas.compat._autocast import without_autocast
 from verglas.compat.cudnn._arguments import Arguments, look_up, refuse_unsupported, unsupported
 from verglas.torch._delta_rule import Result
 
@@ -94,7 +95,8 @@ def _attend(function: Callable[..., Result], given: Arguments) -> tuple[Tensor, 
         }
     operands = _operands(given)
     states, checkpoints = _states(given), _checkpoints(given, operands[2])
-    o, final_state = function(*operands, **_keywords(given), **states, **checkpoints)
+    with without_autocast(given["q"]):
+        o, final_state = function(*operands, **_keywords(given), **states, **checkpoints)
     if given["output_final_state"] or given["overwrite_initial_state"]:
         final_state = states.get("state_pool", final_state)
     results = [o[0], o.new_empty(0, dtype=torch.float32) if final_state is None else final_state]

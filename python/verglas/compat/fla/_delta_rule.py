@@ -1,10 +1,17 @@
-"""FLA's delta-rule functions. Its chunked and recurrent forms are one op here: the planner picks the kernel."""
+"""FLA's delta-rule functions. Its chunked and recurrent forms are one op here: the planner picks the kernel.
+
+As in FLA, the chunked functions give o in q's dtype, and the recurrent ones in v's.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
+from verglas.compat.fla._arguments import Arguments, Function, attend, translate
+from verglas.compat.fla._chunk_states import attend_with_chunk_states
+from verglas.compat.fla._value_gates import attend_by_column
 from verglas.torch._delta_rule import (
     Result,
     gated_delta_net,
@@ -14,41 +21,45 @@ from verglas.torch._delta_rule import (
 )
 from verglas.torch._replay import replayed
 
-_UNSUPPORTED = (
-    "cp_context",
-    "return_intermediate_states",
-    "gv",
-    "head_first",
-    "ssm_state_indices",
-    "num_accepted_tokens",
-    "inplace_final_state",
-)
-_SHARED = (
-    "scale",
-    "initial_state",
-    "output_final_state",
-    "state_v_first",
-    "cu_seqlens",
-    "use_qk_l2norm_in_kernel",
-    "use_beta_sigmoid_in_kernel",
-    "allow_neg_eigval",
-)
-_GATE = ("use_gate_in_kernel", "A_log", "dt_bias", "lower_bound")
+ChunkedResult = Result | tuple[Tensor, Tensor | None, Tensor]
+"""o and the final state or None; with `return_intermediate_states` also the state that enters each chunk."""
 
 
-def _keywords(**given: Any) -> dict[str, Any]:
-    """Verglas's keywords for FLA's. Like FLA, this drops those it does not know: models pass all of theirs along."""
-    for name in _UNSUPPORTED:
-        if given.get(name) is not None and given[name] is not False:
-            raise NotImplementedError(f"verglas.compat.fla does not support {name}")
-    if given.get("transpose_state_layout"):
-        given["state_v_first"] = True
-    names = _SHARED + _GATE if given.get("use_gate_in_kernel") else _SHARED
-    return {name: given[name] for name in names if name in given}
+def check_static_shapes(named: Arguments) -> None:
+    """With `use_graph` FLA pads the intermediate states of packed sequences to a count that needs no offsets."""
+    if named.get("return_intermediate_states") and named.get("use_graph") and named.get("cu_seqlens") is not None:
+        raise NotImplementedError("verglas.compat.fla does not support return_intermediate_states with use_graph")
+
+
+def _chunked(name: str, function: Function, kwargs: Arguments, **named: Any) -> ChunkedResult:
+    arguments = translate(name, kwargs, **named)
+    if not named["return_intermediate_states"]:
+        o, final_state = attend(function, arguments)
+        return o.to(named["q"].dtype), final_state
+    check_static_shapes(named)
+    chunk_size = kwargs.get("chunk_size", 64)
+    o, final_state, states = attend_with_chunk_states(function, arguments, chunk_size, named["cu_seqlens_cpu"])
+    return o.to(named["q"].dtype), final_state, states.to(named["k"].dtype)
+
+
+def _recurrent(function: Function, arguments: Arguments, dtype: torch.dtype, gv: Tensor | None = None) -> Result:
+    is_by_column = gv is not None or ("beta" in arguments and arguments["beta"].dim() == 4)
+    o, final_state = attend_by_column(function, arguments, gv) if is_by_column else attend(function, arguments)
+    return o.to(dtype), final_state
 
 
 def _constant_gate(value: float, q: Tensor, v: Tensor) -> Tensor:
     return q.new_full((), value, dtype=torch.float32).expand(*q.shape[:2], v.shape[2])
+
+
+def _with_activated_gate(arguments: Arguments) -> dict[str, Any]:
+    """Applies the scalar gate's activation here, so that other decays can be added to it."""
+    others = dict(arguments)
+    g, a_log, dt_bias = others["g"].float(), others.pop("A_log", None), others.pop("dt_bias", None)
+    if others.pop("use_gate_in_kernel", False):
+        g = -softplus(g if dt_bias is None else g + dt_bias)
+        g = g if a_log is None else a_log.float().exp() * g
+    return others | {"g": g}
 
 
 def chunk_gated_delta_rule(
@@ -73,10 +84,17 @@ def chunk_gated_delta_rule(
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     **kwargs: Any,
-) -> Result:
+) -> ChunkedResult:
     """See `verglas.torch.gated_delta_net`."""
-    kwargs.pop("lower_bound", None)  # FLA bounds only its vector gates.
-    keywords = _keywords(
+    return _chunked(
+        "chunk_gated_delta_rule",
+        gated_delta_net,
+        kwargs,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -85,11 +103,11 @@ def chunk_gated_delta_rule(
         allow_neg_eigval=allow_neg_eigval,
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
         cp_context=cp_context,
         return_intermediate_states=return_intermediate_states,
-        **kwargs,
+        use_graph=use_graph,
     )
-    return gated_delta_net(q, k, v, g, beta, **keywords)
 
 
 def chunk_kda(
@@ -116,9 +134,17 @@ def chunk_kda(
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     **kwargs: Any,
-) -> Result:
+) -> ChunkedResult:
     """See `verglas.torch.kimi_delta_attention`."""
-    keywords = _keywords(
+    return _chunked(
+        "chunk_kda",
+        kimi_delta_attention,
+        kwargs,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -130,10 +156,10 @@ def chunk_kda(
         return_intermediate_states=return_intermediate_states,
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
         cp_context=cp_context,
-        **kwargs,
+        use_graph=use_graph,
     )
-    return kimi_delta_attention(q, k, v, g, beta, **keywords)
 
 
 def chunk_gdn2(
@@ -157,22 +183,30 @@ def chunk_gdn2(
     state_v_first: bool = False,
     cp_context: object = None,
     **kwargs: Any,
-) -> Result:
+) -> ChunkedResult:
     """See `verglas.torch.gated_delta_net_v2`."""
-    keywords = _keywords(
+    return _chunked(
+        "chunk_gdn2",
+        gated_delta_net_v2,
+        kwargs,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        b=b,
+        w=w,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         use_gate_in_kernel=use_gate_in_kernel,
         cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
         lower_bound=lower_bound,
         return_intermediate_states=return_intermediate_states,
         state_v_first=state_v_first,
         cp_context=cp_context,
-        **kwargs,
     )
-    return gated_delta_net_v2(q, k, v, g, b, w, **keywords)
 
 
 def chunk_gated_delta_product(
@@ -191,7 +225,16 @@ def chunk_gated_delta_product(
     cp_context: object = None,
 ) -> Result:
     """See `verglas.torch.gated_delta_product`. Without g nothing decays."""
-    keywords = _keywords(
+    g = _constant_gate(0, q, v) if g is None else g
+    arguments = translate(
+        "chunk_gated_delta_product",
+        {},
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        num_householder=num_householder,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -199,8 +242,8 @@ def chunk_gated_delta_product(
         cu_seqlens=cu_seqlens,
         cp_context=cp_context,
     )
-    g = _constant_gate(0, q, v) if g is None else g
-    return gated_delta_product(q, k, v, g, beta, num_householder, **keywords)
+    o, final_state = attend(gated_delta_product, arguments)
+    return o.to(q.dtype), final_state
 
 
 @replayed
@@ -225,10 +268,22 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> Result:
-    """See `verglas.torch.gated_delta_net`. gk is a log decay for each channel of the keys; beta is 1 by default."""
-    kwargs.pop("lower_bound", None)  # FLA bounds only its vector gates.
-    keywords = _keywords(
-        gv=gv,
+    """See `verglas.torch.gated_delta_net`. beta is 1 by default, and may be [B,T,HV,V].
+
+    gk and gv are further log decays, for each channel of the keys and of the values.
+    """
+    if use_gate_in_kernel and g is None:
+        raise ValueError("fused_recurrent_gated_delta_rule: use_gate_in_kernel is true, but g is missing")
+    g = _constant_gate(0, q, v) if g is None else g
+    beta = _constant_gate(1, q, v) if beta is None else beta
+    arguments = translate(
+        "fused_recurrent_gated_delta_rule",
+        kwargs,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -240,16 +295,12 @@ def fused_recurrent_gated_delta_rule(
         allow_neg_eigval=allow_neg_eigval,
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
-        **kwargs,
     )
-    if use_gate_in_kernel and g is None:
-        raise ValueError("fused_recurrent_gated_delta_rule: use_gate_in_kernel is true, but g is missing")
-    beta = _constant_gate(1, q, v) if beta is None else beta
+    if gk is not None or gv is not None:
+        arguments = _with_activated_gate(arguments)
     if gk is None:
-        return gated_delta_net(q, k, v, _constant_gate(0, q, v) if g is None else g, beta, **keywords)
-    if use_gate_in_kernel:
-        raise NotImplementedError("verglas.compat.fla does not support gk with use_gate_in_kernel")
-    return kimi_delta_attention(q, k, v, gk if g is None else gk.float() + g[..., None], beta, **keywords)
+        return _recurrent(gated_delta_net, arguments, v.dtype, gv)
+    return _recurrent(kimi_delta_attention, arguments | {"g": arguments["g"][..., None] + gk.float()}, v.dtype, gv)
 
 
 @replayed
@@ -273,8 +324,15 @@ def fused_recurrent_kda(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> Result:
-    """See `verglas.torch.kimi_delta_attention`."""
-    keywords = _keywords(
+    """See `verglas.torch.kimi_delta_attention`. beta may be [B,T,HV,V]."""
+    arguments = translate(
+        "fused_recurrent_kda",
+        kwargs,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
         A_log=A_log,
         dt_bias=dt_bias,
         scale=scale,
@@ -287,9 +345,8 @@ def fused_recurrent_kda(
         lower_bound=lower_bound,
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
-        **kwargs,
     )
-    return kimi_delta_attention(q, k, v, g, beta, **keywords)
+    return _recurrent(kimi_delta_attention, arguments, v.dtype)
 
 
 @replayed
@@ -313,7 +370,15 @@ def fused_recurrent_gdn2(
     **kwargs: Any,
 ) -> Result:
     """See `verglas.torch.gated_delta_net_v2`."""
-    keywords = _keywords(
+    arguments = translate(
+        "fused_recurrent_gdn2",
+        kwargs,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        b=b,
+        w=w,
         A_log=A_log,
         dt_bias=dt_bias,
         scale=scale,
@@ -324,6 +389,5 @@ def fused_recurrent_gdn2(
         lower_bound=lower_bound,
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
-        **kwargs,
     )
-    return gated_delta_net_v2(q, k, v, g, b, w, **keywords)
+    return _recurrent(gated_delta_net_v2, arguments, v.dtype)
