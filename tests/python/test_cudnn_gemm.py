@@ -178,6 +178,50 @@ def test_dglu_is_the_gradient(name, act_func, activation, device):
         assert error(out["amax_tensor"][::2], torch.stack([amax(half) for half in halves(x.grad)], 1)) < BF16
 
 
+def assert_rounded_once(actual, expected):
+    """Half a unit in the last place of the result's dtype, beyond the error of float32 sums."""
+    rtol, atol = torch.finfo(actual.dtype).eps / 2, 5e-5 * expected.square().mean().sqrt().item()
+    torch.testing.assert_close(actual.cpu().double(), expected.detach(), rtol=rtol + 1e-5, atol=atol)
+
+
+@pytest.mark.parametrize("name", ["bf16", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("wrapper", ["glu", "glu_hadamard", "glu_hadamard_quant"])
+def test_the_glu_reads_the_product_before_it_is_rounded(wrapper, name, device):
+    p = Problem(name, device)
+    out = getattr(cudnn, f"grouped_gemm_{wrapper}_wrapper_sm100")(**p.arguments)
+    assert_rounded_once(out["d_tensor"], p.prob[:, None] * swiglu(*halves(p.c)))
+
+
+def test_srelu_reads_c_and_the_transform_reads_d_as_they_are_stored(device):
+    p = Problem("nvfp4", device)
+    options = {"act_func": "srelu", "rht_rowwise_dtype": torch.bfloat16}
+    out = cudnn.grouped_gemm_glu_hadamard_quant_wrapper_sm100(**p.arguments, **options)
+    assert_rounded_once(out["c_tensor"], p.c)
+    assert_rounded_once(out["d_tensor"], p.prob[:, None] * out["c_tensor"].cpu().double().relu().square())
+    assert_rounded_once(out["rht_rowwise_tensor"], rotated(out["d_tensor"].cpu().double()))
+
+
+@pytest.mark.parametrize(("name", "rounds"), [("bf16", False), ("mxfp8", False), ("bf16", True)])
+def test_dglu_rounds_its_product_only_when_asked(name, rounds, device):
+    p, c, beta = Problem(name, device), torch.randn(M, 2 * N).bfloat16(), torch.tensor([0.7, 1, 1.3])
+    d_y = p.alpha[EXPERT, None] * p.c
+    if rounds:
+        plain = p.arguments | {"alpha_tensor": p.arguments["alpha_tensor"].square(), "prob_tensor": None}
+        d_y = cudnn.grouped_gemm_quant_wrapper_sm100(**plain)["d_tensor"].cpu().double()
+    x, prob = (beta[EXPERT, None] * c.double()).requires_grad_(), p.prob.double().requires_grad_()
+    y = prob[:, None] * swiglu(*halves(x))
+    y.backward(d_y)
+    extra = {"c_tensor": c.to(device), "beta_tensor": beta.to(device), "dprob_tensor": torch.zeros(M, device=device)}
+    extra |= {
+        "activation_tensor": torch.empty(M, N, dtype=c.dtype, device=device),
+        "round_dgrad_to_input_dtype": rounds,
+    }
+    out = cudnn.grouped_gemm_dglu_wrapper_sm100(**p.arguments, **extra)
+    assert_rounded_once(out["d_row_tensor"], x.grad)
+    assert_rounded_once(out["dprob_tensor"], prob.grad)
+    assert_rounded_once(out["activation_tensor"], y)
+
+
 def along_tokens(recipe, features, order, device):
     """The [features, tokens] operand of a weight gradient, its scales, and its values."""
     parts = [random_matrix(recipe, features, end - begin) for begin, end in spans(OFFSETS)]

@@ -1,5 +1,6 @@
 """cuDNN Frontend's grouped GEMMs for the backward pass."""
 
+from collections.abc import Hashable
 from enum import Enum
 from typing import SupportsInt
 
@@ -16,13 +17,13 @@ from verglas.compat.cudnn._product import (
     Values,
     add_product,
     begin,
+    check_c_dtype,
     format_of,
     glu_options,
-    working_dtype,
 )
 from verglas.torch import QuantizedTensor, grouped_matmul_wgrad
 from verglas.torch._format_operators import TILE_BLOCKS, encoding_of, tiles_of
-from verglas.torch._runtime import run_graph
+from verglas.torch._runtime import run_graph, run_op
 
 
 def _build_dglu(graph: _core.Graph, values: Values, product: Options, glu: Options) -> Values:
@@ -32,10 +33,29 @@ def _build_dglu(graph: _core.Graph, values: Values, product: Options, glu: Optio
     )
 
 
-def _scaled_by_expert(c: Tensor, factors: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+def _dglu(product: Product, c: Tensor, glu: dict[str, Hashable], rounds_product: bool) -> dict[str, Tensor]:
+    """The results of `glu_backward`, in float32. It takes the product's accumulators, unless they are to be rounded."""
+    if not rounds_product:
+        options = {"product": product.options(torch.float32), "glu": tuple(glu.items())}
+        return run_graph(_build_dglu, product.inputs | {"c": c}, options, None)
+    if product.x_format != "none":
+        raise ValueError("round_dgrad_to_input_dtype must be false with block-scaled operands")
+    d_y = product.rounded(product.given["a_tensor"].dtype).float()
+    return run_op(
+        "glu_backward", {"d_y": d_y, "c": c, "prob": product.inputs["prob"], "offsets": product.offsets}, glu, None
+    )
+
+
+def _scaled_by_expert(c: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
     rows = torch.arange(c.shape[0], device=c.device, dtype=offsets.dtype)
     expert = torch.searchsorted(offsets[:-1], rows, right=True)
-    return torch.mul(c, factors[expert, None], out=c.new_empty(c.shape, dtype=dtype))
+    return c * factors[expert, None].float()
+
+
+def _check_activation(activation: Tensor, c: Tensor) -> None:
+    shape = [c.shape[0], c.shape[1] // 2]
+    if list(activation.shape) != shape or not activation.is_floating_point():
+        raise ValueError(f"activation_tensor must have shape {shape} and a float dtype")
 
 
 def _amax_of_halves(product: Product, dc: Tensor, glu_layout: str) -> Tensor:
@@ -102,7 +122,8 @@ def grouped_gemm_dglu_wrapper_sm100(
     """
     given, d_dtype = locals(), d_dtype or torch.bfloat16
     with begin(given):
-        product, dtype = Product(given), working_dtype(c_tensor.dtype, d_dtype)
+        check_c_dtype(c_tensor.dtype)
+        product = Product(given)
         glu = glu_options(given, {"dswiglu": "swiglu", "dgeglu": "clamped_swiglu"})
         glu |= {"output_d_bias": generate_dbias, "output_y": activation_tensor is not None}
         if beta_tensor.numel() != product.offsets.numel():
@@ -110,13 +131,16 @@ def grouped_gemm_dglu_wrapper_sm100(
                 f"beta_tensor has shape {list(beta_tensor.shape)}, but it needs one element for each expert"
             )
         c = layouts.matrix(c_tensor)
+        if activation_tensor is not None:
+            _check_activation(layouts.matrix(activation_tensor), c)
         ignores_beta = act_func == "dgeglu" and sfa_tensor is not None
-        c = c.to(dtype) if ignores_beta else _scaled_by_expert(c, beta_tensor.flatten(), product.offsets, dtype)
-        inputs = product.inputs | {"c": c, "alpha": alpha_tensor.flatten().square()}
+        c = c.float() if ignores_beta else _scaled_by_expert(c, beta_tensor.flatten(), product.offsets)
+        product.inputs["alpha"] = alpha_tensor.flatten().float().square()
         if prob_tensor is None and dprob_tensor is not None:
-            inputs["prob"] = c.new_ones(c.shape[0])
-        into = {} if activation_tensor is None else {"y": layouts.matrix(activation_tensor)}
-        out = run_graph(_build_dglu, inputs, {"product": product.options(dtype), "glu": tuple(glu.items())}, None, into)
+            product.inputs["prob"] = c.new_ones(c.shape[0])
+        out = _dglu(product, c, glu, round_dgrad_to_input_dtype)
+        if activation_tensor is not None:
+            layouts.matrix(activation_tensor).copy_(out["y"])
         d_row, sfd_row, d_col, sfd_col = product.deliver(out["d_c"], d_dtype, generate_d_col)
         return Results(
             d_row_tensor=d_row,

@@ -5,7 +5,7 @@ from typing import SupportsInt
 import torch
 from torch import Tensor
 
-from verglas.compat.cudnn._product import Product, Results, begin, glu_options, working_dtype
+from verglas.compat.cudnn._product import Product, Results, begin, glu_options
 from verglas.torch._runtime import run_op
 
 
@@ -117,13 +117,13 @@ def grouped_gemm_glu_wrapper_sm100(
     given, c_dtype, d_dtype = locals(), c_dtype or torch.bfloat16, d_dtype or torch.bfloat16
     with begin(given):
         product, glu = Product(given), glu_options(given, {"swiglu": "swiglu", "geglu": "clamped_swiglu"})
-        outputs = product.glu(working_dtype(c_dtype, d_dtype), glu, keeps_c=generate_c or sfa_tensor is not None)
-        d, sfd_row, d_col, sfd_col = product.deliver(outputs["d"], d_dtype)
+        c, y = product.glu(glu, c_dtype, keeps_c=generate_c or sfa_tensor is not None)
+        d, sfd_row, d_col, sfd_col = product.deliver(y, d_dtype)
         return Results(
-            c_tensor=product.like_a(outputs["c"].to(c_dtype)) if "c" in outputs else None,
+            c_tensor=c,
             d_tensor=d,
             d_col_tensor=d_col,
-            amax_tensor=product.amax(outputs["d"]) if product.has_amax(d_dtype) else None,
+            amax_tensor=product.amax(y) if product.has_amax(d_dtype) else None,
             sfd_row_tensor=sfd_row,
             sfd_col_tensor=sfd_col,
         )

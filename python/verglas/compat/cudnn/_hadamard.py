@@ -1,4 +1,8 @@
-"""cuDNN Frontend's grouped GEMM with a GLU and a Hadamard transform of 16."""
+"""cuDNN Frontend's grouped GEMM with a GLU and a Hadamard transform of 16.
+
+The transform, the amax and the quantisation read D as it is stored in 16 bits, as cuDNN Frontend's do. Their
+results are then those that a separate pass over D would give.
+"""
 
 from collections.abc import Hashable
 from typing import SupportsInt
@@ -9,17 +13,7 @@ from torch import Tensor
 from verglas import _core
 from verglas.compat.cudnn import _layouts as layouts
 from verglas.compat.cudnn._arguments import Arguments, look_up, unsupported
-from verglas.compat.cudnn._product import (
-    FP4,
-    Options,
-    Product,
-    Results,
-    Values,
-    add_glu,
-    begin,
-    glu_options,
-    working_dtype,
-)
+from verglas.compat.cudnn._product import FP4, Product, Results, Values, begin, glu_options
 from verglas.torch._format_operators import TILE_BLOCKS
 from verglas.torch._runtime import run_graph
 
@@ -72,32 +66,25 @@ def grouped_gemm_glu_hadamard_wrapper_sm100(
     look_up("d_dtype", d_dtype, {torch.bfloat16: (), torch.float16: ()})
     with begin(given):
         product = Product(given)
-        outputs = product.glu(working_dtype(c_dtype, d_dtype), glu_options(given, _ACTIVATIONS))
-        d = outputs["d"].to(d_dtype)
+        c, y = product.glu(glu_options(given, _ACTIVATIONS), c_dtype, keeps_c=True)
+        d = y.to(d_dtype)
         signs = -((rht_sign_mask >> torch.arange(_SIZE, device=d.device)) & 1).float() if rht_sign_mask else None
         rotated = run_graph(_build_rotated_amax, {"x": d, "signs": signs, "offsets": product.offsets}, {}, None)
         return Results(
-            c_tensor=product.like_a(outputs["c"].to(c_dtype)),
+            c_tensor=c,
             d_tensor=product.like_a(d),
             amax_tensor=product.amax(d, of_empty=0),
             post_rht_amax_tensor=rotated["amax"][:, None],
         )
 
 
-def _build_quantized(
-    graph: _core.Graph, values: Values, product: Options, glu: Options, format: str, axis: str | None
-) -> Values:
-    """c, d and rht. One that has a norm among the values is quantised, and has scales."""
-    outputs = add_glu(graph, values, product, glu, "d_norm", "rht_norm")
-    if axis is not None:
-        outputs["rht"] = graph.add("hadamard", x=outputs["d"], size=_SIZE, axis=axis)["y"]
-    for name, along in (("rht", axis), ("d", "features")):
-        if (norm := values.get(f"{name}_norm")) is not None:
-            parts = graph.add(
-                "quantize", x=outputs[name], norm=norm, format=format, scale_layout="swizzled", axis=along
-            )
-            outputs |= {name: parts["data"], f"{name}_scales": parts["scales"]}
-    return outputs
+def _build_quantized(graph: _core.Graph, values: Values, format: str, axis: str | None) -> Values:
+    """x, after a transform along `axis` if there is one. With a norm it is then quantised, and has scales."""
+    x = values["x"] if axis is None else graph.add("hadamard", x=values["x"], size=_SIZE, axis=axis)["y"]
+    if "norm" not in values:
+        return {"data": x}
+    options = {"format": format, "scale_layout": "swizzled", "axis": axis or "features"}
+    return graph.add("quantize", x=x, norm=values["norm"], **options)
 
 
 def _limited_glu(given: Arguments) -> dict[str, Hashable]:
@@ -157,35 +144,38 @@ def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
     given, c_dtype, d_dtype = locals(), c_dtype or torch.bfloat16, d_dtype or torch.bfloat16
     if rht_rowwise_dtype is not None and rht_colwise_dtype is not None:
         raise unsupported("rht_rowwise_dtype together with rht_colwise_dtype")
-    axis = look_up("rht_colwise_dtype", rht_colwise_dtype, {None: None, FP4: "tokens"})
-    axis = look_up("rht_rowwise_dtype", rht_rowwise_dtype, {None: axis, torch.bfloat16: "features", FP4: "features"})
+    look_up("rht_colwise_dtype", rht_colwise_dtype, dict.fromkeys((None, FP4)))
+    look_up("rht_rowwise_dtype", rht_rowwise_dtype, dict.fromkeys((None, torch.bfloat16, FP4)))
     look_up("d_dtype", d_dtype, dict.fromkeys((torch.bfloat16, torch.float16, FP4)))
-    norms = {"d_norm": norm_const} if d_dtype == FP4 else {}
-    norms |= {"rht_norm": rht_norm_const} if FP4 in (rht_rowwise_dtype, rht_colwise_dtype) else {}
     with begin(given):
         product = Product(given)
-        if norms and not product.x_format.startswith("nvfp4"):
+        if FP4 in (d_dtype, rht_rowwise_dtype, rht_colwise_dtype) and not product.x_format.startswith("nvfp4"):
             raise unsupported("4-bit results unless A is NVFP4")
-        inputs = product.inputs | {name: a_tensor.new_full((1,), x, dtype=torch.float32) for name, x in norms.items()}
         if glu_alpha is not None and act_func != "srelu":
-            inputs["prob"] = glu_alpha * prob_tensor.flatten().float()
-        options = {
-            "product": product.options(working_dtype(c_dtype, d_dtype)),
-            "glu": tuple(_limited_glu(given).items()),
-        }
-        out = run_graph(_build_quantized, inputs, {**options, "format": product.x_format, "axis": axis}, None)
+            product.inputs["prob"] = glu_alpha * prob_tensor.flatten().float()
+        c, y = product.glu(_limited_glu(given), c_dtype, keeps_c=True)
+        y = y.to(torch.bfloat16 if d_dtype == FP4 else d_dtype)
 
-        def rowwise(name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        def convert(axis: str | None, dtype: torch.dtype, norm: float) -> dict[str, Tensor]:
+            inputs = {"x": y, "norm": y.new_full((1,), norm, dtype=torch.float32) if dtype == FP4 else None}
+            return run_graph(_build_quantized, inputs, {"format": product.x_format, "axis": axis}, None)
+
+        def rowwise(axis: str | None, dtype: torch.dtype, norm: float) -> tuple[Tensor, Tensor | None]:
+            out = convert(axis, dtype, norm)
             if dtype != FP4:
-                return product.like_a(out[name].to(dtype)), None
-            scales = layouts.write_scales(out[f"{name}_scales"], torch.float8_e4m3fn, product.is_legacy)
-            return product.like_a(out[name]), scales if product.is_legacy else scales.flatten()
+                return product.like_a(out["data"].to(dtype)), None
+            scales = layouts.write_scales(out["scales"], torch.float8_e4m3fn, product.is_legacy)
+            return product.like_a(out["data"]), scales if product.is_legacy else scales.flatten()
 
-        d, sfd = rowwise("d", d_dtype)
-        rows = (None, None) if rht_rowwise_dtype is None else rowwise("rht", rht_rowwise_dtype)
-        columns = _by_expert(out["rht"], out["rht_scales"], product.offsets) if axis == "tokens" else (None, None)
+        d, sfd = rowwise(None, FP4, norm_const) if d_dtype == FP4 else (product.like_a(y), None)
+        rows = (None, None) if rht_rowwise_dtype is None else rowwise("features", rht_rowwise_dtype, rht_norm_const)
+        columns = (
+            (None, None)
+            if rht_colwise_dtype is None
+            else _by_expert(**convert("tokens", FP4, rht_norm_const), offsets=product.offsets)
+        )
         return Results(
-            c_tensor=rowwise("c", c_dtype)[0],
+            c_tensor=c,
             d_tensor=d,
             sfd_tensor=sfd,
             rht_rowwise_tensor=rows[0],

@@ -72,11 +72,14 @@ def glu_options(given: Arguments, activations: Mapping[str, str]) -> dict[str, H
     return options
 
 
-def working_dtype(c_dtype: torch.dtype, d_dtype: torch.dtype) -> torch.dtype:
-    """The GLU ops keep one dtype, so two different ones meet in float32."""
-    if c_dtype not in _FLOATS:
-        raise unsupported(f"a c_dtype or c_tensor of {c_dtype}")
-    return torch.promote_types(c_dtype, d_dtype) if d_dtype in _FLOATS else c_dtype
+def check_c_dtype(dtype: torch.dtype) -> None:
+    if dtype not in _FLOATS:
+        raise unsupported(f"a c_dtype or c_tensor of {dtype}")
+
+
+def _empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """In deterministic mode PyTorch fills new memory, which it cannot do in every one-byte dtype."""
+    return like.new_empty(shape, dtype=torch.uint8 if dtype.itemsize == 1 else dtype).view(dtype)
 
 
 def _weights(given: Arguments, k: int) -> dict[str, Tensor | None]:
@@ -89,13 +92,8 @@ def _weights(given: Arguments, k: int) -> dict[str, Tensor | None]:
     if given["n"] is None or given["b_dtype"] is None:
         raise ValueError("b_ptrs needs n and b_dtype")
     # Beside pointers, w only shows an expert's layout.
-    like = a.new_empty((given["n"], k) if major == "k" else (k, given["n"]), dtype=given["b_dtype"])
+    like = _empty(a, (given["n"], k) if major == "k" else (k, given["n"]), given["b_dtype"])
     return {"w": like if major == "k" else like.T, "w_pointers": pointers, "w_scale_pointers": given["sfb_ptrs"]}
-
-
-def _build_glu(graph: _core.Graph, values: Values, product: Options, glu: Options, keeps_c: bool) -> Values:
-    outputs = add_glu(graph, values, product, glu)
-    return outputs if keeps_c else {"d": outputs["d"]}
 
 
 def add_product(graph: _core.Graph, values: Values, options: Options, *later: str) -> _core.Value:
@@ -104,9 +102,10 @@ def add_product(graph: _core.Graph, values: Values, options: Options, *later: st
     return graph.add("grouped_matmul", **operands, **dict(options))["y"]
 
 
-def add_glu(graph: _core.Graph, values: Values, product: Options, glu: Options, *later: str) -> dict[str, _core.Value]:
-    c = add_product(graph, values, product, "prob", *later)
-    return {"c": c, "d": graph.add("glu", c=c, prob=values.get("prob"), offsets=values["offsets"], **dict(glu))["y"]}
+def _build_glu(graph: _core.Graph, values: Values, product: Options, glu: Options, keeps_c: bool) -> Values:
+    c = add_product(graph, values, product, "prob")
+    d = graph.add("glu", c=c, prob=values.get("prob"), offsets=values["offsets"], **dict(glu))["y"]
+    return {"c": c, "d": d} if keeps_c else {"d": d}
 
 
 class Product:
@@ -146,10 +145,23 @@ class Product:
     def options(self, dtype: torch.dtype) -> Options:
         return ("x_format", self.x_format), ("w_format", self.w_format), ("out_dtype", dtype_name(dtype))
 
-    def glu(self, dtype: torch.dtype, glu: Mapping[str, Hashable], keeps_c: bool = True) -> dict[str, Tensor]:
-        """d, the activation, and c, its input."""
-        options = {"product": self.options(dtype), "glu": tuple(glu.items()), "keeps_c": keeps_c}
-        return run_graph(_build_glu, self.inputs, options, None)
+    def rounded(self, dtype: torch.dtype) -> Tensor:
+        """The product alone, without prob."""
+        return run_op("grouped_matmul", self.inputs | {"prob": None}, dict(self.options(dtype)), None)["y"]
+
+    def glu(self, glu: Mapping[str, Hashable], c_dtype: torch.dtype, keeps_c: bool) -> tuple[Tensor | None, Tensor]:
+        """C, and its activation in float32. That is computed from the accumulators, before they are rounded to C.
+
+        The exception is "srelu", which cuDNN Frontend applies to C as stored, so that the backward pass can repeat it.
+        """
+        check_c_dtype(c_dtype)
+        if glu["activation"] == "srelu":
+            c = self.rounded(c_dtype)
+            inputs = {"c": c.float(), "prob": self.inputs["prob"], "offsets": self.offsets}
+            return self.like_a(c), run_op("glu", inputs, glu, None)["y"]
+        options = {"product": self.options(torch.float32), "glu": tuple(glu.items()), "keeps_c": keeps_c}
+        out = run_graph(_build_glu, self.inputs, options, None)
+        return self.like_a(out["c"].to(c_dtype)) if keeps_c else None, out["d"]
 
     def like_a(self, x: Tensor) -> Tensor:
         """A result in the convention that A came in."""
@@ -174,9 +186,7 @@ class Product:
         results: list[Tensor | None] = []
         for axis in ("features", "tokens") if with_columns else ("features",):
             options = {"format": format, "scale_layout": "swizzled", "axis": axis}
-            data, scales = run_op(
-                "quantize", {"x": y}, options, None, {"data": y.new_empty(y.shape, dtype=d_dtype)}
-            ).values()
+            data, scales = run_op("quantize", {"x": y}, options, None, {"data": _empty(y, y.shape, d_dtype)}).values()
             scales = scales.view(torch.uint8)
             if axis == "tokens" and self.given["discrete_col_sfd"]:
                 scales = layouts.split_by_expert(scales, self.offsets, TILE_BLOCKS * encoding_of(format).block)
