@@ -1,5 +1,6 @@
 #include "convert.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include <charconv>
@@ -75,17 +76,25 @@ ImportedArray import_array(std::string_view name, nb::handle object, bool writab
   return array;
 }
 
-BoundArrays::BoundArrays(const Plan& plan, const Arrays& tensors, nb::handle scratch) {
+BoundArrays::BoundArrays(const Plan& plan, const Arrays& tensors, nb::handle scratch,
+                         std::optional<uintptr_t> given_stream) {
+  nb::list on_device;
   for (const auto& [name, object] : tensors) {
     const auto port = std::ranges::find(plan.ports(), name, &Port::name);
     owners.push_back(import_array(name, object, port != plan.ports().end() && port->is_written));
     bindings.push_back({name, owners.back().view});
+    if (owners.back().view.device == plan.device()) on_device.append(object);
   }
-  if (scratch.is_none()) return;
-  const TensorView& view = owners.emplace_back(import_array("workspace", scratch, true)).view;
-  require(view.is_contiguous() && view.device == plan.device(), "workspace is ", view,
-          ", but it must be contiguous and on ", plan.device());
-  workspace = {view.data, view.elements() * size_of(view.dtype)};
+  if (!scratch.is_none()) {
+    const TensorView& view = owners.emplace_back(import_array("workspace", scratch, true)).view;
+    require(view.is_contiguous() && view.device == plan.device(), "workspace is ", view,
+            ", but it must be contiguous and on ", plan.device());
+    workspace = {view.data, view.elements() * size_of(view.dtype)};
+    on_device.append(scratch);
+  }
+  if (plan.device().type == DeviceType::cpu) return;
+  const nb::object ordered_stream = nb::module_::import_("verglas._streams").attr("ordered_stream");
+  stream = pointer(nb::cast<uintptr_t>(ordered_stream(on_device, plan.device().index, given_stream)));
 }
 
 nb::object export_array(const TensorView& view) {

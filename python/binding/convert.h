@@ -5,6 +5,7 @@
 #include <nanobind/ndarray.h>
 
 #include <map>
+#include <optional>
 
 #include "verglas/plan.h"
 
@@ -22,13 +23,14 @@ struct ImportedArray {
   TensorView view;
 };
 
-/// The memory of one run. It borrows the names of `tensors`.
+/// The memory of one run, and a stream on which it is ready. It borrows the names of `tensors`.
 struct BoundArrays {
-  BoundArrays(const Plan& plan, const Arrays& tensors, nanobind::handle scratch);
+  BoundArrays(const Plan& plan, const Arrays& tensors, nanobind::handle scratch, std::optional<uintptr_t> given_stream);
 
   std::vector<ImportedArray> owners;
   std::vector<Binding> bindings;
   Workspace workspace;
+  Stream stream = nullptr;
 };
 
 /// A DLPack array that borrows the view's memory.

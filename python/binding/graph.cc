@@ -89,10 +89,10 @@ std::vector<Plan> candidates_of(const Graph& graph, const PlanOptions& options, 
 std::string why_unsupported(const Graph& graph, const PlanOptions& options) { return graph.why_unsupported(options); }
 
 std::vector<Timing> time_candidates(const Graph& graph, const PlanOptions& options, const Arrays& tensors,
-                                    nb::handle workspace, uintptr_t stream) {
-  const BoundArrays bound(graph.plan(options), tensors, workspace);
+                                    nb::handle workspace, std::optional<uintptr_t> stream) {
+  const BoundArrays bound(graph.plan(options), tensors, workspace, stream);
   const nb::gil_scoped_release unlocked;
-  return autotune(graph, bound.bindings, bound.workspace, pointer(stream), options);
+  return autotune(graph, bound.bindings, bound.workspace, bound.stream, options);
 }
 
 }  // namespace
@@ -145,7 +145,7 @@ void bind_graph(nb::module_& module) {
       graphs, "autotune", time_candidates,
       "Time each candidate that fits the workspace, and return them fastest first. The arguments are those\n"
       "of `Plan.run`. Outputs are overwritten, and inputs are left as they were.",
-      "tensors"_a, "workspace"_a = nb::none(), "stream"_a = 0);
+      "tensors"_a, "workspace"_a = nb::none(), "stream"_a = nb::none());
 }
 
 }  // namespace verglas::python

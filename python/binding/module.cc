@@ -17,10 +17,10 @@ using namespace nb::literals;
 namespace verglas::python {
 namespace {
 
-void run_arrays(const Plan& plan, const Arrays& tensors, nb::handle workspace, uintptr_t stream) {
-  const BoundArrays bound(plan, tensors, workspace);
+void run_arrays(const Plan& plan, const Arrays& tensors, nb::handle workspace, std::optional<uintptr_t> stream) {
+  const BoundArrays bound(plan, tensors, workspace, stream);
   const nb::gil_scoped_release unlocked;
-  plan.run(bound.bindings, bound.workspace, pointer(stream));
+  plan.run(bound.bindings, bound.workspace, bound.stream);
 }
 
 void bind_errors(nb::module_& module) {
@@ -116,9 +116,11 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("choice", &Plan::choice, "Its kernels. Store this, and pass it to `Graph.plan` to get them again.")
       .def("explain", &Plan::explain, "Which kernel runs each op, and why the preferred ones do not.")
       .def(
-          "run", &run_arrays, "tensors"_a, "workspace"_a = nb::none(), "stream"_a = 0,
+          "run", &run_arrays, "tensors"_a, "workspace"_a = nb::none(), "stream"_a = nb::none(),
           "Run on DLPack arrays, one for each input and output by name. `workspace` is a contiguous array of at least\n"
-          "`workspace_bytes`, and `stream` a CUDA stream's handle. All checks come before the first write.");
+          "`workspace_bytes`, and `stream` a CUDA stream's handle: by default the current stream of PyTorch or CuPy, "
+          "if\n"
+          "the arrays are theirs. The run waits for the arrays' producers. All checks come before the first write.");
 }
 
 }  // namespace
@@ -128,6 +130,8 @@ NB_MODULE(_core, module) {
   using namespace verglas::python;
   // PyTorch keeps its operators, and so our cached plans, until after the interpreter has gone.
   nb::set_leak_warnings(false);
+  // This readies OpenMP for `fork`. A child may be the first to call us, after its parent has run PyTorch's threads.
+  verglas::builtin_engines();
   module.def("version", &verglas::version);
   module.def(
       "check_tensor",

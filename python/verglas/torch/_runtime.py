@@ -31,6 +31,10 @@ def _spec(layout: _Layout) -> _core.TensorSpec:
 
 def _allocator(spec: _core.TensorSpec, device: torch.device) -> Callable[[], Tensor]:
     dtype = getattr(torch, spec.dtype)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        # In deterministic mode PyTorch fills new memory, which it cannot do in all of these dtypes.
+        make_bytes = _allocator(_core.TensorSpec("uint8", spec.shape, spec.strides), device)
+        return lambda: make_bytes().view(dtype)
     if spec.shape and spec.strides == _core.TensorSpec(spec.dtype, spec.shape).strides:
         return partial(torch.empty, *spec.shape, dtype=dtype, device=device)  # PyTorch parses this form fastest.
     return partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device)

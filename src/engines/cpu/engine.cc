@@ -1,6 +1,7 @@
 #include "engines/cpu/engine.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 namespace verglas::cpu {
 
@@ -15,7 +16,17 @@ namespace avx512 {
 std::vector<Kernel> kernels();
 }
 
+namespace {
+
+// libgomp keeps a pool of workers for each thread that has run a parallel region. The child of a `fork` would inherit
+// the pool without its workers, and wait for them for ever. So the forking thread ends its own first, and parent and
+// child each start new ones on demand. The same goes for any other user of this libgomp, such as PyTorch.
+void end_workers() { omp_pause_resource_all(omp_pause_soft); }
+
+}  // namespace
+
 std::vector<Engine> engines() {
+  [[maybe_unused]] static const int registered = pthread_atfork(end_workers, nullptr, nullptr);
   std::vector<Engine> found;
   const auto add = [&](std::vector<Kernel> kernels) {
     found.push_back({.name = "cpu", .device_type = DeviceType::cpu, .kernels = std::move(kernels)});
