@@ -62,6 +62,7 @@ def _with_activated_gate(arguments: Arguments) -> dict[str, Any]:
     return others | {"g": g}
 
 
+@replayed
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -110,6 +111,7 @@ def chunk_gated_delta_rule(
     )
 
 
+@replayed
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -162,6 +164,7 @@ def chunk_kda(
     )
 
 
+@replayed
 def chunk_gdn2(
     q: Tensor,
     k: Tensor,
@@ -209,6 +212,7 @@ def chunk_gdn2(
     )
 
 
+@replayed
 def chunk_gated_delta_product(
     q: Tensor,
     k: Tensor,
