@@ -22,7 +22,8 @@ detail::Planned find_plans(const detail::GraphData& graph, const PlanOptions& op
                                  .engines = options.engines ? *options.engines : builtin_engines(),
                                  .options = options,
                                  .limit = limit,
-                                 .annotate = gpu::annotate});
+                                 .annotate = gpu::annotate,
+                                 .raise_earlier_fault = gpu::raise_earlier_fault});
   if (is_switched_on("VERGLAS_LOG")) {
     for (const Plan& plan : planned.plans) std::cerr << concat("verglas: ", plan.explain(), '\n');
     if (planned.plans.empty()) std::cerr << concat("verglas: ", planned.failure, '\n');
@@ -68,7 +69,8 @@ std::span<const Op> builtin_ops() {
 }
 
 std::span<const Engine> builtin_engines() {
-  static const std::vector<Engine> engines{hopper::engine(), cuda_engine::engine(), cpu::engines().front(),
+  static const std::vector<Engine> engines{gpu::with_index_checks(hopper::engine()),
+                                           gpu::with_index_checks(cuda_engine::engine()), cpu::engines().front(),
                                            reference::engine()};
   return engines;
 }

@@ -89,6 +89,7 @@ std::string Plan::choice() const {
 }
 
 void Plan::run(std::span<const Binding> bindings, Workspace workspace, Stream stream) const {
+  if (program_->raise_earlier_fault != nullptr) program_->raise_earlier_fault(device());
   detail::check_bindings(*this, bindings, workspace);
   const Memory memory(*program_, bindings, workspace);
   if (device().type == DeviceType::cpu || is_switched_on("VERGLAS_VALIDATE")) {

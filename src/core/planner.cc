@@ -26,6 +26,7 @@ class Planner {
         dead_end_(graph.nodes.size()) {
     draft_.device = request.device;
     draft_.ports = graph.ports;
+    if (request.device.device.type == DeviceType::cuda) draft_.raise_earlier_fault = request.raise_earlier_fault;
   }
 
   Planned run() && {

@@ -20,6 +20,8 @@ struct Request {
   int limit = 1;
   /// Makes a launch show in a profiler under a name.
   void (*annotate)(Launch&, const std::string& name) = nullptr;
+  /// Throws if an earlier run found a bad index on the GPU.
+  void (*raise_earlier_fault)(Device) = nullptr;
 };
 
 /// At each node, longer chains come first, then earlier engines, then earlier kernels.

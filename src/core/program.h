@@ -33,6 +33,8 @@ struct Program {
   /// One for each buffer of the graph.
   std::vector<Placement> placements;
   int64_t workspace_bytes = 0;
+  /// Null on a CPU, where indices are checked before the run.
+  void (*raise_earlier_fault)(Device) = nullptr;
 };
 
 /// Fills in the placements, each stage's workspace offset and the total. Lifetimes that do not meet share memory.

@@ -23,6 +23,11 @@ void write(void* target, const void* host, int64_t bytes, Device device, Stream 
 /// How long the stream takes over the work that `enqueue` gives it.
 double microseconds_of(const std::function<void()>& enqueue, Device device, Stream stream);
 
+/// Makes every kernel of the engine check the values of its index operands on the GPU.
+Engine with_index_checks(Engine engine);
+/// Throws `InvalidArgument`, once, if such a check has failed on the device. It does not wait for the GPU.
+void raise_earlier_fault(Device device);
+
 /// Makes each run of `launch` an NVTX range.
 void annotate(Launch& launch, const std::string& name);
 

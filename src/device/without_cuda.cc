@@ -21,6 +21,10 @@ double microseconds_of(const std::function<void()>& /*enqueue*/, Device /*device
   throw NotSupported(census().reason);
 }
 
+Engine with_index_checks(Engine engine) { return engine; }
+
+void raise_earlier_fault(Device /*device*/) {}
+
 // NVTX comes with the CUDA toolkit.
 void annotate(Launch& /*launch*/, const std::string& /*name*/) {}
 

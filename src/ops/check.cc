@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/text.h"
-#include "host/elements.h"
 
 namespace verglas {
 
@@ -53,19 +52,6 @@ void require_packing(const Operand& cu_seqlens, const Operand& x) {
 
 TensorSpec dense_like(const Operand& x) {
   return x ? TensorSpec::contiguous(x.dtype, x.shape, x.device) : TensorSpec{};
-}
-
-void require_offsets(std::string_view name, const TensorView& offsets, int64_t end, const HostReader& read) {
-  const TensorView values = read(offsets);
-  if (!values) return;
-  int64_t previous = 0;
-  for (int64_t i = 0; i < values.shape[0]; ++i) {
-    const int64_t offset = host::index_at(values, i);
-    require(0 <= offset && offset <= end, name, "[", i, "] is ", offset, ", but it must be from 0 to ", end);
-    require(offset >= previous, name, "[", i, "] is ", offset, ", but offsets must not fall, and the one before is ",
-            previous);
-    previous = offset;
-  }
 }
 
 }  // namespace verglas

@@ -1,27 +1,8 @@
 #include "ops/serving.h"
 
-#include <unordered_map>
-
-#include "host/slots.h"
 #include "ops/check.h"
 
 namespace verglas {
-namespace {
-
-void require_distinct(const host::Slots& slots, int64_t sequences) {
-  std::unordered_map<int64_t, int64_t> owners;
-  for (int64_t n = 0; n < sequences; ++n) {
-    for (int64_t column = 0; column < slots.columns(); ++column) {
-      const int64_t slot = slots.slot(n, column);
-      if (slot == host::Slots::kPadding) continue;
-      const int64_t owner = owners.try_emplace(slot, n).first->second;
-      require(owner == n, "state_indices gives slot ", slot, " to sequences ", owner, " and ", n,
-              ", but only padding (a negative slot, or null_slot) may repeat");
-    }
-  }
-}
-
-}  // namespace
 
 void check_serving(const Serving<Operand>& serving, int64_t sequences, Drafts drafts, const Operand& initial_state,
                    bool output_final_state) {
@@ -48,21 +29,6 @@ void check_serving(const Serving<Operand>& serving, int64_t sequences, Drafts dr
   require_index(indices);
   require_dtype(has_initial_state, {DType::boolean});
   require_index(accepted);
-}
-
-void check_slots(const Serving<TensorView>& serving, int64_t sequences, int64_t most_accepted, const HostReader& read) {
-  if (!serving.state_pool) return;
-  const TensorView indices = read(serving.state_indices);
-  if (serving.state_indices && !indices) return;
-  const TensorView accepted = read(serving.num_accepted_tokens);
-  const TensorView absent;
-  const host::Slots slots(Serving<TensorView>{serving.state_pool, indices, absent, absent, serving.null_slot});
-  if (indices) require_distinct(slots, sequences);
-  for (int64_t n = 0; accepted && n < sequences; ++n) {
-    const int64_t count = host::index_at(accepted, n);
-    require((1 <= count && count <= most_accepted) || slots.slot(n) == host::Slots::kPadding, "num_accepted_tokens[", n,
-            "] is ", count, ", but it must be from 1 to ", most_accepted);
-  }
 }
 
 }  // namespace verglas

@@ -230,7 +230,7 @@ TEST_P(Convolution, ReplaysWithOtherLengths) {
   expect_close<CausalConv1d>(outputs_of<CausalConv1d>(execution->run()), run(reference(), kSiluWithState, in));
 }
 
-TEST_P(Convolution, RefusesOrClampsBadOffsets) {
+TEST_P(Convolution, NamesBadOffsets) {
   for (const int64_t tokens : {16, 64}) {
     const ConvCase c{1, tokens};
     ConvInputs in = with_states(c, 4);
@@ -238,11 +238,7 @@ TEST_P(Convolution, RefusesOrClampsBadOffsets) {
     const auto forward = [&] { run(target(), kSiluWithState, in); };
     const auto backward = [&] { run(target(), kSiluBackward, backward_inputs(in, in.x, in.initial_state)); };
     for (const std::function<void()>& pass : {std::function<void()>(forward), {backward}}) {
-      if (target().is("cpu")) {
-        EXPECT_THAT(pass, testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("cu_seqlens[2] is -4")));
-      } else {
-        pass();  // The run itself fails the test on a stray write.
-      }
+      EXPECT_THAT(pass, testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("cu_seqlens[2] is -4")));
     }
   }
 }

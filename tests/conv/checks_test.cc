@@ -43,7 +43,7 @@ TEST(ConvChecks, NameTheOperandThatBreaksARule) {
   refused({.state_pool = pool}, "output_final_state must be false with state_pool", {.output_final_state = true});
   refused({.state_pool = pool, .state_indices = indices({3, 3})}, "state_indices gives slot 3 to sequences 0 and 1");
   refused({.state_pool = pool, .num_accepted_tokens = indices({1, 2})},
-          "num_accepted_tokens[1] is 2, but it must be from 1 to 1");
+          "num_accepted_tokens[1] is 2, but it must be from 0 to 1");
   refused({.state_pool = pool, .num_accepted_tokens = indices({1, 1}), .cache_seqlens = indices({1, 1})},
           "num_accepted_tokens must not be given with cache_seqlens");
   refused({.x = pool.viewed({2, 5, 6}, {30, 6, 1}), .state_pool = pool},

@@ -149,12 +149,8 @@ TEST_P(DeltaRulePass, BadOffsets) {
   for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kGdp}}) {
     for (const auto& [offsets, message] : cases) {
       const Sample s(flavour, {.offsets = offsets});
-      // Either way, the run itself checks that no byte outside the outputs changes.
-      if (target().device.type == DeviceType::cuda) {
-        EXPECT_NO_THROW(compute(s));
-      } else {
-        EXPECT_THAT([&] { compute(s); }, testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr(message)));
-      }
+      // The run itself checks that no byte outside the outputs changes.
+      EXPECT_THAT([&] { compute(s); }, testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr(message)));
     }
   }
 }

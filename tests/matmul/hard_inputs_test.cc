@@ -147,7 +147,7 @@ TEST_P(HardProduct, AReplayInFp8FollowsTheOffsets) {
 }
 
 // The harness fails the test if anything but an output is written.
-TEST_P(HardProduct, BadOffsetsAreNamedOrClamped) {
+TEST_P(HardProduct, BadOffsetsAreNamed) {
   Random random(6);
   const Array x = random.normal(kBf16, {200, 64}), w = random.normal(kBf16, {4, 64, 64});
   const Array offsets = Array::of(DType::int64, {150, -7, 1e12, 20});
@@ -160,11 +160,7 @@ TEST_P(HardProduct, BadOffsetsAreNamedOrClamped) {
            [&] {
              run(target(), GluBackward{.activation = Activation::srelu, .output_d_bias = true}, {x, x, {}, offsets});
            }}) {
-    if (target().device.type == DeviceType::cpu) {
-      EXPECT_THAT(attempt, testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("offsets[1] is -7")));
-    } else {
-      EXPECT_NO_THROW(attempt());
-    }
+    EXPECT_THAT(attempt, testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("offsets[1] is -7")));
   }
 }
 

@@ -65,6 +65,13 @@ inline Case make_case(std::string_view op, Draw& draw) {
 /// Gives each input a random layout.
 void rearrange(Case& call, Draw& draw);
 
+inline bool has_indices(const Array& x) {
+  return (x.dtype == DType::int32 || x.dtype == DType::int64) && x.elements() > 0;
+}
+
+/// A copy of indices in which one is small, huge or the same as another.
+Array with_a_wild_index(const Array& x, Draw& draw);
+
 /// Changes one thing about a call, which may or may not leave it valid, and says what.
 std::string mutate(Case& call, Draw& draw);
 

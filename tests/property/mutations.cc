@@ -28,13 +28,6 @@ Array with_other_dtype(const Array& x, Draw& draw) {
   return (is_float ? x : x.map([](double value) { return std::abs(value) < 100 ? std::abs(value) : 1; })).to(dtype);
 }
 
-Array with_a_wild_index(const Array& x, Draw& draw) {
-  std::vector<double> values = x.values();
-  const double limit = x.dtype == DType::int32 ? INT32_MAX : 0x1p62;
-  values[draw.integer(0, std::ssize(values) - 1)] = draw.among<double>({-1, 0, 1, 1000, limit, -limit});
-  return Array::generate(x.dtype, x.shape, [&](int64_t i) { return values[i]; });
-}
-
 Array broadcast(const Array& x, Draw& draw) {
   Dims strides = x.strides;
   if (x.rank() > 0) strides[static_cast<int>(draw.integer(0, x.rank() - 1))] = 0;
@@ -54,6 +47,16 @@ std::string change_an_option(Op& op, Draw& draw) {
 }
 
 }  // namespace
+
+Array with_a_wild_index(const Array& x, Draw& draw) {
+  std::vector<double> values = x.values();
+  const auto any = [&]() -> double& { return values[draw.integer(0, std::ssize(values) - 1)]; };
+  const double limit = x.dtype == DType::int32 ? INT32_MAX : 0x1p62, other = any();
+  // Cut to 32 bits, this one would pass for the other.
+  const double wrapping = x.dtype == DType::int32 ? -limit - 1 : 0x1p32 + other;
+  any() = draw.among<double>({-1, 0, 1, 1000, limit, -limit, other, other + 1, wrapping});
+  return Array::generate(x.dtype, x.shape, [&](int64_t i) { return values[i]; });
+}
 
 void rearrange(Case& call, Draw& draw) {
   const bool all_dense = draw.integer(0, 2) == 0;
@@ -77,9 +80,7 @@ std::string mutate(Case& call, Draw& draw) {
     if (!name.ends_with("_pointers")) x = call.inputs[pick()];
     return concat("the presence of ", name);
   }
-  const bool is_index = x.dtype == DType::int32 || x.dtype == DType::int64;
-  if (is_index && x.elements() > 0 && draw.chance())
-    return x = with_a_wild_index(x, draw), concat("an index in ", name);
+  if (has_indices(x) && draw.chance()) return x = with_a_wild_index(x, draw), concat("an index in ", name);
   const int64_t kind = draw.integer(0, 7);
   x = kind == 0   ? Array{}
       : kind == 1 ? broadcast(x, draw)

@@ -64,9 +64,9 @@ void expect_near(const Array& actual, const Array& expected, double tolerance) {
 
 void expect_same_outcome(const Target& target, const Case& call, const Outcome& expected) {
   const Outcome actual = attempt(target, call);
-  // A GPU does not read its indices before it runs. It need only stay within bounds, which `Execution` watches.
-  if (target.device.type == DeviceType::cuda && actual.error.empty() && !expected.error.empty()) return;
   ASSERT_EQ(actual.error, expected.error);
+  // After a bad index a GPU has poisoned what the op writes in place.
+  if (target.device.type == DeviceType::cuda && !expected.error.empty()) return;
   const double tolerance = tolerance_of(call, expected.results, target);
   for (const auto& [name, x] : expected.results) {
     SCOPED_TRACE(name);
@@ -123,6 +123,23 @@ TEST_P(RandomCalls, ChangedOnesMatchItOrRaiseANamedError) {
       expect_same_outcome(target(), call, expected);
     }
     EXPECT_GT(refused, 0) << op.name();
+  }
+}
+
+TEST_P(RandomCalls, AWildValueInAnyIndexMeansTheSameEverywhere) {
+  for (const Op& op : builtin_ops()) {
+    for (int64_t seed = 0; seed < seeds(); ++seed) {
+      Draw draw(seed);
+      const Case valid = make_case(op.name(), draw);
+      for (size_t i = 0; i < valid.inputs.size(); ++i) {
+        if (!has_indices(valid.inputs[i])) continue;
+        Case call = valid;
+        call.inputs[i] = with_a_wild_index(call.inputs[i], draw);
+        rearrange(call, draw);
+        SCOPED_TRACE(concat(describe(call, seed), "\n  changed: ", op.input_names()[i]));
+        expect_same_outcome(target(), call, attempt(reference(), call));
+      }
+    }
   }
 }
 

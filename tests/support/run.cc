@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "device/runtime.h"
 #include "support/gpu_run.h"
 
 namespace verglas::test {
@@ -103,6 +104,7 @@ const Arrays& Execution::run() {
     std::memset(workspace_.data, 0xFF, workspace_.elements());
     around_workspace.expect_no_other_change();
   }
+  if (gpu_) gpu::raise_earlier_fault(plan_.device());
   return outputs_;
 }
 

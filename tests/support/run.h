@@ -22,12 +22,14 @@ class Execution {
   ~Execution();
 
   const Plan& plan() const { return plan_; }
+  const Arrays& outputs() const { return outputs_; }
 
   /// Runs on the arrays' present contents, and brings the results back; in-place inputs change too. Fails the test if
   /// any other byte of any array's storage changes, or any byte at all when the run throws.
   ///
   /// On a GPU the first call captures a CUDA graph and each call replays it, so a kernel that synchronises or
-  /// allocates fails, and a second call after changing an input tests a replay.
+  /// allocates fails, and a second call after changing an input tests a replay. A bad index throws here
+  /// too, as the next call on that GPU would, but after the results have come back.
   const Arrays& run();
 
  private:

@@ -15,11 +15,21 @@ struct Geometry {
   uint32_t column_blocks, row_blocks;
 };
 
+// An address from a table may be null or misaligned. The product is then NaN, and the matrix must not be read.
+__device__ bool is_readable(const Matrix& m, int64_t batch) {
+  if (!m.has_pointers) return true;
+  const auto is_good = [](const std::byte* address, int alignment) {
+    return address != nullptr && (reinterpret_cast<uintptr_t>(address) & (alignment - 1)) == 0;
+  };
+  return is_good(m.base(batch), m.dense_rows || m.dense_columns ? 16 : 1) &&
+         (!m.is_scaled() || is_good(m.first_scale(batch), m.scale_alignment));
+}
+
 template <int W, bool Dense, bool WithGlu>
 __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& experts, const Geometry& geometry) {
   const uint32_t row_block = blockIdx.x / geometry.column_blocks;
   const int lanes = 1 << geometry.lane_shift, slab = kThreads >> geometry.lane_shift;
-  const int64_t live_rows = experts.live_rows();
+  const int64_t live_rows = Dense || is_readable(e.source, row_block / geometry.row_blocks) ? experts.live_rows() : 0;
   Site<W> site(e, row_block / geometry.row_blocks,
                (int64_t{blockIdx.x % geometry.column_blocks} * lanes + (threadIdx.x & (lanes - 1))) * W);
   site.row = int64_t{row_block % geometry.row_blocks} * slab * geometry.slabs + (threadIdx.x >> geometry.lane_shift);
@@ -64,6 +74,7 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
 template <int W, bool Dense, bool WithGlu, class Usual>
 __global__ void __launch_bounds__(kThreads, WithGlu ? 3 : 4)
     stage_rows(const __grid_constant__ Epilogue epilogue, const ExpertRows experts, const Geometry geometry) {
+  if (experts.offsets) gpu::await_previous_kernel();
   Usual::dispatch(epilogue, [&](const Epilogue& e, auto /*recipe*/)
                                 VERGLAS_INLINED { run_rows<W, Dense, WithGlu>(e, experts, geometry); });
 }
@@ -98,9 +109,12 @@ void launch_rows(const Work& work, float* dprob_parts, const Call& call) {
   const Geometry geometry{std::countr_zero<unsigned>(lanes), slabs,
                           static_cast<uint32_t>(blocks_of(s.width, lanes * W)),
                           static_cast<uint32_t>(blocks_of(s.rows, kThreads / lanes * slabs))};
-  gpu::launch(stage_rows<W, Dense, WithGlu, Usual>,
-              {dim3(s.batch * geometry.row_blocks * geometry.column_blocks), kThreads}, call,
-              Epilogue(work, dprob_parts), ExpertRows(work.offsets, s.rows), geometry);
+  // Starting early lets the check of the offsets overlap this kernel in turn.
+  const gpu::Grid grid{.blocks = dim3(s.batch * geometry.row_blocks * geometry.column_blocks),
+                       .threads = kThreads,
+                       .starts_early = static_cast<bool>(work.offsets)};
+  gpu::launch(stage_rows<W, Dense, WithGlu, Usual>, grid, call, Epilogue(work, dprob_parts),
+              ExpertRows(work.offsets, s.rows), geometry);
 }
 
 }  // namespace

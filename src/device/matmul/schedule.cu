@@ -1,23 +1,56 @@
 #include "device/block_scan.cuh"
+#include "device/index_check.cuh"
 #include "device/launch.cuh"
 #include "device/matmul/schedule.cuh"
+#include "device/matmul/tile_check.h"
 
 namespace verglas::matmul {
 namespace {
 
 constexpr int kThreads = kMaxExperts;
 
+// The longest chain writes the product, the GLU's and the Hadamard transform's results, data and scales.
+using Check = gpu::IndexCheck<5>;
+struct NoCheck {};
+
+__device__ __noinline__ bool has_bad_address(const rules::Rules& rules, int expert) {
+  const auto breaks = [&](const rules::Addresses& x) {
+    return expert < x.count() && static_cast<bool>(x.check(expert));
+  };
+  return breaks(rules.data) || breaks(rules.scales);
+}
+
+// With no tiles the product neither writes over the NaN nor follows a bad address.
+__device__ void fail(const TileTable& table, const Check& check) {
+  if (const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < table.capacity)
+    table.tiles[index] = {};
+  if (blockIdx.x != 0) return;
+  if (threadIdx.x == 0) table.count[0] = table.count[1] = 0;
+  gpu::fail_call(check);
+}
+
+template <class AnyCheck>
 __global__ void __launch_bounds__(kThreads)
-    find_tiles(TileTable table, ExpertRows rows, bool with_rest, gpu::Tensor<1> padded_offsets) {
+    find_tiles(TileTable table, ExpertRows rows, bool with_rest, bool has_addresses, gpu::Tensor<1> padded_offsets,
+               const __grid_constant__ AnyCheck check) {
   // Entry e is where expert e starts, in rows and in tiles.
   __shared__ int64_t row_starts[kThreads + 1], tile_starts[kThreads + 1], totals[2][32];
   const int e = threadIdx.x, experts = rows.experts;
   gpu::await_previous_kernel();
   if (e == 0) row_starts[0] = tile_starts[0] = 0;
+  const int64_t offset = e >= experts ? 0 : rows.offsets ? rows.offsets.index_at(e) : rows.rows;
   // The running maximum keeps experts apart even if the offsets fall.
-  row_starts[e + 1] =
-      gpu::block_scan(e < experts ? rows.end(e) : 0, totals[0], [](int64_t a, int64_t b) { return max(a, b); });
-  __syncthreads();
+  const int64_t highest =
+      gpu::block_scan(gpu::clamp(offset, 0, rows.rows), totals[0], [](int64_t a, int64_t b) { return max(a, b); });
+  row_starts[e + 1] = highest;
+  if constexpr (std::is_same_v<AnyCheck, Check>) {
+    const bool is_bad =
+        e < experts && (rules::Offsets{.end = rows.rows}.judge(highest, offset) != rules::Broken::nothing ||
+                        (has_addresses && has_bad_address(check.rules, e)));
+    if (__builtin_expect(__syncthreads_or(is_bad), 0) != 0) return fail(table, check);
+  } else {
+    __syncthreads();
+  }
   tile_starts[e + 1] = gpu::block_scan(table.tiling.count(row_starts[e + 1] - row_starts[e]), totals[1],
                                        [](int64_t a, int64_t b) { return a + b; });
   __syncthreads();
@@ -59,8 +92,19 @@ __global__ void clear_counts(TileTable table) {
 
 void launch_tile_table(const TileTable& table, const Work& work, int64_t rows, const Call& call) {
   const dim3 blocks(std::max<int64_t>(1, blocks_of(table.capacity, kThreads)));
-  gpu::launch(find_tiles, {.blocks = blocks, .threads = kThreads, .starts_early = true}, call, table,
-              ExpertRows(work.offsets, rows), work.axis == Axis::features, gpu::Tensor<1>(work.padded_offsets));
+  const auto launch_with = [&]<class AnyCheck>(const AnyCheck& check) {
+    gpu::launch(find_tiles<AnyCheck>, {.blocks = blocks, .threads = kThreads, .starts_early = true}, call, table,
+                ExpertRows(work.offsets, rows), work.axis == Axis::features,
+                work.product && work.product->b.has_pointers, gpu::Tensor<1>(work.padded_offsets), check);
+  };
+  if (!work.product || !work.offsets) return launch_with(NoCheck{});
+  const gpu::PlannedCheck planned(call.nodes());
+  if (!planned) return launch_with(NoCheck{});
+  Check check;
+  planned.bind(call, check);
+  // Otherwise a later kernel reports and poisons, and this one only keeps the product from running.
+  if (!is_checked_by_tile_table(work)) check.record = nullptr, check.written_count = 0;
+  launch_with(check);
 }
 
 void launch_empty_tile_table(const TileTable& table, const Call& call) {

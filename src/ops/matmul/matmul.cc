@@ -1,7 +1,6 @@
 #include "verglas/ops/matmul.h"
 
-#include "core/extent.h"
-#include "host/elements.h"
+#include "ops/index_rules.h"
 #include "ops/matmul/operands.h"
 
 namespace verglas {
@@ -50,17 +49,6 @@ void check_pointers(const Operand& pointers, int64_t experts) {
   require(pointers.is_contiguous(), pointers.name, " has stride ", pointers.strides[0], ", but it must be contiguous");
 }
 
-void check_addresses(std::string_view name, const TensorView& pointers, const TensorView& like,
-                     const HostReader& read) {
-  const TensorView addresses = read(pointers);
-  if (!addresses || like.elements() == 0) return;
-  for (int64_t e = 0; e < addresses.shape[0]; ++e) {
-    const int64_t address = host::index_at(addresses, e);
-    require(address != 0 && alignment_of(address) >= like.alignment, name, "[", e, "] is ", address,
-            ", but it must be an address that is aligned to ", like.alignment, " bytes");
-  }
-}
-
 }  // namespace
 
 GroupedMatmul::Outputs<TensorSpec> GroupedMatmul::infer(const Inputs<Operand>& in) const {
@@ -83,8 +71,8 @@ GroupedMatmul::Outputs<TensorSpec> GroupedMatmul::infer(const Inputs<Operand>& i
 
 void GroupedMatmul::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
   require_offsets("offsets", in.offsets, (in.x_rows ? in.x_rows : in.x).shape[0], read);
-  check_addresses("w_pointers", in.w_pointers, in.w, read);
-  check_addresses("w_scale_pointers", in.w_scale_pointers, in.w_scales, read);
+  rules::require_addresses("w_pointers", in.w_pointers, in.w, read);
+  rules::require_addresses("w_scale_pointers", in.w_scale_pointers, in.w_scales, read);
 }
 
 Matmul::Outputs<TensorSpec> Matmul::infer(const Inputs<Operand>& in) const {

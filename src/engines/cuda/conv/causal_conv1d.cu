@@ -70,8 +70,11 @@ Decision configure_forward(const Problem& problem) {
   const Sizes s = conv::sizes_of(op, in);
   if (!in.seq_idx && s.states > 0 && s.batch * s.tokens <= kDecodeTokens * s.states) {
     const bool packs = can_decode_packs(op, in, out);
-    return Launch{.run = [=](const Call& call) { (packs ? decode_packs : decode_any)(call, states_of(op, call, {})); },
-                  .detail = packs ? "decode" : "decode, any layout"};
+    const gpu::PlannedDecodeCheck check(problem.nodes, s.states);
+    const auto run = [=](const Call& call) {
+      (packs ? decode_packs : decode_any)(call, states_of(op, call, {}), check.bind(call));
+    };
+    return Launch{.run = run, .detail = packs ? "decode" : "decode, any layout", .checks_indices = check.is_complete()};
   }
 
   const bool has_states = conv::states_before(in) || out.final_state;

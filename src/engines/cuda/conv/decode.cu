@@ -1,5 +1,6 @@
 // Decode for widths up to 4. A thread owns one pack of channels of one sequence, and moves everything in whole packs.
 // It issues all its loads before it uses one, since at small batches the kernel lasts as long as its chain of loads.
+#include "device/async_copy.cuh"
 #include "engines/cuda/conv/states.cuh"
 #include "engines/cuda/conv/taps.cuh"
 
@@ -90,13 +91,9 @@ struct ByChannel {
 };
 
 template <class T, class State>
-__global__ void __launch_bounds__(kThreads, 4) conv_decode(ForwardStates a, unsigned blocks_per_task) {
+__device__ __forceinline__ void decode_pack(const ForwardStates& a, int64_t n, int64_t c) {
   const Sizes& s = a.packing.sizes;
-  const int64_t n = blockIdx.x / blocks_per_task;
-  const int64_t c = (int64_t{blockIdx.x % blocks_per_task} * kThreads + threadIdx.x) * Pack<T>::kSize;
-  gpu::await_previous_kernel();
-  if (c >= s.channels) return;
-  const gpu::Sequence tokens = n < s.states ? a.packing.sequence(n) : a.packing.unused_tokens(n);
+  const gpu::Sequence tokens = a.packing.tokens_of(n);
   const int64_t length = tokens.end - tokens.begin;
   const auto at = [&](const Tensor<3>& x, int64_t p) {
     return x.as<T>() + x.offset(tokens.batch, tokens.begin + p) + c;
@@ -123,6 +120,31 @@ __global__ void __launch_bounds__(kThreads, 4) conv_decode(ForwardStates a, unsi
     window.output(a.filter, taps, a.filter.width - 1).store(at(a.y, p));
   }
   state.end(a, slot, c, window);
+}
+
+// With more blocks, prefetching would take bandwidth from the previous kernel.
+constexpr unsigned kFewBlocks = 128;
+
+// No index decides where the filter is, so it can be on its way while the previous kernel runs.
+__device__ void prefetch(const ForwardStates& a, int64_t c) {
+  const auto element = [&](const auto& x) {
+    return x.template as<char>() + x.offset(c) * (x.dtype == DType::float32 ? 4 : 2);
+  };
+  gpu::prefetch_to_l2(element(a.filter.weight));
+  if (a.filter.bias) gpu::prefetch_to_l2(element(a.filter.bias));
+}
+
+template <class T, class State>
+__global__ void __launch_bounds__(kThreads, 4) conv_decode(const gpu::Screen screen, ForwardStates a, unsigned blocks,
+                                                           const __grid_constant__ gpu::SequenceCheck check) {
+  const int n = blockIdx.x / blocks;
+  const int64_t c = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) * Pack<T>::kSize;
+  if (gridDim.x <= kFewBlocks && c < a.packing.sizes.channels) prefetch(a, c);
+  gpu::await_previous_kernel();
+  // This comes first: it asks for the offsets and the slots at once, and the loads below then find them in L1.
+  const bool found = gpu::finds_fault(screen, check, n, threadIdx.x, kThreads);
+  if (c < a.packing.sizes.channels) decode_pack<T, State>(a, n, c);
+  gpu::finish_check(screen, check, found);
 }
 
 bool is_by_column(const TensorSpec& state) { return !state || gpu::starts_on_packs(state, 1); }
@@ -153,15 +175,15 @@ bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand
   return is_by_channel(before) && is_by_channel(after) && is_short && !in.num_accepted_tokens && !in.cache_seqlens;
 }
 
-void decode_packs(const Call& call, const ForwardStates& a) {
+void decode_packs(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check) {
   const bool by_column = (a.before ? a.before : a.after).strides[1] <= 1;
   const auto kernel = gpu::with_float_type(
       a.x.dtype, [&]<class T>(T) { return by_column ? conv_decode<T, ByColumn<T>> : conv_decode<T, ByChannel<T>>; });
   const int64_t packs = a.packing.sizes.channels * size_of(a.x.dtype) / gpu::kPackBytes;
-  const int64_t blocks = ceil_div(packs, kThreads);
+  const int64_t blocks = blocks_per_task(packs);
   gpu::Grid grid = grid_of(a.packing.decode_tasks() * blocks * kThreads);
   grid.starts_early = true;
-  gpu::launch(kernel, grid, call, a, static_cast<unsigned>(blocks));
+  gpu::launch(kernel, grid, call, check.screen, a, static_cast<unsigned>(blocks), check.sequences);
 }
 
 }  // namespace verglas::cuda_engine::convolution

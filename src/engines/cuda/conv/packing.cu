@@ -58,6 +58,7 @@ __device__ int reach_of(const Packing& p, int64_t row, int64_t t, bool skip_head
 
 __global__ void fill_reach(Packing p, bool skip_heads) {
   const int64_t i = thread_number();
+  gpu::await_previous_kernel();
   if (i >= p.sizes.batch * p.sizes.tokens) return;
   p.tables.reach[i] = static_cast<int16_t>(reach_of(p, i / p.sizes.tokens, i % p.sizes.tokens, skip_heads));
 }
@@ -69,7 +70,9 @@ Reach prepare_reach(const Call& call, const Packing& packing, bool skip_heads) {
   const auto most = static_cast<int>(s.width - 1);
   const auto [table, ends] = packing.tables;
   if (ends != nullptr) gpu::launch(find_ends, {.blocks = dim3(s.batch), .threads = 32}, call, packing);
-  if (table != nullptr) gpu::launch(fill_reach, grid_of(s.batch * s.tokens), call, packing, skip_heads);
+  gpu::Grid grid = grid_of(s.batch * s.tokens);
+  grid.starts_early = true;
+  if (table != nullptr) gpu::launch(fill_reach, grid, call, packing, skip_heads);
   return {.table = table, .tokens = s.tokens, .first = skip_heads && table == nullptr ? most : 0, .most = most};
 }
 

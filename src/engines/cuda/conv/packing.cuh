@@ -35,7 +35,8 @@ struct Packing {
 
   /// A decode kernel has a task for each sequence, and with `cu_seqlens` two for the tokens before and after them all.
   __host__ __device__ int64_t decode_tasks() const { return sizes.states + (cu_seqlens ? 2 : 0); }
-  __device__ gpu::Sequence unused_tokens(int64_t task) const {
+  __device__ gpu::Sequence tokens_of(int64_t task) const {
+    if (task < sizes.states) return sequence(task);
     if (task == sizes.states) return {0, 0, sequence(0).begin};
     return {0, sequence(sizes.states - 1).end, sizes.tokens};
   }

@@ -27,14 +27,12 @@ struct Stream {
   }
 };
 
-__global__ void __launch_bounds__(kThreads) conv_states(ForwardStates a, int64_t tasks, bool decode) {
+__device__ __forceinline__ void walk_channel(const ForwardStates& a, int64_t n, int64_t c, bool decode) {
   const Sizes& s = a.packing.sizes;
-  const int64_t n = thread_number() / s.channels, c = thread_number() % s.channels;
-  if (n >= tasks) return;
   const int64_t slot = n < s.states ? a.packing.slots.slot(n) : gpu::Slots::kPadding;
   if (slot == gpu::Slots::kPadding) {
     if (!decode) return;
-    const gpu::Sequence tokens = n < s.states ? a.packing.sequence(n) : a.packing.unused_tokens(n);
+    const gpu::Sequence tokens = a.packing.tokens_of(n);
     for (int64_t t = tokens.begin; t < tokens.end; ++t) a.y.store(a.y.offset(tokens.batch, t, c), 0);
     return;
   }
@@ -51,6 +49,23 @@ __global__ void __launch_bounds__(kThreads) conv_states(ForwardStates a, int64_t
   for (int64_t p = tail.columns.first(); p < tail.length(); ++p) {
     a.after.store(a.after.offset(slot, c, tail.columns.target(p)), tail[p]);
   }
+}
+
+__global__ void __launch_bounds__(kThreads) conv_states(ForwardStates a) {
+  const Sizes& s = a.packing.sizes;
+  const int64_t n = thread_number() / s.channels;
+  gpu::await_previous_kernel();
+  if (n < s.states) walk_channel(a, n, thread_number() % s.channels, false);
+}
+
+__global__ void __launch_bounds__(kThreads) conv_decode_any(const gpu::Screen screen, ForwardStates a, unsigned blocks,
+                                                            const __grid_constant__ gpu::SequenceCheck check) {
+  const int n = blockIdx.x / blocks;
+  const int64_t c = int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x;
+  gpu::await_previous_kernel();
+  const bool found = gpu::finds_fault(screen, check, n, threadIdx.x, kThreads);
+  if (c < a.packing.sizes.channels) walk_channel(a, n, c, true);
+  gpu::finish_check(screen, check, found);
 }
 
 __device__ void add_to(const Tensor<3>& x, int64_t offset, float value) { x.store(offset, x.load(offset) + value); }
@@ -107,15 +122,20 @@ __global__ void __launch_bounds__(kThreads) conv_final_gradients(Tensor<3> dx, B
   }
 }
 
-void launch_states(const Call& call, const ForwardStates& a, int64_t tasks, bool decode) {
-  gpu::launch(conv_states, grid_of(tasks * a.packing.sizes.channels), call, a, tasks, decode);
-}
-
 }  // namespace
 
-void carry_states(const Call& call, const ForwardStates& a) { launch_states(call, a, a.packing.sizes.states, false); }
+void carry_states(const Call& call, const ForwardStates& a) {
+  gpu::Grid grid = grid_of(a.packing.sizes.states * a.packing.sizes.channels);
+  grid.starts_early = true;
+  gpu::launch(conv_states, grid, call, a);
+}
 
-void decode_any(const Call& call, const ForwardStates& a) { launch_states(call, a, a.packing.decode_tasks(), true); }
+void decode_any(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check) {
+  const int64_t blocks = blocks_per_task(a.packing.sizes.channels);
+  gpu::Grid grid = grid_of(a.packing.decode_tasks() * blocks * kThreads);
+  grid.starts_early = true;
+  gpu::launch(conv_decode_any, grid, call, check.screen, a, static_cast<unsigned>(blocks), check.sequences);
+}
 
 void carry_gradients(const Call& call, const BackwardSweep& sweep, const BackwardStates& a) {
   const Sizes& s = sweep.sizes;

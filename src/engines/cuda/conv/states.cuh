@@ -1,6 +1,7 @@
 // The kernels that read and write states. One thread does both for its channels, so a pool is safely updated in place.
 #pragma once
 
+#include "device/decode_check.cuh"
 #include "engines/cuda/conv/packing.cuh"
 
 namespace verglas::cuda_engine::convolution {
@@ -28,16 +29,19 @@ struct BackwardStates {
   float* dz;
 };
 
+/// A decode kernel checks the indices even if there are no channels.
+inline int64_t blocks_per_task(int64_t threads) { return std::max<int64_t>(ceil_div(threads, kThreads), 1); }
+
 /// After a forward sweep: redoes the outputs that see a state, and stores the final states.
 void carry_states(const Call& call, const ForwardStates& a);
 
 /// The whole op, with one thread for each sequence and channel.
-void decode_any(const Call& call, const ForwardStates& a);
+void decode_any(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check);
 
 /// Whether `decode_packs`, which does the same with a pack of channels for each thread, applies.
 bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
                       const CausalConv1d::Outputs<Operand>& out);
-void decode_packs(const Call& call, const ForwardStates& a);
+void decode_packs(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check);
 
 /// After a backward sweep that left out the outputs which see a state: adds their gradients and the final state's.
 void carry_gradients(const Call& call, const BackwardSweep& sweep, const BackwardStates& a);

@@ -3,6 +3,7 @@
 //
 // A warp owns 16 columns of a state. Eight lanes share each four of them, and a lane holds 4 x 4 patches of the state,
 // which it can move in quads along either axis.
+#include "device/decode_check.cuh"
 #include "device/launch.cuh"
 #include "engines/cuda/delta_rule/blocks.cuh"
 #include "engines/cuda/delta_rule/recurrent.cuh"
@@ -176,11 +177,7 @@ class Walker {
 };
 
 template <int Rounds>
-__global__ void __launch_bounds__(32 * kMostWarps)
-    recur_steps(const __grid_constant__ Job job, const __grid_constant__ Ends ends, uint32_t slices) {
-  const Part part(job, slices);
-  if (part.first_column >= job.sizes.value_size) return;
-  gpu::await_previous_kernel();
+__device__ __forceinline__ void walk_sequence(const Job& job, const Ends& ends, const Part& part) {
   const gpu::Slots& slots = ends.slots;
   const int64_t slot = slots.slot(part.sequence, slots.accepted(part.sequence, slots.columns()) - 1);
   Walker<Rounds> walker(job, part, ends.initial, slots.resumes(part.sequence) ? slot : -1);
@@ -197,6 +194,34 @@ __global__ void __launch_bounds__(32 * kMostWarps)
       walker.state.store(last || slots.speculative() ? ends.final : ends.checkpoints, target);
     if (last) return;
   }
+}
+
+// With packing, two tasks follow the sequences: the tokens before the first offset, and those after the last.
+__device__ gpu::Sequence tokens_of(const Job& job, int64_t task) {
+  const int64_t sequences = job.sizes.sequences, tokens = job.sizes.tokens;
+  if (task < sequences) return gpu::sequence_at(job.cu_seqlens, task, tokens);
+  const int64_t edge = gpu::clamp(job.cu_seqlens.index_at(task == sequences ? 0 : sequences), 0, tokens);
+  return task == sequences ? gpu::Sequence{0, 0, edge} : gpu::Sequence{0, edge, tokens};
+}
+
+__device__ void clear_outputs(const Job& job, const Part& part) {
+  const gpu::Sequence tokens = tokens_of(job, part.sequence);
+  for (int64_t index = tokens.begin * job.steps.per_token(); index < tokens.end * job.steps.per_token(); ++index) {
+    char* row = job.row(kO, 0, job.steps.at(index, part.head), part.head);
+    if (lane() % 8 == 0) job.rows[kO].store(row, part.column(), Quad{});
+  }
+}
+
+template <int Rounds>
+__global__ void __launch_bounds__(32 * kMostWarps)
+    recur_steps(const gpu::Screen screen, const __grid_constant__ Job job, const __grid_constant__ Ends ends,
+                uint32_t slices, const __grid_constant__ gpu::SequenceCheck check) {
+  const Part part(job, slices);
+  gpu::await_previous_kernel();
+  const bool found = gpu::finds_fault(screen, check, part.sequence, threadIdx.x, blockDim.x);
+  if (part.first_column < job.sizes.value_size)
+    part.sequence < job.sizes.sequences ? walk_sequence<Rounds>(job, ends, part) : clear_outputs(job, part);
+  gpu::finish_check(screen, check, found);
 }
 
 }  // namespace
@@ -223,17 +248,19 @@ Decision configure_recurrent(const Problem& problem) {
   const int64_t heads = sizes.sequences * sizes.v_heads;
   const int warps = heads < problem.device.processors || sizes.value_size <= 32 ? 2 : 4;
   const auto slices = static_cast<uint32_t>(gpu::ceil_div(sizes.value_size, 16 * warps));
-  const gpu::Grid grid{.blocks = dim3(heads * slices), .threads = 32 * warps, .starts_early = true};
+  const int64_t tasks = sizes.sequences + (in.cu_seqlens ? 2 : 0);
+  const gpu::PlannedDecodeCheck check(problem.nodes, sizes.sequences);
+  const gpu::Grid grid{.blocks = dim3(tasks * sizes.v_heads * slices), .threads = 32 * warps, .starts_early = true};
   const auto run = [=](const Call& call) {
     const auto views = call.inputs<DeltaRule>();
     const auto out = call.outputs<DeltaRule>();
     Job job(op, views);
     job.rows[kO] = Rows(out.o);
-    clear_padding(call, job, kO, kO);
-    gpu::launch(sizes.key_size <= 128 ? recur_steps<1> : recur_steps<2>, grid, call, job,
-                Ends(op, views, out.final_state), slices);
+    const gpu::DecodeCheck bound = check.bind(call);
+    gpu::launch(sizes.key_size <= 128 ? recur_steps<1> : recur_steps<2>, grid, call, bound.screen, job,
+                Ends(op, views, out.final_state), slices, bound.sequences);
   };
-  return Launch{.run = run, .detail = "step by step in float32"};
+  return Launch{.run = run, .detail = "step by step in float32", .checks_indices = check.is_complete()};
 }
 
 }  // namespace verglas::cuda_engine::delta_rule

@@ -1,4 +1,5 @@
 // Chooses how the `cuda` engine's matmul loads and multiplies its operands.
+#include "device/matmul/tile_check.h"
 #include "engines/cuda/engine.h"
 #include "engines/cuda/matmul/kernel.cuh"
 
@@ -70,7 +71,7 @@ Decision configure(const Problem& problem) {
   const std::string_view type = method.dtype != DType::float32 ? name_of(method.dtype)
                                 : method.full_precision        ? "3 x TF32"
                                                                : "TF32";
-  return Launch{run, measure.bytes(), concat("128 x 128 tiles in ", type)};
+  return Launch{run, measure.bytes(), concat("128 x 128 tiles in ", type), is_checked_by_tile_table(chain.planned())};
 }
 
 }  // namespace

@@ -90,6 +90,7 @@ __device__ void list_chunks(const Segments& segments, const Schedule& schedule) 
 
 __global__ void __launch_bounds__(kMostListed)
     schedule_segments(Segments segments, Schedule schedule, const __grid_constant__ PerTokenOutputs outputs) {
+  gpu::await_previous_kernel();
   if (blockIdx.x == 0 && schedule.listed) list_segments(segments, schedule);
   if (segments.chunks != nullptr) list_chunks(segments, schedule);
   if (outputs.cu_seqlens) zero_unused_tokens(outputs, segments.tokens);
@@ -135,7 +136,8 @@ void Schedule::launch(const Segments& segments, const PerTokenOutputs& outputs, 
   if (!listed && !segments.cu_seqlens) return;
   const int blocks = segments.cu_seqlens ? std::clamp(tokens / 32, 1, 256) : 1;
   const int threads = std::max(listed ? gpu::ceil_div(sequences, 32) * 32 : 0, 256);
-  gpu::launch(schedule_segments, {.blocks = dim3(blocks), .threads = threads}, call, segments, *this, outputs);
+  gpu::launch(schedule_segments, {.blocks = dim3(blocks), .threads = threads, .starts_early = true}, call, segments,
+              *this, outputs);
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -1,5 +1,6 @@
 // Chooses the form of the matmul kernel, and expands beforehand any operand that no form takes as it is.
 #include "device/async_copy.cuh"
+#include "device/matmul/tile_check.h"
 #include "engines/hopper/engine.h"
 #include "engines/hopper/matmul/arguments.cuh"
 #include "engines/hopper/matmul/launch.h"
@@ -164,7 +165,8 @@ Decision configure(const Problem& problem) {
       concat(choice.variant.name, "; tiles of up to ", choice.cluster * choice.variant.tiling.most, " x ", kColumns,
              expanded == 0   ? ""
              : expanded == 1 ? "; one operand is expanded first"
-                             : "; both operands are expanded first")};
+                             : "; both operands are expanded first"),
+      is_checked_by_tile_table(planned)};
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // What the tiled decode kernel is given.
 #pragma once
 
+#include "device/decode_check.cuh"
 #include "engines/cuda/delta_rule/activations.cuh"
 #include "engines/cuda/delta_rule/decode/operands.cuh"
 #include "verglas/engine.h"
@@ -86,6 +87,6 @@ struct Arguments : Shape, Activations {
   }
 };
 
-void launch(const Call& call, const Arguments& a);
+void launch(const Call& call, const Arguments& a, const gpu::DecodeCheck& check);
 
 }  // namespace verglas::cuda_engine::delta_rule::decode

@@ -60,12 +60,15 @@ Decision configure(const Problem& problem) {
     if (s.sequences * s.v_heads > 2 * problem.device.processors)
       return refuse("with this many states a launch of its own is faster for the convolution");
   }
-  const auto run = [chain, described = describe(problem, tiling)](const Call& call) {
+  const gpu::PlannedDecodeCheck check(problem.nodes, s.sequences);
+  const auto run = [chain, check, described = describe(problem, tiling)](const Call& call) {
     Arguments a = described;
     bind(a, chain, call);
-    launch(call, a);
+    launch(call, a, check.bind(call));
   };
-  return Launch{.run = run, .detail = concat("in float32, ", tiling.columns, " of V in each block")};
+  return Launch{.run = run,
+                .detail = concat("in float32, ", tiling.columns, " of V in each block"),
+                .checks_indices = check.is_complete()};
 }
 
 }  // namespace

@@ -60,7 +60,8 @@ struct Squares {
 __device__ int slot_after(const Arguments& a, const Place& at, const Task& task, int token) {
   if (!a.accepted) return token + 1 >= task.end ? task.slot : -1;
   const int draft = token - task.begin;
-  return draft < min(a.drafts, task.end - task.begin) ? a.slot(a.state_indices.fetch(at.sequence, draft, 0)) : -1;
+  return draft < min(a.drafts, task.end - task.begin) ? a.slot(a.state_indices.fetch<Via::l1>(at.sequence, draft, 0))
+                                                      : -1;
 }
 
 // A thread's way through a sequence.
@@ -152,42 +153,53 @@ class Walker {
 };
 
 // While the previous kernel runs, a block finds its addresses from the indices as they are. That kernel may yet change
-// them, so they are read again, behind the loads, which any indices keep within bounds.
+// them, so they are read again, behind the loads, which any indices keep within bounds. Blocks after the
+// first wave start too late to gain from that, and read them once.
 template <class Patch, class Source>
-__global__ void __launch_bounds__(Source::kThreads) decode_tiles(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(Source::kThreads)
+    decode_tiles(const gpu::Screen screen, const __grid_constant__ Arguments a,
+                 const __grid_constant__ gpu::SequenceCheck check) {
   const Place at(a);
-  Task task = find_task(a, at.sequence);
+  const bool is_guessing = blockIdx.x < a.tiling.first_wave || !a.has_indices;
+  if (!is_guessing) gpu::await_previous_kernel();
+  Task task = is_guessing ? find_task<Via::l2>(a, at.sequence) : find_task<Via::l1>(a, at.sequence);
+  bool found = false;
 #pragma unroll 1
-  for (bool is_guess = true;; is_guess = false) {
+  for (bool is_first = true;; is_first = false) {
     Walker<Patch, Source> walker(a, at, task);
     if (a.tiling.prefetches && task.has_work()) walker.prefetch(a);
-    if (is_guess) gpu::await_previous_kernel();
+    if (is_first) gpu::await_previous_kernel();
+    // The last warp has the least to do before the first barrier, and until the loads it has registers to spare.
+    if (is_first && threadIdx.x + 32 >= blockDim.x)
+      found = gpu::finds_fault(screen, check, at.sequence, threadIdx.x % 32, 32);
     walker.fetch(a);
-    if (is_guess && a.has_indices) {
+    if (is_first && is_guessing && a.has_indices) {
       const Task guess = task;
-      task = find_task(a, at.sequence);
+      task = find_task<Via::l1>(a, at.sequence);
       if (task != guess) continue;
     }
-    if (task.slot < 0) return clear(a, at, task);
-    return task.has_work() ? walker.walk(a) : walker.pass_on(a);
+    task.slot < 0 ? clear(a, at, task) : task.has_work() ? walker.walk(a) : walker.pass_on(a);
+    break;
   }
+  gpu::finish_check(screen, check, found);
 }
 
 template <class Patch>
-void launch_with(const Call& call, const Arguments& a) {
+void launch_with(const Call& call, const Arguments& a, const gpu::DecodeCheck& check) {
   const gpu::Grid grid{.blocks = dim3((a.sequences + (a.cu_seqlens ? 2 : 0)) * a.heads * a.tiling.slices),
                        .threads = a.tiling.threads,
                        .shared_bytes = Patch::parts(a) * 2 * a.tiling.columns * int{sizeof(float)},
                        .cluster = a.tiling.convolves ? a.k_group : 1,
                        .starts_early = true};
-  gpu::launch(a.tiling.convolves ? decode_tiles<Patch, Convolved> : decode_tiles<Patch, Given>, grid, call, a);
+  gpu::launch(a.tiling.convolves ? decode_tiles<Patch, Convolved> : decode_tiles<Patch, Given>, grid, call,
+              check.screen, a, check.sequences);
 }
 
 }  // namespace
 
-void launch(const Call& call, const Arguments& a) {
+void launch(const Call& call, const Arguments& a, const gpu::DecodeCheck& check) {
   const auto launch_for = [&]<class T>(T) {
-    a.v_first ? launch_with<Patch<T, true>>(call, a) : launch_with<Patch<T, false>>(call, a);
+    a.v_first ? launch_with<Patch<T, true>>(call, a, check) : launch_with<Patch<T, false>>(call, a, check);
   };
   a.state_dtype == DType::float32 ? launch_for(float{}) : launch_for(gpu::bf16{});
 }

@@ -61,6 +61,10 @@ struct Element {
   __device__ void fetch(const Floats& x) { bits = x.fetch(address); }
 };
 
+/// The nearest cache that a load uses. A look before the previous kernel has ended must leave no stale line in L1. But
+/// every warp asks for the same few lines of indices, and at L2 those requests queue up.
+enum class Via : uint8_t { l1, l2 };
+
 /// Indices or flags by sequence and column, with strides in bytes, all within 2 GiB of the first.
 struct Integers {
   /// Null if the operand is absent.
@@ -71,21 +75,29 @@ struct Integers {
 
   __host__ __device__ explicit operator bool() const { return data != nullptr; }
 
-  /// The halves of an index, for `value`. This reads past L1, so that a look before the previous kernel has ended
-  /// leaves no stale line behind.
+  /// The halves of an index, for `value`.
+  template <Via V>
   __device__ int2 fetch(int sequence, int column, int otherwise) const {
     const char* at = data + (sequence * strides[0] + column * strides[1]);
     if (data == nullptr) return {otherwise, 0};
-    return {__ldcg(reinterpret_cast<const int*>(at)), __ldcg(reinterpret_cast<const int*>(at + upper))};
+    return {load<V, int>(at), upper != 0 ? load<V, int>(at + upper) : 0};
   }
 
   /// -1 for a negative index, and INT32_MAX for any from there on.
   __device__ int value(int2 halves) const {
-    if (halves.y < 0) return -1;
-    return (upper != 0 && halves.y > 0) || halves.x < 0 ? INT32_MAX : halves.x;
+    if ((upper != 0 ? halves.y : halves.x) < 0) return -1;
+    return halves.y > 0 || halves.x < 0 ? INT32_MAX : halves.x;
   }
 
-  __device__ bool flag(int sequence) const { return data == nullptr || __ldcg(data + sequence * strides[0]) != 0; }
+  template <Via V>
+  __device__ bool flag(int sequence) const {
+    return data == nullptr || load<V, char>(data + sequence * strides[0]) != 0;
+  }
+
+  template <Via V, class T>
+  __device__ static T load(const char* at) {
+    return V == Via::l1 ? __ldca(reinterpret_cast<const T*>(at)) : __ldcg(reinterpret_cast<const T*>(at));
+  }
 };
 
 /// States whose lines, along the axis that is stored last, consist of aligned quads. Strides are in bytes.

@@ -42,17 +42,18 @@ struct Task {
 };
 
 /// With packing, two tasks follow the sequences: the tokens before the first offset, and those after the last.
-__device__ inline Task find_task(const Arguments& a, int n) {
+template <Via V>
+__device__ Task find_task(const Arguments& a, int n) {
   const auto token = [&](int2 offset) { return min(max(a.cu_seqlens.value(offset), 0), a.tokens); };
   if (n >= a.sequences) {
     const bool before = n == a.sequences;
-    const int edge = token(a.cu_seqlens.fetch(before ? 0 : a.sequences, 0, 0));
+    const int edge = token(a.cu_seqlens.fetch<V>(before ? 0 : a.sequences, 0, 0));
     return {.begin = before ? 0 : edge, .end = before ? edge : a.tokens, .slot = -1};
   }
-  const int column = a.accepted ? min(max(a.accepted.value(a.accepted.fetch(n, 0, 1)), 1), a.drafts) - 1 : 0;
-  const int2 begin = a.cu_seqlens.fetch(n, 0, 0), end = a.cu_seqlens.fetch(n + 1, 0, a.tokens);
-  const int2 index = a.state_indices.fetch(n, column, n);
-  const bool resumes = a.has_initial_state.flag(n);
+  const int column = a.accepted ? min(max(a.accepted.value(a.accepted.fetch<V>(n, 0, 1)), 1), a.drafts) - 1 : 0;
+  const int2 begin = a.cu_seqlens.fetch<V>(n, 0, 0), end = a.cu_seqlens.fetch<V>(n + 1, 0, a.tokens);
+  const int2 index = a.state_indices.fetch<V>(n, column, n);
+  const bool resumes = a.has_initial_state.flag<V>(n);
   const int slot = a.slot(index);
   return {a.cu_seqlens ? 0 : n, token(begin), token(end), slot, resumes && slot >= 0};
 }
