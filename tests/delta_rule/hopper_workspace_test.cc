@@ -93,7 +93,7 @@ TEST_F(HopperWorkspace, IsWhatTheManualSays) {
     if (t.sequences % each != 0) continue;
     t.sequences = each;
     const bool vector = t.op.variant != kGdn, ahead = plan.steps()[0].detail.find("ahead") != std::string::npos;
-    const int64_t by_padded_token = vector ? 2062 : ahead ? 1572 : 1024;
+    const int64_t by_padded_token = vector ? 2070 : ahead ? 1572 : 1024;
     const int64_t parameters = !t.op.use_gate_in_kernel ? 0 : vector ? 1024 : 8;
     const int64_t by_token = vector && t.v_heads > t.k_heads ? 512 : 256;
     const int64_t arrays = t.v_heads * (t.slots() * 64 * by_padded_token + (t.slots() + 1) * parameters +

@@ -110,15 +110,15 @@ struct Factor {
   __device__ static int mirrored(int quarter) { return quarter / 2 + quarter % 2 * 2; }
 };
 
-/// sum += a b'.
-template <int Planes>
-__device__ void multiply_add(Block& sum, const Factor<Planes>& a, const Factor<Planes>& b) {
+/// sum += a b', less the product of the two low planes.
+template <int APlanes, int BPlanes>
+__device__ void multiply_add(Block& sum, const Factor<APlanes>& a, const Factor<BPlanes>& b) {
   unrolled<2>([&](int side) {
     auto& [top, bottom] = sum.rows;
     float d[4] = {top[2 * side], top[2 * side + 1], bottom[2 * side], bottom[2 * side + 1]};
-    unrolled<2 * Planes - 1>([&](int term) {
-      const uint32_t (&right)[4] = b.words[term / 2];
-      gpu::mma_16x8x16<gpu::bf16>(d, a.words[term % 2], right[side], right[side + 2]);
+    unrolled<APlanes + BPlanes - 1>([&](int term) {
+      const uint32_t (&right)[4] = b.words[term / APlanes];
+      gpu::mma_16x8x16<gpu::bf16>(d, a.words[term % APlanes], right[side], right[side + 2]);
     });
     top[2 * side] = d[0], top[2 * side + 1] = d[1], bottom[2 * side] = d[2], bottom[2 * side + 1] = d[3];
   });

@@ -57,11 +57,10 @@ class Carrier {
       const F written = z != nullptr ? read<true>(z, a) : F{};
       r[a] = Block::of([&](int half, int i) { return written(half, i) + erased(half, i); });
     });
-    // T - I, so that the largest term is never rounded.
+    // T - I, so that the largest term is never rounded. It has two planes in every call: with repeated keys all its
+    // rows hold the same entries, whose rounding errors would add up over the chunk.
     const F rounded[2] = {F(r[0]), F(r[1])};
-    for_each_lower([&](int a, int b) {
-      multiply_add(r[a], rounded[b], read<false>(record + layout().t(), 2 / Planes * (a + b)));
-    });
+    for_each_lower([&](int a, int b) { multiply_add(r[a], rounded[b], read<false, 2>(record + layout().t(), a + b)); });
     const F carried[2] = {scaled(r[0], record, kCarry, 0), scaled(r[1], record, kCarry, 1)};
     unrolled<KeyBlocks>([&](int j) {
       decay(record, j);

@@ -19,6 +19,7 @@ void sweep_both_ways(const Setup& setup, const KeyInputs& keys, const Inputs& in
                                .ends = {.first = setup.state(in.initial_state)},
                                .summaries = scratch.summaries,
                                .chunk_states = scratch.states,
+                               .chunk_scales = scratch.scales,
                                .records = scratch.records};
   const SweepArguments reverse{
       .values = ChunkMap(in.d_o),
@@ -27,6 +28,7 @@ void sweep_both_ways(const Setup& setup, const KeyInputs& keys, const Inputs& in
       .ends = {.first = setup.state(in.d_final_state), .last = setup.state(out.d_initial_state)},
       .summaries = scratch.d_summaries,
       .chunk_states = scratch.d_states,
+      .chunk_scales = scratch.d_scales,
       .records = scratch.d_records};
   run_sweeps(setup, in.q.dtype, keys, forward, &reverse, call);
 }
@@ -40,6 +42,7 @@ void run_initial_gradient(const Setup& setup, const KeyInputs& keys, const Input
                                       .d_o = gpu::Tensor<4>(in.d_o),
                                       .d_z = gpu::Tensor<4>(out.d_v),
                                       .d_states = scratch.d_states,
+                                      .d_scales = scratch.d_scales,
                                       .result = setup.state(out.d_initial_state)};
   launch_initial_gradient(keys, args, setup.schedule.sequences, call);
 }
@@ -54,6 +57,8 @@ void run_gradients(const Setup& setup, const KeyInputs& keys, const Inputs& in, 
                                .d_z = ChunkMap(out.d_v),
                                .states = scratch.states,
                                .d_states = scratch.d_states,
+                               .scales = scratch.scales,
+                               .d_scales = scratch.d_scales,
                                .v = gpu::Tensor<4>(in.v),
                                .w = gpu::Tensor<4>(in.w),
                                .d_v = gpu::Tensor<4>(out.d_v),

@@ -50,6 +50,7 @@ void run(const Setup& setup, const Call& call) {
                             .ends = ends_of(setup, in, out.final_state, scratch),
                             .summaries = scratch.summaries,
                             .chunk_states = nullptr,
+                            .chunk_scales = nullptr,
                             .records = scratch.records};
   setup.schedule.launch(scratch.segments, PerTokenOutputs(in.cu_seqlens, {out.o}), call);
   run_sweeps(setup, in.q.dtype, keys, args, nullptr, call);

@@ -3,6 +3,11 @@
 // Small inverses are merged into larger ones by products, which is as stable as substitution. All is held in fp16, so
 // the caller inverts diag(1 / s) N diag(s) instead, with s from `balance`: that matrix and its inverse are at most 2 in
 // magnitude while the recurrence is stable, whatever the size of the keys.
+//
+// The scan must multiply by this inverse exactly as it is, in fp16. With repeated keys every row of it has the same
+// entries, so rounding them again, after a scaling or to bfloat16, makes errors that add up over the chunk instead of
+// cancelling. They can even make the state diverge. The errors of the steps here do cancel: each is corrected by the
+// next.
 #pragma once
 
 #include "engines/hopper/delta_rule/fragments.cuh"
@@ -25,6 +30,29 @@ class LowerBlocks {
   }
 
   uint4 rows_[kBlocks * (kBlocks + 1) / 2][32];
+};
+
+/// The fp16 terms whose sum holds each entry of N, and each partial sum of the merge. One term errs less than the rest
+/// of a bfloat16 call does, and an fp16 call needs two.
+template <class T>
+constexpr int kInverseTerms = std::is_same_v<T, gpu::fp16> ? 2 : 1;
+
+/// A block as the sum of a high fp16 term and, if there are two, a low one.
+template <int Terms>
+struct SplitBlock {
+  Block terms[Terms];
+
+  template <class Value>
+  __device__ explicit SplitBlock(Value value) {
+    round_block<gpu::fp16>(terms[0], value);
+    if constexpr (Terms > 1)
+      round_block<gpu::fp16>(terms[1], [&](int e) { return value(e) - element<gpu::fp16>(terms[0], e); });
+  }
+
+  __device__ void store(LowerBlocks (&blocks)[Terms], int row, int column) const {
+#pragma unroll
+    for (int i = 0; i < Terms; ++i) blocks[i].store(row, column, terms[i]);
+  }
 };
 
 namespace detail {
@@ -61,10 +89,6 @@ __device__ inline void multiply_add(float (&sums)[2][4], const Block& a, const L
   gpu::mma_16x8x16<gpu::fp16>(sums[1], a, b[2], b[3]);
 }
 
-__device__ inline void round_sums(Block& x, const float (&sums)[2][4]) {
-  round_block<gpu::fp16>(x, [&](int e) { return sums[e / 4][e % 4]; });
-}
-
 }  // namespace detail
 
 /// s: the inverse norm of a key that is used with a norm above 1, and otherwise 1.
@@ -80,37 +104,31 @@ __device__ inline void invert_diagonal(Block& x) {
   x[1] = detail::multiply_8x8(detail::multiply_8x8(x[3], x[1]), x[0]);
 }
 
-/// `blocks` holds N below the diagonal and the inverses on it, and `x[0]` this warp's. Makes the rest of this warp's
-/// row of the inverse X: `x[d]` is the block d places left of the diagonal, for d up to `warp`.
-__device__ inline void invert_row(Block (&x)[kBlocks], const LowerBlocks& blocks, int warp) {
+/// `blocks` holds the terms of N below the diagonal, `blocks[0]` the inverses on it, and `x[0]` this warp's. Makes the
+/// rest of this warp's row of the inverse X: `x[d]` is the block d places left of the diagonal, for d up to `warp`.
+template <int Terms>
+__device__ void invert_row(Block (&x)[kBlocks], const LowerBlocks (&blocks)[Terms], int warp) {
   // X (I - N) = I gives X[i][j] = (the sum over j < k <= i of X[i][k] N[k][j]) X[j][j].
 #pragma unroll
   for (int d = 1; d < kBlocks; ++d) {
     if (d > warp) break;
-    float coupled[2][4] = {};
+    float coupled[2][4] = {}, solved[2][4] = {};
 #pragma unroll
-    for (int nearer = 0; nearer < d; ++nearer)
-      detail::multiply_add(coupled, x[nearer], blocks, warp - nearer, warp - d);
-    Block left;
-    detail::round_sums(left, coupled);
-    float solved[2][4] = {};
-    detail::multiply_add(solved, left, blocks, warp - d, warp - d);
-    detail::round_sums(x[d], solved);
+    for (int i = 0; i < d * Terms; ++i)
+      detail::multiply_add(coupled, x[i / Terms], blocks[i % Terms], warp - i / Terms, warp - d);
+    const SplitBlock<Terms> left([&](int e) { return coupled[e / 4][e % 4]; });
+#pragma unroll
+    for (const Block& term : left.terms) detail::multiply_add(solved, term, blocks[0], warp - d, warp - d);
+    round_block<gpu::fp16>(x[d], [&](int e) { return solved[e / 4][e % 4]; });
   }
 }
 
-/// Calls `emit(j, block)` with the blocks of diag(rows) X diag(columns) that `invert_row` made.
-template <class T, class Emit>
-__device__ void scaled_inverse(const Block (&x)[kBlocks], int warp, LaneRows rows, const PerToken& columns, Emit emit) {
-  LaneColumns next = columns.columns(warp);
+/// Calls `emit(j, block)` with the blocks of the row that `invert_row` made.
+template <class Emit>
+__device__ void emit_inverse(const Block (&x)[kBlocks], int warp, Emit emit) {
 #pragma unroll
   for (int d = 0; d < kBlocks; ++d) {
-    if (d > warp) break;
-    const LaneColumns column = next;
-    if (d + 1 < kBlocks) next = columns.columns(max(warp - d - 1, 0));
-    Block block;
-    round_block<T>(block, [&](int e) { return element<gpu::fp16>(x[d], e) * rows[e] * column[e]; });
-    emit(warp - d, block);
+    if (d <= warp) emit(warp - d, x[d]);
   }
 }
 

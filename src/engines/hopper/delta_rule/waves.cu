@@ -35,6 +35,10 @@ WaveScratch::WaveScratch(const Setup& setup, Carver& workspace, DType dtype, con
   d_records = vector ? records : setup.carve_records(workspace);
   states = workspace.take<ChunkState>(setup.places());
   d_states = workspace.take<ChunkState>(setup.places());
+  if (dtype == DType::float16) {
+    scales = workspace.take<ChunkScales>(setup.places());
+    d_scales = workspace.take<ChunkScales>(setup.places());
+  }
   u = carve_tensor(workspace, dtype, {s.batch, s.tokens, s.v_heads, kHead});
   if (vector && s.v_heads > s.k_heads) d_q = u, d_k = carve_tensor(workspace, dtype, u.shape);
   u.shape[3] = s.value_size;

@@ -14,6 +14,8 @@ struct WaveScratch {
   /// A vector gate's records serve both sweeps.
   void *records, *d_records;
   ChunkState *states, *d_states;
+  /// Null in bfloat16.
+  ChunkScales *scales = nullptr, *d_scales = nullptr;
   /// The gradient kernel reads a chunk before it writes it. So U shares its memory with `d_q`, and dZ is kept in d_v.
   TensorView u;
   /// With a vector gate and grouped heads: each value head's part of dq and dk.

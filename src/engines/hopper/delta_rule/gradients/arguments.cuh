@@ -29,6 +29,8 @@ struct ParameterSums {
 struct GradientArguments {
   ChunkMap d_o, u, d_z;
   const ChunkState *states, *d_states;
+  /// Null in bfloat16.
+  const ChunkScales *scales, *d_scales;
   gpu::Tensor<4> v, w, d_v, d_w;
   int values;
   /// For a vector gate, d_q and d_k have the value heads.

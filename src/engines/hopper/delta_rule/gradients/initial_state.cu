@@ -74,17 +74,19 @@ class FirstChunk {
   }
 
   __device__ void sum_column(int value) const {
-    const ChunkState& d = args_.d_states[int64_t{in_.segments.slot_of(sequence_, chunk_)} * in_.v_heads + head_];
+    const int64_t place = int64_t{in_.segments.slot_of(sequence_, chunk_)} * in_.v_heads + head_;
+    const ChunkState& d = args_.d_states[place];
+    const float d_scale = args_.d_scales[place].state[value], d_z_scale = args_.d_scales[place].result[value];
     float sums[kHead];
 #pragma unroll
     for (int key = 0; key < kHead; key += 2) {
       const float2 pair = gpu::unpack<gpu::fp16>(d.pair(value, key));
-      sums[key] = shared_.decay[key] * pair.x;
-      sums[key + 1] = shared_.decay[key + 1] * pair.y;
+      sums[key] = shared_.decay[key] * (d_scale * pair.x);
+      sums[key + 1] = shared_.decay[key + 1] * (d_scale * pair.y);
     }
 #pragma unroll 2
     for (int token = 0; token < chunk_.size; ++token) {
-      const float d_o = at(args_.d_o, token, head_, value), d_z = at(args_.d_z, token, head_, value);
+      const float d_o = at(args_.d_o, token, head_, value), d_z = d_z_scale * at(args_.d_z, token, head_, value);
 #pragma unroll
       for (int key = 0; key < kHead; ++key)
         sums[key] = fmaf(shared_.q[token][key], d_o, fmaf(shared_.e[token][key], -d_z, sums[key]));

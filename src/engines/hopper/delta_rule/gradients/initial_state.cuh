@@ -9,6 +9,7 @@ struct InitialGradientArguments {
   /// b may be beta. A scalar has no stride along the channels.
   gpu::Tensor<4> q, k, g, b, d_o, d_z;
   const ChunkState* d_states;
+  const ChunkScales* d_scales;
   StateTensor result;
 };
 

@@ -4,7 +4,7 @@
 // The factors rq and rk that scale and normalise the rows go onto the products, as in the sweeps. The pairs' terms of
 // dg are taken from the scores in float32, so that those which should cancel do.
 #include "device/launch.cuh"
-#include "engines/hopper/delta_rule/gradients/values.cuh"
+#include "engines/hopper/delta_rule/gradients/scales.cuh"
 #include "engines/hopper/delta_rule/norms.cuh"
 
 namespace verglas::hopper::delta_rule {
@@ -22,7 +22,7 @@ struct ScalarShared {
   PerToken removed[2];
   // Parts of sums, by token.
   PerToken suffix_terms[2], column_terms[kWarps], prefix_terms[2], d_beta, q_dots[2], k_dots[2];
-  float state_terms[kWarps];
+  float state_terms[kWarps], largest_pairs[kWarps];
   Barrier keys_loaded, results_loaded;
 };
 
@@ -108,30 +108,36 @@ class ScalarGradients {
     const LaneRows g = shared_.log_decay.rows(warp_), beta = shared_.beta.rows(warp_);
     const float total = shared_.log_decay.last();
     shared_.results_loaded.wait(member);
+    const MatrixScales scales = unify_scales<T>(shared_.results, args_.values);
 
     if (is_copier()) prefetch_after(member);
 
     Sums a, b;
     wgmma_wait<0>();  // see StateSlice::multiply
     results.start_scores<T>(a, group_);
-    write_d_v(head);
+    write_d_v(head, scales.d_z);
     SweepResults::start_product<T>(b, results.d_o, results.state, group_);
     wgmma_wait<1>(a);
+    scale(a, scales.u * (group_ == 0 ? 1 : scales.d_z));
     if (group_ == 1) shared_.d_beta.set_rows(warp_, diagonal(a, warp_));
-    const LaneRows pair_sums = write_pairs(a, raw_scores, g, beta);
+    const float pair_scale = choose_pair_scale(a);
+    const LaneRows pair_sums = write_pairs(a, raw_scores, g, beta, pair_scale);
     SweepResults::start_product<T>(a, results.d_z, results.state, group_);
     wgmma_wait<1>(b);
     const LaneRows read =
-        add_scaled(d_q, b, shared_.q, for_rows([&](int e) { return in_.scale * q_norm_[e] * gpu::fast_exp2(g[e]); }));
+        add_scaled(d_q, b, shared_.q,
+                   for_rows([&](int e) { return scales.state * in_.scale * q_norm_[e] * gpu::fast_exp2(g[e]); }));
     SweepResults::start_product<T>(b, results.u, results.d_state, group_);
     wgmma_wait<1>(a);
     const LaneRows erased =
-        add_scaled(d_k, a, shared_.k, for_rows([&](int e) { return -rk_[e] * gpu::fast_exp2(g[e]); }), beta);
+        add_scaled(d_k, a, shared_.k,
+                   for_rows([&](int e) { return -scales.d_z * scales.state * rk_[e] * gpu::fast_exp2(g[e]); }), beta);
     const LaneRows kept = results.state_products<T>(group_ * kBlocks + warp_);
-    const float kept_sum = gpu::lane_sum(kept[0] + kept[2]) / 4;
+    const float kept_sum = gpu::lane_sum(kept[0] + kept[2]) / 4 * (scales.state * scales.d_state);
     wgmma_wait<0>(b);
-    const LaneRows carried =
-        add_scaled(d_k, b, shared_.k, for_rows([&](int e) { return beta[e] * rk_[e] * gpu::fast_exp2(total - g[e]); }));
+    const LaneRows carried = add_scaled(
+        d_k, b, shared_.k,
+        for_rows([&](int e) { return scales.u * scales.d_state * beta[e] * rk_[e] * gpu::fast_exp2(total - g[e]); }));
 
     const LaneRows k_d_e = for_rows([&](int e) { return erased[e] + (group_ == 1 ? pair_sums[e] : 0); });
     shared_.suffix_terms[group_].set_rows(
@@ -145,25 +151,46 @@ class ScalarGradients {
       if (is_copier()) start_loading(head + 1);
       fetch_gates(head + 1);
     }
+    scale(d_q, inverse_power_of_two(pair_scale));
+    scale(d_k, inverse_power_of_two(pair_scale));
     start_pair_products(d_q, d_k);
     if (is_gate_warp()) write_gate_gradients(head, raw_g, raw_beta);
     wgmma_wait<0>(d_q, d_k);
+    scale(d_q, pair_scale);
+    scale(d_k, pair_scale);
   }
 
-  __device__ void write_d_v(int head) const {
+  __device__ void write_d_v(int head, float d_z_scale) const {
     const ValuePieces<T> pieces(args_, chunk_, head);
 #pragma unroll
     for (int i = 0; i < pieces.kRounds; ++i) {
       Values d_z;
       pieces.read(d_z, shared_.results.d_z, i);
-      const float beta = shared_.beta[pieces.token(i)];
-      pieces.store(args_.d_v, i, [&](int e) { return beta * d_z[e]; });
+      const float factor = shared_.beta[pieces.token(i)] * d_z_scale;
+      pieces.store(args_.d_v, i, [&](int e) { return factor * d_z[e]; });
     }
+  }
+
+  // A power of two for the whole block, by which dP and dA are divided so that they fit T.
+  __device__ float choose_pair_scale(const Sums& scores) const {
+    if constexpr (!std::is_same_v<T, gpu::fp16>) return 1;
+    // This leaves room for the two factors beta.
+    constexpr float kScaledLargest = 0x1p11F;
+    float largest = 0;
+#pragma unroll
+    for (const float score : scores) largest = fmaxf(largest, fabsf(score));
+    largest *= group_ == 0 ? fabsf(in_.scale) : 1;
+    const uint32_t of_warp = __reduce_max_sync(gpu::kAllLanes, __float_as_uint(largest));
+    if (lane_index() == 0) shared_.largest_pairs[group_ * kBlocks + warp_] = __uint_as_float(of_warp);
+    __syncthreads();
+    const uint32_t of_block =
+        __reduce_max_sync(gpu::kAllLanes, __float_as_uint(shared_.largest_pairs[lane_index() % kWarps]));
+    return fmaxf(power_of_two_below(__uint_as_float(of_block)) / kScaledLargest, kLeastScale<T>);
   }
 
   // Stores this warpgroup's matrix of pairs, and the column sums of its terms of dg. Returns the row sums, without
   // beta.
-  __device__ LaneRows write_pairs(Sums& scores, const Sums& raw_scores, LaneRows g, LaneRows beta) {
+  __device__ LaneRows write_pairs(Sums& scores, const Sums& raw_scores, LaneRows g, LaneRows beta, float pair_scale) {
     const LaneRows factor = for_rows([&](int e) { return group_ == 0 ? in_.scale * q_norm_[e] : -rk_[e]; });
     const LaneRows weight = group_ == 0 ? LaneRows{1, 1} : beta;
 #pragma unroll
@@ -176,7 +203,7 @@ class ScalarGradients {
         const float value = scores[8 * j + e] * factor[e] * (rk[e] * strength[e]) * gpu::fast_exp2(g[e] - earlier[e]);
         scores[8 * j + e] = apart > 0 ? value * raw_scores[8 * j + e] : 0;
         // dP has a diagonal, and dA has none.
-        return apart >= group_ ? value * weight[e] : 0;
+        return apart >= group_ ? value * weight[e] * inverse_power_of_two(pair_scale) : 0;
       });
       store_values<T>(&shared_.pairs[group_], warp_, j, pair);
     }

@@ -19,13 +19,14 @@ class ValueGradients {
   }
 
   /// With a scalar beta for w, `d_beta` receives the sums of dw. Past the end of the chunk or of V, dZ is zero.
-  __device__ void finish(const Panel* d_z_panels, PerToken& beta, PerToken& d_beta,
+  __device__ void finish(const Panel* d_z_panels, float d_z_scale, PerToken& beta, PerToken& d_beta,
                          const Activations& activations) const {
 #pragma unroll
     for (int i = 0; i < Pieces::kRounds; ++i) {
       Values v, d_z;
       Pieces::widen(v, v_[i]);
       Pieces::read(d_z, d_z_panels, i);
+      scale(d_z, d_z_scale);
       if (args_.w) {
         Values w;
         Pieces::widen(w, w_[i]);

@@ -10,15 +10,20 @@ namespace verglas::hopper::delta_rule {
 struct SweepResults {
   Panel d_o[kHeadPanels], d_z[kHeadPanels], u[kHeadPanels];
   ChunkState state, d_state;
+  /// In float16 only.
+  ChunkScales scales, d_scales;
 
   /// One thread calls this. It arrives at `done`.
   __device__ void start_loading(const GradientArguments& args, Chunk chunk, int head, int64_t place, Barrier& done) {
-    done.arrive_expecting(sizeof *this);
+    done.arrive_expecting(offsetof(SweepResults, scales) + (args.scales != nullptr ? 2 * sizeof scales : 0));
     args.d_o.load(d_o, chunk, head, done);
     args.d_z.load(d_z, chunk, head, done);
     args.u.load(u, chunk, head, done);
     bulk_load(&state, args.states + place, sizeof state, done);
     bulk_load(&d_state, args.d_states + place, sizeof d_state, done);
+    if (args.scales == nullptr) return;
+    bulk_load(&scales, args.scales + place, sizeof scales, done);
+    bulk_load(&d_scales, args.d_scales + place, sizeof d_scales, done);
   }
 
   /// Shared memory has room for one of these, so the next one waits in L2.

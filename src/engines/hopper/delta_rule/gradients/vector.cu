@@ -6,6 +6,7 @@
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/gradients/channel_gates.cuh"
 #include "engines/hopper/delta_rule/gradients/pair_levels.cuh"
+#include "engines/hopper/delta_rule/gradients/scales.cuh"
 #include "engines/hopper/delta_rule/gradients/value_gradients.cuh"
 #include "engines/hopper/delta_rule/norms.cuh"
 
@@ -53,15 +54,20 @@ class VectorGradients {
     const SweepResults& results = shared_.results;
     Sums scores, d_q, d_e, d_k;
     shared_.results_loaded.wait(0);
+    const MatrixScales scales = unify_scales<T>(shared_.results, args_.values);
     results.start_scores<T>(scores, group);
     SweepResults::start_product<T, true>(d_q, results.d_o, results.state, group);
     SweepResults::start_product<T, true>(d_e, results.d_z, results.state, group);
     SweepResults::start_product<T, true>(d_k, results.u, results.d_state, group);
-    value_gradients.finish(results.d_z, shared_.beta, shared_.d_beta[kWarps], in_.activations);
-    const LaneRows kept = results.state_products<T>(warp_);
+    value_gradients.finish(results.d_z, scales.d_z, shared_.beta, shared_.d_beta[kWarps], in_.activations);
+    const LaneRows products = results.state_products<T>(warp_);
+    const LaneRows kept = for_rows([&](int e) { return products[e] * (scales.state * scales.d_state); });
     wgmma_wait<0>(scores, d_q, d_e, d_k);
+    scale(scores, scales.u * (group == 0 ? 1 : scales.d_z));
     write_pairs(scores, group, rows);
-    scale(d_e, -1);
+    scale(d_q, scales.state);
+    scale(d_e, -scales.d_z * scales.state);
+    scale(d_k, scales.u * scales.d_state);
     __syncthreads();
 
     LaneRows before[kBlocks];

@@ -2,14 +2,13 @@
 //
 // G is the prefix sum of a chunk's log decays, L[i][j] = exp(G[i] - G[j]), and rq and rk are the factors that scale and
 // normalise the rows of Q and K. Q and K reach the tensor cores as they are stored, and K also serves as E, so every
-// factor goes onto the products instead:
+// factor goes onto the products instead. With s from `balance`:
 //
-//   T = diag(rk) inverse(I + diag(beta rk) strict_lower(K K' * L) diag(rk)) diag(beta)
-//   P = diag(rq) lower(Q K' * L)
+//   T = inverse(I + diag(beta rk / s) strict_lower(K K' * L) diag(rk s))
+//   P = diag(rq) lower(Q K' * L) diag(rk s)
 //
-// The backward pass needs dZ as it is, so there beta moves from T to `erase`. It also needs U without its factor beta,
-// so its forward sweep moves that and rk to `carry`, and has beta on the columns of the matrix that it inverts.
-// Where T stays in fp16, the factors of its rows move to `carry` and to the columns of P.
+// The backward pass needs U without its factor beta. So its forward sweep has beta on the columns of the matrix that it
+// inverts and in `carry`, not on the rows and in `write` and `erase`, and it has 1 / s in place of s.
 #pragma once
 
 #include "engines/hopper/delta_rule/inverse.cuh"
@@ -19,12 +18,15 @@
 namespace verglas::hopper::delta_rule {
 
 struct ScalarFactors {
-  PerToken erase;  // rk exp G
+  PerToken write;  // beta / s
+  PerToken erase;  // beta / s rk exp G
   PerToken read;   // rq exp G
-  PerToken carry;  // exp(G[63] - G)
-  PerToken grow;   // see kSolvesInFp16
+  PerToken carry;  // s rk exp(G[63] - G)
   float decay;     // exp G[63]
-  Ones write;
+
+  // Shared memory has no room for more vectors, so these take the place of one that their sweep does not use.
+  __device__ const PerToken& to_u() const { return read; }     // s
+  __device__ const PerToken& to_d_z() const { return write; }  // 1 / s
 };
 
 struct ChunkGates {
@@ -49,14 +51,15 @@ struct ChunkGates {
 };
 
 /// A preparer's own.
+template <class T>
 struct PreparerScratch {
-  LowerBlocks blocks;
-  /// The factors of the columns: of the matrix to invert, as G - log2(factor), and of T.
-  PerToken shifted, t_columns;
+  LowerBlocks blocks[kInverseTerms<T>];
+  /// The factors of the columns of the matrix to invert and of P, each as G - log2(factor).
+  PerToken n_columns, p_columns;
   PerToken rq;
 };
 
-/// U carries a factor rk, for which fp16 has no room. It has the precision to normalise K in place instead.
+/// P and `carry` have a factor rk, for which fp16 has no room. It has the precision to normalise K in place instead.
 template <class T>
 constexpr bool kRewritesKeys = std::is_same_v<T, gpu::fp16>;
 /// The same holds for rq dO.
@@ -77,9 +80,9 @@ __device__ void start_loading_q_and_k(const KeyInputs& in, Chunk chunk, int q_he
   if constexpr (Config::kReadsQ) in.q.load(q, chunk, q_head, done);
 }
 
-/// Calls `emit(j, block)` with this warp's blocks of diag(factor) (scores * D), up to the diagonal, where
+/// Calls `emit(j, values)` with this warp's blocks of diag(factor) (scores * D), up to the diagonal, where
 /// D[i][j] = 2^(high[i] - low[j]). The part of the last block that is above the diagonal is garbage.
-template <class T, class Emit>
+template <class Emit>
 __device__ void decayed_blocks(const Sums& scores, int warp, LaneRows factor, LaneRows high, const PerToken& low,
                                Emit emit) {
   LaneColumns next = low.columns(0);
@@ -89,9 +92,9 @@ __device__ void decayed_blocks(const Sums& scores, int warp, LaneRows factor, La
     // No load moves across the branch by itself.
     const LaneColumns column = next;
     if (j + 1 < kBlocks) next = low.columns(j + 1);
-    Block block;
-    round_block<T>(block, [&](int e) { return scores[8 * j + e] * factor[e] * gpu::fast_exp2(high[e] - column[e]); });
-    emit(j, block);
+    Values x;
+    assign(x, [&](int e) { return scores[8 * j + e] * factor[e] * gpu::fast_exp2(high[e] - column[e]); });
+    emit(j, x);
   }
 }
 
@@ -104,7 +107,7 @@ class Preparation {
   using Keys = Panel[Config::kKeyPanels];
 
   /// `barrier` is a named barrier of the warpgroup.
-  __device__ Preparation(const KeyInputs& in, Keys& q, Keys& k, const ChunkGates& gates, PreparerScratch& scratch,
+  __device__ Preparation(const KeyInputs& in, Keys& q, Keys& k, const ChunkGates& gates, PreparerScratch<T>& scratch,
                          int warp, int barrier)
       : in_(in), q_(q), k_(k), gates_(gates), scratch_(scratch), warp_(warp), barrier_(barrier) {}
 
@@ -123,23 +126,23 @@ class Preparation {
     const LaneRows reciprocal = for_rows([&](int e) { return __fdividef(1, balanced[e]); });
     shrink_ = kBetaLast ? reciprocal : balanced;
     grow_ = kBetaLast ? balanced : reciprocal;
-    scratch_.shifted.set_rows(warp_, for_rows([&](int e) { return g_[e] - __log2f(norm_[e] * shrink_[e]); }));
-    PerToken& columns = kSolvesInFp16<Config> ? factors.grow : scratch_.t_columns;
-    columns.set_rows(
-        warp_, for_rows([&](int e) { return Config::kSweep == Sweep::outputs ? grow_[e] * beta_[e] : grow_[e]; }));
+    scratch_.n_columns.set_rows(warp_, for_rows([&](int e) { return g_[e] - __log2f(norm_[e] * shrink_[e]); }));
+    if constexpr (kRewritesKeys<T>)
+      scratch_.p_columns.set_rows(warp_, for_rows([&](int e) { return g_[e] - __log2f(shrink_[e]); }));
     write_factors(factors, gates_.log_decay.last());
     sync();
   }
 
   __device__ void invert() {
-    const LaneRows weight = for_rows([&](int e) { return -(kBetaLast ? 1 : beta_[e]) * norm_[e] * grow_[e]; });
+    const LaneRows weight = for_rows([&](int e) { return -write(e) * norm_[e]; });
     if constexpr (kBetaLast) scale_columns(gram_, gates_.beta);
-    decayed_blocks<gpu::fp16>(gram_, warp_, weight, g_, scratch_.shifted, [&](int j, const Block& block) {
-      if (j < warp_) scratch_.blocks.store(warp_, j, block);
-      copy(inverse_[0], block);
+    decayed_blocks(gram_, warp_, weight, g_, scratch_.n_columns, [&](int j, const Values& n) {
+      const SplitBlock<kInverseTerms<T>> block([&](int e) { return n[e]; });
+      if (j < warp_) block.store(scratch_.blocks, warp_, j);
+      copy(inverse_[0], block.terms[0]);
     });
     invert_diagonal(inverse_[0]);
-    scratch_.blocks.store(warp_, warp_, inverse_[0]);
+    scratch_.blocks[0].store(warp_, warp_, inverse_[0]);
     if (kRewritesKeys<T> && in_.normalise) {
       scale_rows<T>(k_, warp_, norm_);
       fence_for_async_readers();
@@ -169,15 +172,17 @@ class Preparation {
       multiply_by_transpose<T>(scores, q_, k_);
       wgmma_commit();
     }
-    emit_t(store_t);
+    emit_inverse(inverse_, warp_, store_t);
     if constexpr (Config::kReadsQ) {
       wgmma_wait<0>(scores);
-      const PerToken& columns = kSolvesInFp16<Config> ? scratch_.shifted : gates_.log_decay;
-      decayed_blocks<T>(scores, warp_, scratch_.rq.rows(warp_), gates_.log_decay.rows(warp_), columns,
-                        [&](int j, Block& block) {
-                          if (j == warp_) keep_lower(block, 0);
-                          store_p(j, block);
-                        });
+      const PerToken& columns = kRewritesKeys<T> ? scratch_.p_columns : scratch_.n_columns;
+      decayed_blocks(scores, warp_, scratch_.rq.rows(warp_), gates_.log_decay.rows(warp_), columns,
+                     [&](int j, const Values& p) {
+                       Block block;
+                       round_block<T>(block, [&](int e) { return p[e]; });
+                       if (j == warp_) keep_lower(block, 0);
+                       store_p(j, block);
+                     });
     }
   }
 
@@ -185,16 +190,14 @@ class Preparation {
   static constexpr bool kBetaLast = Config::kSweep == Sweep::states;
 
   __device__ float rk(int e) const { return kRewritesKeys<T> ? 1 : norm_[e]; }
-  // The factor rk shrink is shared between the rows of T and `carry`.
-  __device__ float in_t(int e) const { return kBetaLast ? shrink_[e] : rk(e) * shrink_[e]; }
-  __device__ float in_carry(int e) const {
-    return kSolvesInFp16<Config> ? rk(e) * shrink_[e] : kBetaLast ? rk(e) * beta_[e] : 1;
-  }
+  __device__ float write(int e) const { return kBetaLast ? grow_[e] : beta_[e] * grow_[e]; }
+  __device__ float carry(int e) const { return (kBetaLast ? beta_[e] * rk(e) : rk(e)) * shrink_[e]; }
 
   __device__ void write_factors(ScalarFactors& factors, float total) const {
-    factors.erase.set_rows(
-        warp_, for_rows([&](int e) { return (Config::kReverse ? beta_[e] * rk(e) : rk(e)) * gpu::fast_exp2(g_[e]); }));
-    factors.carry.set_rows(warp_, for_rows([&](int e) { return in_carry(e) * gpu::fast_exp2(total - g_[e]); }));
+    factors.write.set_rows(warp_, Config::kReverse ? grow_ : for_rows([&](int e) { return write(e); }));
+    factors.erase.set_rows(warp_, for_rows([&](int e) { return write(e) * rk(e) * gpu::fast_exp2(g_[e]); }));
+    factors.carry.set_rows(warp_, for_rows([&](int e) { return carry(e) * gpu::fast_exp2(total - g_[e]); }));
+    if constexpr (kBetaLast) factors.read.set_rows(warp_, shrink_);
     if (warp_ == 0 && lane_index() == 0) factors.decay = gpu::fast_exp2(total);
   }
 
@@ -210,24 +213,12 @@ class Preparation {
     factors.read.set_rows(block, for_rows([&](int e) { return rq[e] * gpu::fast_exp2(g[e]); }));
   }
 
-  template <class Store>
-  __device__ void emit_t(Store store) const {
-    if constexpr (kSolvesInFp16<Config>) {
-#pragma unroll
-      for (int d = 0; d < kBlocks; ++d) {
-        if (d <= warp_) store(warp_ - d, inverse_[d]);
-      }
-    } else {
-      scaled_inverse<T>(inverse_, warp_, for_rows([&](int e) { return in_t(e); }), scratch_.t_columns, store);
-    }
-  }
-
   __device__ void sync() const { sync_threads(barrier_, kWarpgroupThreads); }
 
   const KeyInputs& in_;
   Keys &q_, &k_;
   const ChunkGates& gates_;
-  PreparerScratch& scratch_;
+  PreparerScratch<T>& scratch_;
   int warp_, barrier_;
   Sums gram_;
   Block inverse_[kBlocks] = {};

@@ -7,18 +7,21 @@ namespace verglas::hopper::delta_rule {
 
 template <class Config>
 struct PreparingFeed {
+  /// With wide keys, the second term of the inverse takes the shared memory of a third preparer or of a stage of Q.
+  static constexpr bool kIsCrowded = Config::kKeyPanels > 1 && kInverseTerms<typename Config::T> > 1;
   /// The preparers take the chunks in turn, since one chunk's inverse is a long chain of waits.
-  static constexpr int kGroups = 4 - Config::kValuePanels;
+  static constexpr int kGroups = kIsCrowded ? 2 : 4 - Config::kValuePanels;
   static constexpr int kRegisters = Config::kValuePanels == 1 ? 88 : Config::kReadsQ ? 72 : 96;
   static constexpr bool kSummarises = false, kWithW = false;
   /// The preparers and the scan both read Q and K, but K is needed first and for longer.
-  static constexpr int kKeyStages = kGroups + 2, kQueryStages = 8 - kKeyStages;
+  static constexpr int kKeyStages = kGroups + 2;
+  static constexpr int kQueryStages = 8 - kKeyStages - (kIsCrowded && Config::kValuePanels > 1 ? 1 : 0);
   /// Each preparer has two of what it asks for a turn ahead. So it has seen every phase of its barriers.
   static constexpr int kTwoTurns = 2 * kGroups;
 
   Panel q[kQueryStages][Config::kKeyPanels], k[kKeyStages][Config::kKeyPanels];
   Panel t[kGroups], p[kGroups];
-  PreparerScratch scratch[kGroups];
+  PreparerScratch<typename Config::T> scratch[kGroups];
   ChunkGates gates[kTwoTurns];
   ScalarFactors factors[kKeyStages];
   Barrier q_loaded[kTwoTurns], k_loaded[kTwoTurns];

@@ -5,15 +5,16 @@
 namespace verglas::hopper::delta_rule {
 namespace {
 
+template <class T>
 struct MakerShared {
   Panel q[kHeadPanels], k[kHeadPanels];
-  PreparerScratch scratch;
+  PreparerScratch<T> scratch;
   ChunkGates gates;
   Barrier loaded;
 };
 
 template <class T, Sweep Kind>
-__device__ void make_record(const KeyInputs& in, const ChunkTask& task, MakerShared& shared, ScalarRecord& record) {
+__device__ void make_record(const KeyInputs& in, const ChunkTask& task, MakerShared<T>& shared, ScalarRecord& record) {
   using Config = SweepConfig<T, kHeadPanels, kHeadPanels, Kind>;
   const int warp = warp_index(), k_head = task.head / in.group;
   if (warp == kBlocks - 1 && elect_one()) {
@@ -21,7 +22,7 @@ __device__ void make_record(const KeyInputs& in, const ChunkTask& task, MakerSha
     fence_barrier_init();
     start_loading_q_and_k<Config>(in, task.chunk, k_head, k_head, shared.q, shared.k, shared.loaded);
   }
-  shared.gates.write<T>(in, ChunkGates::fetch(in, task.chunk, task.head, warp), task.chunk, task.head, warp);
+  shared.gates.template write<T>(in, ChunkGates::fetch(in, task.chunk, task.head, warp), task.chunk, task.head, warp);
   __syncthreads();
   shared.loaded.wait(0);
 
@@ -37,7 +38,7 @@ template <class T>
 __global__ void __launch_bounds__(kWarpgroupThreads, 5)
     make_records(const __grid_constant__ KeyInputs in, ScalarRecord* forward, ScalarRecord* reverse) {
   extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<MakerShared*>(memory);
+  auto& shared = *reinterpret_cast<MakerShared<T>*>(memory);
   // A chunk's two records are made side by side, so that its keys are read from memory once.
   const unsigned place = reverse != nullptr ? blockIdx.x / 2 : blockIdx.x;
   const ChunkTask task(in.segments, in.v_heads, place);
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 5)
 template <class T>
 void launch_scalar_records(const KeyInputs& in, void* forward, void* reverse, int slots, const Call& call) {
   const gpu::Grid grid{.blocks = dim3((reverse != nullptr ? 2 : 1) * slots * in.v_heads),
-                       .shared_bytes = sizeof(MakerShared)};
+                       .shared_bytes = sizeof(MakerShared<T>)};
   gpu::launch(make_records<T>, grid, call, in, static_cast<ScalarRecord*>(forward),
               static_cast<ScalarRecord*>(reverse));
 }

@@ -54,7 +54,8 @@ __device__ void scan(const KeyInputs& in, const SweepArguments& args, const Swee
                      SweepShared<Config, Feed>& shared, int index, int warp) {
   const int panel = task.slice * Config::kValuePanels + index;
   const int entry = task.segment.entry(Config::kReverse), exit = task.segment.exit(Config::kReverse);
-  ValueRing<typename Config::T, Feed::kWithW> values(in, shared.values[index], shared.barriers[index], warp);
+  ValueRing<typename Config::T, Feed::kWithW> values(in, shared.values[index], shared.barriers[index], warp,
+                                                     !Config::kSummary || panel * kChunk < args.summaries.values);
   auto copier = shared.copier(in, args, task, index);
   const bool copies = shared.kScansCopy && warp == 1;
   if (copies) copier.start();
@@ -71,19 +72,20 @@ __device__ void scan(const KeyInputs& in, const SweepArguments& args, const Swee
   unsigned checkpoint = args.ends.chunks_to_checkpoint(in.segments, task.segment);
 
   for (unsigned step = 0; step < task.steps(); ++step) {
-    ChunkState* saved = Config::kSavesStates ? args.chunk_states + task.place(in, step) : nullptr;
-    const auto save = [&](const Block& block, int j) {
-      if constexpr (Config::kSavesStates) saved->store(panel * kBlocks + warp, j, block);
-    };
+    const int64_t place = Config::kSavesStates ? task.place(in, step) : 0;
+    const SavedChunk<Config> saved{args.chunk_states + place, args.chunk_scales + place, panel * kBlocks + warp};
     const auto operands = shared.feed.acquire(step);
-    if constexpr (Config::kReverse) {
-      step_backwards<Config>(state, operands, values, step, save);
-    } else {
-      step_forwards<Config>(state, operands, values, step, save);
-    }
+    const auto state_scale = [&] {
+      if constexpr (Config::kReverse) {
+        return step_backwards(state, operands, values, step, saved);
+      } else {
+        return step_forwards<SweepShared<Config, Feed>::kScanRegisters>(state, operands, values, step, saved);
+      }
+    }();
     if (copies) copier.template follow<1>(step);
     wgmma_wait<0>(state.sums);
     shared.feed.release(step);
+    state_scale.undo(state.sums);
     if constexpr (SweepShared<Config, Feed>::kScansCopy) {
       if (index == Config::kValuePanels - 1 && warp == 2) shared.feed.refill(in, task, step);
     }
@@ -173,6 +175,7 @@ __global__ void __launch_bounds__(SweepShared<Forward, Feed<Forward>>::kThreads,
 
 template <template <class> class Feed, class... Configs>
 gpu::Grid sweep_grid(const SweepGrid& grid) {
+  static_assert(((sizeof(SweepShared<Configs, Feed<Configs>>) <= 227 * 1024) && ...));
   return {.blocks = dim3(sizeof...(Configs) * grid.blocks),
           .threads = std::max({SweepShared<Configs, Feed<Configs>>::kThreads...}),
           .shared_bytes = std::max({int{sizeof(SweepShared<Configs, Feed<Configs>>)}...})};

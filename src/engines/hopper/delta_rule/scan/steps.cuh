@@ -2,6 +2,7 @@
 // rows of the state, so that each result is the register operand of the next product.
 #pragma once
 
+#include "engines/hopper/delta_rule/scan/row_scale.cuh"
 #include "engines/hopper/delta_rule/scan/state.cuh"
 #include "engines/hopper/delta_rule/scan/value_ring.cuh"
 
@@ -17,65 +18,134 @@ __device__ void round_scaled(Strip& x, const Sums& sums, const Factors& factors,
   }
 }
 
-/// Scales each row by a power of two, so that its largest entry is near the top of fp16's range. Returns the inverses.
-__device__ inline LaneRows fit_rows_to_fp16(Sums& sums) {
-  constexpr uint32_t kOne = 1 << 23, kTop = 14 * kOne;
-  float largest[4] = {};
-#pragma unroll
-  for (int i = 0; i < 8 * kBlocks; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(sums[i]));
-  const LaneRows unit = for_rows([&](int e) {
-    uint32_t bits = max(__float_as_uint(fmaxf(largest[e], largest[e + 1])), kTop + kOne);
-    for (int distance = 1; distance < 4; distance *= 2)
-      bits = max(bits, __shfl_xor_sync(gpu::kAllLanes, bits, distance));
-    return __uint_as_float(bits / kOne * kOne - kTop);
-  });
-#pragma unroll
-  for (int i = 0; i < 8 * kBlocks; ++i) sums[i] *= __uint_as_float(254 * kOne - __float_as_uint(unit[i % 8]));
-  return unit;
-}
-
-__device__ inline void scale_both(Sums& sums, LaneRows rows, const PerToken& columns) {
-#pragma unroll
-  for (int i = 0; i < 8 * kBlocks; ++i) sums[i] *= rows[i % 8];
-  scale_columns(sums, columns);
-}
-
-/// `save(block, j)` is given each block of the entering state. A step leaves the state's last product in flight.
-template <class Config, class Operands, class Ring, class Save>
-__device__ void step_forwards(StateSlice<Config::kKeyPanels>& state, const Operands& x, Ring& values, unsigned step,
-                              Save save) {
-  using T = typename Config::T;
-  constexpr bool kOutputs = Config::kSweep == Sweep::outputs;
-  Sums o, u;
-
-  state.template multiply<T>([&](const Block& s, int j) {
-    wgmma<T>(u, s, along_rows(x.e, j), j > 0);
-    if constexpr (kOutputs) wgmma<T>(o, s, along_rows(x.q, j), j > 0);
-    save(s, j);
-  });
-  scale(state.sums, x.factors.decay);
-  pin(state.sums);
-  values.wait(step);
-  wgmma_wait<0>(u);
-  if constexpr (kOutputs) pin(o);
-
-  Strip residual;
-  values.read(residual, step);
+/// From E S to write V - erase E S.
+template <class Ring, class Factors>
+__device__ void subtract_from_values(Sums& x, const Strip& packed, const Ring& values, unsigned step,
+                                     const Factors& factors) {
 #pragma unroll
   for (int j = 0; j < kBlocks; ++j) {
     Values v;
-    values.weigh(v, residual[j], step, j);
-    const LaneColumns write = x.factors.write.columns(j), erase = x.factors.erase.columns(j);
-    round_block<T>(residual[j], [&](int e) { return write[e] * v[e] - erase[e] * u[8 * j + e]; });
+    values.weigh(v, packed[j], step, j);
+    const LaneColumns write = factors.write.columns(j), erase = factors.erase.columns(j);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) x[8 * j + e] = write[e] * v[e] - erase[e] * x[8 * j + e];
   }
+}
+
+/// Makes the operand of the MMA with T, which is in fp16 in every call.
+template <class T>
+__device__ RowScale<T> round_for_solve(Strip& operand, Sums& x) {
+  // Rounding first fills the wait for the vote, and is usually all that is needed.
+  round_all<gpu::fp16>(operand, x);
+  const RowScale<T> scale(x);
+  if (!scale.is_one()) {
+    scale.apply(x);
+    round_all<gpu::fp16>(operand, x);
+  }
+  return scale;
+}
+
+/// Makes that MMA's result fit T, and returns the scale that is left on it. An accumulator must have the same scale
+/// while a product of the result is added to it.
+template <class T>
+__device__ auto fit_solution(Sums& solution, const RowScale<T>& scale) {
+  if constexpr (std::is_same_v<T, gpu::fp16>) {
+    return scale;
+  } else {
+    scale.undo(solution);
+    return NoScale{};
+  }
+}
+
+/// Where a warp of a sweep in the backward pass leaves its 16 value channels for the gradient kernel. Other sweeps
+/// leave nothing.
+template <class Config>
+struct SavedChunk {
+  ChunkState* state;
+  ChunkScales* scales;
+  /// Counts blocks along V.
+  int block;
+
+  __device__ void store_state(const Block& x, int key_block) const {
+    if constexpr (Config::kSavesStates) state->store(block, key_block, x);
+  }
+
+  /// Stores U or dZ, which is diag(`factors`) times the solution.
+  template <class Ring, class Scale>
+  __device__ void store_result(Ring& values, unsigned step, Sums& solution, const Scale& solution_scale,
+                               const PerToken& factors) const {
+    solution_scale.undo(solution);
+    scale_columns(solution, factors);
+    store_scale(fit_to_range<typename Config::T>(solution), &ChunkScales::result);
+    values.write(step, solution);
+  }
+
+  template <class Scale>
+  __device__ void store_scale(const Scale& scale, float (ChunkScales::*which)[kHead]) const {
+    if constexpr (Config::kSavesStates && !std::is_same_v<Scale, NoScale>) scale.store(scales->*which + block * kBlock);
+  }
+};
+
+/// A step leaves the state's last product in flight, and returns the scale to undo on the state after that.
+/// `Registers` is how many each thread has.
+template <int Registers, class Config, class Operands, class Ring>
+__device__ auto step_forwards(StateSlice<Config::kKeyPanels>& state, const Operands& x, Ring& values, unsigned step,
+                              const SavedChunk<Config>& saved) {
+  using T = typename Config::T;
+  constexpr bool kOutputs = Config::kSweep == Sweep::outputs;
+  // Only E S is on the serial path. If the whole rounded state fits in registers, Q S runs while the residual is made.
+  constexpr bool kDefersQ = kOutputs && (Registers >= 200 || Config::kKeyPanels == 1);
+  Sums o, u;
+
+  const auto state_scale = fit_to_range<T>(state.sums);
+  saved.store_scale(state_scale, &ChunkScales::state);
+  if constexpr (kDefersQ) {
+    Block s[Config::kKeyPanels * kBlocks];
+    wgmma_wait<0>();  // see StateSlice::multiply
+    round_all<T>(s, state.sums);
+    wgmma_begin(s);
+    multiply_by_transpose<T>(u, s, x.e, false);
+    wgmma_commit();
+    multiply_by_transpose<T>(o, s, x.q, false);
+    wgmma_commit();
+  } else {
+    state.template multiply<T>([&](const Block& s, int j) {
+      wgmma<T>(u, s, along_rows(x.e, j), j > 0);
+      if constexpr (kOutputs) wgmma<T>(o, s, along_rows(x.q, j), j > 0);
+      saved.store_state(s, j);
+    });
+  }
+  state_scale.undo(state.sums);
+  scale(state.sums, x.factors.decay);
+  pin(state.sums);
+  values.wait(step);
+  Strip residual;
+  values.read(residual, step);
+  wgmma_wait<kDefersQ ? 1 : 0>(u);
+
+  state_scale.undo(u);
+  if (Config::kSummary && !values.has_values()) {
+    scale_columns(u, x.factors.erase);
+    scale(u, -1);
+  } else {
+    subtract_from_values(u, residual, values, step, x.factors);
+  }
+  const RowScale<T> residual_scale = round_for_solve<T>(residual, u);
   wgmma_begin(residual);
-  multiply_by_transpose<T>(u, residual, x.t, false);
+  multiply_by_transpose<gpu::fp16>(u, residual, x.t, false);
   wgmma_commit();
-  if constexpr (kOutputs) scale_columns(o, x.factors.read);
+  if constexpr (kOutputs) {
+    wgmma_wait<1>(o);
+    state_scale.undo(o);
+    scale_columns(o, x.factors.read);
+  }
   wgmma_wait<0>(u);
 
+  const auto u_scale = fit_solution(u, residual_scale);
+  u_scale.apply(state.sums);
   Strip update, carried;
   if constexpr (kOutputs) {
+    u_scale.apply(o);
     round_all<T>(update, u);
     wgmma_begin(update, o);
     multiply_by_transpose<T>(o, update, x.p, true);
@@ -85,26 +155,36 @@ __device__ void step_forwards(StateSlice<Config::kKeyPanels>& state, const Opera
   wgmma_begin(carried, state.sums);
   multiply<T>(state.sums, carried, x.k, true);
   wgmma_commit();
-  if constexpr (kOutputs) wgmma_wait<1>(o);
-  if constexpr (!Config::kSummary) values.write(step, kOutputs ? o : u);
+  if constexpr (kOutputs) {
+    wgmma_wait<1>(o);
+    u_scale.undo(o);
+    values.write(step, o);
+  } else if constexpr (Config::kSavesStates) {
+    saved.store_result(values, step, u, u_scale, x.factors.to_u());
+  }
   values.finish(step);
+  return u_scale;
 }
 
-template <class Config, class Operands, class Ring, class Save>
-__device__ void step_backwards(StateSlice<Config::kKeyPanels>& state, const Operands& x, Ring& values, unsigned step,
-                               Save save) {
+template <class Config, class Operands, class Ring>
+__device__ auto step_backwards(StateSlice<Config::kKeyPanels>& state, const Operands& x, Ring& values, unsigned step,
+                               const SavedChunk<Config>& saved) {
   using T = typename Config::T;
   Sums dz;
 
+  const auto state_scale = fit_to_range<T>(state.sums);
+  saved.store_scale(state_scale, &ChunkScales::state);
   state.template multiply<T>([&](const Block& d, int j) {
     wgmma<T>(dz, d, along_rows(x.k, j), j > 0);
-    save(d, j);
+    saved.store_state(d, j);
   });
+  state_scale.undo(state.sums);
   values.wait(step);
   Strip d_o, read;
   values.read(d_o, step);
   wgmma_wait<0>(dz);
 
+  state_scale.undo(dz);
   scale_columns(dz, x.factors.carry);
   wgmma_begin(d_o, dz);
   multiply<T>(dz, d_o, x.p, true);
@@ -117,26 +197,28 @@ __device__ void step_backwards(StateSlice<Config::kKeyPanels>& state, const Oper
   }
   wgmma_wait<0>(dz);
 
-  constexpr bool kRescales = requires { x.factors.grow; } && kSolvesInFp16<Config>;
-  using Solved = std::conditional_t<kRescales, gpu::fp16, T>;
-  LaneRows unit{};
-  if constexpr (kRescales) unit = fit_rows_to_fp16(dz);
   Strip d_u, erased;
-  round_all<Solved>(d_u, dz);
+  const RowScale<T> d_u_scale = round_for_solve<T>(d_u, dz);
   wgmma_begin(d_u, read, state.sums);
-  multiply<Solved>(dz, d_u, x.t, false);
+  multiply<gpu::fp16>(dz, d_u, x.t, false);
   wgmma_commit();
   multiply<T>(state.sums, read, x.q, true);
   wgmma_commit();
   wgmma_wait<1>(dz);
-  if constexpr (kRescales) scale_both(dz, unit, x.factors.grow);
 
+  const auto dz_scale = fit_solution(dz, d_u_scale);
   round_scaled<T>(erased, dz, x.factors.erase, -1);
+  if constexpr (std::is_same_v<T, gpu::fp16>) {
+    wgmma_wait<0>(state.sums);
+    dz_scale.apply(state.sums);
+    pin(state.sums);
+  }
   wgmma_begin(erased);
   multiply<T>(state.sums, erased, x.e, true);
   wgmma_commit();
-  if constexpr (!Config::kSummary) values.write(step, dz);
+  if constexpr (Config::kSavesStates) saved.store_result(values, step, dz, dz_scale, x.factors.to_d_z());
   values.finish(step);
+  return dz_scale;
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -21,13 +21,19 @@ enum class Sweep {
   gradient_summary,
 };
 
+/// In float16, the scale of each value channel of a chunk's saved state, and of its U or dZ. See `RowScale`.
+struct alignas(16) ChunkScales {
+  float state[kHead], result[kHead];
+};
+
 struct SweepArguments {
   /// v or dO; w, for GDN-2; and O, U or dZ.
   ChunkMap values, w, results;
   Ends ends;
   Summaries summaries;
-  /// Both by slot, then by value head.
+  /// All by slot, then by value head.
   ChunkState* chunk_states;
+  ChunkScales* chunk_scales;
   void* records;
 };
 
@@ -59,11 +65,6 @@ struct SweepConfig {
   static constexpr bool kSavesStates = Kind == Sweep::states || Kind == Sweep::gradients;
 };
 
-/// With similar keys T takes differences of large sums, and a scalar gate's gradient adds up the errors of dZ. So with
-/// such a gate a reverse sweep in bfloat16 is given T in fp16, less a factor `grow` for each column.
-template <class Config>
-constexpr bool kSolvesInFp16 = Config::kReverse && std::is_same_v<typename Config::T, gpu::bf16>;
-
 /// A block's work.
 template <class Config>
 struct Task {
@@ -94,6 +95,9 @@ struct Task {
 ///   U  = T (write V - erase E S)              dZ = T' (P' dO + carry K D)
 ///   O  = read Q S + P U                       D- = decay D + Q' read dO - E' erase dZ
 ///   S+ = decay S + K' carry U
+///
+/// T is in fp16, and the others in the call's dtype. T is the inverse of a balanced matrix, so this U and dZ differ
+/// from the recurrence's by a factor for each token, which `to_u()` and `to_d_z()` give.
 template <class Keys, class Square, class Factors>
 struct ChunkOperands {
   const Keys *q, *e, *k;

@@ -27,8 +27,12 @@ struct ValueBarriers {
 template <class T, bool WithW>
 class ValueRing {
  public:
-  __device__ ValueRing(const KeyInputs& in, ValueStages<WithW>& stages, ValueBarriers& barriers, int warp)
-      : in_(in), stages_(stages), barriers_(barriers), warp_(warp) {}
+  __device__ ValueRing(const KeyInputs& in, ValueStages<WithW>& stages, ValueBarriers& barriers, int warp,
+                       bool has_values)
+      : in_(in), stages_(stages), barriers_(barriers), warp_(warp), has_values_(has_values) {}
+
+  /// False for the columns of a summary's M, whose values are zero.
+  __device__ bool has_values() const { return has_values_; }
 
   __device__ void wait(unsigned step) const { barriers_.loaded[step % kValueStages].wait(step / kValueStages); }
 
@@ -60,6 +64,7 @@ class ValueRing {
   ValueStages<WithW>& stages_;
   ValueBarriers& barriers_;
   int warp_;
+  bool has_values_;
 };
 
 /// The side of the one warp that starts the copies.

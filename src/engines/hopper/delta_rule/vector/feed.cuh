@@ -5,6 +5,9 @@
 //   Q = q * exp(G)    E = b * k * exp(G)    K = k * exp(G[63] - G)
 //   T = inverse(I + A), where A[i][j] = sum(b[i] * k[i] * k[j] * exp(G[i] - G[j])) for j < i
 //   P[i][j] = sum(q[i] * k[j] * exp(G[i] - G[j])) for j <= i
+//
+// With s from `balance`, each row of E and A is then divided by its s, and each row of K and column of A and P is
+// multiplied by it.
 #pragma once
 
 #include "engines/hopper/delta_rule/fragments.cuh"
@@ -15,8 +18,12 @@ namespace verglas::hopper::delta_rule {
 template <int KeyPanels>
 struct VectorFactors {
   PerToken decay[KeyPanels];  // exp G[63], by channel
-  PerToken write;             // beta, or 1 for GDN-2
+  PerToken write;             // beta / s, or 1 / s for GDN-2
+  PerToken shrink, grow;      // s and 1 / s
   Ones erase, read, carry;
+
+  __device__ const PerToken& to_u() const { return shrink; }
+  __device__ const PerToken& to_d_z() const { return grow; }
 };
 
 template <int KeyPanels>

@@ -15,15 +15,16 @@ struct Exchange {
 };
 
 // The panels of b, if there is one, and of g follow.
+template <class T>
 struct RecordShared {
   // Sharing these lets three blocks fit on an SM even with b.
   union {
     Panel q[kHeadPanels];
-    LowerBlocks blocks;
+    LowerBlocks blocks[kInverseTerms<T>];
   };
   Panel k[kHeadPanels];
   Exchange exchange[2];
-  PerToken bias[kHeadPanels], beta, key_size, n_columns, t_columns;
+  PerToken bias[kHeadPanels], beta, key_size;
   Barrier loaded;
 };
 
@@ -34,7 +35,7 @@ constexpr float kTinyEpsilon = 1e-30F;
 template <class T, int KeyPanels>
 class RecordMaker {
  public:
-  __device__ RecordMaker(const KeyInputs& in, RecordShared& shared, VectorRecord<KeyPanels>& record,
+  __device__ RecordMaker(const KeyInputs& in, RecordShared<T>& shared, VectorRecord<KeyPanels>& record,
                          const ChunkTask& task)
       : in_(in),
         shared_(shared),
@@ -50,14 +51,16 @@ class RecordMaker {
     q_unit_ = inverse_norms<T>(shared_.q, warp_, epsilon);
     k_unit_ = inverse_norms<T>(shared_.k, warp_, epsilon);
     q_size_ = for_rows([&](int e) { return in_.normalise ? in_.scale : __fdividef(in_.scale, q_unit_[e]); });
-    k_size_ = for_rows([&](int e) { return in_.normalise ? 1 : __fdividef(1, k_unit_[e]); });
-    const LaneRows beta = shared_.beta.rows(warp_);
-    e_size_ = for_rows([&](int e) { return beta[e] * k_size_[e]; });
-    const LaneRows shrink = balance(in_.normalise, k_unit_);
+    const LaneRows length = for_rows([&](int e) { return in_.normalise ? 1 : __fdividef(1, k_unit_[e]); });
+    const LaneRows beta = shared_.beta.rows(warp_), shrink = balance(in_.normalise, k_unit_);
     const LaneRows grow = for_rows([&](int e) { return __fdividef(1, shrink[e]); });
+    const LaneRows write = for_rows([&](int e) { return beta[e] * grow[e]; });
+    k_size_ = for_rows([&](int e) { return length[e] * shrink[e]; });
+    e_size_ = for_rows([&](int e) { return length[e] * write[e]; });
     shared_.key_size.set_rows(warp_, k_size_);
-    shared_.n_columns.set_rows(warp_, for_rows([&](int e) { return k_size_[e] * shrink[e]; }));
-    shared_.t_columns.set_rows(warp_, grow);
+    record_.factors.write.set_rows(warp_, write);
+    record_.factors.shrink.set_rows(warp_, shrink);
+    record_.factors.grow.set_rows(warp_, grow);
 
 #pragma unroll 1
     for (unsigned step = 0; step < KeyPanels * kBlocks; ++step) add_channels(step);
@@ -66,7 +69,7 @@ class RecordMaker {
       if (next) prefetch_keys<T>(in_, next);
     }
     write_p();
-    write_t(for_rows([&](int e) { return -e_size_[e] * grow[e]; }), shrink);
+    write_t();
   }
 
  private:
@@ -84,7 +87,7 @@ class RecordMaker {
     shared_.bias[channel / kChunk][channel % kChunk] = in_.activations.bias(task_.head, min(channel, in_.keys - 1));
     rate_ = __expf(log_rate);
     if (warp_ == 1) {
-      record_.factors.write.lane_pair() = shared_.beta.lane_pair() =
+      shared_.beta.lane_pair() =
           in_.has_b() ? float2{1, 1} : betas(beta.read<T>(in_.beta), task_.chunk.size, in_.activations);
     }
     __syncthreads();
@@ -173,32 +176,37 @@ class RecordMaker {
     }
   }
 
-  __device__ void write_t(LaneRows n_rows, LaneRows t_rows) {
+  __device__ void write_t() {
+    auto& blocks = shared_.blocks;
     Block inverse[kBlocks] = {};
 #pragma unroll
     for (int distance = 0; distance < kBlocks; ++distance) {
       if (distance > warp_) break;
-      const LaneColumns column = shared_.n_columns.columns(warp_ - distance);
-      Block& block = inverse[distance];
-      round_block<gpu::fp16>(block, [&](int e) { return scores_.at(1, distance, e, 0) * n_rows[e] * column[e]; });
-      if (distance == 0) invert_diagonal(block);
-      shared_.blocks.store(warp_, warp_ - distance, block);
+      const LaneColumns size = shared_.key_size.columns(warp_ - distance);
+      const SplitBlock<kInverseTerms<T>> n(
+          [&](int e) { return -scores_.at(1, distance, e, 0) * e_size_[e] * size[e]; });
+      if (distance > 0) {
+        n.store(blocks, warp_, warp_ - distance);
+      } else {
+        copy(inverse[0], n.terms[0]);
+        invert_diagonal(inverse[0]);
+        blocks[0].store(warp_, warp_, inverse[0]);
+      }
     }
     __syncthreads();
-    invert_row(inverse, shared_.blocks, warp_);
-    scaled_inverse<T>(inverse, warp_, t_rows, shared_.t_columns,
-                      [&](int j, const Block& block) { record_.triangles.t.store_lower(warp_, j, block); });
+    invert_row(inverse, blocks, warp_);
+    emit_inverse(inverse, warp_, [&](int j, const Block& block) { record_.triangles.t.store_lower(warp_, j, block); });
   }
 
   const KeyInputs& in_;
-  RecordShared& shared_;
+  RecordShared<T>& shared_;
   VectorRecord<KeyPanels>& record_;
   ChunkTask task_;
   int warp_;
   Panel* b_;
   GatePanels<T> g_;
   float rate_;
-  // A row times `unit` has length 1, and that times `size` is what the recurrence uses.
+  // A row times `unit` has length 1, and that times `size` is what the record holds.
   LaneRows q_unit_, k_unit_, q_size_, k_size_, e_size_;
   Scores scores_;
   // The lane's part of q . k for its two tokens.
@@ -211,7 +219,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kResidentBlocks)
   extern __shared__ __align__(1024) std::byte memory[];
   const ChunkTask task(in.segments, in.v_heads, blockIdx.x);
   auto& record = static_cast<VectorRecord<KeyPanels>*>(records)[blockIdx.x];
-  if (task) RecordMaker<T, KeyPanels>(in, *reinterpret_cast<RecordShared*>(memory), record, task).run();
+  if (task) RecordMaker<T, KeyPanels>(in, *reinterpret_cast<RecordShared<T>*>(memory), record, task).run();
 }
 
 }  // namespace
@@ -220,7 +228,7 @@ template <class T>
 void launch_vector_records(const KeyInputs& in, void* records, int key_panels, int slots, const Call& call) {
   const int panels = (in.has_b() ? kHeadPanels : 0) + GatePanels<T>::count(in);
   const gpu::Grid grid{.blocks = dim3(slots * in.v_heads),
-                       .shared_bytes = static_cast<int>(sizeof(RecordShared) + panels * sizeof(Panel))};
+                       .shared_bytes = static_cast<int>(sizeof(RecordShared<T>) + panels * sizeof(Panel))};
   gpu::launch(key_panels == 1 ? make_records<T, 1> : make_records<T, 2>, grid, call, in, records);
 }
 
