@@ -52,6 +52,7 @@ DeviceGuard::DeviceGuard(Device device) {
   pushed_ = wanted;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only the first call of `driver` can throw, and the constructor made it
 DeviceGuard::~DeviceGuard() {
   if (pushed_ < 0) return;
   CUcontext primary = nullptr;
