@@ -18,11 +18,12 @@ class GatheredLines {
     gpu::forget(shift_, stride_);
   }
 
-  /// Starts to read the indices at `count` positions from `first` on. Each lane reads those of different lines.
-  __device__ __forceinline__ void request(const gpu::Indices<1>& tokens, int64_t first, int count) {
+  /// Starts to read the indices of the lines from `begin` up to `end`; the others get no row. That of line i is at
+  /// position `first + i`. Each lane reads those of different lines.
+  __device__ __forceinline__ void request(const gpu::Indices<1>& tokens, int64_t first, int begin, int end) {
     unrolled<kEach>([&](int i) {
       const int line = first_line_ / 4 * 4 + (8 * i + threadIdx.x % 32 / 4) * kSpacing + threadIdx.x % 4;
-      rows_[i] = line < count ? line : gpu::Indices<1>::kNone;
+      rows_[i] = begin <= line && line < end ? line : gpu::Indices<1>::kNone;
     });
     tokens.fetch(rows_, first);
   }

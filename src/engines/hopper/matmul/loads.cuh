@@ -6,21 +6,20 @@
 
 namespace verglas::hopper::gemm {
 
-/// TMA's address arithmetic wraps at 2^64, which is the product of these two. So a map that starts at a valid address
-/// can reach any other, before or after it.
-constexpr int kWindow = 1 << 30;
-constexpr int64_t kLeap = int64_t{1} << 34;
-
 /// With separately allocated experts, the two outer coordinates of the map are the digits of an expert's distance from
-/// `w.data`.
+/// `w.data`, modulo 2^64. For an expert below `w.data` this assumes that TMA's address arithmetic wraps at 2^64, which
+/// it does on sm_90, though NVIDIA does not promise it.
+constexpr int kDigitValues = 1 << 30;
+constexpr int64_t kHighDigitBytes = int64_t{16} * kDigitValues;
+
 struct ExpertAddress {
   int low, high = 0;
 
   __device__ ExpertAddress(const Matrix& w, int expert) : low(expert) {
     if (!w.has_pointers) return;
     const uint64_t distance = w.pointers[expert] - w.data;
-    low = distance % kLeap / 16;
-    high = distance / kLeap;
+    low = distance % kHighDigitBytes / 16;
+    high = distance / kHighDigitBytes;
   }
 };
 
@@ -29,8 +28,8 @@ inline CUtensorMap map_of_weights(const Matrix& w, int box_bytes, int box_rows) 
   const MapAxis bytes{(w.columns >> w.encoding.packing()) * w.column_stride, 1, box_bytes};
   const MapAxis rows{w.rows, w.row_stride, box_rows};
   const auto swizzle = box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-  const MapAxis low = w.has_pointers ? MapAxis{kWindow, 16} : MapAxis{w.batch, w.batch_stride};
-  return make_tensor_map(w.data, 1, {bytes, rows, low, {w.has_pointers ? kWindow : 1, kLeap}}, swizzle);
+  const MapAxis low = w.has_pointers ? MapAxis{kDigitValues, 16} : MapAxis{w.batch, w.batch_stride};
+  return make_tensor_map(w.data, 1, {bytes, rows, low, {w.has_pointers ? kDigitValues : 1, kHighDigitBytes}}, swizzle);
 }
 
 /// Each copy takes the warp that issues it about as long, so most tokens come in tall boxes.
@@ -43,16 +42,6 @@ inline void map_tokens(Arguments& args) {
   if (args.tokens) return;
   args.x_map = map(kShortBox);
   args.tall_x_map = map(kTallBox);
-}
-
-/// For a sum over an expert's rows. A box of 64 rows must read as zeros past the expert's last one, which TMA does only
-/// at the end of an axis. So the n rows from row r are taken from the end of one axis, at kWindow - n. A second axis,
-/// at r + n, slides them along the tensor, and a third, at kWindow, takes kWindow rows off again.
-inline CUtensorMap map_of_window(const Matrix& x) {
-  const int64_t back = (x.row_stride / kLeap + 1) * kLeap - x.row_stride;
-  return make_tensor_map(
-      x.data, 1,
-      {{2 * x.columns, 1, 128}, {kWindow, x.row_stride, 64}, {x.rows + 1, x.row_stride}, {kWindow + 1, back}});
 }
 
 /// Issues the copies of one job. In a cluster, each block fetches one half of the weights for both.
@@ -147,7 +136,7 @@ struct RowMajorLoads {
     __device__ Gather(const Arguments& args, int helper) : lines(helper, args.x.row_stride) {}
     __device__ __forceinline__ void find(const Arguments& args, const Job& job, int step) {
       if (step > 0) return;
-      lines.request(args.tokens, job.begin, job.rows);
+      lines.request(args.tokens, job.begin, 0, job.rows);
       lines.receive(args.tokens);
     }
     __device__ __forceinline__ void copy(const Arguments& args, const Job& /*job*/, int step, std::byte* to) const {

@@ -27,16 +27,15 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
   template <class Slot>
   __device__ static void load(const Loader& loader, int step, Slot& slot, Barrier& full) {
     const Job& job = loader.job();
-    const int first = first_row(job, step), rows = min(static_cast<int>(job.k_end) - first, kDepth);
+    const int first = first_row(job, step), zeros = leading_zeros(job, step);
     loader.for_each_half([&](int half, int column) {
       unrolled<2>([&](int slab) {
-        loader.load_shared_box(slot.w[half] + slab * kSlabBytes,
-                               {2 * column + 128 * slab, kWindow - rows, first + rows, kWindow}, full);
+        loader.load_shared_box(slot.w[half] + slab * kSlabBytes, {2 * column + 128 * slab, -zeros, first}, full);
       });
     });
     for (int column = 0; column < job.tokens && !loader.args().tokens; column += kUnit) {
-      tma_load(slot.x + column * 128, loader.args().x_map,
-               {2 * (static_cast<int>(job.begin) + column), kWindow - rows, first + rows, kWindow}, full);
+      tma_load(slot.x + column * 128, loader.args().x_map, {2 * (static_cast<int>(job.begin) + column), -zeros, first},
+               full);
     }
   }
 
@@ -47,10 +46,13 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
 
     __device__ Gather(const Arguments& args, int helper) : lines(helper, args.x.column_stride) {}
     __device__ __forceinline__ void find(const Arguments& args, const Job& job, int step) {
-      const auto request = [&](int first) { lines.request(args.tokens, first, static_cast<int>(job.k_end) - first); };
-      if (step == 0) request(first_row(job, 0));
+      const auto request = [&](int of_step) {
+        const int zeros = leading_zeros(job, of_step);
+        lines.request(args.tokens, first_row(job, of_step) - zeros, zeros, kDepth);
+      };
+      if (step == 0) request(0);
       lines.receive(args.tokens);
-      request(first_row(job, step + 1));
+      request(step + 1);
     }
     __device__ __forceinline__ void copy(const Arguments& args, const Job& job, int /*step*/, std::byte* to) const {
       lines.template copy<2>(to, args.x.data, 2 * job.begin, 2 * (job.begin + job.rows));
@@ -75,6 +77,17 @@ struct WgradHalves : Halves<Major::mn, Major::mn> {
   }
 
  private:
+  /// An expert's last step may have fewer rows than a box, and the rest must read as zeros, which TMA gives only
+  /// outside an axis. So the box starts at a negative coordinate of a short axis of rows, and a second axis slides that
+  /// one along the tensor. The zeros then come first, in both operands.
+  static CUtensorMap map_of_window(const Matrix& x) {
+    return make_tensor_map(x.data, 1,
+                           {{2 * x.columns, 1, 128}, {kDepth, x.row_stride, kDepth}, {x.rows, x.row_stride}});
+  }
+
+  __device__ static int leading_zeros(const Job& job, int step) {
+    return max(first_row(job, step + 1) - static_cast<int>(job.k_end), 0);
+  }
   __device__ static int first_row(const Job& job, int step) { return static_cast<int>(job.k_begin) + step * kDepth; }
 };
 
