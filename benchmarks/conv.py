@@ -26,11 +26,14 @@ def _normal(device: torch.device, *shape: int) -> Tensor:
 def _conv_inputs(device: torch.device, name: str, batch: int, tokens: int, width: int, backward: bool) -> Inputs:
     def activations() -> Tensor:
         ncw = "ncw" in name
-        return _normal(device, batch, _CHANNELS, tokens).mT if ncw else _normal(device, batch, tokens, _CHANNELS)
+        x = _normal(device, batch, _CHANNELS, tokens).mT if ncw else _normal(device, batch, tokens, _CHANNELS)
+        return x.float() if "fp32" in name else x
 
     inputs = {"x": activations(), "weight": _normal(device, _CHANNELS, width), "bias": _normal(device, _CHANNELS)}
     if "ragged" in name:
         inputs["cu_seqlens"] = torch.tensor(_RAGGED, device=device)
+    if "states" in name:
+        inputs["initial_state"] = _normal(device, len(_RAGGED) - 1, _CHANNELS, width - 1)
     if "decode" in name:
         inputs["state_pool"] = _normal(device, batch, _CHANNELS, width - 1)
     return inputs | {"d_y": activations()} if backward else inputs
@@ -59,7 +62,7 @@ def _error(op: Callable[[str], Call], inputs: Inputs, results: dict[str, Tensor]
     def last_channels(name: str, x: Tensor) -> Tensor:
         if name == "cu_seqlens":
             return x.cpu()
-        axis = 0 if x.dim() < 3 else 1 if op is _b2b or name == "state_pool" else 2
+        axis = 0 if x.dim() < 3 else 1 if op is _b2b or "state" in name else 2
         count = 3 * _CHECKED if op is _b2b and name in ("x", "weights_proj") else _CHECKED
         return x.detach().narrow(axis, -count, count).float().cpu()
 
@@ -79,17 +82,21 @@ def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
     if on_gpu:
         shapes = {"1x8k": (1, 8192, 4), "4x8k": (4, 8192, 4), "4x8k-ncw": (4, 8192, 4), "ragged": (1, 8192, 4)}
         shapes |= {"odd": (1, 8191, 4), "odd-ncw": (1, 8191, 4), "w7-ncw": (1, 8192, 7), "w128-ncw": (1, 8192, 128)}
+        kinds = ("", "-ncw", "-ragged", "-ragged-states", "-fp32", "-fp32-ncw")
+        shapes |= {f"w{width}{kind}": (1, 8192, width) for kind in kinds for width in (4, 5, 8)}
         peers = {"causal-conv1d": partial(_peer, "causal_conv1d")}
 
     case = partial(Case, call=_conv(engine), error=partial(_error, _conv), tolerance=0.004)
     for pass_name, backward in (("fwd", False), ("fwd+bwd", True)):
         for name, shape in shapes.items():
             make_inputs = partial(_conv_inputs, device, name, *shape, backward)
-            yield case(
-                f"conv-{name}", pass_name, make_inputs, peers=peers if name != "ragged" and shape[2] == 4 else {}
-            )
+            has_peers = name != "ragged" and not name.startswith("w")
+            yield case(f"conv-{name}", pass_name, make_inputs, peers=peers if has_peers else {})
         for width in (7, 128) if on_gpu else ():
             make_inputs = partial(_b2b_inputs, device, width, backward)
             yield case(f"b2b-w{width}", pass_name, make_inputs, call=_b2b(engine), error=partial(_error, _b2b))
     for batch in (1, 32, 256):
         yield case(f"conv-decode-{batch}", "step", partial(_conv_inputs, device, "decode", batch, 1, 4, False))
+        for width in (5, 8) if on_gpu else ():
+            make_inputs = partial(_conv_inputs, device, "decode", batch, 1, width, False)
+            yield case(f"conv-w{width}-decode-{batch}", "step", make_inputs)

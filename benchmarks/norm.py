@@ -1,7 +1,7 @@
-"""The RMS norm workloads: 64 MiB bfloat16 tensors on a GPU and 8 MiB on a CPU, as rows of 128 or 2048."""
+"""The RMS norm workloads: 2^25 elements on a GPU and 2^22 on a CPU, in bfloat16 unless the name says otherwise."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -12,10 +12,10 @@ import verglas.torch  # noqa: F401  (registers the operators)
 from .harness import Call, Case, Inputs, relative_error
 
 
-def _inputs(device: torch.device, width: int, names: tuple[str, ...]) -> Inputs:
+def _inputs(device: torch.device, width: int, dtype: torch.dtype, names: tuple[str, ...]) -> Inputs:
     rows = (1 << 25 if device.type == "cuda" else 1 << 22) // width
-    inputs = dict(zip(names, torch.randn(len(names), rows, width, device=device, dtype=torch.bfloat16), strict=True))
-    return inputs | {"weight": torch.randn(width, device=device, dtype=torch.bfloat16)}
+    inputs = dict(zip(names, torch.randn(len(names), rows, width, device=device, dtype=dtype), strict=True))
+    return inputs | {"weight": torch.randn(width, device=device, dtype=dtype)}
 
 
 def _run(engine: str | None, inputs: Inputs) -> list[Tensor]:
@@ -38,11 +38,22 @@ def _copy(tensors: int) -> Call:
     return lambda inputs: inputs["x"].as_strided([tensors * inputs["x"].numel() // 2], [1]).clone()
 
 
+def _pytorch() -> Call:
+    return lambda inputs: torch.nn.functional.rms_norm(inputs["x"], inputs["weight"].shape, inputs["weight"], 1e-6)
+
+
 def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
     kinds = {"": (), "-gated": ("gate",), "-residual": ("addend",)}
     passes = {"fwd": ("x",), "bwd": ("x", "d_y")}
-    for width, kind, pass_name in itertools.product((128, 2048), kinds, passes):
+    rows = {str(width): (width, torch.bfloat16) for width in (128, 2048)}
+    if device.type == "cuda":
+        rows |= {str(width): (width, torch.bfloat16) for width in (8192, 12288, 32768)}
+        rows |= {f"{width}-fp32": (width, torch.float32) for width in (4096, 5120)}
+    for (name, (width, dtype)), kind, pass_name in itertools.product(rows.items(), kinds, passes):
         names = passes[pass_name] + kinds[kind]
         results = 2 if (kind, pass_name) in (("-gated", "bwd"), ("-residual", "fwd")) else 1
-        make_inputs, peers = partial(_inputs, device, width, names), {"copy": partial(_copy, len(names) + results)}
-        yield Case(f"norm-{width}{kind}", pass_name, make_inputs, partial(_run, engine), _error, 0.004, peers)
+        make_inputs = partial(_inputs, device, width, dtype, names)
+        peers: dict[str, Callable[[], Call]] = {"copy": partial(_copy, len(names) + results)}
+        if names == ("x",):
+            peers["PyTorch"] = _pytorch
+        yield Case(f"norm-{name}{kind}", pass_name, make_inputs, partial(_run, engine), _error, 0.004, peers)

@@ -7,24 +7,28 @@
 namespace verglas::gpu {
 
 /// Each thread queues asynchronous copies into shared memory that it alone reads. So the copies cost no registers
-/// while they are in flight, and no barrier. A stage holds one pack in each of `slots` slots.
+/// while they are in flight, and no barrier. A stage holds one `Vector`, of 16 or 8 bytes, in each of `slots` slots.
 ///
 /// Fill and `commit` kAhead stages. Then for each stage: fill and commit another, `advance`, and `read`.
-template <class T, int Depth>
+template <class Vector, int Depth>
 class Prefetcher {
  public:
-  static constexpr int kAhead = Depth - 1;
+  static constexpr int kAhead = Depth - 1, kBytes = sizeof(Vector);
 
   /// The dynamic shared memory that a block needs.
-  static constexpr int shared_bytes(int threads, int slots) { return Depth * slots * threads * kPackBytes; }
+  static constexpr int shared_bytes(int threads, int slots) { return Depth * slots * threads * kBytes; }
 
-  __device__ Prefetcher(int threads, int slots) : slot_bytes_(threads * kPackBytes), stage_bytes_(slots * slot_bytes_) {
+  __device__ Prefetcher(int threads, int slots) : slot_bytes_(threads * kBytes), stage_bytes_(slots * slot_bytes_) {
     extern __shared__ uint4 prefetched[];
-    base_ = shared_address(prefetched + threadIdx.x);
+    base_ = shared_address(reinterpret_cast<Vector*>(prefetched) + threadIdx.x);
   }
 
-  __device__ void request(int slot, const T* source) const {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(slot)), "l"(source) : "memory");
+  __device__ void request(int slot, const void* source) const {
+    if constexpr (kBytes == kPackBytes) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(slot)), "l"(source) : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address(slot)), "l"(source) : "memory");
+    }
   }
 
   /// Closes the stage being filled. The ring's next stage is the oldest, which is read and then filled again.
@@ -37,11 +41,15 @@ class Prefetcher {
   __device__ void advance() const { wait_for_copies<kAhead>(); }
 
   /// Garbage if the slot was not requested.
-  __device__ Pack<T> read(int slot) const {
-    Pack<T> x;
-    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
-                 : "r"(address(slot)));
+  __device__ Vector read(int slot) const {
+    Vector x;
+    if constexpr (kBytes == kPackBytes) {
+      asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+                   : "r"(address(slot)));
+    } else {
+      asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(x.words[0]), "=r"(x.words[1]) : "r"(address(slot)));
+    }
     return x;
   }
 

@@ -36,6 +36,8 @@ inline std::ostream& operator<<(std::ostream& out, const ConvCase& c) {
 /// One case for each of a GPU's sweeps.
 inline std::vector<ConvCase> one_of_each_layout(int64_t batch, int64_t tokens) {
   return {{batch, tokens, 16},
+          {batch, tokens, 24, 6},
+          {batch, tokens, 3, 8, DType::float32, true},
           {batch, tokens, 3, 4, DType::bfloat16, true},
           {batch, tokens, 5, 3, DType::float32, true},
           {batch, tokens, 5, 7, DType::float32},

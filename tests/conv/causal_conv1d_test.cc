@@ -31,7 +31,7 @@ class Convolution : public TargetTest {
 
 TEST_P(Convolution, MatchesAtEveryTunedWidthDtypeAndOrder) {
   for (const DType dtype : kFloats) {
-    for (const int64_t width : {2, 3, 4}) {
+    for (const int64_t width : {2, 3, 4, 5, 6, 7, 8}) {
       for (const bool time_contiguous : {false, true}) {
         const ConvCase c{2, 72, 24, width, dtype, time_contiguous};
         check(c, c.inputs(random), width == 3 ? ConvActivation::none : ConvActivation::silu);
@@ -41,10 +41,10 @@ TEST_P(Convolution, MatchesAtEveryTunedWidthDtypeAndOrder) {
   }
 }
 
-TEST_P(Convolution, MatchesUpToAPackOfTapsAlongTime) {
+TEST_P(Convolution, MatchesUpToEightTapsAlongTime) {
   for (const int64_t width : {5, 6, 7, 8}) {
     for (const int64_t tokens : {8712, 601}) {
-      const ConvCase c{2, tokens, 3, width, width % 2 == 0 ? DType::float16 : DType::bfloat16, true};
+      const ConvCase c{2, tokens, 3, width, kFloats[width % 3], true};
       check(c, c.inputs(random), width == 5 ? ConvActivation::none : ConvActivation::silu);
       check(c, with_states(c, 2, width % 2));
     }
@@ -52,7 +52,7 @@ TEST_P(Convolution, MatchesUpToAPackOfTapsAlongTime) {
 }
 
 TEST_P(Convolution, MatchesAtWideWidths) {
-  for (const int64_t width : {5, 8, 33, 256}) {
+  for (const int64_t width : {5, 9, 33, 256}) {
     for (const bool time_contiguous : {false, true}) {
       const ConvCase c{2, time_contiguous ? 2100 : 300, 3, width, DType::float32, time_contiguous};
       check(c, c.inputs(random), ConvActivation::none);
@@ -71,7 +71,7 @@ TEST_P(Convolution, MatchesAtOddSizes) {
 
 TEST_P(Convolution, MatchesOnRowsOfSeveralSpans) {
   for (const int64_t tokens : {17000, 17003}) {
-    for (const ConvCase& c : {ConvCase{1, tokens, 2, 4, DType::bfloat16, true}, ConvCase{1, tokens, 8}})
+    for (const ConvCase& c : {ConvCase{1, tokens, 2, 4, DType::bfloat16, true}, {1, tokens, 8}, {1, tokens, 8, 7}})
       check(c, c.inputs(random));
   }
 }

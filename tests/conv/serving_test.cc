@@ -30,6 +30,9 @@ class ConvServing : public TargetTest {
     for (const ConvCase& c : {ConvCase{batch, tokens, 24},
                               {batch, tokens, 8, 2, DType::float16},
                               {batch, tokens, 12, 3, DType::float32},
+                              {batch, tokens, 24, 5},
+                              {batch, tokens, 8, 8, DType::float16},
+                              {batch, tokens, 12, 7, DType::float32},
                               {batch, tokens, 5, 6}}) {
       for (const bool by_column : {false, true}) {
         SCOPED_TRACE(concat(c, by_column ? ", pool by column" : ""));

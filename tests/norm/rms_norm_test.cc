@@ -43,6 +43,22 @@ TEST_P(Norm, MatchesAtEveryWidth) {
   check(inputs(DType::float32, {4096}));
 }
 
+TEST_P(Norm, MatchesOnRowsOver16KiB) {
+  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
+    for (const int options : {0, 1, 2, 3}) {
+      Inputs in = inputs(dtype, {3, 12296}, options / 2 == 1, options % 2 == 1);
+      in.weight = in.weight.to(options == 0 ? DType::float32 : DType::bfloat16).with_strides({options == 1 ? 2 : 1});
+      if (options == 2) in.weight = {};
+      check(in, {.zero_centered = options == 3});
+    }
+  }
+  // More rows than a GPU has blocks, as slices of a projection; then rows whose sums do not fit in shared memory.
+  Inputs in = inputs(DType::float32, {150, 4, 4100});
+  in.gate = in.gate.with_strides({5 * 4100, 4100, 1});
+  check(in);
+  check(inputs(DType::bfloat16, {270, 58200}, false, false));
+}
+
 TEST_P(Norm, MatchesOnManyRows) {
   for (const Dims& shape : {Dims{300007, 8}, {1500, 1032}, {70000, 3}})
     check(inputs(DType::bfloat16, shape, true, false));
@@ -99,7 +115,7 @@ TEST_P(Norm, SurvivesZeroRowsAndSteepGates) {
 }
 
 TEST_P(Norm, KeepsNanInItsOwnRow) {
-  for (const int64_t width : {16, 5, 1032}) {
+  for (const int64_t width : {16, 5, 1032, 8200}) {
     const Inputs in = inputs(DType::bfloat16, {4, width});
     const Array y = run(target(), RmsNorm{}, forward(in)).y, d_x = run(target(), RmsNormBackward{}, in).d_x;
     host::fill(in.x.slice(0, 0, 1), NAN);
@@ -109,7 +125,7 @@ TEST_P(Norm, KeepsNanInItsOwnRow) {
 }
 
 TEST_P(Norm, RepeatsItsBits) {
-  for (const int64_t width : {128, 131}) {
+  for (const int64_t width : {128, 131, 4100}) {
     expect_same_bits_in_twenty_runs(target(), RmsNormBackward{}, inputs(DType::float32, {700, width}));
   }
 }

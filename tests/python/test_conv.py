@@ -95,7 +95,7 @@ def test_a_width_out_of_range_is_named(device, width):
     with pytest.raises(ValueError, match=f"causal_conv1d: weight's width W is {width}, but it must be from 2 to 256"):
         causal_conv1d(x, weight)
     with pytest.raises(ValueError, match=f"causal_conv1d_backward: weight's width W is {width}, .* from 2 to 256"):
-        torch.ops.verglas.causal_conv1d_backward(x, weight, None, None, None, None, x, None, "none", None)
+        torch.ops.verglas.causal_conv1d_backward(x, weight, None, None, None, None, x, None, "none", True, None)
 
 
 def test_misuse_is_named():
@@ -197,3 +197,27 @@ def test_fla_signatures(device):
     torch.testing.assert_close(torch.cat([y, last.transpose(0, 1)], 1), wanted)
     with pytest.raises(NotImplementedError, match="cp_context"):
         fla.causal_conv1d(x, weight, cp_context=object())
+
+
+def _with_state(x, weight, bias, state):
+    return causal_conv1d(x.mT, weight, bias, activation="silu", initial_state=state)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "trained"),
+    [
+        *((_with_state, [(2, 16, 70), (16, width), (16,), (2, 16, width)], (0, 3)) for width in (4, 33)),
+        (lambda x, weight: causal_conv1d(x, weight)[0], [(2, 70, 5), (5, 12)], (0,)),
+        (lambda x, weight, bias: causal_conv1d(x, weight, bias)[0], [(2, 70, 8), (8, 4), (8,)], (2,)),
+        (b2b_causal_conv1d, [(2, 12, 70), (12, 3), (4, 9), (4,)], (0,)),
+        (b2b_causal_conv1d, [(2, 12, 70), (12, 3), (4, 9), (4,)], (3,)),
+    ],
+)
+def test_frozen_inputs_leave_the_other_gradients_as_they_are(device, function, shapes, trained, compile_once):
+    tensors = normal(device, *shapes)
+    everything = leaves(tensors)
+    expected = torch.autograd.grad(function(*everything).square().sum(), [everything[i] for i in trained])
+    inputs = [tensors[i].requires_grad_() for i in trained]
+    for call in (function, compile_once(function)):
+        actual = torch.autograd.grad(call(*tensors).square().sum(), inputs)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)

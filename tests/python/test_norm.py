@@ -35,6 +35,15 @@ def test_residual_norm_matches_pytorch(device, engine):
     )
 
 
+@pytest.mark.parametrize("used", [0, 1])
+def test_one_result_of_the_residual_norm_may_be_unused(device, used):
+    assert_same_with_gradients(
+        lambda *tensors: add_rms_norm(*tensors, None)[used],
+        lambda x, residual: (unit(x + residual), x + residual)[used],
+        *normal(device, (7, 40), (7, 40)),
+    )
+
+
 def test_fusing_the_residual_changes_no_bit(device):
     x, residual, weight = (t.bfloat16() for t in normal(device, (7, 256), (7, 256), (256,)))
     y, total = add_rms_norm(x, residual, weight)

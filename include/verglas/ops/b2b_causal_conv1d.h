@@ -38,7 +38,9 @@ struct B2bCausalConv1d {
 struct B2bCausalConv1dBackward {
   static constexpr std::string_view kName = "b2b_causal_conv1d_backward";
 
-  VERGLAS_FIELDS()
+  /// False gives `d_x` alone.
+  bool output_d_weights = true;
+  VERGLAS_FIELDS(output_d_weights)
 
   template <class T>
   struct Inputs {

@@ -66,7 +66,9 @@ struct CausalConv1dBackward {
   static constexpr std::string_view kName = "causal_conv1d_backward";
 
   ConvActivation activation = ConvActivation::none;
-  VERGLAS_FIELDS(activation)
+  /// False leaves out `d_weight` and `d_bias`, which are nearly half of the work of a wide filter.
+  bool output_d_weights = true;
+  VERGLAS_FIELDS(activation, output_d_weights)
 
   template <class T>
   struct Inputs {

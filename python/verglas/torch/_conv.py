@@ -1,5 +1,6 @@
 """Depthwise causal convolutions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,14 +43,22 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
 
 
 def _causal_conv1d_backward(*arguments: Any) -> list[Tensor]:
-    *tensors, activation, engine = arguments
+    *tensors, activation, output_d_weights, engine = arguments
     inputs = dict(zip((*_OPERANDS, "d_y", "d_final_state"), tensors, strict=True))
-    outputs = run_op("causal_conv1d_backward", inputs, {"activation": activation}, engine)
+    options = {"activation": activation, "output_d_weights": output_d_weights}
+    outputs = run_op("causal_conv1d_backward", inputs, options, engine)
     return in_order(outputs, "d_x", "d_weight", "d_bias", "d_initial_state")
 
 
-def _fake_backward(x: Tensor, *others: Any) -> list[Tensor]:
-    return [_empty_in_order_of(x), *(t.new_empty(t.shape) for t in others[:3] if t is not None)]
+def _differentiated(tensors: Sequence[Any], output_d_weights: bool) -> list[Any]:
+    """x, weight, bias and the initial state, with None for those that get no gradient."""
+    x, weight, bias, initial_state = tensors[:4]
+    return [x, weight, bias, initial_state] if output_d_weights else [x, None, None, initial_state]
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    x, *others = _differentiated(arguments, output_d_weights=arguments[-2])
+    return [_empty_in_order_of(x), *(t.new_empty(t.shape) for t in others if t is not None)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -60,8 +69,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     d_final_state = gradients[1] if len(gradients) > 1 else None
-    results = _backward(*tensors, gradients[0], d_final_state, ctx.activation, ctx.engine)
-    return gradients_by_input(results, tensors[:4], others=6)
+    output_d_weights = any(ctx.needs_input_grad[1:3])
+    results = _backward(*tensors, gradients[0], d_final_state, ctx.activation, output_d_weights, ctx.engine)
+    return gradients_by_input(results, _differentiated(tensors, output_d_weights), others=6)
 
 
 def _causal_conv1d_update(*arguments: Any) -> Tensor:
@@ -81,7 +91,8 @@ _forward = define(
 _backward = define(
     _causal_conv1d_backward,
     _fake_backward,
-    schema=f"({_SIGNATURE}, Tensor d_y, Tensor? d_final_state, str activation, str? engine) -> Tensor[]",
+    schema=f"({_SIGNATURE}, Tensor d_y, Tensor? d_final_state, str activation, bool output_d_weights, "
+    "str? engine) -> Tensor[]",
     backward=refuse_second_derivative,
 )
 _update = define(
@@ -159,10 +170,20 @@ def _b2b_causal_conv1d(*arguments: Any) -> Tensor:
 
 
 def _b2b_causal_conv1d_backward(*arguments: Any) -> list[Tensor]:
-    *tensors, engine = arguments
+    *tensors, output_d_weights, engine = arguments
     inputs = dict(zip((*_B2B_OPERANDS, "d_y"), tensors, strict=True))
-    outputs = run_op("b2b_causal_conv1d_backward", inputs, {}, engine)
-    return [outputs[f"d_{name}"] for name in _B2B_OPERANDS]
+    outputs = run_op("b2b_causal_conv1d_backward", inputs, {"output_d_weights": output_d_weights}, engine)
+    return in_order(outputs, *(f"d_{name}" for name in _B2B_OPERANDS))
+
+
+def _fake_b2b_backward(*arguments: Any) -> list[Tensor]:
+    *tensors, _, output_d_weights, _ = arguments
+    return [t.new_empty(t.shape) for t in (tensors if output_d_weights else tensors[:1])]
+
+
+def _differentiate_b2b(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+    d_x, *d_weights = _b2b_backward(*ctx.saved_tensors, d_y, any(ctx.needs_input_grad[1:]), ctx.engine)
+    return d_x, *(d_weights or [None] * 3), None
 
 
 def _save_b2b(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -172,15 +193,15 @@ def _save_b2b(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 _b2b_backward = define(
     _b2b_causal_conv1d_backward,
-    lambda *arguments: [t.new_empty(t.shape) for t in arguments[:4]],
-    schema=f"({_B2B_SIGNATURE}, Tensor d_y, str? engine) -> Tensor[]",
+    _fake_b2b_backward,
+    schema=f"({_B2B_SIGNATURE}, Tensor d_y, bool output_d_weights, str? engine) -> Tensor[]",
     backward=refuse_second_derivative,
 )
 _b2b_forward = define(
     _b2b_causal_conv1d,
     lambda x, *_: x.new_empty(x.shape[0], x.shape[1] // 3, x.shape[2]),
     schema=f"({_B2B_SIGNATURE}, str? engine) -> Tensor",
-    backward=lambda ctx, d_y: (*_b2b_backward(*ctx.saved_tensors, d_y, ctx.engine), None),
+    backward=_differentiate_b2b,
     setup_context=_save_b2b,
 )
 

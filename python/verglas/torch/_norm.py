@@ -36,11 +36,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, weight, gate, residual, *ctx.options = inputs
     ctx.save_for_backward(x if residual is None else output[1], weight, gate)
     ctx.adds = residual is not None
+    # Otherwise a sum that nothing reads would be given a gradient of zeros, which costs two passes over memory.
+    ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
-    results = _backward(*tensors, gradients[0], gradients[1] if ctx.adds else None, *ctx.options)
+    d_y = torch.zeros_like(tensors[0]) if gradients[0] is None else gradients[0]
+    results = _backward(*tensors, d_y, gradients[1] if ctx.adds else None, *ctx.options)
     d_x, d_weight, d_gate, *others = gradients_by_input(results, tensors, others=len(ctx.options))
     return d_x, d_weight, d_gate, d_x if ctx.adds else None, *others
 

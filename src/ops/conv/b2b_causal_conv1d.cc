@@ -31,6 +31,7 @@ B2bCausalConv1d::Outputs<TensorSpec> B2bCausalConv1d::infer(const Inputs<Operand
 B2bCausalConv1dBackward::Outputs<TensorSpec> B2bCausalConv1dBackward::infer(const Inputs<Operand>& in) const {
   require_shape(in.d_y, "[B,D,T]", check_b2b(in));
   require_same_dtype(in.d_y, in.x);
+  if (!output_d_weights) return {.d_x = dense_like(in.x)};
   return {.d_x = dense_like(in.x),
           .d_weights_proj = dense_like(in.weights_proj),
           .d_weights_mixer = dense_like(in.weights_mixer),

@@ -91,8 +91,8 @@ CausalConv1dBackward::Outputs<TensorSpec> CausalConv1dBackward::infer(const Inpu
   for (const Operand* x : {&in.initial_state, &in.d_final_state}) check_state_alone(*x, "[N,C,L]", in.weight.shape[1]);
   for (const Operand* x : {&in.initial_state, &in.d_final_state}) check_state_shape(*x, conv::sizes_of(*this, in));
   return {.d_x = laid_out_like(in.x),
-          .d_weight = dense_like(in.weight),
-          .d_bias = dense_like(in.bias),
+          .d_weight = output_d_weights ? dense_like(in.weight) : TensorSpec{},
+          .d_bias = output_d_weights ? dense_like(in.bias) : TensorSpec{},
           .d_initial_state = dense_like(in.initial_state)};
 }
 

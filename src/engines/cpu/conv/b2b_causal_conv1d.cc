@@ -133,15 +133,16 @@ void run_channel(const B2bCausalConv1dBackward::Inputs<TensorView>& in,
     stages.run(signals, in.x, b, c);
     signals.load_line(dy, in.d_y, b, c);
     signals.multiply(gradient, dy, p[0]);
-    signals.add_gradient(mixer, u, gradient);
+    if (out.d_weights_mixer) signals.add_gradient(mixer, u, gradient);
     signals.apply(du, mixer, gradient, 1);
     for (int i = 0; i < 3; ++i) {
       signals.multiply(gradient, i == 0 ? dy : du, i == 0 ? mixed : p[3 - i]);
-      signals.add_gradient(proj[i], x[i], gradient);
+      if (out.d_weights_proj) signals.add_gradient(proj[i], x[i], gradient);
       signals.apply(dx, proj[i], gradient, 1);
       signals.store_line(dx, out.d_x, b, 3 * c + i);
     }
   }
+  if (!out.d_weights_proj) return;
   for (int i = 0; i < 3; ++i) proj[i].store_sums(out.d_weights_proj, 3 * c + i);
   mixer.store_sums(out.d_weights_mixer, c);
   host::put(out.d_skip_bias, mixer.sums[mixer.width - 1], c);

@@ -135,6 +135,7 @@ class Backward : public Task<CausalConv1dBackward> {
     conv::for_each_sequence(
         in_, s_, [&](const conv::Sequence& sequence) { differentiate(sequence); },
         [&](const host::Sequence& tokens) { zero(out_.d_x, tokens); });
+    if (!out_.d_weight) return;
     for (int64_t j = 0; j < s_.width; ++j) block_.store_column(row(scratch_.sums, j), out_.d_weight, 0, j);
     if (out_.d_bias) block_.store_column(row(scratch_.sums, s_.width), out_.d_bias, 0, 0);
   }
@@ -171,7 +172,7 @@ class Backward : public Task<CausalConv1dBackward> {
     } else {
       block_.load(row(scratch_.x, history_), in_.x, batch, t, tokens);
     }
-    for (int64_t j = 0; j <= s_.width; ++j) {
+    for (int64_t j = 0; out_.d_weight && j <= s_.width; ++j) {
       for (int64_t c = 0; c < block_.pitch; c += kLanes) {
         Vec sum{};
         for (int64_t i = 0; i < tokens; ++i) {

@@ -1,40 +1,49 @@
-// The sweeps for contiguous channels. A thread owns one pack of channels and walks a chunk of tokens, with the taps and
-// the last inputs in registers.
+// The sweeps for contiguous channels. A thread owns one vector of channels and walks a chunk of tokens, with `Width`
+// taps and as many inputs in registers.
 #include "device/prefetch.cuh"
 #include "engines/cuda/conv/taps.cuh"
 
 namespace verglas::cuda_engine::convolution {
 namespace {
 
-constexpr int kHistory = kTunedWidth - 1;
-constexpr int kForwardBlocksPerSm = 4, kBackwardBlocksPerSm = 3;
-// Short chunks sweep memory in order, as a copy does, and find their history in the L2 cache.
-constexpr int kForwardChunk = 8;
+using gpu::unrolled;
 
-template <class T>
-using Queue = gpu::Prefetcher<T, 8>;
+constexpr int kForwardBlocksPerSm = 4;
+
+template <class T, int Width>
+struct Config {
+  static constexpr bool kIsNarrow = Width == kTunedWidth;
+  using Vector = ChannelsOf<T, Width>;
+  using Queue = gpu::Prefetcher<Vector, 128 / sizeof(Vector)>;
+  // Eight taps are bound by instructions. So each input is converted only once, and the loop is unrolled until moving
+  // the window on costs nothing.
+  using History = Window<std::conditional_t<kIsNarrow, T, float>, Width>;
+  static constexpr int kUnroll = kIsNarrow ? 1 : Width;
+  static constexpr int kBackwardBlocksPerSm = kIsNarrow ? 3 : 2;
+};
 
 // How the tokens of a row are cut.
 struct Chunks {
-  int64_t packs, per_row, total;
+  int64_t vectors, per_row, total;
   int tokens;
 
-  Chunks(const Sizes& s, DType dtype, int64_t length)
-      : packs(s.channels * size_of(dtype) / gpu::kPackBytes),
+  Chunks(const Sizes& s, int vector_size, int64_t length)
+      : vectors(s.channels / vector_size),
         per_row(ceil_div(s.tokens, length)),
         total(s.batch * per_row),
         tokens(static_cast<int>(length)) {}
 };
 
-template <class T>
+template <class T, int Width>
 struct Work {
+  using Vector = ChannelsOf<T, Width>;
   int64_t chunk, batch, channel;
   int begin, end;
 
   __device__ Work(const Chunks& chunks, const Sizes& s)
-      : chunk(thread_number() / chunks.packs),
+      : chunk(thread_number() / chunks.vectors),
         batch(chunk / chunks.per_row),
-        channel((thread_number() - chunk * chunks.packs) * Pack<T>::kSize),
+        channel((thread_number() - chunk * chunks.vectors) * Vector::kSize),
         begin(static_cast<int>(chunk - batch * chunks.per_row) * chunks.tokens),
         end(min(begin + chunks.tokens, static_cast<int>(s.tokens))) {}
 
@@ -42,10 +51,10 @@ struct Work {
     return x.as<T>() + (batch * x.strides[0] + channel) + t * x.strides[1];
   }
 
-  __device__ Window<T> history(const Tensor<3>& x) const {
-    Window<T> window;
+  __device__ auto history(const Tensor<3>& x) const {
+    typename Config<T, Width>::History window;
 #pragma unroll
-    for (int age = kHistory; age > 0; --age) window.push(Pack<T>::load(at(x, max(begin - age, 0))));
+    for (int age = Width - 1; age > 0; --age) window.push(Vector::load(at(x, max(begin - age, 0))));
     return window;
   }
 };
@@ -58,54 +67,58 @@ __device__ T* next(T*& pointer, const Tensor<3>& x) {
   return current;
 }
 
-template <class T>
+template <class T, int Width>
 __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(ForwardSweep a, Chunks chunks) {
-  const Work<T> work(chunks, a.sizes);
+  using Vector = ChannelsOf<T, Width>;
+  const Work<T, Width> work(chunks, a.sizes);
   if (work.chunk >= chunks.total) return;
   T *x = work.at(a.x, work.begin), *y = work.at(a.y, work.begin);
-  Queue<T> queue(kThreads, 1);
+  typename Config<T, Width>::Queue queue(kThreads, 1);
   const auto request = [&](int t) {
     if (t < work.end) queue.request(0, next(x, a.x));
     queue.commit();
   };
   for (int i = 0; i < queue.kAhead; ++i) request(work.begin + i);
-  Window<T> window = work.history(a.x);
-  const Taps<Pack<T>::kSize> taps(a.filter, work.channel);
+  auto window = work.history(a.x);
+  const Taps<Vector::kSize, Width> taps(a.filter, work.channel);
 
-#pragma unroll 1
+#pragma unroll Config < T, Width> ::kUnroll
   for (int t = work.begin; t < work.end; ++t) {
     const int reach = a.reach.at(work.batch, t);
     request(t + queue.kAhead);
     queue.advance();
     window.push(queue.read(0));
-    (reach == Reach::kNone ? Pack<T>{} : window.output(a.filter, taps, reach)).store(next(y, a.y));
+    (reach == Reach::kNone ? Vector{} : window.template output<Vector>(a.filter, taps, reach)).store(next(y, a.y));
   }
 }
 
-// A thread's sums. Token t adds to dx at t and the three tokens before it.
-template <class T>
+// A thread's sums. Token t adds to dx at t and the tokens before it that it reaches.
+template <class T, int Width>
 struct Gradients {
-  static constexpr int kSize = Pack<T>::kSize;
-  float dx[kTunedWidth][kSize] = {}, dweight[kTunedWidth][kSize] = {}, dbias[kSize] = {};
+  using Vector = ChannelsOf<T, Width>;
+  static constexpr int kSize = Vector::kSize, kHistory = Width - 1;
+  float dx[Width][kSize] = {}, dweight[Width][kSize] = {}, dbias[kSize] = {};
 
   // The tokens after a chunk complete its dx, but another thread counts them for the weights.
-  __device__ void add(const Filter& filter, const Taps<kSize>& taps, const Window<T>& window, const Pack<T>& dy,
-                      int reach, bool owned) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      const float dz = dy[i] * filter.slope(window.sum(taps, i, reach));
-      if (owned) dbias[i] += dz;
-#pragma unroll
-      for (int lag = 0; lag < kTunedWidth; ++lag) {
-        if (lag == 0 || lag <= reach) dx[lag][i] = fmaf(taps.weight[lag][i], dz, dx[lag][i]);
-        if (owned && (lag == 0 || lag <= reach)) dweight[lag][i] = fmaf(window.x[lag][i], dz, dweight[lag][i]);
-      }
-    }
+  __device__ void add(const Filter& filter, const Taps<kSize, Width>& taps, const Config<T, Width>::History& window,
+                      const Vector& dy, int reach, bool owned) {
+    float dz[kSize];
+    unrolled<kSize>([&](int i) { dz[i] = dy[i]; });
+    if (filter.silu) unrolled<kSize>([&](int i) { dz[i] *= gpu::silu_slope(window.sum(taps, i, reach)); });
+    const auto for_each_term = [&](const auto& visit) {
+      unrolled<Width * kSize>([&](int n) {
+        if (const int lag = n / kSize; lag == 0 || lag <= reach) visit(lag, n % kSize);
+      });
+    };
+    for_each_term([&](int lag, int i) { dx[lag][i] = fmaf(taps.weight[lag][i], dz[i], dx[lag][i]); });
+    if (!owned) return;
+    for_each_term([&](int lag, int i) { dweight[lag][i] = fmaf(window.x[lag][i], dz[i], dweight[lag][i]); });
+    unrolled<kSize>([&](int i) { dbias[i] += dz[i]; });
   }
 
   // Takes out the oldest dx, which is complete.
-  __device__ Pack<T> pop() {
-    const auto oldest = Pack<T>::of([&](int i) { return dx[kHistory][i]; });
+  __device__ Vector pop() {
+    const auto oldest = Vector::of([&](int i) { return dx[kHistory][i]; });
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
 #pragma unroll
@@ -123,13 +136,16 @@ struct Gradients {
   }
 };
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm) conv_backward(BackwardSweep a, Chunks chunks) {
-  const Work<T> work(chunks, a.sizes);
+template <class T, int Width>
+__global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPerSm)
+    conv_backward(BackwardSweep a, Chunks chunks) {
+  using Vector = ChannelsOf<T, Width>;
+  const Work<T, Width> work(chunks, a.sizes);
   if (work.chunk >= chunks.total) return;
+  constexpr int kHistory = Width - 1;
   const int last = min(work.end + kHistory, static_cast<int>(a.sizes.tokens));
   T *x = work.at(a.x, work.begin), *dy = work.at(a.dy, work.begin), *dx = work.at(a.dx, work.begin);
-  Queue<T> queue(kThreads, 2);
+  typename Config<T, Width>::Queue queue(kThreads, 2);
   const auto request = [&](int t) {
     if (t < last) {
       queue.request(0, next(x, a.x));
@@ -138,40 +154,39 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm) conv_backward(
     queue.commit();
   };
   for (int i = 0; i < queue.kAhead; ++i) request(work.begin + i);
-  Window<T> window = work.history(a.x);
-  const Taps<Pack<T>::kSize> taps(a.filter, work.channel);
+  auto window = work.history(a.x);
+  const Taps<Vector::kSize, Width> taps(a.filter, work.channel);
 
-  Gradients<T> sums;
-#pragma unroll 1
+  Gradients<T, Width> sums;
+#pragma unroll Config < T, Width> ::kUnroll
   for (int t = work.begin; t < work.end + kHistory; ++t) {
     const int reach = a.reach.at(work.batch, t);
     request(t + queue.kAhead);
     queue.advance();
     window.push(queue.read(0));
     if (reach != Reach::kNone) sums.add(a.filter, taps, window, queue.read(1), reach, t < work.end);
-    const Pack<T> complete = sums.pop();
+    const Vector complete = sums.pop();
     if (t - kHistory >= work.begin) complete.store(next(dx, a.dx));
   }
   const int width = a.filter.width;
 #pragma unroll
-  for (int lag = 0; lag < kTunedWidth; ++lag) {
+  for (int lag = 0; lag < Width; ++lag) {
     if (lag < width) sums.store(sums.dweight[lag], a.part_row(work.chunk, width - 1 - lag) + work.channel);
   }
   sums.store(sums.dbias, a.part_row(work.chunk, width) + work.channel);
 }
 
-// Long chunks keep the partial sums few: the shortest with which the GPU runs all threads at once.
-int64_t backward_chunk(const Sizes& s, DType dtype, const DeviceInfo& device) {
+// The shortest chunk with which the GPU runs all threads at once, unless its history would then cost too much.
+int64_t one_wave_chunk(const Sizes& s, int vector_size, int blocks) {
   constexpr int64_t kLeast = 24;
-  const int64_t lines = std::max<int64_t>(s.batch * Chunks(s, dtype, 1).packs, 1);
-  const int64_t per_line = std::max<int64_t>(device.processors * kBackwardBlocksPerSm * kThreads / lines, 1);
-  return std::max(ceil_div(s.tokens, per_line), kLeast);
+  const int64_t lines = std::max<int64_t>(s.batch * s.channels / vector_size, 1);
+  return std::max(ceil_div(s.tokens, std::max<int64_t>(int64_t{blocks} * kThreads / lines, 1)), kLeast);
 }
 
 template <class Arguments>
-Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Chunks), const Chunks& chunks, int streams) {
-  gpu::Grid grid = grid_of(chunks.total * chunks.packs);
-  grid.shared_bytes = Queue<float>::shared_bytes(kThreads, streams);
+Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Chunks), const Chunks& chunks, int shared_bytes) {
+  gpu::Grid grid = grid_of(chunks.total * chunks.vectors);
+  grid.shared_bytes = shared_bytes;
   return {.detail = concat("across channels, chunks of ", chunks.tokens),
           .launch = [=](const Call& call, const Arguments& a) { gpu::launch(kernel, grid, call, a, chunks); },
           .parts = chunks.total};
@@ -179,14 +194,26 @@ Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Chunks), const Chunks& chunk
 
 }  // namespace
 
-Sweep<ForwardSweep> forward_across_channels(const Sizes& s, DType dtype) {
-  const auto kernel = gpu::with_float_type(dtype, []<class T>(T) { return conv_forward<T>; });
-  return sweep_of(kernel, Chunks(s, dtype, kForwardChunk), 1);
+Sweep<ForwardSweep> forward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device) {
+  return with_type_and_taps(dtype, s.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
+    using C = Config<T, Width>;
+    // Short chunks sweep memory in order, as a copy does, and find their history in the L2 cache. Eight taps take too
+    // long to load for that.
+    constexpr int64_t kShortChunk = 8, kLongChunk = 128;
+    const int64_t one_wave = one_wave_chunk(s, C::Vector::kSize, device.processors * kForwardBlocksPerSm);
+    const Chunks chunks(s, C::Vector::kSize, C::kIsNarrow ? kShortChunk : std::min(one_wave, kLongChunk));
+    return sweep_of(conv_forward<T, Width>, chunks, C::Queue::shared_bytes(kThreads, 1));
+  });
 }
 
 Sweep<BackwardSweep> backward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device) {
-  const auto kernel = gpu::with_float_type(dtype, []<class T>(T) { return conv_backward<T>; });
-  return sweep_of(kernel, Chunks(s, dtype, backward_chunk(s, dtype, device)), 2);
+  return with_type_and_taps(dtype, s.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
+    using C = Config<T, Width>;
+    // Long chunks keep the partial sums few.
+    const int64_t one_wave = one_wave_chunk(s, C::Vector::kSize, device.processors * C::kBackwardBlocksPerSm);
+    return sweep_of(conv_backward<T, Width>, Chunks(s, C::Vector::kSize, one_wave),
+                    C::Queue::shared_bytes(kThreads, 2));
+  });
 }
 
 }  // namespace verglas::cuda_engine::convolution

@@ -1,5 +1,6 @@
 // The sweeps for contiguous tokens. A warp owns a span of one channel, and a lane one pack of tokens at a time.
-// `Width` is the number of taps in registers: 4, or for wider filters the tokens of a pack.
+// `Width` is the number of taps in registers. A filter must reach no further than the pack before, so eight taps in
+// float32 take packs in pairs.
 #include "engines/cuda/conv/taps.cuh"
 
 namespace verglas::cuda_engine::convolution {
@@ -9,7 +10,26 @@ namespace {
 constexpr int kForwardLoads = 4, kBackwardLoads = 2;
 constexpr int kMostBackwardSteps = 32;
 
-constexpr int backward_blocks_per_sm(int width) { return width == kTunedWidth ? 6 : 5; }
+// Eight float32 tokens, with the interface of a `Pack`.
+struct PackPair {
+  static constexpr int kHalf = Pack<float>::kSize, kSize = 2 * kHalf;
+  Pack<float> low, high;
+
+  template <class Value>
+  __device__ static PackPair of(const Value& value) {
+    return {Pack<float>::of(value), Pack<float>::of([&](int i) { return value(kHalf + i); })};
+  }
+  __device__ float operator[](int i) const { return i < kHalf ? low[i] : high[i - kHalf]; }
+};
+
+// The tokens that a lane takes at a time.
+template <class T, int Width>
+using TokensOf = std::conditional_t<Width <= Pack<T>::kSize, Pack<T>, PackPair>;
+
+template <class T, int Width>
+constexpr int kBackwardBlocksPerSm = Width == kTunedWidth ? 6
+                                     : sizeof(T) == 2     ? 5
+                                                          : 4;
 
 // One channel of one row. Unless the line is known to be `Whole` packs, those that are misaligned or cross an end are
 // moved element by element.
@@ -38,14 +58,28 @@ struct Line {
       if (!Whole && has(t + i)) data[t + i] = static_cast<T>(values[i]);
     }
   }
+
+  template <class Tokens>
+  __device__ Tokens load_as(int t) const {
+    if constexpr (Tokens::kSize == kSize) {
+      return load(t);
+    } else {
+      return {load(t), load(t + kSize)};
+    }
+  }
+
+  __device__ void store(int t, const PackPair& values) const {
+    store(t, values.low);
+    store(t + kSize, values.high);
+  }
 };
 
 // A pack of inputs with the one before it.
-template <class T>
+template <class Tokens>
 struct Inputs {
-  Pack<T> before, own;
+  Tokens before, own;
 
-  __device__ float operator[](int i) const { return i < 0 ? before[Pack<T>::kSize + i] : own[i]; }
+  __device__ float operator[](int i) const { return i < 0 ? before[Tokens::kSize + i] : own[i]; }
   template <int Width>
   __device__ float sum(const Taps<1, Width>& taps, int i, int reach) const {
     return taps.sum(0, reach, [&](int lag) { return (*this)[i - lag]; });
@@ -57,8 +91,7 @@ struct Spans {
   int64_t per_line, total;
   int steps;
 
-  Spans(const Sizes& s, DType dtype, bool whole, int loads, int most_steps) {
-    const int64_t pack = gpu::kPackBytes / size_of(dtype);
+  Spans(const Sizes& s, int64_t pack, bool whole, int loads, int most_steps) {
     const int64_t line_steps = ceil_div(s.tokens + (whole ? 0 : pack - 1), 32 * pack);
     per_line = ceil_div(line_steps, most_steps);
     total = s.batch * s.channels * per_line;
@@ -66,9 +99,9 @@ struct Spans {
   }
 };
 
-template <class T, bool Whole>
+template <class T, bool Whole, int Width>
 struct Work {
-  static constexpr int kSize = Pack<T>::kSize, kStep = 32 * kSize;
+  static constexpr int kSize = TokensOf<T, Width>::kSize, kStep = 32 * kSize;
   int64_t batch, channel, span;
   int tokens, lane;
   /// The span's first token. A line's first span starts early if that puts x's packs on aligned addresses.
@@ -95,25 +128,26 @@ struct Work {
   }
 };
 
-template <class T, bool Whole>
-__device__ Inputs<T> load_inputs(const Line<T, Whole>& x, int t) {
-  return {x.load(t - Pack<T>::kSize), x.load(t)};
+template <class Tokens, class T, bool Whole>
+__device__ Inputs<Tokens> load_inputs(const Line<T, Whole>& x, int t) {
+  return {x.template load_as<Tokens>(t - Tokens::kSize), x.template load_as<Tokens>(t)};
 }
 
 template <class T, bool Whole, int Width>
 __global__ void __launch_bounds__(kThreads) conv_forward(ForwardSweep a, Spans spans) {
+  using Tokens = TokensOf<T, Width>;
   if (thread_number() / 32 >= spans.total) return;
-  const Work<T, Whole> work(spans, a.sizes, a.x);
-  Inputs<T> x[kForwardLoads];
+  const Work<T, Whole, Width> work(spans, a.sizes, a.x);
+  Inputs<Tokens> x[kForwardLoads];
 #pragma unroll
-  for (int step = 0; step < kForwardLoads; ++step) x[step] = load_inputs(work.of(a.x), work.token(step));
+  for (int step = 0; step < kForwardLoads; ++step) x[step] = load_inputs<Tokens>(work.of(a.x), work.token(step));
   const Taps<1, Width> taps(a.filter, work.channel);
 #pragma unroll
   for (int step = 0; step < kForwardLoads; ++step) {
     const int t = work.token(step);
     if (t >= work.tokens) break;
     work.of(a.y).store(t, work.with_reach(a.reach, t, [&](const auto& reach_of) {
-      return Pack<T>::of([&](int i) {
+      return Tokens::of([&](int i) {
         const int reach = reach_of(i);
         return reach == Reach::kNone ? 0 : a.filter.activate(x[step].sum(taps, i, reach));
       });
@@ -125,7 +159,7 @@ __global__ void __launch_bounds__(kThreads) conv_forward(ForwardSweep a, Spans s
 template <class T, int Width>
 struct Gradients {
   /// dx of the tokens that it reaches before the pack, then of its own.
-  float dx[Width - 1 + Pack<T>::kSize] = {};
+  float dx[Width - 1 + TokensOf<T, Width>::kSize] = {};
 };
 
 template <int Width>
@@ -133,15 +167,15 @@ struct WeightSums {
   float dweight[Width] = {}, dbias = 0;
 };
 
-template <class T, bool Whole, int Width>
-__device__ Gradients<T, Width> differentiate(const BackwardSweep& a, const Work<T, Whole>& work,
-                                             const Taps<1, Width>& taps, int t, const Inputs<T>& x, const Pack<T>& dy,
-                                             WeightSums<Width>& sums) {
+template <class T, bool Whole, int Width, class Tokens>
+__device__ Gradients<T, Width> differentiate(const BackwardSweep& a, const Work<T, Whole, Width>& work,
+                                             const Taps<1, Width>& taps, int t, const Inputs<Tokens>& x,
+                                             const Tokens& dy, WeightSums<Width>& sums) {
   constexpr int kHistory = Width - 1;
   Gradients<T, Width> result;
   work.with_reach(a.reach, t, [&](const auto& reach_of) {
 #pragma unroll
-    for (int i = 0; i < Pack<T>::kSize; ++i) {
+    for (int i = 0; i < Tokens::kSize; ++i) {
       const int reach = reach_of(i);
       const float dz = dy[i] * a.filter.slope(x.sum(taps, i, reach));
       if (reach >= 0) sums.dbias += dz;
@@ -159,26 +193,29 @@ __device__ Gradients<T, Width> differentiate(const BackwardSweep& a, const Work<
 // The span is walked from its end, because a pack's dx needs terms from the pack after it: the next lane's, or for the
 // last lane, the first lane's of the step before.
 template <class T, bool Whole, int Width>
-__global__ void __launch_bounds__(kThreads, backward_blocks_per_sm(Width)) conv_backward(BackwardSweep a, Spans spans) {
-  constexpr int kSize = Pack<T>::kSize, kHistory = Width - 1;
+__global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm<T, Width>)
+    conv_backward(BackwardSweep a, Spans spans) {
+  using Tokens = TokensOf<T, Width>;
+  constexpr int kSize = Tokens::kSize, kHistory = Width - 1;
   if (thread_number() / 32 >= spans.total) return;
-  const Work<T, Whole> work(spans, a.sizes, a.x);
+  const Work<T, Whole, Width> work(spans, a.sizes, a.x);
   const Line<T, Whole> x_line = work.of(a.x), dy_line = work.of(a.dy);
   const Taps<1, Width> taps(a.filter, work.channel);
 
   Gradients<T, Width> later;
   if (const int t = work.token(spans.steps); work.lane == 0 && t < work.tokens) {
     WeightSums<Width> of_next_span;
-    later = differentiate(a, work, taps, t, load_inputs(x_line, t), dy_line.load(t), of_next_span);
+    later = differentiate(a, work, taps, t, load_inputs<Tokens>(x_line, t), dy_line.template load_as<Tokens>(t),
+                          of_next_span);
   }
   WeightSums<Width> sums;
   for (int first = spans.steps - kBackwardLoads; first >= 0; first -= kBackwardLoads) {
-    Inputs<T> x[kBackwardLoads];
-    Pack<T> dy[kBackwardLoads];
+    Inputs<Tokens> x[kBackwardLoads];
+    Tokens dy[kBackwardLoads];
 #pragma unroll
     for (int i = kBackwardLoads - 1; i >= 0; --i) {
-      x[i] = load_inputs(x_line, work.token(first + i));
-      dy[i] = dy_line.load(work.token(first + i));
+      x[i] = load_inputs<Tokens>(x_line, work.token(first + i));
+      dy[i] = dy_line.template load_as<Tokens>(work.token(first + i));
     }
 #pragma unroll
     for (int i = kBackwardLoads - 1; i >= 0; --i) {
@@ -188,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, backward_blocks_per_sm(Width)) conv_
       for (int j = 0; j < kHistory; ++j) {
         own.dx[kSize + j] += __shfl_sync(gpu::kAllLanes, work.lane == 0 ? later.dx[j] : own.dx[j], work.lane + 1);
       }
-      work.of(a.dx).store(t, Pack<T>::of([&](int j) { return own.dx[kHistory + j]; }));
+      work.of(a.dx).store(t, Tokens::of([&](int j) { return own.dx[kHistory + j]; }));
       later = own;
     }
   }
@@ -207,17 +244,14 @@ __global__ void __launch_bounds__(kThreads, backward_blocks_per_sm(Width)) conv_
 struct Kernels {
   void (*forward)(ForwardSweep, Spans);
   void (*backward)(BackwardSweep, Spans);
+  int lane_tokens;
 };
 
-template <class T, int Width>
-Kernels kernels_of(bool whole) {
-  if (whole) return {conv_forward<T, true, Width>, conv_backward<T, true, Width>};
-  return {conv_forward<T, false, Width>, conv_backward<T, false, Width>};
-}
-
 Kernels kernels_for(const Sizes& s, DType dtype, bool whole) {
-  return gpu::with_float_type(dtype, [&]<class T>(T) {
-    return s.width <= kTunedWidth ? kernels_of<T, kTunedWidth>(whole) : kernels_of<T, Pack<T>::kSize>(whole);
+  return with_type_and_taps(dtype, s.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
+    constexpr int kSize = TokensOf<T, Width>::kSize;
+    if (whole) return Kernels{conv_forward<T, true, Width>, conv_backward<T, true, Width>, kSize};
+    return Kernels{conv_forward<T, false, Width>, conv_backward<T, false, Width>, kSize};
   });
 }
 
@@ -232,11 +266,13 @@ Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Spans), const Sizes& s, cons
 }  // namespace
 
 Sweep<ForwardSweep> forward_along_time(const Sizes& s, DType dtype, bool whole) {
-  return sweep_of(kernels_for(s, dtype, whole).forward, s, Spans(s, dtype, whole, kForwardLoads, kForwardLoads));
+  const Kernels kernels = kernels_for(s, dtype, whole);
+  return sweep_of(kernels.forward, s, Spans(s, kernels.lane_tokens, whole, kForwardLoads, kForwardLoads));
 }
 
 Sweep<BackwardSweep> backward_along_time(const Sizes& s, DType dtype, bool whole) {
-  return sweep_of(kernels_for(s, dtype, whole).backward, s, Spans(s, dtype, whole, kBackwardLoads, kMostBackwardSteps));
+  const Kernels kernels = kernels_for(s, dtype, whole);
+  return sweep_of(kernels.backward, s, Spans(s, kernels.lane_tokens, whole, kBackwardLoads, kMostBackwardSteps));
 }
 
 }  // namespace verglas::cuda_engine::convolution

@@ -198,7 +198,7 @@ Sweep<BackwardSweep> backward_any(const Sizes& s, const TensorSpec& x, const Dev
     const Tensor<3> dz = a.filter.silu ? scratch_tensor(a.scratch, a.sizes, runs.along_time) : a.dy;
     if (a.filter.silu) gpu::launch(conv_dz, grid_of(runs.threads()), call, a, runs, dz);
     gpu::launch(conv_dx, grid_of(runs.threads()), call, a, runs, dz);
-    gpu::launch(conv_dweight, grid_of(parts.threads()), call, a, parts, dz);
+    if (a.sums_weights) gpu::launch(conv_dweight, grid_of(parts.threads()), call, a, parts, dz);
   };
   return {.detail = "any layout", .launch = launch, .parts = parts.lines, .scratch = x.elements()};
 }

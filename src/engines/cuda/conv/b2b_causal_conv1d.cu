@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kMostWindowThreads)
   for (int i = 0; i < 3; ++i) {
     block.store(apply_taps<1>(block.own(kDp + i), taps.proj[i], a.proj_width), dx, 3 * block.channel + i);
   }
-  store_weight_sums(a, block, parts + block.part * columns);
+  if (columns > 0) store_weight_sums(a, block, parts + block.part * columns);
 }
 
 Windows windows_of(const conv::B2bSizes& s, bool backward) {
@@ -127,7 +127,9 @@ Decision configure_forward(const Problem& problem) {
 Decision configure_backward(const Problem& problem) {
   const conv::B2bSizes s = conv::b2b_sizes_of(problem.inputs<B2bCausalConv1dBackward>());
   const Windows windows = windows_of(s, true);
-  const int64_t count = windows.parts(), columns = s.channels * (3 * s.proj_width + s.mixer_width + 1);
+  const bool sums_weights = problem.op<B2bCausalConv1dBackward>().output_d_weights;
+  const int64_t count = windows.parts(),
+                columns = sums_weights ? s.channels * (3 * s.proj_width + s.mixer_width + 1) : 0;
   const auto run = [=](const Call& call) {
     const auto in = call.inputs<B2bCausalConv1dBackward>();
     const auto out = call.outputs<B2bCausalConv1dBackward>();

@@ -15,11 +15,10 @@ enum class Order : uint8_t { across_channels, along_time_in_packs, along_time, w
 
 Order order_of(const Sizes& s, std::initializer_list<TensorSpec> tensors, bool has_table) {
   const bool along_time = std::ranges::all_of(tensors, [](const TensorSpec& x) { return x.strides[1] == 1; });
-  const int64_t pack_tokens = gpu::kPackBytes / size_of(tensors.begin()->dtype);
-  if (s.width > pack_tokens) return along_time && !has_table ? Order::wide : Order::any;
+  if (s.width > kMostTunedWidth) return along_time && !has_table ? Order::wide : Order::any;
   // The tuned sweeps count tokens in 32 bits.
   if (s.tokens > INT32_MAX / 2) return Order::any;
-  if (s.width <= kTunedWidth && std::ranges::all_of(tensors, gpu::is_in_packs)) return Order::across_channels;
+  if (std::ranges::all_of(tensors, gpu::is_in_packs)) return Order::across_channels;
   const auto is_in_packs_along_time = [](const TensorSpec& x) {
     return gpu::starts_on_packs(x, 1) && x.shape[1] * size_of(x.dtype) % gpu::kPackBytes == 0;
   };
@@ -27,8 +26,8 @@ Order order_of(const Sizes& s, std::initializer_list<TensorSpec> tensors, bool h
   return along_time ? Order::along_time : Order::any;
 }
 
-Sweep<ForwardSweep> forward_sweep(Order order, const Sizes& s, const TensorSpec& x) {
-  if (order == Order::across_channels) return forward_across_channels(s, x.dtype);
+Sweep<ForwardSweep> forward_sweep(Order order, const Sizes& s, const TensorSpec& x, const DeviceInfo& device) {
+  if (order == Order::across_channels) return forward_across_channels(s, x.dtype, device);
   if (order == Order::wide) return forward_wide(s);
   return order == Order::any ? forward_any(s, x) : forward_along_time(s, x.dtype, order == Order::along_time_in_packs);
 }
@@ -80,7 +79,7 @@ Decision configure_forward(const Problem& problem) {
   const bool has_states = conv::states_before(in) || out.final_state;
   const Needs needs{.reach = in.cu_seqlens || in.seq_idx || in.state_indices || op.null_slot,
                     .ends = in.seq_idx && has_states};
-  const Sweep<ForwardSweep> sweep = forward_sweep(order_of(s, {in.x, out.y}, needs.reach), s, in.x);
+  const Sweep<ForwardSweep> sweep = forward_sweep(order_of(s, {in.x, out.y}, needs.reach), s, in.x, problem.device);
   const auto run = [=](const Call& call) {
     Carver memory(call.workspace());
     const ForwardStates a = states_of(op, call, needs.carve(memory, s));
@@ -126,7 +125,8 @@ struct BackwardPlan {
                           .dy = Tensor<3>(in.d_y),
                           .dx = Tensor<3>(out.d_x),
                           .parts = memory.parts,
-                          .scratch = memory.scratch};
+                          .scratch = memory.scratch,
+                          .sums_weights = op.output_d_weights};
     sweep.launch(call, a);
     carry_gradients(call, a,
                     {.packing = packing,

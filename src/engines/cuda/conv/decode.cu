@@ -1,4 +1,4 @@
-// Decode for widths up to 4. A thread owns one pack of channels of one sequence, and moves everything in whole packs.
+// Decode for widths up to 8. A thread owns one vector of channels of one sequence, and moves everything in vectors.
 // It issues all its loads before it uses one, since at small batches the kernel lasts as long as its chain of loads.
 #include "device/async_copy.cuh"
 #include "engines/cuda/conv/states.cuh"
@@ -7,10 +7,11 @@
 namespace verglas::cuda_engine::convolution {
 namespace {
 
-// A state whose channels are contiguous: a pack is part of one column.
-template <class T>
+// A state whose channels are contiguous: a vector is part of one column.
+template <class T, int Width>
 struct ByColumn {
-  Pack<T> history[kTunedWidth] = {};
+  using Vector = ChannelsOf<T, Width>;
+  Vector history[Width] = {};
 
   __device__ static T* at(const Tensor<3>& state, int64_t slot, int64_t c, int64_t column) {
     return state.as<T>() + state.offset(slot, 0, column) + c;
@@ -18,80 +19,80 @@ struct ByColumn {
 
   __device__ void load(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns& columns) {
 #pragma unroll
-    for (int age = 1; age <= kTunedWidth; ++age) {
+    for (int age = 1; age <= Width; ++age) {
       if (age >= a.filter.width && -age < columns.first()) continue;
-      history[age - 1] = Pack<T>::load(at(a.before, slot, c, columns.source(-age)));
+      history[age - 1] = Vector::load(at(a.before, slot, c, columns.source(-age)));
     }
   }
 
   __device__ void begin(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns& columns,
-                        Window<T>& window) const {
+                        Window<T, Width>& window) const {
 #pragma unroll
-    for (int age = kTunedWidth; age >= 1; --age) {
+    for (int age = Width; age >= 1; --age) {
       window.push(history[age - 1]);
       keep(a, slot, c, columns, -age, history[age - 1]);
     }
   }
 
   __device__ void keep(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns& columns, int64_t position,
-                       const Pack<T>& input) const {
+                       const Vector& input) const {
     if (a.after && position >= columns.first()) input.store(at(a.after, slot, c, columns.target(position)));
   }
 
-  __device__ void end(const ForwardStates&, int64_t, int64_t, const Window<T>&) const {}
+  __device__ void end(const ForwardStates&, int64_t, int64_t, const Window<T, Width>&) const {}
 };
 
-// A dense [C,L] state with L up to 4: the thread's channels fill L consecutive packs.
-template <class T>
+// A dense [C,L] state with L up to `Width`: the thread's channels fill L consecutive vectors.
+template <class T, int Width>
 struct ByChannel {
-  static constexpr int kSize = Pack<T>::kSize;
-  Pack<T> packs[kTunedWidth] = {};
+  using Vector = ChannelsOf<T, Width>;
+  static constexpr int kSize = Vector::kSize;
+  Vector vectors[Width] = {};
 
   // Calls `use` with L as a compile-time constant.
   template <class Use>
   __device__ static void with_length(const ForwardStates& a, const Use& use) {
-    const int64_t length = a.packing.sizes.state_length;
-    if (length == 3) return use(std::integral_constant<int, 3>{});
-    if (length == 4) return use(std::integral_constant<int, 4>{});
-    if (length == 2) return use(std::integral_constant<int, 2>{});
-    use(std::integral_constant<int, 1>{});
+    constexpr int kLeast = Width == kTunedWidth ? 1 : kTunedWidth;
+    gpu::with_constant<kLeast, Width, 1>(static_cast<int>(a.packing.sizes.state_length), use);
   }
 
   __device__ void load(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns&) {
     const T* source = a.before.as<T>() + a.before.offset(slot, c);
 #pragma unroll
-    for (int i = 0; i < kTunedWidth; ++i) {
-      if (i < a.packing.sizes.state_length) packs[i] = Pack<T>::load(source + i * kSize);
+    for (int i = 0; i < Width; ++i) {
+      if (i < a.packing.sizes.state_length) vectors[i] = Vector::load(source + i * kSize);
     }
   }
 
-  __device__ void begin(const ForwardStates& a, int64_t, int64_t, const conv::Columns&, Window<T>& window) const {
+  __device__ void begin(const ForwardStates& a, int64_t, int64_t, const conv::Columns&,
+                        Window<T, Width>& window) const {
     with_length(a, [&](auto length) {
 #pragma unroll
       for (int lag = 0; lag < length; ++lag) {
         const auto flat = [&](int channel) { return channel * length + length - 1 - lag; };
-        window.x[lag] = Pack<T>::of([&](int i) { return packs[flat(i) / kSize][flat(i) % kSize]; });
+        window.x[lag] = Vector::of([&](int i) { return vectors[flat(i) / kSize][flat(i) % kSize]; });
       }
     });
   }
 
-  __device__ void keep(const ForwardStates&, int64_t, int64_t, const conv::Columns&, int64_t, const Pack<T>&) const {}
+  __device__ void keep(const ForwardStates&, int64_t, int64_t, const conv::Columns&, int64_t, const Vector&) const {}
 
-  __device__ void end(const ForwardStates& a, int64_t slot, int64_t c, const Window<T>& window) const {
+  __device__ void end(const ForwardStates& a, int64_t slot, int64_t c, const Window<T, Width>& window) const {
     if (!a.after) return;
     T* target = a.after.as<T>() + a.after.offset(slot, c);
     with_length(a, [&](auto length) {
 #pragma unroll
       for (int first = 0; first < length * kSize; first += kSize) {
         const auto value = [&](int i) { return window.x[length - 1 - (first + i) % length][(first + i) / length]; };
-        Pack<T>::of(value).store(target + first);
+        Vector::of(value).store(target + first);
       }
     });
   }
 };
 
-template <class T, class State>
+template <class T, int Width, class State>
 __device__ __forceinline__ void decode_pack(const ForwardStates& a, int64_t n, int64_t c) {
+  using Vector = ChannelsOf<T, Width>;
   const Sizes& s = a.packing.sizes;
   const gpu::Sequence tokens = a.packing.tokens_of(n);
   const int64_t length = tokens.end - tokens.begin;
@@ -99,24 +100,24 @@ __device__ __forceinline__ void decode_pack(const ForwardStates& a, int64_t n, i
     return x.as<T>() + x.offset(tokens.batch, tokens.begin + p) + c;
   };
   const int64_t slot = n < s.states ? a.packing.slots.slot(n) : gpu::Slots::kPadding;
-  Pack<T> input = length > 0 ? Pack<T>::load(at(a.x, 0)) : Pack<T>{};
+  Vector input = length > 0 ? Vector::load(at(a.x, 0)) : Vector{};
   if (slot == gpu::Slots::kPadding) {
-    for (int64_t p = 0; p < length; ++p) Pack<T>{}.store(at(a.y, p));
+    for (int64_t p = 0; p < length; ++p) Vector{}.store(at(a.y, p));
     return;
   }
   const bool resumes = a.before && a.packing.slots.resumes(n);
   const conv::Columns columns = a.columns(n, length, resumes);
   State state;
   if (resumes) state.load(a, slot, c, columns);
-  const Taps<Pack<T>::kSize> taps(a.filter, c);
+  const Taps<Vector::kSize, Width> taps(a.filter, c);
 
-  Window<T> window;
+  Window<T, Width> window;
   state.begin(a, slot, c, columns, window);
 #pragma unroll 1
   for (int64_t p = 0; p < length; ++p) {
     window.push(input);
     state.keep(a, slot, c, columns, p, input);
-    if (p + 1 < length) input = Pack<T>::load(at(a.x, p + 1));
+    if (p + 1 < length) input = Vector::load(at(a.x, p + 1));
     window.output(a.filter, taps, a.filter.width - 1).store(at(a.y, p));
   }
   state.end(a, slot, c, window);
@@ -134,16 +135,16 @@ __device__ void prefetch(const ForwardStates& a, int64_t c) {
   if (a.filter.bias) gpu::prefetch_to_l2(element(a.filter.bias));
 }
 
-template <class T, class State>
+template <class T, int Width, class State>
 __global__ void __launch_bounds__(kThreads, 4) conv_decode(const gpu::Screen screen, ForwardStates a, unsigned blocks,
                                                            const __grid_constant__ gpu::SequenceCheck check) {
   const int n = blockIdx.x / blocks;
-  const int64_t c = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) * Pack<T>::kSize;
+  const int64_t c = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) * ChannelsOf<T, Width>::kSize;
   if (gridDim.x <= kFewBlocks && c < a.packing.sizes.channels) prefetch(a, c);
   gpu::await_previous_kernel();
   // This comes first: it asks for the offsets and the slots at once, and the loads below then find them in L1.
   const bool found = gpu::finds_fault(screen, check, n, threadIdx.x, kThreads);
-  if (c < a.packing.sizes.channels) decode_pack<T, State>(a, n, c);
+  if (c < a.packing.sizes.channels) decode_pack<T, Width, State>(a, n, c);
   gpu::finish_check(screen, check, found);
 }
 
@@ -165,10 +166,10 @@ bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand
                       const CausalConv1d::Outputs<Operand>& out) {
   const Sizes s = conv::sizes_of(op, in);
   const Operand &before = conv::states_before(in), &after = conv::states_after(in, out);
-  if (s.width > kTunedWidth || !gpu::is_in_packs(in.x) || !gpu::is_in_packs(out.y)) return false;
+  if (s.width > kMostTunedWidth || !gpu::is_in_packs(in.x) || !gpu::is_in_packs(out.y)) return false;
   if (before && before.dtype != in.x.dtype) return false;
-  // The history that a call stores must be among the four columns in registers.
-  const bool is_short = s.state_length <= kTunedWidth;
+  // The history that a call stores must be among the columns in registers.
+  const bool is_short = s.state_length <= (s.width <= kTunedWidth ? kTunedWidth : kMostTunedWidth);
   if (is_by_column(before) && is_by_column(after)) {
     return is_short || in.num_accepted_tokens || (in.cache_seqlens && !in.has_initial_state);
   }
@@ -177,13 +178,14 @@ bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand
 
 void decode_packs(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check) {
   const bool by_column = (a.before ? a.before : a.after).strides[1] <= 1;
-  const auto kernel = gpu::with_float_type(
-      a.x.dtype, [&]<class T>(T) { return by_column ? conv_decode<T, ByColumn<T>> : conv_decode<T, ByChannel<T>>; });
-  const int64_t packs = a.packing.sizes.channels * size_of(a.x.dtype) / gpu::kPackBytes;
-  const int64_t blocks = blocks_per_task(packs);
-  gpu::Grid grid = grid_of(a.packing.decode_tasks() * blocks * kThreads);
-  grid.starts_early = true;
-  gpu::launch(kernel, grid, call, check.screen, a, static_cast<unsigned>(blocks), check.sequences);
+  with_type_and_taps(a.x.dtype, a.filter.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
+    const auto kernel =
+        by_column ? conv_decode<T, Width, ByColumn<T, Width>> : conv_decode<T, Width, ByChannel<T, Width>>;
+    const int64_t blocks = blocks_per_task(a.packing.sizes.channels / ChannelsOf<T, Width>::kSize);
+    gpu::Grid grid = grid_of(a.packing.decode_tasks() * blocks * kThreads);
+    grid.starts_early = true;
+    gpu::launch(kernel, grid, call, check.screen, a, static_cast<unsigned>(blocks), check.sequences);
+  });
 }
 
 }  // namespace verglas::cuda_engine::convolution

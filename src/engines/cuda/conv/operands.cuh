@@ -16,8 +16,8 @@ using gpu::ceil_div;
 using gpu::Pack;
 using gpu::Tensor;
 
-/// The tuned kernels hold this many taps in registers.
-constexpr int kTunedWidth = 4;
+/// The tuned kernels hold one of these numbers of taps in registers.
+constexpr int kTunedWidth = 4, kMostTunedWidth = 8;
 constexpr int kThreads = 128;
 
 /// Enough blocks for `threads` threads.
@@ -30,7 +30,7 @@ struct Filter {
   Tensor<1> bias;
   int width;
   bool silu;
-  /// Whether the weight is a dense, aligned [C,4], and the bias is dense and aligned in the same dtype.
+  /// Whether the weight is dense and aligned, and the bias is dense and aligned in the same dtype.
   bool dense;
 
   template <class Inputs>
@@ -39,8 +39,7 @@ struct Filter {
         bias(in.bias),
         width(static_cast<int>(in.weight.shape[1])),
         silu(activation == ConvActivation::silu),
-        dense(width == kTunedWidth && is_dense(in.weight) &&
-              (!in.bias || (is_dense(in.bias) && in.bias.dtype == in.weight.dtype))) {}
+        dense(is_dense(in.weight) && (!in.bias || (is_dense(in.bias) && in.bias.dtype == in.weight.dtype))) {}
 
   static bool is_dense(const TensorSpec& x) { return x.is_contiguous() && x.alignment >= gpu::kPackBytes; }
 
@@ -94,6 +93,8 @@ struct BackwardSweep {
   /// [parts, W+1, C]: partial sums of dweight and, last, dbias.
   float* parts;
   float* scratch;
+  /// Whether anything reads `parts`. Kernels that get those sums almost for free write them all the same.
+  bool sums_weights;
 
   __device__ float* part_row(int64_t part, int row) const {
     return parts + (part * (sizes.width + 1) + row) * sizes.channels;
@@ -109,10 +110,10 @@ struct Sweep {
   int64_t parts = 0, scratch = 0;
 };
 
-// Widths up to 4, with whole packs of channels.
-Sweep<ForwardSweep> forward_across_channels(const Sizes& s, DType dtype);
+// Widths up to 8, with whole packs of channels.
+Sweep<ForwardSweep> forward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device);
 Sweep<BackwardSweep> backward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device);
-// Widths up to the tokens of a pack, for tokens that lie side by side; `whole` if every line is whole, aligned packs.
+// Widths up to 8, for tokens that lie side by side; `whole` if every line is whole, aligned packs.
 Sweep<ForwardSweep> forward_along_time(const Sizes& s, DType dtype, bool whole);
 Sweep<BackwardSweep> backward_along_time(const Sizes& s, DType dtype, bool whole);
 // Any width, for tokens that lie side by side, with no table of reaches.

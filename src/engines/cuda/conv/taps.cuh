@@ -1,11 +1,46 @@
 // The filter of a few channels in registers, for the tuned kernels.
 #pragma once
 
+#include "device/unroll.cuh"
 #include "engines/cuda/conv/operands.cuh"
 
 namespace verglas::cuda_engine::convolution {
 
-template <int Channels, int Width = kTunedWidth>
+/// Four 16-bit floats, with the interface of a `Pack`.
+template <class T>
+struct HalfPack {
+  static constexpr int kSize = 4;
+  uint32_t words[2];
+
+  __device__ static HalfPack load(const void* source) {
+    const uint2 bits = *static_cast<const uint2*>(source);
+    return {{bits.x, bits.y}};
+  }
+  template <class Value>
+  __device__ static HalfPack of(const Value& value) {
+    return {{gpu::pack<T>(value(0), value(1)), gpu::pack<T>(value(2), value(3))}};
+  }
+  __device__ void store(void* target) const { *static_cast<uint2*>(target) = {words[0], words[1]}; }
+  __device__ float operator[](int i) const {
+    const float2 pair = gpu::unpack<T>(words[i / 2]);
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+};
+
+/// The channels that one thread takes. With eight taps for each, its registers hold only four.
+template <class T, int Width>
+using ChannelsOf = std::conditional_t<Width == kTunedWidth || sizeof(T) == 4, Pack<T>, HalfPack<T>>;
+
+/// Calls `use(T{}, Width{})` with the type of `dtype`, and as a constant the taps in registers that serve `width`.
+template <class Use>
+auto with_type_and_taps(DType dtype, int64_t width, const Use& use) {
+  return gpu::with_float_type(dtype, [&](auto type) {
+    return width <= kTunedWidth ? use(type, std::integral_constant<int, kTunedWidth>{})
+                                : use(type, std::integral_constant<int, kMostTunedWidth>{});
+  });
+}
+
+template <int Channels, int Width>
 struct Taps {
   /// By lag. Those past the width are never used, because no token reaches that far.
   float weight[Width][Channels] = {};
@@ -13,12 +48,15 @@ struct Taps {
 
   /// Channels c and up, where c is a multiple of `Channels`.
   __device__ Taps(const Filter& filter, int64_t c) {
-    if (Channels > 1 && Width == kTunedWidth && filter.dense) {
-      gpu::with_float_type(filter.weight.dtype, [&]<class W>(W) {
-        load_dense(filter.weight.as<W>() + c * kTunedWidth);
-        if (filter.bias) load_dense_bias<W>(filter, c);
-      });
-      return;
+    if constexpr (Channels > 1) {
+      if (filter.dense && filter.width >= kLeastDenseWidth) {
+        gpu::with_float_type(filter.weight.dtype, [&]<class W>(W) {
+          gpu::with_constant<kLeastDenseWidth, Width, 1>(
+              filter.width, [&](auto width) { load_dense<W, width>(filter.weight.as<W>() + c * width); });
+          if (filter.bias) load_dense_bias<W>(filter, c);
+        });
+        return;
+      }
     }
     gpu::with_float_type(filter.weight.dtype, [&]<class W>(W) { load_strided<W>(filter, c); });
     if (filter.bias) gpu::with_float_type(filter.bias.dtype, [&]<class W>(W) { load_bias<W>(filter, c); });
@@ -37,16 +75,17 @@ struct Taps {
   }
 
  private:
-  template <class W>
+  // A dense filter of this width or more is loaded in vectors, by code for its exact width.
+  static constexpr int kLeastDenseWidth = Width == kTunedWidth ? kTunedWidth : kTunedWidth + 1;
+
+  template <class W, int Exact>
   __device__ void load_dense(const W* source) {
-    constexpr int kSize = Pack<W>::kSize;
+    using Vector = ChannelsOf<W, Width>;
 #pragma unroll
-    for (int first = 0; first + kSize <= Channels * kTunedWidth; first += kSize) {
-      const auto values = Pack<W>::load(source + first);
+    for (int first = 0; first < Channels * Exact; first += Vector::kSize) {
+      const auto values = Vector::load(source + first);
 #pragma unroll
-      for (int i = first; i < first + kSize; ++i) {
-        weight[kTunedWidth - 1 - i % kTunedWidth][i / kTunedWidth] = values[i - first];
-      }
+      for (int i = first; i < first + Vector::kSize; ++i) weight[Exact - 1 - i % Exact][i / Exact] = values[i - first];
     }
   }
 
@@ -62,11 +101,12 @@ struct Taps {
 
   template <class W>
   __device__ void load_dense_bias(const Filter& filter, int64_t c) {
-    constexpr int kSize = Pack<W>::kSize;
+    using Vector = ChannelsOf<W, Width>;
+    constexpr int kSize = Vector::kSize;
     if (Channels < kSize) load_bias<W>(filter, c);
 #pragma unroll
     for (int first = 0; first + kSize <= Channels; first += kSize) {
-      const auto values = Pack<W>::load(filter.bias.as<W>() + c + first);
+      const auto values = Vector::load(filter.bias.as<W>() + c + first);
 #pragma unroll
       for (int i = 0; i < kSize; ++i) bias[first + i] = values[i];
     }
@@ -79,26 +119,33 @@ struct Taps {
   }
 };
 
-/// The last four inputs of a pack of channels.
-template <class T>
+/// The last `Width` inputs of a thread's channels.
+template <class T, int Width>
 struct Window {
-  static constexpr int kSize = Pack<T>::kSize;
+  using Vector = ChannelsOf<T, Width>;
+  static constexpr int kSize = Vector::kSize;
   /// By lag.
-  Pack<T> x[kTunedWidth] = {};
+  Vector x[Width] = {};
 
-  __device__ void push(const Pack<T>& newest) {
+  template <class Input>
+  __device__ void push(const Input& newest) {
 #pragma unroll
-    for (int lag = kTunedWidth - 1; lag > 0; --lag) x[lag] = x[lag - 1];
-    x[0] = newest;
+    for (int lag = Width - 1; lag > 0; --lag) x[lag] = x[lag - 1];
+    if constexpr (std::is_same_v<Input, Vector>) {
+      x[0] = newest;
+    } else {
+      x[0] = Vector::of([&](int i) { return newest[i]; });
+    }
   }
 
-  __device__ float sum(const Taps<kSize>& taps, int i, int reach) const {
+  __device__ float sum(const Taps<kSize, Width>& taps, int i, int reach) const {
     return taps.sum(i, reach, [&](int lag) { return x[lag][i]; });
   }
 
   /// The output for the newest input.
-  __device__ Pack<T> output(const Filter& filter, const Taps<kSize>& taps, int reach) const {
-    return Pack<T>::of([&](int i) { return filter.activate(sum(taps, i, reach)); });
+  template <class Output = Vector>
+  __device__ Output output(const Filter& filter, const Taps<kSize, Width>& taps, int reach) const {
+    return Output::of([&](int i) { return filter.activate(sum(taps, i, reach)); });
   }
 };
 

@@ -48,6 +48,7 @@ __global__ void __launch_bounds__(kMostWindowThreads)
   Quad::of([](int) { return 1.0F; }).store(block.own(kOnes));
   __syncthreads();
   block.store(apply_taps<1>(block.own(kDz), taps, width), channels_first(a.dx), block.channel);
+  if (!a.sums_weights) return;
 
   const int groups = ceil_div(width, kQuad);
   for (int group = threadIdx.x / 32; group <= groups; group += blockDim.x / 32) {

@@ -82,5 +82,8 @@ class Team {
 // These take rows of whole packs, up to 16 KiB, and refuse others.
 Decision configure_packed_forward(const Problem& problem);
 Decision configure_packed_backward(const Problem& problem);
+// These take rows of whole packs of any length.
+Decision configure_wide_forward(const Problem& problem);
+Decision configure_wide_backward(const Problem& problem);
 
 }  // namespace verglas::cuda_engine::norms

@@ -20,11 +20,11 @@ struct Arguments {
       : formula(of_op),
         schedule(chosen),
         inputs{},
-        outputs{chosen.rows_of(first), chosen.rows_of(second)},
+        outputs{chosen.rows.rows_of(first), chosen.rows.rows_of(second)},
         parts(sums) {
     Rows* next = inputs;
     for (const TensorView& x : from) {
-      if (x) *next++ = schedule.rows_of(x);
+      if (x) *next++ = schedule.rows.rows_of(x);
     }
   }
 };

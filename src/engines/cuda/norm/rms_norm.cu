@@ -139,6 +139,8 @@ Decision configure_backward(const Problem& problem) {
 void add_rms_norm(std::vector<Kernel>& kernels) {
   kernels.push_back({"rms_norm_packed", {RmsNorm::kName}, norms::configure_packed_forward});
   kernels.push_back({"rms_norm_backward_packed", {RmsNormBackward::kName}, norms::configure_packed_backward});
+  kernels.push_back({"rms_norm_wide", {RmsNorm::kName}, norms::configure_wide_forward});
+  kernels.push_back({"rms_norm_backward_wide", {RmsNormBackward::kName}, norms::configure_wide_backward});
   kernels.push_back({"rms_norm", {RmsNorm::kName}, norms::configure_forward});
   kernels.push_back({"rms_norm_backward", {RmsNormBackward::kName}, norms::configure_backward});
 }

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "device/prefetch.cuh"
-#include "engines/cuda/norm/formulas.cuh"
+#include "engines/cuda/norm/row_grid.cuh"
 
 namespace verglas::cuda_engine::norms {
 
@@ -17,28 +17,14 @@ constexpr int kMostThreads = 512, kPacks = 2;
 /// the gated backward pass, which reads the most tensors, has one fewer.
 constexpr int kStages = 3, kGatedBackwardStages = 2;
 
-/// A tensor whose rows form an [outer, inner] grid, as those of a slice of a projection do. Strides are in bytes.
-struct Rows {
-  std::byte* data;
-  int64_t outer, inner;
-};
-
-struct Place {
-  unsigned outer, inner;
-};
-
 struct Schedule {
-  /// The axes before `split` are the outer ones.
-  int split;
-  Place size;
+  RowGrid rows;
   /// From one row of a team to its next.
   Place step;
   /// The rows that each team visits; some of the last may not exist.
   int rounds;
   int packs, team;
   gpu::Grid grid;
-
-  Rows rows_of(const TensorView& x) const;
 };
 
 struct Pace {
@@ -65,7 +51,7 @@ class Walker {
         queue_(blockDim.x, Inputs * kPacks),
         member_(threadIdx.x % schedule.team) {
     const unsigned row = (blockIdx.x * blockDim.x + threadIdx.x) / schedule.team;
-    current_ = ahead_ = {row / schedule.size.inner, row % schedule.size.inner};
+    current_ = ahead_ = schedule.rows.place_of(row);
     for (int i = 0; i < queue_.kAhead; ++i) request();
   }
 
@@ -90,7 +76,7 @@ class Walker {
     return has(pack) ? queue_.read(input * kPacks + pack) : Pack<T>{};
   }
   __device__ void write(const Rows& output, int pack, const Pack<T>& values) const {
-    if (has(pack)) values.store(address(output, current_) + column(pack));
+    if (has(pack)) values.store(output.at<T>(current_) + column(pack));
   }
 
   __device__ void load_weights(float (&w)[kPacks][kSize], const Formula& formula) const {
@@ -105,21 +91,17 @@ class Walker {
   }
 
  private:
-  __device__ bool exists(const Place& row) const { return row.outer < schedule_.size.outer; }
+  __device__ bool exists(const Place& row) const { return row.outer < schedule_.rows.size.outer; }
 
   __device__ void step(Place& row) const {
     row = {row.outer + schedule_.step.outer, row.inner + schedule_.step.inner};
-    if (row.inner >= schedule_.size.inner) row = {row.outer + 1, row.inner - schedule_.size.inner};
-  }
-
-  __device__ static T* address(const Rows& x, const Place& row) {
-    return reinterpret_cast<T*>(x.data + row.outer * x.outer + row.inner * x.inner);
+    if (row.inner >= schedule_.rows.size.inner) row = {row.outer + 1, row.inner - schedule_.rows.size.inner};
   }
 
   __device__ void request() {
 #pragma unroll
     for (int input = 0; input < Inputs; ++input) {
-      const T* source = address(inputs_[input], ahead_);
+      const T* source = inputs_[input].at<T>(ahead_);
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
         if (exists(ahead_) && has_column(pack)) queue_.request(input * kPacks + pack, source + column(pack));
@@ -131,7 +113,7 @@ class Walker {
 
   const Schedule& schedule_;
   const Rows* inputs_;
-  gpu::Prefetcher<T, Stages> queue_;
+  gpu::Prefetcher<Pack<T>, Stages> queue_;
   int member_;
   Place current_, ahead_;
 };

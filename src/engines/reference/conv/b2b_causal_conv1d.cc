@@ -61,6 +61,7 @@ void backward(const B2bCausalConv1dBackward& /*op*/, const B2bCausalConv1dBackwa
         put_row(out.d_x, convolve_backward(x[i], row_of(in.weights_proj, 3 * c + i), dp[i], dproj[i]), b, 3 * c + i);
       }
     }
+    if (!out.d_weights_proj) continue;
     for (int i = 0; i < 3; ++i) put_row(out.d_weights_proj, dproj[i], 3 * c + i);
     put_row(out.d_weights_mixer, dmixer, c);
     host::put(out.d_skip_bias, dskip, c);

@@ -74,7 +74,7 @@ void backward(const CausalConv1dBackward& op, const CausalConv1dBackward::Inputs
       }
     };
     conv::for_each_sequence(in, s, run_sequence, [](const host::Sequence&) {});
-    put_row(out.d_weight, dweight, c);
+    if (out.d_weight) put_row(out.d_weight, dweight, c);
     if (out.d_bias) host::put(out.d_bias, dbias, c);
   }
 }

@@ -15,7 +15,7 @@ constexpr int kTiles = kColumns / 8, kThreads = 2 * kHead;
 static_assert(kMostCuts <= kThreads);
 
 // A lane's share of a summary: for each of its two rows, four keys of each block of M, and four columns of N.
-using Queue = gpu::Prefetcher<float, 3>;
+using Queue = gpu::Prefetcher<gpu::Pack<float>, 3>;
 constexpr int kRowSlots = kHeadBlocks + 1;
 
 // Part 0 or 1 of x as a sum of two TF32 numbers. One alone would lose a slow decay at every cut.

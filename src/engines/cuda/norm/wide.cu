@@ -1,0 +1,286 @@
+// RMS norm for rows of whole packs that are too long for registers. A block takes one row at a time and reads it twice,
+// the second time from the cache.
+#include "device/async_copy.cuh"
+#include "device/sum_parts.h"
+#include "device/unroll.cuh"
+#include "engines/cuda/norm/row_grid.cuh"
+
+namespace verglas::cuda_engine::norms {
+namespace {
+
+using gpu::ceil_div, gpu::Pack, gpu::unrolled;
+
+constexpr int kMostForwardThreads = 512, kBackwardThreadsPerSm = 1024;
+// The packs of each input that a thread loads before it uses the first.
+constexpr int kForwardLoads = 2;
+
+struct Params {
+  Formula formula;
+  RowGrid grid;
+  int packs;
+  bool has_dense_weight;
+  /// `addend` is the residual, or in backward the sum's gradient.
+  Rows x, gate, addend, dy;
+  /// y and the sum, or dx and dgate.
+  Rows outputs[2];
+  /// Backward with a weight: [blocks, D].
+  float* parts;
+  /// Whether a block adds up its part in shared memory first.
+  bool sums_in_shared;
+};
+
+// One row of a tensor that may be absent.
+template <class T>
+class Line {
+ public:
+  __device__ Line(const Rows& rows, const Place& row) : data_(rows.at<uint4>(row)) {}
+
+  __device__ Pack<T> load(int pack) const { return Pack<T>::load(data_ + pack); }
+  __device__ void prefetch(int pack) const { gpu::prefetch_to_l2(data_ + pack); }
+  __device__ void store(int pack, const Pack<T>& values) const { values.store(data_ + pack); }
+
+ private:
+  uint4* data_;
+};
+
+template <int Size>
+__device__ void load_weights(float (&w)[Size], const Params& a, int pack) {
+  const Formula& formula = a.formula;
+  if (!a.has_dense_weight) return unrolled<Size>([&](int i) { w[i] = formula.weight_at(int64_t{pack} * Size + i); });
+  gpu::with_float_type(formula.weight.dtype, [&]<class W>(W) {
+    struct alignas(std::min<size_t>(Size * sizeof(W), gpu::kPackBytes)) Weights {
+      W values[Size];
+    };
+    const Weights loaded = formula.weight.as<Weights>()[pack];
+    unrolled<Size>([&](int i) { w[i] = static_cast<float>(loaded.values[i]) + formula.weight_offset; });
+  });
+}
+
+// Calls `use(pack, first, second)` with each of this thread's packs of two lines, of which the second may be absent.
+template <class T, class Use>
+__device__ void for_each_pack(int packs, const Line<T>& first, const Line<T>& second, bool has_second, const Use& use) {
+#pragma unroll 1
+  for (int begin = threadIdx.x; begin < packs; begin += kForwardLoads * blockDim.x) {
+    Pack<T> loaded[kForwardLoads][2] = {};
+    unrolled<kForwardLoads>([&](int n) {
+      const int pack = begin + n * blockDim.x;
+      if (pack < packs) loaded[n][0] = first.load(pack);
+      if (pack < packs && has_second) loaded[n][1] = second.load(pack);
+    });
+    unrolled<kForwardLoads>([&](int n) {
+      if (const int pack = begin + n * blockDim.x; pack < packs) use(pack, loaded[n][0], loaded[n][1]);
+    });
+  }
+}
+
+// Block m takes row m.
+template <class T>
+__global__ void __launch_bounds__(kMostForwardThreads, 2) rms_forward_wide(const __grid_constant__ Params a) {
+  constexpr int kSize = Pack<T>::kSize;
+  const bool gated = a.gate.data != nullptr, adds = a.addend.data != nullptr;
+  const auto line = [place = a.grid.place_of(blockIdx.x)](const Rows& rows) { return Line<T>(rows, place); };
+  float squares[1] = {};
+  for_each_pack(a.packs, line(a.x), line(a.addend), adds, [&](int pack, Pack<T> x, const Pack<T>& residual) {
+    if (adds) {
+      x = Pack<T>::of([&](int i) { return x[i] + residual[i]; });
+      line(a.outputs[1]).store(pack, x);
+    }
+    unrolled<kSize>([&](int i) { squares[0] = fmaf(x[i], x[i], squares[0]); });
+  });
+  Team(blockDim.x).sum(squares);
+  const float r = a.formula.scale(squares[0]);
+  const Line<T> normalised = line(adds ? a.outputs[1] : a.x);
+  for_each_pack(a.packs, normalised, line(a.gate), gated, [&](int pack, const Pack<T>& x, const Pack<T>& z) {
+    float y[kSize];
+    load_weights(y, a, pack);
+    unrolled<kSize>([&](int i) { y[i] *= x[i] * r; });
+    if (gated) unrolled<kSize>([&](int i) { y[i] *= a.formula.open(z[i]).value; });
+    line(a.outputs[0]).store(pack, Pack<T>::of([&](int i) { return y[i]; }));
+  });
+}
+
+// A block's part of the weight's gradient. Each thread reads and writes only the columns of its own packs, in quads.
+template <int Size>
+class WeightSums {
+ public:
+  __device__ explicit WeightSums(const Params& a) : a_(a) {
+    for_each_own_quad(
+        [&](int pack, int quad) { Pack<float>{}.store(a.sums_in_shared ? shared(pack, quad) : global(pack, quad)); });
+  }
+
+  /// Adds `term(i)` to column i of the pack.
+  template <class Term>
+  __device__ void add(int pack, const Term& term) const {
+    const auto add_at = [&](const auto& address) {
+      unrolled<kQuads>([&](int quad) {
+        const auto before = Pack<float>::load(address(quad));
+        Pack<float>::of([&](int i) { return before[i] + term(4 * quad + i); }).store(address(quad));
+      });
+    };
+    if (a_.sums_in_shared) return add_at([&](int quad) { return shared(pack, quad); });
+    if (a_.formula.weight) add_at([&](int quad) { return global(pack, quad); });
+  }
+
+  /// Leaves the sums in global memory.
+  __device__ void finish() const {
+    if (a_.sums_in_shared) for_each_own_quad([&](int pack, int quad) { *global(pack, quad) = *shared(pack, quad); });
+  }
+
+ private:
+  static constexpr int kQuads = Size / 4;
+
+  template <class Visit>
+  __device__ void for_each_own_quad(const Visit& visit) const {
+    if (!a_.formula.weight) return;
+#pragma unroll 1
+    for (int pack = threadIdx.x; pack < a_.packs; pack += blockDim.x)
+      unrolled<kQuads>([&](int quad) { visit(pack, quad); });
+  }
+
+  __device__ uint4* shared(int pack, int quad) const {
+    extern __shared__ uint4 shared_sums[];
+    return shared_sums + quad * a_.packs + pack;
+  }
+  __device__ uint4* global(int pack, int quad) const {
+    return reinterpret_cast<uint4*>(a_.parts) + (int64_t{blockIdx.x} * a_.packs + pack) * kQuads + quad;
+  }
+
+  const Params& a_;
+};
+
+// A grid-stride loop over rows, which keeps the parts few.
+template <class T, bool Gated>
+__global__ void __launch_bounds__(kBackwardThreadsPerSm) rms_backward_wide(const __grid_constant__ Params a) {
+  constexpr int kSize = Pack<T>::kSize;
+  const bool adds = a.addend.data != nullptr;
+  const WeightSums<kSize> dweight(a);
+  Team team(blockDim.x);
+  for (unsigned row = blockIdx.x; row < a.grid.count(); row += gridDim.x) {
+    const auto line = [place = a.grid.place_of(row)](const Rows& rows) { return Line<T>(rows, place); };
+    const auto load_terms = [&](int pack, Terms(&terms)[kSize]) {
+      const Pack<T> dy = line(a.dy).load(pack), z = Gated ? line(a.gate).load(pack) : Pack<T>{};
+      float w[kSize];
+      load_weights(w, a, pack);
+      unrolled<kSize>([&](int i) { terms[i] = Formula::terms(dy[i], w[i], Gated ? a.formula.open(z[i]) : Opening{}); });
+    };
+    // The loops below have one pack of each input in flight, which alone would leave memory idle.
+#pragma unroll 1
+    for (int pack = threadIdx.x + blockDim.x; pack < a.packs; pack += blockDim.x) {
+      line(a.x).prefetch(pack);
+      line(a.dy).prefetch(pack);
+      if (Gated) line(a.gate).prefetch(pack);
+    }
+    Terms terms[kSize];
+    float sums[2] = {};
+#pragma unroll 1
+    for (int pack = threadIdx.x; pack < a.packs; pack += blockDim.x) {
+      const Pack<T> x = line(a.x).load(pack);
+      if (adds) line(a.addend).prefetch(pack);
+      load_terms(pack, terms);
+      unrolled<kSize>([&](int i) {
+        sums[0] = fmaf(x[i], x[i], sums[0]);
+        sums[1] = fmaf(x[i], terms[i].dunit, sums[1]);
+      });
+    }
+    team.sum(sums);
+    const float r = a.formula.scale(sums[0]);
+#pragma unroll 1
+    for (int pack = threadIdx.x; pack < a.packs; pack += blockDim.x) {
+      const Pack<T> x = line(a.x).load(pack);
+      load_terms(pack, terms);
+      float dx[kSize];
+      unrolled<kSize>([&](int i) { dx[i] = a.formula.dx(x[i], terms[i].dunit, r, sums[1]); });
+      if (adds) unrolled<kSize>([&, dsum = line(a.addend).load(pack)](int i) { dx[i] += dsum[i]; });
+      line(a.outputs[0]).store(pack, Pack<T>::of([&](int i) { return dx[i]; }));
+      if (Gated) line(a.outputs[1]).store(pack, Pack<T>::of([&](int i) { return x[i] * r * terms[i].dgated; }));
+      dweight.add(pack, [&](int i) { return x[i] * r * terms[i].dweighted; });
+    }
+  }
+  dweight.finish();
+}
+
+// The fewest threads that cover a row in as few steps as `most` would.
+int threads_for(int64_t packs, int64_t most) {
+  return static_cast<int>(32 * ceil_div(ceil_div(packs, ceil_div(packs, most)), 32));
+}
+
+template <class O>
+Params params_of(const O& op, const typename O::template Inputs<TensorView>& in, const RowGrid& grid) {
+  return {.formula = {op, in},
+          .grid = grid,
+          .packs = static_cast<int>(in.x.shape[-1] * size_of(in.x.dtype) / gpu::kPackBytes),
+          .has_dense_weight = in.weight && gpu::starts_on_packs(in.weight, 0),
+          .x = grid.rows_of(in.x),
+          .gate = grid.rows_of(in.gate)};
+}
+
+std::variant<RowGrid, Refusal> find_wide_rows(std::initializer_list<TensorSpec> inputs,
+                                              std::initializer_list<TensorSpec> outputs) {
+  if (inputs.begin()->shape[-1] > INT32_MAX) return refuse("it counts the columns of a row in 32 bits");
+  return find_row_grid(inputs, outputs);
+}
+
+}  // namespace
+
+Decision configure_wide_forward(const Problem& problem) {
+  const auto in = problem.inputs<RmsNorm>();
+  const auto out = problem.outputs<RmsNorm>();
+  const auto found = find_wide_rows({in.x, in.gate, in.residual}, {out.y, out.sum});
+  if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
+  const RowGrid rows = std::get<RowGrid>(found);
+  const int64_t packs = in.x.shape[-1] * size_of(in.x.dtype) / gpu::kPackBytes;
+  // Small blocks end at different times, so that some always have loads in flight.
+  constexpr int64_t kSteps = 3;
+  const int64_t per_step = ceil_div(packs, kForwardLoads),
+                most = std::clamp<int64_t>(ceil_div(per_step, kSteps), 32, kMostForwardThreads);
+  const gpu::Grid grid{.blocks = dim3(rows.count()), .threads = threads_for(per_step, most)};
+  const auto kernel = gpu::with_float_type(in.x.dtype, []<class T>(T) { return rms_forward_wide<T>; });
+  const auto run = [=, op = problem.op<RmsNorm>()](const Call& call) {
+    const auto from = call.inputs<RmsNorm>();
+    const auto to = call.outputs<RmsNorm>();
+    Params a = params_of(op, from, rows);
+    a.addend = rows.rows_of(from.residual);
+    a.outputs[0] = rows.rows_of(to.y);
+    a.outputs[1] = rows.rows_of(to.sum);
+    gpu::launch(kernel, grid, call, a);
+  };
+  return Launch{.run = run, .detail = concat(grid.threads, " threads for each row")};
+}
+
+Decision configure_wide_backward(const Problem& problem) {
+  constexpr int64_t kOtherSharedBytes = 2048;
+  const auto in = problem.inputs<RmsNormBackward>();
+  const auto out = problem.outputs<RmsNormBackward>();
+  const auto found = find_wide_rows({in.x, in.d_y, in.gate, in.d_sum}, {out.d_x, out.d_gate});
+  if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
+  const RowGrid rows = std::get<RowGrid>(found);
+  const int64_t width = in.x.shape[-1], part_bytes = in.weight ? width * size_of(DType::float32) : 0;
+  const int64_t fitting = problem.device.shared_memory_per_block / (part_bytes + kOtherSharedBytes);
+  // Two blocks on an SM hide each other's barriers.
+  const int per_sm = fitting >= 2 ? 2 : 1;
+  const bool sums_in_shared = in.weight && fitting > 0;
+  const gpu::Grid grid{
+      .blocks = dim3(std::min<int64_t>(rows.count(), int64_t{per_sm} * problem.device.processors)),
+      .threads = threads_for(width * size_of(in.x.dtype) / gpu::kPackBytes, kBackwardThreadsPerSm / per_sm),
+      .shared_bytes = sums_in_shared ? static_cast<int>(part_bytes) : 0};
+  const auto kernel = gpu::with_float_type(
+      in.x.dtype, [&]<class T>(T) { return in.gate ? rms_backward_wide<T, true> : rms_backward_wide<T, false>; });
+  const auto run = [=, op = problem.op<RmsNormBackward>()](const Call& call) {
+    const auto from = call.inputs<RmsNormBackward>();
+    const auto to = call.outputs<RmsNormBackward>();
+    Params a = params_of(op, from, rows);
+    a.addend = rows.rows_of(from.d_sum);
+    a.dy = rows.rows_of(from.d_y);
+    a.outputs[0] = rows.rows_of(to.d_x);
+    a.outputs[1] = rows.rows_of(to.d_gate);
+    a.parts = reinterpret_cast<float*>(call.workspace());
+    a.sums_in_shared = sums_in_shared;
+    gpu::launch(kernel, grid, call, a);
+    gpu::sum_parts(call, a.parts, grid.blocks.x, width, {to.d_weight});
+  };
+  return Launch{.run = run,
+                .workspace_bytes = grid.blocks.x * part_bytes,
+                .detail = concat(grid.threads, " threads for each row")};
+}
+
+}  // namespace verglas::cuda_engine::norms
