@@ -64,6 +64,7 @@ std::span<const Op> builtin_ops() {
       Op(Moe{}),
       Op(MoeDownBackward{}),
       Op(MoeUpBackward{}),
+      Op(ScaleRows{}),
   };
   return ops;
 }

@@ -49,6 +49,19 @@ TEST_P(Routing, CombinesTheRowsOfEachToken) {
   expect_matches_reference(target(), Combine{}, {far, random_choices(random, DType::int64, {9, 2}, 5)});
 }
 
+TEST_P(Routing, ScalesRowsAndFindsTheirDots) {
+  Random random(4);
+  for (const int64_t width : {1040, 67, 0}) {
+    const Array x = random.normal(kF32, {21, width}), scale = random.normal(kF16, {21});
+    const Array table = random.normal(kF32, {4, width}), rows = random_choices(random, DType::int64, {21}, 4);
+    expect_matches_reference(target(), ScaleRows{kBf16}, {x, scale, random.normal(kBf16, x.shape)});
+    expect_matches_reference(target(), ScaleRows{}, {x.to(kF16), scale});
+    expect_matches_reference(target(), ScaleRows{}, {x, {}, table, rows});
+    expect_matches_when_scattered(target(), ScaleRows{}, {x, scale, table, rows}, random);
+  }
+  expect_refused(ScaleRows{}, {Array::full(kF32, {2, 4}, 1)}, "scale_rows: scale and other are both missing");
+}
+
 TEST_P(Routing, GivesTheGradientsOfTheWeightsAndOfTheLastBias) {
   Random random(3);
   for (const int64_t width : {600, 67}) {

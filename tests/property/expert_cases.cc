@@ -141,6 +141,14 @@ Case route_backward(Draw& draw) {
            routed.offsets, routed.tokens, routed.prob}};
 }
 
+Case scale_rows(Draw& draw) {
+  const int64_t m = draw.count(20), n = draw.size(80), r = draw.count(5);
+  const ScaleRows op{draw.floating()};
+  const Array x = draw.floats({m, n}), scale = draw.floats({m});
+  if (draw.chance()) return {op, {x, scale, draw.maybe(draw.floats({m, n}))}};
+  return {op, {x, draw.maybe(scale), draw.floats({r, n}), draw.indices({m}, -1, r)}};
+}
+
 template <class O>
 Case mixture(Draw& draw) {
   const Routing r(draw);
@@ -189,6 +197,7 @@ Makers expert_makers() {
           {Route::kName, route},
           {Combine::kName, combine},
           {RouteBackward::kName, route_backward},
+          {ScaleRows::kName, scale_rows},
           {Moe::kName, mixture<Moe>},
           {MoeDownBackward::kName, mixture<MoeDownBackward>},
           {MoeUpBackward::kName, mixture<MoeUpBackward>}};

@@ -3,6 +3,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import verglas.torch as vt  # noqa: E402
+from verglas.torch import _matmul_autograd  # noqa: E402
+from verglas.torch import _matmul_operators as operators  # noqa: E402
 
 ENDS = [0, 37, 37, 90]
 ROWS, N, K = 96, 128, 64
@@ -63,6 +65,42 @@ def compare_with_float64(ours, theirs, tensors, bound):
 def test_product_and_gradients(device, dtype, bound, factors):
     tensors, offsets = make(device, dtype, *factors)
     compare_with_float64(lambda **given: vt.grouped_matmul(**given, offsets=offsets), linear, tensors, bound)
+
+
+FACTORS = ("prob", "alpha", "row_scale", "bias", "bias_scale")
+
+
+@pytest.mark.parametrize(
+    ("asked", "products"),
+    [(("prob",), 1), (("x", "prob"), 1), (("x", *FACTORS), 1), (("x", "bias_scale"), 1), (("bias_scale",), 0)]
+    + [((name,), 1) for name in ("alpha", "row_scale")],
+)
+def test_gradients_of_factors_share_one_product(device, asked, products, monkeypatch):
+    tensors, offsets = make(device, torch.float32, *FACTORS)
+    tensors["prob"][::3] = 0
+    wide = {name: x.double().requires_grad_() for name, x in tensors.items()}
+    inputs = [tensors[name].requires_grad_() for name in asked]
+    y = vt.grouped_matmul(**tensors, offsets=offsets)
+    dy, calls = torch.randn_like(y), []
+    monkeypatch.setattr(_matmul_autograd, "chain", lambda *given: calls.append(given) or operators.chain(*given))
+    expected = torch.autograd.grad(linear(**wide), [wide[name] for name in asked], dy.double())
+    for name, actual, wanted in zip(asked, torch.autograd.grad(y, inputs, dy), expected, strict=True):
+        assert error(actual, wanted) < 4e-6, name
+    assert len(calls) == products
+
+
+def test_second_derivatives_through_the_factors(device):
+    tensors, offsets = make(device, torch.float32, *FACTORS)
+
+    def penalty_gradients(function, given):
+        inputs = [x.requires_grad_() for x in given.values()]
+        first = torch.autograd.grad(function(**given).square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
+
+    expected = penalty_gradients(linear, {name: x.double() for name, x in tensors.items()})
+    actual = penalty_gradients(lambda **given: vt.grouped_matmul(**given, offsets=offsets), tensors)
+    for name, got, wanted in zip(tensors, actual, expected, strict=True):
+        assert error(got, wanted) < 1e-5, name
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "clamped_swiglu", "geglu", "srelu"])

@@ -83,4 +83,36 @@ struct RouteBackward {
   void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
 };
 
+/// The backward pass of a factor for each row, such as `prob`: with x the gradient of the scaled rows and `other` the
+/// rows themselves, y and `dots` are the gradients of the rows and of the factors. Both are computed in float32.
+///
+///   y[m] = scale[m] x[m]        dots[m] = x[m] . other[m]
+struct ScaleRows {
+  static constexpr std::string_view kName = "scale_rows";
+
+  /// That of y. By default x's.
+  std::optional<DType> out_dtype{};
+  VERGLAS_FIELDS(out_dtype)
+
+  /// Each float has any float dtype. At least one of `scale` and `other` is given.
+  template <class T>
+  struct Inputs {
+    T x{};      ///< [M,N]
+    T scale{};  ///< [M]
+    T other{};  ///< [M,N], or with `other_rows` [R,N]
+    /// Optional, int32 or int64: [M]. Row m then meets other[other_rows[m]], and its dot is 0 if there is no such row.
+    T other_rows{};
+    VERGLAS_FIELDS(x, scale, other, other_rows)
+  };
+
+  template <class T>
+  struct Outputs {
+    T y{};     ///< with `scale`: [M,N]
+    T dots{};  ///< with `other`: [M], float32
+    VERGLAS_FIELDS(y, dots)
+  };
+
+  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
+};
+
 }  // namespace verglas

@@ -20,17 +20,26 @@ class Sample(NamedTuple):
     kind: str
     inputs: Mapping[str, Tensor]
     options: Mapping[str, Hashable] = {}
+    separates_experts: bool = False
+    """Pass the experts of `w` by their addresses. Some then lie below the one that stands for all, and some above."""
 
     @property
     def label(self) -> str:
         return f"{self.op}, {self.kind}" if self.kind else self.op
+
+    def _operands(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if not self.separates_experts:
+            return inputs
+        w = inputs["w"]
+        addresses = torch.tensor([expert.data_ptr() for expert in w], device=w.device)
+        return {**inputs, "w": w[len(w) // 2], "w_pointers": addresses}
 
     def run(self, engine: str | None, device: str = "cpu") -> dict[str, Tensor]:
         """The outputs, and the inputs that are updated in place."""
         # As bytes, since PyTorch 2.8 cannot copy 4-bit tensors.
         inputs = {name: x.view(torch.uint8).to(device, copy=True).view(x.dtype) for name, x in self.inputs.items()}
         versions = {name: x._version for name, x in inputs.items()}
-        outputs = run_op(self.op, inputs, self.options, engine)
+        outputs = run_op(self.op, self._operands(inputs), self.options, engine)
         return outputs | {name: x for name, x in inputs.items() if x._version != versions[name]}
 
     def engines_used(self, engines: list[str], device: verglas.DeviceInfo) -> set[str]:
@@ -38,7 +47,7 @@ class Sample(NamedTuple):
         graph = verglas.Graph()
         specs = {
             name: verglas.TensorSpec(dtype_name(x.dtype), x.shape, x.stride(), device=device.device)
-            for name, x in self.inputs.items()
+            for name, x in self._operands(self.inputs).items()
         }
         values = {name: graph.input(name, spec) for name, spec in specs.items()}
         for name, value in graph.add(self.op, **values, **self.options).items():
@@ -117,6 +126,7 @@ class _Samples:
         x, w = self.normal(_TOKENS, _WIDTH), self.weight(3, _HEAD, _WIDTH)
         yield Sample("matmul", "", {"x": x, "w": w[0]})
         yield Sample("grouped_matmul", "", {"x": x, "w": w, **self.experts})
+        yield Sample("grouped_matmul", "separate experts", {"x": x, "w": w, **self.experts}, separates_experts=True)
         yield Sample("grouped_matmul_wgrad", "", {"dy": self.normal(_TOKENS, _HEAD), "x": x, **self.experts})
         yield from self.with_backward(Sample("glu", "", {"c": x, "prob": self.normal(_TOKENS)}))
         yield Sample("hadamard", "", {"x": x})
@@ -141,6 +151,7 @@ class _Samples:
         yield Sample("combine", "", {"x": self.normal(2 * _TOKENS, _WIDTH), "rows": rows})
         x, c = self.normal(_TOKENS, _WIDTH), self.normal(2 * _TOKENS, 2 * _HEAD)
         up, down = {"gate_up": self.weight(3, 2 * _HEAD, _WIDTH)}, {"down": self.weight(3, _WIDTH, _HEAD)}
+        yield Sample("scale_rows", "", {"x": x, "scale": self.normal(_TOKENS), "other": self.normal(_TOKENS, _WIDTH)})
         yield Sample("moe", "", {"x": x, **choices, **up, **down})
         yield Sample("moe_down_backward", "", {"d_y": x, "c": c, **choices, **down}, {"output_d_down": True})
         yield Sample(

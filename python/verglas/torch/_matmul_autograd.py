@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 from verglas.torch import _format_operators as formats
-from verglas.torch._matmul_operators import Call, Glu, Operands, Options, call_of, chain, glu_backward, wgrad
+from verglas.torch._matmul_operators import (
+    Call,
+    Glu,
+    Operands,
+    Options,
+    call_of,
+    chain,
+    glu_backward,
+    scale_rows,
+    wgrad,
+)
 
 
 def _multiply(w: list[Tensor], operands: Operands, options: Options) -> Tensor:
@@ -66,11 +76,9 @@ class _Linear:
 
     def _dy_times(self, scale: Tensor | None) -> Tensor:
         """prob scale dy. The scale may take it out of float16's range."""
-        dy = self.dy.float() if scale is not None and self.dy.dtype == torch.float16 else self.dy
-        return _scaled(dy, self.operands.prob, scale)
-
-    def x(self) -> Tensor:
-        return self._times_w(prob=self.operands.prob, alpha=self.operands.alpha, row_scale=self.operands.row_scale)
+        factor = _product_of(self.operands.prob, scale)
+        dtype = torch.float32 if scale is not None and self.dy.dtype == torch.float16 else self.dy.dtype
+        return self.dy if factor is None else scale_rows(self.dy, factor, None, None, dtype, self.engine)[0]
 
     def w(self) -> list[Tensor]:
         alpha, dy = self.operands.alpha, self._dy_times(self.operands.row_scale)
@@ -83,24 +91,46 @@ class _Linear:
     def bias(self) -> Tensor:
         return self._column_sums(self._dy_times(self.operands.bias_scale))
 
-    def factors(self) -> dict[str, Tensor]:
-        given = self.operands
-        rows = torch.arange(self.dy.shape[0], device=self.dy.device)
-        experts = torch.searchsorted(given.offsets.contiguous(), rows, right=True)
-        live = experts < given.offsets.shape[0]
-        experts = torch.where(live, experts, 0)
-        alpha = None if given.alpha is None else given.alpha[experts]
-        with_product = (self._times_w(torch.float32) * self._x()).sum(1)
-        with_bias = (
-            torch.zeros_like(with_product) if given.bias is None else (self.dy * given.bias.float()[experts]).sum(1)
+    def x(self) -> Tensor:
+        return self._times_w(prob=self.operands.prob, alpha=self.operands.alpha, row_scale=self.operands.row_scale)
+
+    def x_and_factors(self, needed: set[str]) -> dict[str, Tensor]:
+        """Those that are `needed`, which include a factor's. One product, dy w, serves them all."""
+        given, offsets = self.operands, self.operands.offsets
+        experts = torch.searchsorted(
+            offsets.contiguous(), torch.arange(self.dy.shape[0], device=offsets.device), right=True
         )
-        by_row = {
-            "prob": _scaled(with_product, alpha, given.row_scale) + _scaled(with_bias, given.bias_scale),
-            "row_scale": _scaled(with_product, given.prob, alpha),
-            "bias_scale": _scaled(with_bias, given.prob),
-        }
-        dalpha = self._column_sums(_scaled(with_product, given.prob, given.row_scale)[:, None])[:, 0]
-        return {name: torch.where(live, gradient, 0) for name, gradient in by_row.items()} | {"alpha": dalpha}
+        live = experts < offsets.shape[0]
+        alpha = None if given.alpha is None else given.alpha[torch.where(live, experts, 0)]
+
+        def of_live_rows(*factors: Tensor | None) -> Tensor:
+            product = _product_of(*factors)
+            assert product is not None
+            return torch.where(live, product, 0)
+
+        results: dict[str, Tensor] = {}
+        if needed & {"prob", "alpha", "row_scale"}:
+            scale = of_live_rows(given.prob, given.row_scale, alpha) if "x" in needed else None
+            # Without its factors, the product may be out of float16's range.
+            unscaled = self._times_w(torch.float32 if self.dy.dtype == torch.float16 else None)
+            *dx, with_product = scale_rows(unscaled, scale, self._x(), None, self.dy.dtype, self.engine)
+            results |= {"x": dx[0]} if dx else {}
+        elif "x" in needed:
+            results["x"] = self.x()
+        if given.bias is not None and needed & {"prob", "bias_scale"}:
+            (with_bias,) = scale_rows(self.dy, None, given.bias, experts, self.dy.dtype, self.engine)
+
+        if "prob" in needed:
+            results["prob"] = of_live_rows(with_product, alpha, given.row_scale)
+            if given.bias is not None:
+                results["prob"] = results["prob"] + of_live_rows(with_bias, given.bias_scale)
+        if "row_scale" in needed:
+            results["row_scale"] = of_live_rows(with_product, given.prob, alpha)
+        if "bias_scale" in needed:
+            results["bias_scale"] = of_live_rows(with_bias, given.prob)
+        if "alpha" in needed:
+            results["alpha"] = self._column_sums(_scaled(with_product, given.prob, given.row_scale)[:, None])[:, 0]
+        return results
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -121,16 +151,17 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     if dy is not None:
         if call.options.hadamard is not None:
             dy = formats.inverse_hadamard(dy, given.signs, call.options.hadamard, engine)
-        dprob = []
         if call.glu.activation is not None:
             dy, *dprob = glu_backward(dy, c, given.prob, given.offsets, engine, *call.glu)
+            results = {"prob": dprob[0]} if dprob else {}
             call = call._replace(operands=given._replace(prob=None))
-        linear = _Linear(call, dy)
-        if needed & {"alpha", "row_scale", "bias_scale"} or ("prob" in needed and not dprob):
-            results = linear.factors()
-        if dprob:
-            results["prob"] = dprob[0]
-        results |= {name: find() for name, find in (("x", linear.x), ("bias", linear.bias)) if name in needed}
+        linear, left = _Linear(call, dy), needed - results.keys()
+        if left & {"prob", "alpha", "row_scale", "bias_scale"}:
+            results |= linear.x_and_factors(left)
+        elif "x" in left:
+            results["x"] = linear.x()
+        if "bias" in left:
+            results["bias"] = linear.bias()
         if any(ctx.needs_input_grad[0]):
             dw = linear.w()
     by_operand = [results.get(name) if name in needed else None for name in given._fields]
@@ -145,6 +176,8 @@ def _save_wgrad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate_wgrad(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     dy, dy_scales, dy_norm, x, x_scales, x_norm, offsets = ctx.saved_tensors
     dy_format, x_format, _, engine = ctx.options
+    # It takes the place of the weights, which no engine copies.
+    gradient = gradient if gradient.mT.is_contiguous() else gradient.contiguous()
 
     def times(
         w: Tensor, dtype: torch.dtype, other: Tensor, scales: Tensor | None, norm: Tensor | None, format: str | None
@@ -157,6 +190,26 @@ def _differentiate_wgrad(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
     return d_dy, None, None, d_x, *[None] * 7
 
 
+def _save_scale_rows(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4])
+
+
+def _differentiate_scale_rows(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+    """Only second derivatives of a product need this."""
+    x, scale, other, other_rows = ctx.saved_tensors
+    dx, d_scale, d_other = torch.zeros_like(x, dtype=torch.float32), None, None
+    if scale is not None:
+        dx, d_scale = dx + scale[:, None] * gradients[0], (gradients[0].float() * x).sum(1)
+    if other is not None and other_rows is None:
+        dx, d_other = dx + gradients[-1][:, None] * other, gradients[-1][:, None] * x
+    elif other is not None:
+        exists = ((other_rows >= 0) & (other_rows < other.shape[0]))[:, None]
+        rows, d_dots = other_rows * exists[:, 0], gradients[-1][:, None]
+        dx = dx + torch.where(exists, d_dots * other[rows], 0)
+        d_other = dx.new_zeros(other.shape).index_add(0, rows, torch.where(exists, d_dots * x, 0))
+    return dx, d_scale, d_other, None, None, None
+
+
 def _refuse_gradient(ctx: Any, gradients: list[Tensor]) -> None:
     raise NotImplementedError("grouped_matmul_glu has no second derivative")
 
@@ -164,4 +217,5 @@ def _refuse_gradient(ctx: Any, gradients: list[Tensor]) -> None:
 def register() -> None:
     torch.library.register_autograd("verglas::grouped_matmul", _differentiate, setup_context=_save)
     torch.library.register_autograd("verglas::grouped_matmul_wgrad", _differentiate_wgrad, setup_context=_save_wgrad)
+    torch.library.register_autograd("verglas::scale_rows", _differentiate_scale_rows, setup_context=_save_scale_rows)
     torch.library.register_autograd("verglas::glu_backward", _refuse_gradient)

@@ -1,5 +1,6 @@
 """The `verglas::` operators of the grouped matmuls. One operator serves every chain that starts with a product."""
 
+import math
 from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -95,7 +96,10 @@ _captured_tables: dict[int, Tensor] = {}
 
 
 def _expert_operands(name: str, table_name: str, experts: list[Tensor]) -> dict[str, Tensor]:
-    """The least aligned expert, which stands for the layout of all, and their addresses."""
+    """The expert that stands for the layout of all, and their addresses.
+
+    It is the least aligned one. Among equals it is the lowest, so that no tensor map needs its addresses to wrap.
+    """
     first = experts[0]
     for e, x in enumerate(experts):
         if (x.shape, x.stride(), x.dtype, x.device) != (first.shape, first.stride(), first.dtype, first.device):
@@ -103,7 +107,8 @@ def _expert_operands(name: str, table_name: str, experts: list[Tensor]) -> dict[
     table = _address_table(tuple(x.data_ptr() for x in experts), first.device)
     if first.is_cuda and torch.cuda.is_current_stream_capturing():
         _captured_tables[id(table)] = table
-    return {name: min(experts, key=lambda x: x.data_ptr() & -x.data_ptr()), table_name: table}
+    chosen = min(experts, key=lambda x: (math.gcd(x.data_ptr(), 16), x.data_ptr()))
+    return {name: chosen, table_name: table}
 
 
 def _build_chain(graph: _core.Graph, values: Values, glu: Glu, options: Options) -> Values:
@@ -153,6 +158,26 @@ def _fake_glu_backward(dy: Tensor, c: Tensor, prob: Tensor | None, *_: Any) -> l
     return [c.new_empty(c.shape)] + ([] if prob is None else [c.new_empty(prob.shape, dtype=torch.float32)])
 
 
+def _scale_rows(
+    x: Tensor,
+    scale: Tensor | None,
+    other: Tensor | None,
+    other_rows: Tensor | None,
+    out_dtype: torch.dtype,
+    engine: str | None,
+) -> list[Tensor]:
+    inputs = {"x": x, "scale": scale, "other": other, "other_rows": other_rows}
+    outputs = run_op("scale_rows", inputs, {"out_dtype": dtype_name(out_dtype)}, engine)
+    return [outputs[name] for name in ("y", "dots") if name in outputs]
+
+
+def _fake_scale_rows(
+    x: Tensor, scale: Tensor | None, other: Tensor | None, _: Tensor | None, out_dtype: torch.dtype, engine: str | None
+) -> list[Tensor]:
+    y = [] if scale is None else [x.new_empty(x.shape, dtype=out_dtype)]
+    return y if other is None else [*y, x.new_empty(x.shape[0], dtype=torch.float32)]
+
+
 _WGRAD_OPERANDS = ("dy", "dy_scales", "dy_norm", "x", "x_scales", "x_norm", "offsets")
 _WGRAD_SCHEMA = (
     "Tensor dy, Tensor? dy_scales, Tensor? dy_norm, Tensor x, Tensor? x_scales, Tensor? x_norm, Tensor offsets, "
@@ -194,6 +219,7 @@ glu_backward = define(
     _fake_glu_backward,
     schema=f"(Tensor dy, Tensor c, Tensor? prob, Tensor offsets, str? engine, {GLU_SCHEMA}) -> Tensor[]",
 )
+scale_rows = define(_scale_rows, _fake_scale_rows)
 wgrad = define(_grouped_matmul_wgrad, _fake_wgrad, schema=f"({_WGRAD_SCHEMA}) -> Tensor")
 wgrad_into = define(
     _grouped_matmul_wgrad_into, lambda *_: None, schema=f"(Tensor(a!) out, bool accumulate, {_WGRAD_SCHEMA}) -> ()"

@@ -47,7 +47,8 @@ Decision configure_amax(const Problem& /*problem*/) {
 void add_standalone_kernels(std::vector<Kernel>& kernels) {
   add_stage_chains(kernels, configure_stages);
   kernels.push_back({.name = "amax", .chain = {Amax::kName}, .configure = configure_amax});
-  kernels.insert(kernels.end(), {moe::route_kernel(), moe::combine_kernel(), moe::route_backward_kernel()});
+  kernels.insert(kernels.end(),
+                 {moe::route_kernel(), moe::combine_kernel(), moe::route_backward_kernel(), moe::scale_rows_kernel()});
 }
 
 }  // namespace verglas::matmul

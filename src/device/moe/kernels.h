@@ -8,5 +8,6 @@ namespace verglas::moe {
 Kernel route_kernel();
 Kernel combine_kernel();
 Kernel route_backward_kernel();
+Kernel scale_rows_kernel();
 
 }  // namespace verglas::moe

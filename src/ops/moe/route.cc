@@ -60,4 +60,25 @@ void RouteBackward::check_indices(const Inputs<TensorView>& in, const HostReader
   require_offsets("offsets", in.offsets, in.d_prob.shape[0], read);
 }
 
+ScaleRows::Outputs<TensorSpec> ScaleRows::infer(const Inputs<Operand>& in) const {
+  require_axes(in.x, "[M,N]");
+  require_float(in.x);
+  const int64_t rows = in.x.shape[0];
+  const DType dtype = out_dtype.value_or(in.x.dtype);
+  matmul::check_out_dtype(dtype);
+  require(in.scale || in.other, "scale and other are both missing");
+  matmul::check_factor(in.scale, "[M]", {rows});
+  if (in.other_rows) {
+    require_shape(in.other_rows, "[M]", {rows});
+    require_index(in.other_rows);
+    require_axes(in.other, "[R,N]");
+    require_range("the number of other's rows", in.other.shape[0], 0, INT32_MAX);
+    matmul::check_factor(in.other, "[R,N]", {in.other.shape[0], in.x.shape[1]});
+  } else {
+    matmul::check_factor(in.other, "[M,N]", in.x.shape);
+  }
+  return {.y = in.scale ? TensorSpec::contiguous(dtype, in.x.shape, in.x.device) : TensorSpec{},
+          .dots = in.other ? TensorSpec::contiguous(DType::float32, {rows}, in.x.device) : TensorSpec{}};
+}
+
 }  // namespace verglas

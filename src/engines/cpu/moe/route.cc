@@ -88,6 +88,18 @@ void route_backward(const Call& call, int threads) {
   });
 }
 
+void scale_rows(const Call& call, int threads) {
+  const auto in = call.inputs<ScaleRows>();
+  const auto out = call.outputs<ScaleRows>();
+  const Matrix x = matrix_of({in.x}), other = matrix_of({in.other});
+  parallel_for(other ? x.rows : 0, threads, [&](int64_t m, int) {
+    const auto row = in.other_rows ? host::index_below(other.rows, in.other_rows, m) : m;
+    host::put(out.dots, row ? dot(x, m, other, *row) : 0, m);
+  });
+  sum_rows(matrix_of({out.y}), x, threads,
+           [&](int64_t m, auto add) { add(m, static_cast<float>(host::at(in.scale, m))); });
+}
+
 Kernel kernel_of(std::string_view op, void (*run)(const Call&, int threads)) {
   const auto configure = [run](const Problem& problem) -> Decision {
     return Launch{[run, threads = problem.device.processors](const Call& call) { run(call, threads); }, 0,
@@ -103,4 +115,5 @@ void verglas::cpu::VERGLAS_ISA::add_routing(std::vector<Kernel>& kernels) {
   kernels.push_back(gemm::kernel_of(Route::kName, gemm::route));
   kernels.push_back(gemm::kernel_of(Combine::kName, gemm::combine));
   kernels.push_back(gemm::kernel_of(RouteBackward::kName, gemm::route_backward));
+  kernels.push_back(gemm::kernel_of(ScaleRows::kName, gemm::scale_rows));
 }

@@ -60,12 +60,26 @@ void route_backward(const RouteBackward& /*op*/, const RouteBackward::Inputs<Ten
   }
 }
 
+void scale_rows(const ScaleRows& /*op*/, const ScaleRows::Inputs<TensorView>& in,
+                const ScaleRows::Outputs<TensorView>& out) {
+  for (int64_t m = 0; m < in.x.shape[0]; ++m) {
+    const auto row = in.other_rows ? host::index_below(in.other.shape[0], in.other_rows, m) : m;
+    double dot = 0;
+    for (int64_t n = 0; n < in.x.shape[1]; ++n) {
+      if (in.other && row) dot += host::at(in.x, m, n) * host::at(in.other, *row, n);
+      if (out.y) host::put(out.y, host::at(in.scale, m) * host::at(in.x, m, n), m, n);
+    }
+    if (out.dots) host::put(out.dots, dot, m);
+  }
+}
+
 }  // namespace
 
 void add_routing(std::vector<Kernel>& kernels) {
   kernels.push_back(kernel_of<Route>(route));
   kernels.push_back(kernel_of<Combine>(combine));
   kernels.push_back(kernel_of<RouteBackward>(route_backward));
+  kernels.push_back(kernel_of<ScaleRows>(scale_rows));
 }
 
 }  // namespace verglas::reference
