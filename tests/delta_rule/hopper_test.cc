@@ -163,12 +163,14 @@ TEST_F(HopperPlanning, ReadsSlicesOfAFusedProjectionInPlace) {
   EXPECT_THAT(decision(slice), HasSubstr("gated_delta_net: hopper/"));
 }
 
-TEST_F(HopperPlanning, SaysWhyItDeclines) {
+TEST_F(HopperPlanning, CopiesWhatTmaCannotRead) {
   TensorSpec shifted = heads({1, 100, 4, 128}), spread = shifted;
   shifted.alignment = 2;
   spread.strides = {102400, 1024, 256, 2};
-  EXPECT_THAT(decision(shifted), HasSubstr("q is aligned to 2 bytes"));
-  EXPECT_THAT(decision(spread), HasSubstr("q has strides [102400, 1024, 256, 2]"));
+  for (const TensorSpec& x : {shifted, spread}) EXPECT_THAT(decision(x), HasSubstr("on a dense copy of q, k, v"));
+}
+
+TEST_F(HopperPlanning, SaysWhyItDeclines) {
   EXPECT_THAT(decision(heads({1, 100, 4, 128}, DType::float32)), HasSubstr("q is float32"));
   EXPECT_THAT(decision(heads({1, 100, 4, 256})), HasSubstr("K is 256"));
   EXPECT_THAT(decision(heads({1, 100, 4, 128}), {}, 100), HasSubstr("it needs sm_90, and the GPU is sm_100"));

@@ -86,9 +86,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | N
     *glu, gate_up_format, down_format, _, engine = ctx.options
     if gradients[0] is None:
         return (None,) * (len(Operands._fields) + len(ctx.options))
-    # That of a sum has strides of 0, which the fastest kernels decline.
-    d_y = gradients[0].contiguous()
-    given: dict[str, Any] = dict(zip((*Operands._fields, "c"), ctx.saved_tensors, strict=True), d_y=d_y)
+    given: dict[str, Any] = dict(zip((*Operands._fields, "c"), ctx.saved_tensors, strict=True), d_y=gradients[0])
     # Unless the graph is retained, this lets c go before the largest gradient is allocated.
     ctx.maybe_clear_saved_tensors()
     needed = dict(zip(Operands._fields, ctx.needs_input_grad, strict=False))

@@ -1,5 +1,6 @@
 #include "engines/hopper/engine.h"
 
+#include "device/dense_copies.h"
 #include "device/runtime.h"
 
 namespace verglas::hopper {
@@ -13,6 +14,7 @@ Engine engine() {
   };
   add_delta_rule(engine.kernels);
   add_matmul(engine.kernels);
+  gpu::use_dense_copies(engine.kernels);
 #else
   engine.unavailable = [](const DeviceInfo&) { return gpu::census().reason; };
 #endif
