@@ -214,10 +214,11 @@ def _with_state(x, weight, bias, state):
     ],
 )
 def test_frozen_inputs_leave_the_other_gradients_as_they_are(device, function, shapes, trained, compile_once):
-    tensors = normal(device, *shapes)
-    everything = leaves(tensors)
-    expected = torch.autograd.grad(function(*everything).square().sum(), [everything[i] for i in trained])
-    inputs = [tensors[i].requires_grad_() for i in trained]
-    for call in (function, compile_once(function)):
-        actual = torch.autograd.grad(call(*tensors).square().sum(), inputs)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    def gradients(call, differentiable):
+        tensors = [x.requires_grad_(i in differentiable) for i, x in enumerate(normal(device, *shapes))]
+        return torch.autograd.grad(call(*tensors).square().sum(), [tensors[i] for i in trained])
+
+    # A compiled graph gets d_y in another layout, and so may sum in another order. Each is compared with its own kind.
+    for wrap in (lambda f: f, compile_once):
+        expected = gradients(wrap(function), range(len(shapes)))
+        torch.testing.assert_close(gradients(wrap(function), trained), expected, rtol=0, atol=0)
