@@ -14,17 +14,19 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 CONFIGURE := cmake --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
 SOURCES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu')
+TIDIED = $(patsubst %,build/tidy/%.ok,$(filter %.cc %.cu,$(SOURCES)))
 
-.PHONY: demo test sanitize bench dist docs lint format configure clean
+.PHONY: demo test sanitize bench dist docs style lint format configure clean
 
-demo: configure
-	cmake --build build/dev -j $(JOBS) --target hybrid_block
-	build/dev/examples/hybrid_block
+demo: $(VENV)/build.group
+	$(CONFIGURE) --preset demo
+	cmake --build build/demo -j $(JOBS) --target hybrid_block
+	build/demo/examples/hybrid_block
 
 test: configure $(VENV)/test.group
 	cmake --build build/dev -j $(JOBS)
-	ctest --test-dir build/dev --output-on-failure
-	pytest
+	OMP_NUM_THREADS=2 ctest --test-dir build/dev -j $(JOBS) --output-on-failure
+	OMP_NUM_THREADS=2 pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=worksteal
 
 # The C++ tests on the CPU, under AddressSanitizer and UBSan, with no guard bands around the tensors.
 sanitize: $(VENV)/build.group
@@ -46,13 +48,25 @@ docs: configure $(VENV)/test.group
 	PYTHONPATH=python python -m verglas support > docs/support.md
 	python -m benchmarks._chart README.md > docs/speed.svg
 
-lint: configure $(VENV)/test.group $(VENV)/lint.group
+# The checks that take seconds, and need no build.
+style: $(VENV)/lint.group
 	clang-format --dry-run --Werror $(SOURCES)
 	ruff format --check
 	ruff check
+
+lint: style configure $(VENV)/test.group
 	cmake --build build/dev -j $(JOBS) --target python_package
 	mypy
-	printf '%s\n' $(filter %.cc %.cu,$(SOURCES)) | xargs -P $(JOBS) -n 1 .ci/tidy
+	$(MAKE) --no-print-directory --keep-going -j $(JOBS) $(TIDIED)
+
+# clang-tidy takes a file again only when it, a header that it includes, or the checks have changed.
+build/tidy/%.ok: % .clang-tidy .ci/tidy $(VENV)/lint.group
+	@mkdir -p $(@D)
+	@c++ -x c++ -std=c++20 -MM -MP -MT $@ -MF $@.d -Iinclude -Isrc -Itests $<
+	.ci/tidy $<
+	@touch $@
+
+-include $(TIDIED:=.d)
 
 format: $(VENV)/lint.group
 	clang-format -i $(SOURCES)

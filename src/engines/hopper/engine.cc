@@ -7,7 +7,7 @@ namespace verglas::hopper {
 
 Engine engine() {
   Engine engine{.name = "hopper", .device_type = DeviceType::cuda, .read_back = gpu::read_back};
-#ifdef VERGLAS_OLDEST_GPU
+#ifdef VERGLAS_WITH_HOPPER
   engine.unavailable = [](const DeviceInfo& device) -> std::string {
     if (device.compute_capability == 90) return {};
     return concat("it needs sm_90, and the GPU is sm_", device.compute_capability);
@@ -15,6 +15,8 @@ Engine engine() {
   add_delta_rule(engine.kernels);
   add_matmul(engine.kernels);
   gpu::use_dense_copies(engine.kernels);
+#elif defined(VERGLAS_OLDEST_GPU)
+  engine.unavailable = [](const DeviceInfo&) { return "it was left out of this build"; };
 #else
   engine.unavailable = [](const DeviceInfo&) { return gpu::census().reason; };
 #endif
