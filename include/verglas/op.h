@@ -61,6 +61,14 @@ using HostReader = std::function<TensorView(const TensorView&)>;
 /// `enumerator_names(E)` beside it that returns a `std::string_view` such as "first, second", in order of value.
 using OptionValue = std::variant<std::monostate, bool, int64_t, double, std::string>;
 
+/// What an option holds.
+struct OptionType {
+  enum class Kind : uint8_t { boolean, integer, real, dtype, enumerator };
+  Kind kind = Kind::boolean;
+  /// Whether it may also hold nothing.
+  bool optional = false;
+};
+
 namespace detail {
 
 std::vector<std::string_view> split_names(std::string_view comma_separated);
@@ -111,6 +119,25 @@ OptionValue value_of(const T& option) {
   }
 }
 
+template <class T>
+constexpr OptionType option_type_of() {
+  using enum OptionType::Kind;
+  if constexpr (requires { T{}.has_value(); }) {
+    return {option_type_of<typename T::value_type>().kind, true};
+  } else {
+    return {std::is_same_v<T, bool>    ? boolean
+            : std::is_same_v<T, DType> ? dtype
+            : std::is_enum_v<T>        ? enumerator
+            : std::is_integral_v<T>    ? integer
+                                       : real};
+  }
+}
+
+template <class... Options>
+std::vector<OptionType> option_types_of(std::type_identity<std::tuple<Options&...>> /*fields*/) {
+  return {option_type_of<Options>()...};
+}
+
 /// An op's declaration with its type erased.
 struct Schema {
   std::string_view name;
@@ -121,6 +148,7 @@ struct Schema {
   std::vector<TensorSpec> (*infer)(const std::any& op, std::span<const Operand> inputs) = nullptr;
   void (*check_indices)(const std::any& op, const std::function<TensorView(int)>& input, const HostReader&) = nullptr;
   std::vector<Value> (*expand)(const std::any& op, Graph& graph, const Value* inputs) = nullptr;
+  std::vector<OptionType> option_types;
 };
 
 template <class O>
@@ -130,6 +158,7 @@ Schema make_schema() {
   Schema schema;
   schema.name = O::kName;
   schema.options = split_names(O::kFieldNames);
+  schema.option_types = option_types_of(std::type_identity<decltype(std::declval<O&>().fields())>{});
   schema.inputs = split_names(Inputs::kFieldNames);
   schema.outputs = split_names(O::template Outputs<Operand>::kFieldNames);
   schema.set_option = [](std::any& op, int index, std::string_view name, const OptionValue& value) {
@@ -183,6 +212,7 @@ class Op {
   /// What messages call this op.
   std::string_view label() const { return schema_->label != nullptr ? schema_->label(options_) : name(); }
   std::span<const std::string_view> option_names() const { return schema_->options; }
+  std::span<const OptionType> option_types() const { return schema_->option_types; }
   /// One for each option name.
   std::vector<OptionValue> option_values() const { return schema_->option_values(options_); }
   std::span<const std::string_view> input_names() const { return schema_->inputs; }
