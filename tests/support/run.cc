@@ -76,6 +76,7 @@ struct Execution::Gpu : GpuRun {
 Execution::Execution(const Target& target, const Builder& build, const Arrays& inputs, const Arrays& into)
     : plan_(prepare(target, build, inputs, into, arrays_, outputs_)),
       workspace_(Array::empty(DType::uint8, {plan_.workspace_bytes()})) {
+  expect_no_other_fallback(target, plan_);
   if (target.device.type == DeviceType::cuda) gpu_ = std::make_unique<Gpu>(plan_, arrays_, workspace_);
 }
 

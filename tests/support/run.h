@@ -4,7 +4,7 @@
 #include <map>
 
 #include "support/array.h"
-#include "support/targets.h"
+#include "support/fallback.h"
 
 namespace verglas::test {
 

@@ -10,7 +10,7 @@ namespace verglas::test {
 struct Target {
   /// Such as "cpu_avx2" or "hopper".
   std::string name;
-  /// The planner's choices: the engine itself, and after `hopper` also `cuda`, for what it declines.
+  /// The planner's choices: the engine itself, and after `hopper` also `cuda`. See `allow_fallback`.
   std::vector<Engine> engines;
   Device device;
   /// Why it cannot run on this machine, or an empty string.
