@@ -30,7 +30,7 @@ struct Results : O::template Outputs<Value> {
 };
 
 struct PlanOptions {
-  /// Use this engine alone.
+  /// Use this engine alone, or these in this order, as in "hopper, cuda".
   std::string engine{};
   /// Choose among these, in order, instead of `builtin_engines()`.
   std::optional<std::span<const Engine>> engines{};

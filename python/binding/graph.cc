@@ -17,6 +17,7 @@ using namespace nb::literals;
 namespace verglas::python {
 namespace {
 
+using EngineNames = std::variant<std::string, std::vector<std::string>>;
 using EngineList = std::vector<std::variant<std::string, Engine>>;
 
 TensorSpec spec_of(std::string_view name, nb::handle like) {
@@ -59,17 +60,25 @@ std::vector<Engine> resolve(const EngineList& list) {
   return engines;
 }
 
+std::string joined(const EngineNames& names) {
+  if (const auto* name = std::get_if<std::string>(&names)) return *name;
+  std::string text;
+  for (const std::string& name : std::get<1>(names)) text += (text.empty() ? "" : ", ") + name;
+  require(!text.empty(), "engine is an empty list, but it must name at least one engine");
+  return text;
+}
+
 // Defines `function(graph, options, arguments...)`, with the fields of `PlanOptions` as its last keywords.
 template <class Result, class... Arguments, class... Annotations>
 void define_planning(nb::class_<Graph>& graphs, const char* name,
                      Result (*function)(const Graph&, const PlanOptions&, Arguments...), const char* doc,
                      const Annotations&... arguments) {
-  const auto call = [function](const Graph& graph, Arguments... own, const std::optional<std::string>& engine,
+  const auto call = [function](const Graph& graph, Arguments... own, const std::optional<EngineNames>& engine,
                                const std::optional<EngineList>& list, const std::optional<DeviceInfo>& device,
                                std::optional<int64_t> ceiling, const std::optional<std::string>& choice) {
     const std::vector<Engine> engines = resolve(list.value_or(EngineList{}));
     return function(graph,
-                    {.engine = engine.value_or(""),
+                    {.engine = engine ? joined(*engine) : "",
                      .engines = list ? std::span<const Engine>(engines) : builtin_engines(),
                      .device = device,
                      .max_workspace_bytes = ceiling,
@@ -133,7 +142,7 @@ void bind_graph(nb::module_& module) {
   define_planning(graphs, "plan", plan_of,
                   "The preferred plan. Raises NotSupported, with every engine's reason, if there is none.\n\n"
                   "Args:\n"
-                  "    engine: use the engine of this name alone.\n"
+                  "    engine: use the engine of this name alone, or those of a list of names, in its order.\n"
                   "    engines: choose among these, in order: names of built-in engines, and Engines of your own.\n"
                   "    device: plan for this device instead of asking the one that holds the tensors.\n"
                   "    max_workspace_bytes: leave out the plans that need more.\n"

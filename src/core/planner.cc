@@ -54,12 +54,14 @@ class Planner {
 
   std::vector<Offer> offers_at(int first) const {
     std::vector<Offer> offers;
+    const auto chain_length = [](const Offer& offer) { return offer.kernel->chain.size(); };
     for (const Engine* engine : engines_) {
+      const auto earlier = std::ssize(offers);
       for (const Kernel& kernel : engine->kernels) {
         if (matches(kernel, first)) offers.push_back({engine, &kernel});
       }
+      std::ranges::stable_sort(offers.begin() + earlier, offers.end(), std::greater{}, chain_length);
     }
-    std::ranges::stable_sort(offers, std::greater{}, [](const Offer& offer) { return offer.kernel->chain.size(); });
     return offers;
   }
 
@@ -170,19 +172,24 @@ class Planner {
   Planned result_;
 };
 
-std::vector<const Engine*> engines_to_ask(const Request& request) {
-  const std::string& pinned = request.options.engine;
-  std::vector<const Engine*> asked;
+const Engine& engine_named(std::string_view name, std::span<const Engine> engines) {
+  const auto found = std::ranges::find(engines, name, &Engine::name);
+  if (found != engines.end()) return *found;
   std::vector<std::string_view> names;
-  for (const Engine& engine : request.engines) {
-    names.emplace_back(engine.name);
-    const bool may_run = engine.automatic || !split_names(request.options.choice).empty();
-    if (pinned.empty() ? may_run && engine.device_type == request.device.device.type : engine.name == pinned) {
-      asked.push_back(&engine);
-    }
+  for (const Engine& engine : engines) names.emplace_back(engine.name);
+  throw InvalidArgument(concat("engine is \"", name, "\", but it must be one of ", join(names)));
+}
+
+std::vector<const Engine*> engines_to_ask(const Request& request) {
+  std::vector<const Engine*> asked;
+  for (const std::string_view name : split_names(request.options.engine)) {
+    const Engine* engine = &engine_named(name, request.engines);
+    if (std::ranges::count(asked, engine) == 0) asked.push_back(engine);
   }
-  if (!pinned.empty() && asked.empty()) {
-    throw InvalidArgument(concat("engine is \"", pinned, "\", but it must be one of ", join(names)));
+  if (!asked.empty()) return asked;
+  for (const Engine& engine : request.engines) {
+    const bool may_run = engine.automatic || !split_names(request.options.choice).empty();
+    if (may_run && engine.device_type == request.device.device.type) asked.push_back(&engine);
   }
   return asked;
 }

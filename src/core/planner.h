@@ -24,7 +24,7 @@ struct Request {
   void (*raise_earlier_fault)(Device) = nullptr;
 };
 
-/// At each node, longer chains come first, then earlier engines, then earlier kernels.
+/// At each node, earlier engines come first. Within an engine longer chains do, and then earlier kernels.
 Planned find_plans(const GraphData& graph, const Request& request);
 
 /// Why `engine` can serve nothing on `device`, or an empty string.

@@ -95,6 +95,23 @@ TEST(Planner, UsesAPinnedEngineAlone) {
                              "it runs on a GPU, and the tensors are on cpu");
 }
 
+TEST(Planner, PrefersAnEarlierEngineToALongerChain) {
+  std::vector<Engine> engines = toy().engines;
+  std::ranges::reverse(engines);
+  EXPECT_THAT(kernels_of(chain_of_scales(2).plan({.engines = engines})), ElementsAre("scale", "scale"));
+  engines[0].kernels.push_back(engines[1].kernels[0]);
+  EXPECT_EQ(chain_of_scales(2).plan({.engines = engines}).choice(), "plain/two_scales");
+}
+
+TEST(Planner, TriesPinnedEnginesInTheirOrder) {
+  const auto choice = [](const char* names) {
+    return chain_of_scales(3).plan({.engine = names, .engines = toy().engines}).choice();
+  };
+  EXPECT_EQ(choice("fancy, plain"), "fancy/two_scales, plain/scale");
+  EXPECT_EQ(choice("plain,fancy"), "plain/scale, plain/scale, plain/scale");
+  expect_error([&] { choice("fancy, fast"); }, "engine is \"fast\", but it must be one of fancy, plain");
+}
+
 TEST(Planner, MakesAChoiceAgain) {
   const Graph graph = chain_of_scales(3);
   for (const Plan& plan : graph.candidates({.engines = toy().engines})) {

@@ -84,14 +84,14 @@ inline Decision configure_two_scales(const Problem& problem) {
   return Launch{.run = run, .detail = "one pass"};
 }
 
-/// `plain` runs each op alone, and `fancy` only two scales at once.
+/// `fancy` runs only two scales at once, and `plain` each op alone.
 inline const Target& toy() {
   static const Target target{
       .name = "toy",
-      .engines = {{.name = "plain",
+      .engines = {{.name = "fancy", .kernels = {{"two_scales", {"scale", "scale"}, configure_two_scales}}},
+                  {.name = "plain",
                    .kernels = {{"scale", {"scale"}, configure_scale},
-                               {"accumulate", {"accumulate"}, configure_accumulate}}},
-                  {.name = "fancy", .kernels = {{"two_scales", {"scale", "scale"}, configure_two_scales}}}},
+                               {"accumulate", {"accumulate"}, configure_accumulate}}}},
       .device = Device::cpu(),
       .unavailable = ""};
   return target;

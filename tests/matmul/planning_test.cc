@@ -96,6 +96,20 @@ TEST_F(Planning, HopperTakesFp8WeightsInSquareBlocks) {
   EXPECT_THAT(by_rows.explain(), HasSubstr("128 x 128 scales for w"));
 }
 
+// `hopper` takes both ops but cannot fuse them at this width. `cuda` can, in TF32, which is several times slower.
+TEST_F(Planning, TwoKernelsOfHopperComeBeforeOneOfCuda) {
+  input("a", DType::uint8, {256, 1280});
+  input("b", DType::uint8, {2880, 1280});
+  input("a_scales", kF32, {256, 10});
+  input("b_scales", kF32, {23, 10});
+  const Plan unfused = plan([](Graph& graph, Values& in) {
+    const Value c = graph.add(Matmul{Format::fp8_block, Format::fp8_block, kBf16},
+                              {.x = in["a"], .w = in["b"], .x_scales = in["a_scales"], .w_scales = in["b_scales"]});
+    return Values{{"y", graph.add(Glu{}, c)}};
+  });
+  EXPECT_EQ(unfused.choice(), "hopper/matmul, hopper/glu") << unfused.explain();
+}
+
 // The layer over the fixture's x and w, with its experts quantised in the same graph.
 Builder layer_in(Format format, int64_t tokens) {
   return [=](Graph& graph, Values& in) {

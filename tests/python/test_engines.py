@@ -60,3 +60,13 @@ def test_errors_reach_the_caller():
         engine_of(print, ["norm"])
     with pytest.raises(ValueError, match='"fast", which is not a built-in engine'):
         two_norms(x).plan(engines=["fast"])
+
+
+def test_a_list_of_engines_is_tried_in_order():
+    x = np.ones((4, 8), np.float32)
+    graph = verglas.Graph()
+    graph.output("y", graph.add("rms_norm", x=graph.input("x", x))["y"])
+    assert graph.plan(engine=["hopper", "reference", "cpu"]).steps[0].engine == "reference"
+    assert graph.plan(engine=("cuda", "cpu")).steps[0].engine == "cpu"
+    with pytest.raises(ValueError, match="empty list"):
+        graph.plan(engine=[])

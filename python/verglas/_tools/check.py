@@ -24,17 +24,16 @@ def _difference(actual: Tensor, expected: Tensor) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _targets(sample: Sample) -> Iterator[tuple[str, str | None, str]]:
-    """Each engine that takes some of the work, how to ask for it, and its device."""
+def _targets(sample: Sample) -> Iterator[tuple[str, str, str]]:
+    """Each engine that takes some of the work, the engines to ask for, and its device. Later ones take the rest."""
     devices = {device.device: device for device in verglas.devices()}
-    for engine in verglas.engines():
-        for device in engine.devices if engine.name != "reference" else ():
-            if device != "cpu" and not torch.cuda.is_available():
-                continue
-            if engine.name != "hopper":
-                yield engine.name, engine.name, device
-            elif "hopper" in sample.engines_used(["hopper", "cuda"], devices[device]):
-                yield engine.name, None, device
+    engines = [engine for engine in verglas.engines() if engine.name != "reference"]
+    for index, engine in enumerate(engines):
+        for device in engine.devices:
+            names = [later.name for later in engines[index:] if device in later.devices]
+            is_usable = device == "cpu" or torch.cuda.is_available()
+            if is_usable and (len(names) == 1 or engine.name in sample.engines_used(names, devices[device])):
+                yield engine.name, ", ".join(names), device
 
 
 def _verdicts(sample: Sample, tolerance: float) -> Iterator[tuple[bool, str]]:
