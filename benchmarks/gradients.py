@@ -34,7 +34,7 @@ def _normal_inputs(device: torch.device, **shapes: tuple[int, ...]) -> Inputs:
     return {name: normal(*shape, device=device) for name, shape in shapes.items()}
 
 
-def _product_inputs(device: torch.device, result_columns: int = 1024, with_prob: bool = False) -> Inputs:
+def _gemm_inputs(device: torch.device, result_columns: int = 1024, with_prob: bool = False) -> Inputs:
     weights, indices = _MIXTURE.route(device)
     rows, hidden = indices.numel(), _MIXTURE.hidden
     inputs = _normal_inputs(device, x=(rows, hidden), d_y=(rows, result_columns))
@@ -79,7 +79,7 @@ def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
         return
     square, line = (1, 8192, 8192), (1, 4096, 8192)
     filters = {"weights_proj": (3 * 4096, 3), "weights_mixer": (4096, 7), "skip_bias": (4096,)}
-    product: Callable[..., Any] = partial(vt.grouped_matmul, engine=engine)
+    gemm: Callable[..., Any] = partial(vt.grouped_matmul, engine=engine)
     ops: dict[str, tuple[Callable[[], Inputs], Callable[..., Any]]] = {
         "gdn": (
             partial(_gdn_inputs, device),
@@ -97,8 +97,8 @@ def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
             partial(_normal_inputs, device, x=(16384, 2048), weight=(2048,), d_y=(16384, 2048)),
             partial(vt.rms_norm, engine=engine),
         ),
-        "matmul": (partial(_product_inputs, device), product),
-        "glu": (partial(_product_inputs, device, 512), partial(vt.grouped_matmul_glu, engine=engine)),
+        "matmul": (partial(_gemm_inputs, device), gemm),
+        "glu": (partial(_gemm_inputs, device, 512), partial(vt.grouped_matmul_glu, engine=engine)),
         "moe": (partial(_moe_inputs, device), partial(vt.moe, engine=engine)),
     }
     for name, (make_inputs, function) in ops.items():
@@ -106,6 +106,6 @@ def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
             yield _case(name, f"d_y {layout}", partial(_in_layout, make_inputs, layout), function, function)
 
     def scaled_afterwards(prob: Tensor, **operands: Any) -> Any:
-        return product(**operands).mul(prob[:, None]).bfloat16()
+        return gemm(**operands).mul(prob[:, None]).bfloat16()
 
-    yield _case("matmul", "with prob", partial(_product_inputs, device, with_prob=True), product, scaled_afterwards)
+    yield _case("matmul", "with prob", partial(_gemm_inputs, device, with_prob=True), gemm, scaled_afterwards)

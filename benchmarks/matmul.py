@@ -67,7 +67,7 @@ def _fc1(name: str, mixture: Mixture, format: str | None, device: torch.device, 
     )
 
 
-def _cpu_product(engine: str | None) -> Case:
+def _cpu_gemm(engine: str | None) -> Case:
     def make_inputs() -> Inputs:
         return {"x": torch.randn(2048, 2048), "w": torch.randn(8, 1024, 2048), "offsets": torch.arange(1, 9) * 256}
 
@@ -127,7 +127,7 @@ def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
         for name, mixture in MIXTURES.items():
             yield from (_fc1(name, mixture, format, device, engine) for format in (None, "fp8_block", "nvfp4"))
     else:
-        yield _cpu_product(engine)
+        yield _cpu_gemm(engine)
     yield from (_streaming(f"quantize {format}", format, None, device, engine) for format in _FORMATS)
     yield from (_streaming(f"hadamard {size}", None, size, device, engine) for size in (16, 128))
     yield _streaming("hadamard+quant along tokens nvfp4", "nvfp4", 16, device, engine)

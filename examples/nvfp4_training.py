@@ -1,4 +1,4 @@
-"""Trains the first product of a mixture of experts with NVFP4 operands, forward and in the weight gradient."""
+"""Trains the first GEMM of a mixture of experts with NVFP4 operands, forward and in the weight gradient."""
 
 import torch
 from torch import Tensor

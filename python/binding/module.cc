@@ -7,8 +7,8 @@
 
 #include "convert.h"
 #include "engines.h"
+#include "fast_path.h"
 #include "graph.h"
-#include "replay.h"
 #include "verglas/builtin.h"
 
 namespace nb = nanobind;
@@ -146,5 +146,5 @@ NB_MODULE(_core, module) {
   bind_plan(module);
   bind_engines(module);
   bind_graph(module);
-  bind_replay(module);
+  bind_fast_path(module);
 }

@@ -12,7 +12,7 @@ namespace verglas {
 namespace {
 
 using detail::Program;
-using detail::Stage;
+using detail::RunnableStep;
 
 // The memory of one run.
 class Memory {
@@ -44,18 +44,18 @@ class Memory {
   std::byte* workspace_;
 };
 
-void check_indices(const Stage& stage, const Memory& memory, Stream stream) {
+void check_indices(const RunnableStep& runnable, const Memory& memory, Stream stream) {
   std::list<std::vector<std::byte>> copies;
   const auto read = [&](const TensorView& view) -> TensorView {
     if (view.data == nullptr) return {};
     if (view.device.type == DeviceType::cpu) return view;
-    if (stage.read_back == nullptr) return {};
+    if (runnable.read_back == nullptr) return {};
     const Extent extent = extent_of(view);
     std::byte* copy = copies.emplace_back(extent.bytes()).data();
-    stage.read_back(copy, view.as<std::byte>() + extent.begin, extent.bytes(), view.device, stream);
+    runnable.read_back(copy, view.as<std::byte>() + extent.begin, extent.bytes(), view.device, stream);
     return {copy - extent.begin, view};
   };
-  for (const Node& node : stage.nodes) {
+  for (const Node& node : runnable.nodes) {
     node.op.check_indices([&](int input) { return memory.supplied(node.inputs[input]); }, std::cref(read));
   }
 }
@@ -93,11 +93,11 @@ void Plan::run(std::span<const Binding> bindings, Workspace workspace, Stream st
   detail::check_bindings(*this, bindings, workspace);
   const Memory memory(*program_, bindings, workspace);
   if (device().type == DeviceType::cpu || is_switched_on("VERGLAS_VALIDATE")) {
-    for (const Stage& stage : program_->stages) check_indices(stage, memory, stream);
+    for (const RunnableStep& runnable : program_->runnable_steps) check_indices(runnable, memory, stream);
   }
   const Call::Locate locate = [&memory](const Operand& operand) { return memory.locate(operand); };
-  for (const Stage& stage : program_->stages) {
-    stage.launch.run(Call(stage.nodes, locate, device(), memory.workspace(stage.workspace_offset), stream));
+  for (const RunnableStep& runnable : program_->runnable_steps) {
+    runnable.launch.run(Call(runnable.nodes, locate, device(), memory.workspace(runnable.workspace_offset), stream));
   }
 }
 

@@ -130,7 +130,7 @@ class Planner {
     for (const Node& node : nodes) step.ops.emplace_back(node.op.label());
     if (request_.annotate != nullptr) request_.annotate(launch, concat(join(step.ops, " -> "), ": ", offer.name()));
     draft_.steps.push_back(std::move(step));
-    draft_.stages.push_back({first, std::move(nodes), std::move(launch), offer.engine->read_back});
+    draft_.runnable_steps.push_back({first, std::move(nodes), std::move(launch), offer.engine->read_back});
   }
 
   void cover_from(int first) {
@@ -155,7 +155,7 @@ class Planner {
       const std::string excess = why_too_large();
       excess.empty() ? cover_from(next) : declined.push_back(concat(offer.name(), ": ", excess));
       draft_.steps.pop_back();
-      draft_.stages.pop_back();
+      draft_.runnable_steps.pop_back();
       if (std::ssize(result_.plans) >= request_.limit) return;
     }
     // However a node is reached, the same values are live there, so it is not tried again.

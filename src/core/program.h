@@ -6,7 +6,7 @@
 namespace verglas::detail {
 
 /// A step as it is run.
-struct Stage {
+struct RunnableStep {
   /// Its nodes are `first_node` onwards in the graph.
   int first_node = 0;
   std::vector<Node> nodes;
@@ -29,7 +29,7 @@ struct Program {
   std::vector<Port> ports;
   std::vector<Step> steps;
   /// One for each step.
-  std::vector<Stage> stages;
+  std::vector<RunnableStep> runnable_steps;
   /// One for each buffer of the graph.
   std::vector<Placement> placements;
   int64_t workspace_bytes = 0;

@@ -38,10 +38,10 @@ void lay_out_workspace(const GraphData& graph, Program& program) {
   for (const Buffer& buffer : graph.buffers) program.placements.push_back({.port = buffer.port});
   std::vector<bool> is_placed(graph.buffers.size());
   Arena arena;
-  for (Stage& stage : program.stages) {
+  for (RunnableStep& runnable : program.runnable_steps) {
     // All that a fused kernel touches is live from its first node.
-    const int now = stage.first_node;
-    for (const Node& node : stage.nodes) {
+    const int now = runnable.first_node;
+    for (const Node& node : runnable.nodes) {
       for (const Operand& output : node.outputs) {
         if (!output || !output.stored || is_placed[output.buffer]) continue;
         is_placed[output.buffer] = true;
@@ -51,7 +51,7 @@ void lay_out_workspace(const GraphData& graph, Program& program) {
             arena.reserve(extent_of(buffer.spec).bytes(), now, buffer.last_use);
       }
     }
-    stage.workspace_offset = arena.reserve(stage.launch.workspace_bytes, now, now);
+    runnable.workspace_offset = arena.reserve(runnable.launch.workspace_bytes, now, now);
   }
   // The slack lets a run align any pointer that it is given.
   program.workspace_bytes = arena.size() == 0 ? 0 : arena.size() + Program::kAlignment;

@@ -1,6 +1,6 @@
 #include "core/extent.h"
 #include "device/copy_rules.h"
-#include "device/pack.cuh"
+#include "device/vector.cuh"
 #include "ops/conv/sizes.h"
 #include "verglas/ops/delta_rule.h"
 #include "verglas/ops/glu.h"
@@ -21,7 +21,7 @@ enum class Wants : uint8_t {
   adjacent_elements,
   // A stride of 1, and rows that start on multiples of 16 bytes.
   aligned_rows,
-  // Rows that do not share memory. A product reads each many times, which would queue at a few slices of the L2 cache.
+  // Rows that do not share memory. A GEMM reads each many times, which would queue at a few slices of the L2 cache.
   distinct_rows,
 };
 
@@ -87,7 +87,7 @@ TensorSpec dense_along(int axis, const TensorSpec& x) {
 bool lacks(Wants wants, const TensorSpec& x, const TensorSpec& dense) {
   const int last = x.rank() - 1;
   if (x.shape[last] > 1 && x.strides[last] != 0 && x.strides[last] != 1) return true;
-  if (wants >= Wants::aligned_rows && starts_on_packs(dense, last) && !starts_on_packs(x, last)) return true;
+  if (wants >= Wants::aligned_rows && starts_on_vectors(dense, last) && !starts_on_vectors(x, last)) return true;
   return wants == Wants::distinct_rows && x.strides[0] == 0;
 }
 
@@ -98,7 +98,7 @@ std::optional<CopyRule> copy_rule(const Node& node, const Operand& input) {
   const bool along_time = input.rank() == 3 && runs_along_time(node);
   const int axis = along_time ? 1 : input.rank() - 1;
   const TensorSpec dense = dense_along(axis, input);
-  if (same_layout(input, dense) && input.alignment >= kPackBytes) return {};
+  if (same_layout(input, dense) && input.alignment >= kVectorBytes) return {};
   const Activations* activations = activations_with(node, input);
   if (activations == nullptr || !has_float_rows(input) || is_sparsely_gathered(node, input)) return {};
 

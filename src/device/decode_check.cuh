@@ -8,9 +8,9 @@
 // the tokens before them all and those after.
 #pragma once
 
-#include "device/forget.cuh"
 #include "device/index_check.cuh"
 #include "device/index_screen.cuh"
+#include "device/opaque.cuh"
 #include "device/tensor.cuh"
 
 namespace verglas::gpu {
@@ -57,7 +57,7 @@ __device__ inline bool finds_fault(const Screen& screen, const SequenceCheck& ch
 #pragma unroll 1
   for (int other = thread; other < screen.count(); other += threads) {
     // Hoisted out of the loop, the load of the task's own slot would be a trip to memory of its own.
-    forget(task);
+    make_opaque(task);
     const bool is_sequence = task < screen.count();
     int own = 0;
     const Screen::Entry theirs = screen.read(other, is_sequence ? task : 0, own);

@@ -2,7 +2,7 @@
 #include "device/copy_rules.h"
 #include "device/dense_copies.h"
 #include "device/strided_copy.h"
-#include "host/carver.h"
+#include "host/workspace_allocator.h"
 
 namespace verglas::gpu {
 namespace {
@@ -58,12 +58,12 @@ struct RunOnCopies {
 Decision configure_on(const std::vector<Copy>& copies, const Problem& problem, const Configure& configure) {
   if (copies.empty()) return configure(problem);
   RunOnCopies on_copies{.nodes = {problem.nodes.begin(), problem.nodes.end()}};
-  Carver workspace;
+  WorkspaceAllocator workspace;
   std::vector<std::string_view> names;
   for (const Copy& copy : copies) {
     Operand& input = on_copies.nodes[copy.node].inputs[copy.input];
     const Operand source = std::exchange(input, {copy.rule.dense, input.name, kCopiesBuffer, workspace.bytes()});
-    workspace.take<std::byte>(input.elements() * size_of(input.dtype));
+    workspace.allocate<std::byte>(input.elements() * size_of(input.dtype));
     on_copies.sources_and_copies.emplace_back(source, input);
     names.push_back(input.name);
   }

@@ -48,7 +48,7 @@ __device__ void mma_16x8x8(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t b0)
 
 /// Loads four 8 x 8 matrices from shared memory. Lane 8 m + r gives the address of row r of matrix m.
 template <bool Transposed = false>
-__device__ void load_matrices(uint32_t (&x)[4], uint32_t row_address) {
+__device__ void ldmatrix(uint32_t (&x)[4], uint32_t row_address) {
 #define VERGLAS_LDMATRIX(MODE)                                                         \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                        \

@@ -1,7 +1,7 @@
 #include "device/flat_grid.cuh"
-#include "device/pack.cuh"
 #include "device/strided_copy.h"
 #include "device/unroll.cuh"
+#include "device/vector.cuh"
 
 namespace verglas::gpu {
 namespace {
@@ -40,7 +40,7 @@ struct Params {
 // `left` counts the line's elements from the given address on, and may be negative.
 template <class Bits>
 struct Vector {
-  static constexpr int kSize = kPackBytes / sizeof(Bits);
+  static constexpr int kSize = kVectorBytes / sizeof(Bits);
   uint4 words;
 
   template <class Element>
@@ -68,7 +68,7 @@ struct Vector {
   }
 
   __device__ static bool is_aligned(const Bits* address) {
-    return reinterpret_cast<uintptr_t>(address) % kPackBytes == 0;
+    return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
   }
 };
 

@@ -33,7 +33,7 @@ inline std::ostream& operator<<(std::ostream& out, const ConvCase& c) {
              << (c.time_contiguous ? ", time contiguous" : "");
 }
 
-/// One case for each of a GPU's sweeps.
+/// One case for each of a GPU's main kernels.
 inline std::vector<ConvCase> one_of_each_layout(int64_t batch, int64_t tokens) {
   return {{batch, tokens, 16},
           {batch, tokens, 24, 6},

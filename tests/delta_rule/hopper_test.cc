@@ -35,7 +35,7 @@ TEST_P(HopperSchedule, TakesWholeHeadsWhenThereAreMany) {
   }
 }
 
-TEST_P(HopperSchedule, HalvesTheBlocksOfAShortLastRound) {
+TEST_P(HopperSchedule, HalvesTheBlocksOfAShortLastWave) {
   for (const Flavour flavour : {Flavour{}, {kKda}}) {
     const Sample s = lasting(flavour, {.batch = 3, .tokens = 70, .k_heads = 16, .v_heads = 48, .key_size = 32});
     expect_close(s, planned(s, pass() == Pass::forward ? "halved" : "")->run(), expected(s), kUsual);
@@ -52,21 +52,21 @@ TEST_P(HopperSchedule, TakesHeadsOf64Keys) {
   }
 }
 
-TEST_P(HopperSchedule, CutsLongSequences) {
+TEST_P(HopperSchedule, SplitsLongSequences) {
   for (const Flavour flavour : kTuned) {
     const Sample s = lasting(flavour, {.batch = 2, .tokens = 2200});
-    expect_close(s, planned(s, "cuts")->run(), expected(s), kUsual);
+    expect_close(s, planned(s, "split points")->run(), expected(s), kUsual);
   }
   for (const auto& [keys, values] : {std::pair{64, 64}, {96, 40}, {32, 128}}) {
     const Sample s = lasting({}, {.tokens = 2200, .key_size = keys, .value_size = values});
-    expect_close(s, planned(s, "cuts")->run(), expected(s), kUsual);
+    expect_close(s, planned(s, "split points")->run(), expected(s), kUsual);
   }
 }
 
-TEST_P(HopperSchedule, DecidesOnCutsAgainInEachReplay) {
+TEST_P(HopperSchedule, DecidesOnSplitsAgainInEachReplay) {
   for (const Flavour flavour : {Flavour{}, {kKda}}) {
     const Sample s = lasting(flavour, {.tokens = 3400, .offsets = {0, 0, 0, 0, 0}, .v_heads = 1});
-    const auto execution = planned(s, "cuts");
+    const auto execution = planned(s, "split points");
     for (const auto& offsets : {std::vector<double>{0, 7, 2300, 2300, 3333}, {5, 100, 300, 301, 900}}) {
       s.in.cu_seqlens.assign(Array::of(DType::int32, offsets));
       expect_close(s, execution->run(), expected(s), kUsual);
@@ -77,17 +77,17 @@ TEST_P(HopperSchedule, DecidesOnCutsAgainInEachReplay) {
   }
 }
 
-// Cuts would take the backward pass's workspace past its budget here.
+// Split points would take the backward pass's workspace past its budget here.
 TEST_P(HopperSchedule, LeavesALongSequenceWholeToSaveWorkspace) {
   const Sample s = lasting({kKda}, {.tokens = 2049, .offsets = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,   10,
                                                                 11, 12, 13, 14, 15, 16, 17, 18, 19, 2049}});
   const auto execution = planned(s, "of V");
   const std::string& detail = execution->plan().steps()[0].detail;
-  EXPECT_EQ(detail.find("cuts") != std::string::npos, pass() == Pass::forward) << detail;
+  EXPECT_EQ(detail.find("split points") != std::string::npos, pass() == Pass::forward) << detail;
   expect_close(s, execution->run(), expected(s), kUsual);
 }
 
-TEST_P(HopperSchedule, TakesShortSequencesInWaves) {
+TEST_P(HopperSchedule, TakesShortSequencesInMicroBatches) {
   Shape packed{.tokens = 700, .offsets = {3}, .k_heads = 4, .v_heads = 8, .key_size = 32, .value_size = 32};
   Shape plain = packed;
   plain.batch = 37, plain.tokens = 17, plain.offsets = {};
@@ -96,17 +96,17 @@ TEST_P(HopperSchedule, TakesShortSequencesInWaves) {
     for (const Shape& shape : {packed, plain}) {
       Sample s(flavour, shape);
       s.use_raw_gates();
-      expect_close(s, planned(s, pass() == Pass::forward ? "" : "waves")->run(), expected(s), kUsual);
+      expect_close(s, planned(s, pass() == Pass::forward ? "" : "micro-batches")->run(), expected(s), kUsual);
     }
   }
 }
 
-TEST_P(HopperSchedule, CutsALongSequenceInItsWave) {
+TEST_P(HopperSchedule, SplitsALongSequenceInItsMicroBatch) {
   Shape shape{.tokens = 32768, .k_heads = 1, .v_heads = 2, .key_size = 16, .value_size = 16};
   for (int n = 0; n <= 240; ++n) shape.offsets.push_back(n <= 200 ? 9 * n : 30000 + 9 * n);
   const Sample s = lasting({kKda}, shape);
-  const auto execution = planned(s, "cuts");
-  EXPECT_EQ(execution->plan().steps()[0].detail.find("waves") != std::string::npos, pass() == Pass::backward);
+  const auto execution = planned(s, "split points");
+  EXPECT_EQ(execution->plan().steps()[0].detail.find("micro-batches") != std::string::npos, pass() == Pass::backward);
   expect_close(s, execution->run(), expected(s), kUsual);
 }
 
@@ -153,8 +153,8 @@ TEST_F(HopperPlanning, FillsTheGpuAtAnyHeadCount) {
   EXPECT_THAT(decision(heads({4, 8192, 32, 128})), HasSubstr("128 of V in each block)"));
   EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("prepared ahead, 64 of V in each block)"));
   EXPECT_THAT(decision(heads({2, 8192, 32, 128})), HasSubstr("chunks of 64, 64 of V in each block)"));
-  EXPECT_THAT(decision(heads({1, 32768, 8, 128})), HasSubstr("up to 16 cuts"));
-  EXPECT_THAT(decision(heads({1, 32768, 8, 128}), {.batch_invariant = true}), Not(HasSubstr("cuts")));
+  EXPECT_THAT(decision(heads({1, 32768, 8, 128})), HasSubstr("up to 16 split points"));
+  EXPECT_THAT(decision(heads({1, 32768, 8, 128}), {.batch_invariant = true}), Not(HasSubstr("split points")));
 }
 
 TEST_F(HopperPlanning, ReadsSlicesOfAFusedProjectionInPlace) {

@@ -1,4 +1,4 @@
-// The workspace of `hopper`'s backward pass on a made-up GPU, against the formula in docs/hopper_delta_rule.md.
+// The workspace of `hopper`'s backward pass on a made-up GPU, against the formula in micro_batches.cuh.
 #include <gmock/gmock.h>
 
 #include "delta_rule/samples.h"
@@ -9,7 +9,7 @@ namespace {
 using testing::HasSubstr;
 using testing::Not;
 
-constexpr int64_t kBudget = 3500, kLeastBudget = 16 << 20, kBytesOfACut = 262144;
+constexpr int64_t kBudget = 3500, kLeastBudget = 16 << 20, kBytesOfASplitPoint = 262144;
 
 struct Training {
   DeltaRule op;
@@ -20,7 +20,7 @@ struct Training {
   int64_t k_heads = 1, v_heads = 2;
 
   int64_t batch() const { return packed ? 1 : sequences; }
-  int64_t slots() const { return packed ? tokens / 64 + sequences : sequences * ((tokens + 63) / 64); }
+  int64_t chunks() const { return packed ? tokens / 64 + sequences : sequences * ((tokens + 63) / 64); }
   int64_t budget() const { return std::max(kBudget * batch() * tokens * v_heads, kLeastBudget); }
 
   Plan plan() const {
@@ -53,7 +53,7 @@ std::ostream& operator<<(std::ostream& out, const Training& t) {
              << " tokens, " << t.k_heads << " and " << t.v_heads << " heads";
 }
 
-// Short, odd and packed lengths, and those from 2049 on, where there are just enough tokens for cuts.
+// Short, odd and packed lengths, and those from 2049 on, where there are just enough tokens for split points.
 std::vector<Training> trainings() {
   std::vector<Training> all;
   for (const DeltaVariant variant : {kGdn, kKda, kGdn2}) {
@@ -88,17 +88,18 @@ class HopperWorkspace : public testing::Test {
 TEST_F(HopperWorkspace, IsWhatTheManualSays) {
   for (Training t : trainings()) {
     const Plan plan = t.plan();
-    const int64_t each = number_after(plan, "waves of ", t.sequences), cuts = number_after(plan, "up to ", 0);
-    // A shorter last wave may be set up otherwise.
+    const int64_t each = number_after(plan, "micro-batches of ", t.sequences),
+                  split_points = number_after(plan, "up to ", 0);
+    // A shorter last micro-batch may be set up otherwise.
     if (t.sequences % each != 0) continue;
     t.sequences = each;
     const bool vector = t.op.variant != kGdn, ahead = plan.steps()[0].detail.find("ahead") != std::string::npos;
     const int64_t by_padded_token = vector ? 2070 : ahead ? 1572 : 1024;
     const int64_t parameters = !t.op.use_gate_in_kernel ? 0 : vector ? 1024 : 8;
     const int64_t by_token = vector && t.v_heads > t.k_heads ? 512 : 256;
-    const int64_t arrays = t.v_heads * (t.slots() * 64 * by_padded_token + (t.slots() + 1) * parameters +
-                                        t.batch() * t.tokens * by_token + cuts * kBytesOfACut);
-    const int64_t lists = 12 * t.slots() + 24 * t.sequences + 72 * cuts + 2048;
+    const int64_t arrays = t.v_heads * (t.chunks() * 64 * by_padded_token + (t.chunks() + 1) * parameters +
+                                        t.batch() * t.tokens * by_token + split_points * kBytesOfASplitPoint);
+    const int64_t lists = 12 * t.chunks() + 24 * t.sequences + 72 * split_points + 2048;
     EXPECT_GE(plan.workspace_bytes(), arrays) << t;
     EXPECT_LE(plan.workspace_bytes(), arrays + lists) << t;
   }
@@ -106,25 +107,25 @@ TEST_F(HopperWorkspace, IsWhatTheManualSays) {
 
 TEST_F(HopperWorkspace, KeepsItsBudgetAtAnyLength) {
   for (const Training& t : trainings()) {
-    // No wave is less than a sequence, whose padding passes the budget only at up to 146 tokens.
+    // No micro-batch is less than a sequence, whose padding passes the budget only at up to 146 tokens.
     constexpr int64_t kOneShortSequence = 520'000;
     EXPECT_LE(t.plan().workspace_bytes(), std::max(t.budget(), t.v_heads * kOneShortSequence)) << t;
   }
 }
 
-TEST_F(HopperWorkspace, HasWavesOnlyForShortSequences) {
+TEST_F(HopperWorkspace, HasMicroBatchesOnlyForShortSequences) {
   for (const Training& t : trainings()) {
     if (t.batch() * t.tokens < 147 * t.sequences) continue;
-    EXPECT_THAT(t.plan().steps()[0].detail, Not(HasSubstr("waves"))) << t;
+    EXPECT_THAT(t.plan().steps()[0].detail, Not(HasSubstr("micro-batches"))) << t;
   }
 }
 
-TEST_F(HopperWorkspace, GivesUpCutsToKeepTheBudget) {
+TEST_F(HopperWorkspace, GivesUpSplitsToKeepTheBudget) {
   const auto detail = [](int64_t sequences) {
     return Training{{.variant = kKda}, sequences, 2049, true}.plan().steps()[0].detail;
   };
-  EXPECT_THAT(detail(2), HasSubstr("cuts"));
-  EXPECT_THAT(detail(20), Not(HasSubstr("cuts")));
+  EXPECT_THAT(detail(2), HasSubstr("split points"));
+  EXPECT_THAT(detail(20), Not(HasSubstr("split points")));
 }
 
 }  // namespace

@@ -122,7 +122,7 @@ TEST_P(DeltaRulePass, MoreHeadsThanAGridAxisHolds) {
   expect_right(in_16_bits, kHard);
 }
 
-TEST_P(DeltaRulePass, CutsCarryNeitherGarbageNorChance) {
+TEST_P(DeltaRulePass, SplitsCarryNeitherGarbageNorChance) {
   for (const Flavour flavour : {Flavour{}, {kKda, DType::float16}}) {
     Sample s(flavour,
              {.tokens = 6200, .offsets = {0, 3000, 3010, 6200}, .v_heads = 1, .key_size = 16, .value_size = 16});

@@ -155,7 +155,7 @@ TEST_P(DeltaRuleServing, CheckpointsHoldTheStateAfterEachFullBlock) {
   }
 }
 
-// These are long enough for the GPU engines to cut, which `cuda` does only without checkpoints.
+// These are long enough for the GPU engines to split point, which `cuda` does only without checkpoints.
 TEST_P(DeltaRuleServing, ALongPrefillUpdatesItsSlotAndLeavesCheckpoints) {
   for (const Flavour flavour : {Flavour{}, {kKda, DType::float16}}) {
     const bool with_checkpoints = flavour.variant == kGdn;

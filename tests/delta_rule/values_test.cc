@@ -113,7 +113,7 @@ TEST_P(DeltaRulePass, OddLengths) {
   expect_right(Sample({}, {.tokens = 4099, .v_heads = 1}));
 }
 
-// The GPU engines cut these into pieces.
+// The GPU engines split point these into splits.
 TEST_P(DeltaRulePass, LongSequencesWithFewHeads) {
   for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kGdp, DType::float16}}) {
     for (Shape shape : {Shape{.batch = 2}, Shape{.offsets = {3, 3, 6100, 6500}}}) {
@@ -125,7 +125,7 @@ TEST_P(DeltaRulePass, LongSequencesWithFewHeads) {
   }
 }
 
-TEST_P(DeltaRulePass, ASlowDecayCrossesEveryCut) {
+TEST_P(DeltaRulePass, ASlowDecayCrossesEverySplitPoint) {
   Sample s({}, {.tokens = 32768, .v_heads = 1, .key_size = 8, .value_size = 8});
   s.in.g = Array::full(DType::float32, s.in.g.shape, -4e-7);
   s.in.beta = s.in.beta.map([](double) { return 0; });

@@ -81,15 +81,16 @@ TEST_P(Fusion, OfEveryFormat) {
   Random random(2);
   int turn = 0;
   for (const Format format : kFormats) {
-    for (const int64_t stages : {0, 1, 16, 64}) {
+    for (const int64_t epilogue_ops : {0, 1, 16, 64}) {
       const ChainOptions options{
           .operands = turn % 3 == 0 ? Format::none : format,
-          .glu = stages > 0 ? std::optional(Glu{.glu_layout = kGluLayouts[turn % 3]}) : std::nullopt,
-          .hadamard = stages > 1 ? stages : 0,
+          .glu = epilogue_ops > 0 ? std::optional(Glu{.glu_layout = kGluLayouts[turn % 3]}) : std::nullopt,
+          .hadamard = epilogue_ops > 1 ? epilogue_ops : 0,
           .format = format,
           .scale_layout = turn % 2 == 0 ? ScaleLayout::row_major : ScaleLayout::swizzled,
           .keeps_intermediates = turn % 5 == 0};
-      const bool fuses = target().is("hopper") || (target().is("cuda") && (format != Format::fp8_block || stages == 0));
+      const bool fuses =
+          target().is("hopper") || (target().is("cuda") && (format != Format::fp8_block || epilogue_ops == 0));
       expect_same_as_unfused(target(), chain_of(options),
                              inputs_for(random, options, 384, kBf16, ++turn % 4 == 3 ? kMany : kFew), fuses);
     }

@@ -6,9 +6,9 @@
 namespace verglas::test {
 namespace {
 
-VERGLAS_ON_ALL_TARGETS(HardProduct);
+VERGLAS_ON_ALL_TARGETS(HardGemm);
 
-void expect_both_products(const Target& target, const Array& x, const Array& w, const Array& dy, const Array& offsets) {
+void expect_both_gemms(const Target& target, const Array& x, const Array& w, const Array& dy, const Array& offsets) {
   SCOPED_TRACE(concat(x, " ", w));
   const InputArrays<GroupedMatmul> in{
       .x = x, .w = w, .offsets = offsets, .bias = Array::full(kF32, {w.shape[0], w.shape[1]}, 0.25)};
@@ -19,26 +19,26 @@ void expect_both_products(const Target& target, const Array& x, const Array& w, 
             1e-5);
 }
 
-TEST_P(HardProduct, NothingToDo) {
+TEST_P(HardGemm, NothingToDo) {
   Random random(1);
   for (const auto& [rows, n, k, middle] :
        {std::array{8, 16, 32, 8}, {8, 16, 32, 0}, {0, 16, 32, 0}, {8, 0, 32, 8}, {8, 16, 0, 8}}) {
-    expect_both_products(target(), random.normal(kBf16, {rows, k}), random.normal(kBf16, {3, n, k}),
-                         random.normal(kBf16, {rows, n}), offsets_of({0, static_cast<double>(middle), 0}));
+    expect_both_gemms(target(), random.normal(kBf16, {rows, k}), random.normal(kBf16, {3, n, k}),
+                      random.normal(kBf16, {rows, n}), offsets_of({0, static_cast<double>(middle), 0}));
   }
 }
 
-TEST_P(HardProduct, TheMostExperts) {
+TEST_P(HardGemm, TheMostExperts) {
   Random random(2);
   std::vector<double> counts(kMaxExperts);
   for (double& count : counts) count = static_cast<double>(random.integer(0, 3));
   for (const int64_t n : {8, 264}) {
-    expect_both_products(target(), random.normal(kBf16, {3072, 16}), random.normal(kBf16, {kMaxExperts, n, 16}),
-                         random.normal(kBf16, {3072, n}), offsets_of(counts, DType::int64));
+    expect_both_gemms(target(), random.normal(kBf16, {3072, 16}), random.normal(kBf16, {kMaxExperts, n, 16}),
+                      random.normal(kBf16, {3072, n}), offsets_of(counts, DType::int64));
   }
 }
 
-TEST_P(HardProduct, NanInOneExpertStaysThere) {
+TEST_P(HardGemm, NanInOneExpertStaysThere) {
   Random random(3);
   const Array x = random.normal(kBf16, {100, 64}), w = random.normal(kBf16, {3, 48, 64}),
               dy = random.normal(kBf16, {100, 48});
@@ -56,7 +56,7 @@ TEST_P(HardProduct, NanInOneExpertStaysThere) {
   }
 }
 
-TEST_P(HardProduct, AnInfinityStaysOne) {
+TEST_P(HardGemm, AnInfinityStaysOne) {
   for (const DType dtype : {kBf16, kF32}) {
     const Array x = Array::generate(dtype, {2, 8}, [](int64_t i) { return i == 3 ? -kInf : 1; });
     const Array w = Array::generate(dtype, {1, 8, 8}, [](int64_t /*i*/) { return 0.5; });
@@ -67,30 +67,30 @@ TEST_P(HardProduct, AnInfinityStaysOne) {
 
 constexpr int64_t kFar = int64_t{1} << 30;
 
-TEST_P(HardProduct, RowsPastFourBillionElements) {
+TEST_P(HardGemm, RowsPastFourBillionElements) {
   Random random(4);
   const Array x = random.normal(kBf16, {5, 64}).with_strides({kFar, 1});
   const Array w = random.normal(kBf16, {2, 32, 64}), offsets = offsets_of({1, 4});
-  expect_both_products(target(), x, w, random.normal(kBf16, {5, 32}), offsets);
+  expect_both_gemms(target(), x, w, random.normal(kBf16, {5, 32}), offsets);
   expect_same_bits(run(target(), Quantize{Format::nvfp4}, {x}), encoded(x.to(kBf16), Format::nvfp4));
 }
 
-TEST_P(HardProduct, GatheredRowsPastFourBillionElements) {
+TEST_P(HardGemm, GatheredRowsPastFourBillionElements) {
   Random random(4);
   const Array near = random.normal(kBf16, {5, 64}), far = near.with_strides({kFar + 8, 1});
   const Array w = random.normal(kBf16, {2, 32, 64}), dy = random.normal(kBf16, {6, 32}), offsets = offsets_of({2, 4});
   const Array rows = Array::of(DType::int32, {4, 0, 3, 4, 2, 1});
-  const auto product = [&](const Array& x) {
+  const auto gemm = [&](const Array& x) {
     return run(target(), GroupedMatmul{}, {.x = x, .w = w, .offsets = offsets, .x_rows = rows}).y;
   };
   const auto gradient = [&](const Array& x) {
     return run(target(), GroupedMatmulWgrad{}, {.dy = dy, .x = x, .offsets = offsets, .x_rows = rows}).dw;
   };
-  EXPECT_TRUE(same_bits(product(far), product(near)));
+  EXPECT_TRUE(same_bits(gemm(far), gemm(near)));
   EXPECT_TRUE(same_bits(gradient(far), gradient(near)));
 }
 
-TEST_P(HardProduct, ExpertsAndResultsPastFourBillionElements) {
+TEST_P(HardGemm, ExpertsAndResultsPastFourBillionElements) {
   Random random(4);
   const Array near = random.normal(kBf16, {5, 64}), w = random.normal(kBf16, {2, 32, 64}), offsets = offsets_of({1, 4});
   const Array y = Array::empty(kBf16, {5, 32}, {kFar, 1});
@@ -98,7 +98,7 @@ TEST_P(HardProduct, ExpertsAndResultsPastFourBillionElements) {
   EXPECT_TRUE(same_bits(y, run(target(), GroupedMatmul{}, {near, w, offsets}).y));
 }
 
-TEST_P(HardProduct, WeightGradientsPastFourBillionElementsAndInWiderRows) {
+TEST_P(HardGemm, WeightGradientsPastFourBillionElementsAndInWiderRows) {
   Random random(4);
   const InputArrays<GroupedMatmulWgrad> in{random.normal(kBf16, {9, 72}), random.normal(kBf16, {9, 136}),
                                            offsets_of({3, 6})};
@@ -112,7 +112,7 @@ TEST_P(HardProduct, WeightGradientsPastFourBillionElementsAndInWiderRows) {
   }
 }
 
-TEST_P(HardProduct, AReplayFollowsTheOffsetsAndRepeatsItsBits) {
+TEST_P(HardGemm, AReplayFollowsTheOffsetsAndRepeatsItsBits) {
   Random random(5);
   const Array offsets = offsets_of({0, 64, 64, 64});
   const Arrays inputs{{"x", random.normal(kBf16, {192, 128})},
@@ -135,7 +135,7 @@ InputArrays<GroupedMatmul> fp8_operands(const Array& x, const Array& w, const Ar
   return {.x = a.data, .w = b.data, .offsets = offsets, .x_scales = a.scales, .w_scales = b.scales};
 }
 
-TEST_P(HardProduct, AReplayInFp8FollowsTheOffsets) {
+TEST_P(HardGemm, AReplayInFp8FollowsTheOffsets) {
   Random random(7);
   const GroupedMatmul op{Format::fp8_block, Format::fp8_block};
   const auto in =
@@ -147,7 +147,7 @@ TEST_P(HardProduct, AReplayInFp8FollowsTheOffsets) {
 }
 
 // The harness fails the test if anything but an output is written.
-TEST_P(HardProduct, BadOffsetsAreNamed) {
+TEST_P(HardGemm, BadOffsetsAreNamed) {
   Random random(6);
   const Array x = random.normal(kBf16, {200, 64}), w = random.normal(kBf16, {4, 64, 64});
   const Array offsets = Array::of(DType::int64, {150, -7, 1e12, 20});

@@ -130,7 +130,7 @@ Builder layer_in(Format format, int64_t tokens) {
   };
 }
 
-TEST_F(Planning, TheFp8LayerRequantisesInItsFirstProduct) {
+TEST_F(Planning, TheFp8LayerRequantisesInItsFirstGemm) {
   EXPECT_THAT(plan(layer_in(Format::fp8_block, 4096)).explain(),
               testing::ContainsRegex("grouped_matmul -> glu -> quantize: hopper[^\n]*FP8 operands"));
 }

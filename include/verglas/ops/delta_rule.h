@@ -4,6 +4,9 @@
 //   u  = w_t * v_t - S' (b_t * k_t)
 //   S <- S + k_t u'
 //   o_t = scale S' q_t
+//
+// The engines take the tokens in chunks, by the WY representation of arXiv 2406.06484; docs/delta_rule.md has the
+// algebra. GDN is from arXiv 2412.06464, KDA from 2510.26692, and GDP from 2502.10297.
 #pragma once
 
 #include "verglas/op.h"

@@ -1,6 +1,6 @@
 // The matmuls of a mixture of experts. Expert e owns the rows from offsets[e - 1] (or 0) up to offsets[e].
 //
-// Each of the two operands of a product is a float tensor, or block-scaled along the summed axis (see quantize.h).
+// Each of the two operands of a GEMM is a float tensor, or block-scaled along the summed axis (see quantize.h).
 // Two float operands have one dtype. Sums are in float32.
 #pragma once
 
@@ -81,9 +81,9 @@ struct GroupedMatmulWgrad {
   struct Inputs {
     T dy{};       ///< [M,N]
     T x{};        ///< [M,K]
-    T offsets{};  ///< [E], int32 or int64. Without them the product is dense, and [N,K]
+    T offsets{};  ///< [E], int32 or int64. Without them the GEMM is dense, and [N,K]
     T dy_scales{}, dy_norm{}, x_scales{}, x_norm{};
-    T accumulator{};  ///< optional, float32: [E,N,K]. The product is added to it, and there is no output
+    T accumulator{};  ///< optional, float32: [E,N,K]. The GEMM is added to it, and there is no output
     /// At most one, for a float operand: as `GroupedMatmul`'s `x_rows`.
     T dy_rows{}, x_rows{};
     VERGLAS_FIELDS(dy, x, offsets, dy_scales, dy_norm, x_scales, x_norm, accumulator, dy_rows, x_rows)

@@ -53,7 +53,7 @@ struct Combine {
   Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
 };
 
-/// The gradient of `Route`'s weights, given that of its `prob`. The bias of an expert's last product is multiplied by
+/// The gradient of `Route`'s weights, given that of its `prob`. The bias of an expert's last GEMM is multiplied by
 /// prob too, so its gradient, and its share of the weights', are found here:
 ///
 ///   d_topk_weights[t,j] = d_prob[rows[t,j]] + d_y[t] . bias[topk_indices[t,j]], or 0 for a choice with no row

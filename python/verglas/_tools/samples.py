@@ -122,7 +122,7 @@ class _Samples:
         yield forward
         yield forward._replace(op="delta_layer_backward", inputs={"d_y": saved.pop("y"), **forward.inputs, **saved})
 
-    def products(self) -> Iterator[Sample]:
+    def matmuls(self) -> Iterator[Sample]:
         x, w = self.normal(_TOKENS, _WIDTH), self.weight(3, _HEAD, _WIDTH)
         yield Sample("matmul", "", {"x": x, "w": w[0]})
         yield Sample("grouped_matmul", "", {"x": x, "w": w, **self.experts})
@@ -162,5 +162,5 @@ class _Samples:
 def samples(dtype: torch.dtype) -> list[Sample]:
     """The same labels in the same order for every dtype."""
     s = _Samples(dtype)
-    found = [*s.convolutions(), *s.delta_rules(), *s.layers(), *s.products(), *s.mixtures()]
+    found = [*s.convolutions(), *s.delta_rules(), *s.layers(), *s.matmuls(), *s.mixtures()]
     return sorted(found, key=lambda sample: sample.op)

@@ -129,10 +129,10 @@ class ContextParallel:
         }
         options = {name: x for name, x in given.items() if name not in tensors and name != "recompute"}
 
-        summary = delta_rule_summary(**tensors, **options, cu_seqlens=self._piece_at(self._rank + 1))
+        summary = delta_rule_summary(**tensors, **options, cu_seqlens=self._segment_at(self._rank + 1))
         sizes = [part.shape[3] for part in summary]
         transitions, states = _all_gather(torch.cat(summary, 3), self._group).split(sizes, 4)
-        entering = self._fold(transitions, states, range(self._rank))
+        entering = self._merge(transitions, states, range(self._rank))
         initial_state = self._for_open_sequence(entering, self._rank)
         o, final_state = function(
             *arguments, **keywords, cu_seqlens=self._offsets, initial_state=initial_state, output_final_state=True
@@ -142,10 +142,10 @@ class ContextParallel:
 
         def gradient_of(d_o: Tensor, *saved: Tensor) -> Tensor:
             inputs: dict[str, Any] = dict(zip(names_of_tensors, saved, strict=True))
-            own = delta_rule_summary_backward(d_o, **inputs, **options, cu_seqlens=self._piece_at(self._rank))
+            own = delta_rule_summary_backward(d_o, **inputs, **options, cu_seqlens=self._segment_at(self._rank))
             later = range(len(transitions) - 1, self._rank, -1)
             return self._for_open_sequence(
-                self._fold(transitions.mT, _all_gather(own, self._group), later), self._rank + 1
+                self._merge(transitions.mT, _all_gather(own, self._group), later), self._rank + 1
             )
 
         return _join_later_ranks(o, final_state, gradient_of, *tensors.values())
@@ -154,7 +154,7 @@ class ContextParallel:
         if x.dim() < 3 or x.shape[1] != self._tokens:
             raise ValueError(f"{name} has shape {list(x.shape)}, but this rank holds {self._tokens} tokens")
 
-    def _piece_at(self, bound: int) -> Tensor | None:
+    def _segment_at(self, bound: int) -> Tensor | None:
         """The offsets of this rank's share of the sequence that is open at a bound."""
         if self._offsets is None:
             return None
@@ -166,7 +166,7 @@ class ContextParallel:
             return state
         return state.new_zeros(len(self._offsets) - 1, *state.shape[1:]).index_copy(0, self._open[bound, None], state)
 
-    def _fold(self, transitions: Tensor, states: Tensor, ranks: range) -> Tensor:
+    def _merge(self, transitions: Tensor, states: Tensor, ranks: range) -> Tensor:
         """S <- M S + N through the ranks. S starts again at a rank that its sequence does not pass through."""
         state = torch.zeros_like(states[0])
         with torch.autocast(state.device.type, enabled=False):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verglas.torch._fast_path import fast_path
 from verglas.torch._library import autocast, define, gradients_by_input, in_order, refuse_second_derivative
-from verglas.torch._replay import replayed
 from verglas.torch._runtime import run_op
 
 _OPERANDS = ("x", "weight", "bias", "initial_state", "cu_seqlens", "seq_idx")
@@ -104,7 +104,7 @@ _update = define(
 )
 
 
-@replayed
+@fast_path
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -206,7 +206,7 @@ _b2b_forward = define(
 )
 
 
-@replayed
+@fast_path
 def b2b_causal_conv1d(
     x: Tensor, weights_proj: Tensor, weights_mixer: Tensor, skip_bias: Tensor, *, engine: str | None = None
 ) -> Tensor:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from verglas.torch import _delta_operators as operators
+from verglas.torch._fast_path import fast_path
 from verglas.torch._library import autocast
-from verglas.torch._replay import replayed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -84,7 +84,7 @@ def _attend(variant: str, tensors: dict[str, Tensor | None], keywords: Any, num_
     return o, state if keywords.get("output_final_state") else None
 
 
-@replayed
+@fast_path
 def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]") -> Result:
     """Gated DeltaNet: one decay for each head, with b = w = beta. Returns o and the final state or None.
 
@@ -127,7 +127,7 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **
     return _attend("gated_delta_net", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 
 
-@replayed
+@fast_path
 def kimi_delta_attention(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]"
 ) -> Result:
@@ -135,7 +135,7 @@ def kimi_delta_attention(
     return _attend("kimi_delta_attention", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 
 
-@replayed
+@fast_path
 def gated_delta_net_v2(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, **keywords: "Unpack[Keywords]"
 ) -> Result:
@@ -143,7 +143,7 @@ def gated_delta_net_v2(
     return _attend("gated_delta_net_v2", {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w}, keywords)
 
 
-@replayed
+@fast_path
 def gated_delta_product(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, num_householder: int, **keywords: "Unpack[Keywords]"
 ) -> Result:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from verglas.torch import _moe_operators as operators
+from verglas.torch._fast_path import fast_path
 from verglas.torch._library import autocast
 from verglas.torch._matmul import Operand, _parts
-from verglas.torch._replay import replayed
 
 
-@replayed
+@fast_path
 def moe(
     x: Tensor,
     topk_indices: Tensor,
@@ -28,7 +28,7 @@ def moe(
 ) -> Tensor:
     """The sum over each token's experts e of `weight * (activation(x @ gate_up[e].T + bias) @ down[e].T + bias)`.
 
-    Nothing is read on the host, so a call can be captured in a CUDA graph and replayed with other routing. Every float
+    Nothing is read on the host, so a call can be captured in a CUDA graph and fast_path with other routing. Every float
     tensor gets a gradient. Backward keeps only the inputs and the pre-activation.
 
     Args:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from verglas import _core
+from verglas.torch._fast_path import fast_path
 from verglas.torch._library import define
-from verglas.torch._replay import replayed
 from verglas.torch._runtime import dtype_name, run_graph, run_op
 
 Values = Mapping[str, _core.Value]
@@ -163,8 +163,8 @@ def _differentiate_hadamard(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return inverse_hadamard(dy, *ctx.saved_tensors, *ctx.options), None, None, None
 
 
-quantize = replayed(define(_quantize, _fake_quantize))
-dequantize = replayed(define(_dequantize, _fake_dequantize))
-hadamard = replayed(
+quantize = fast_path(define(_quantize, _fake_quantize))
+dequantize = fast_path(define(_dequantize, _fake_dequantize))
+hadamard = fast_path(
     define(_hadamard, lambda x, *_: x.new_empty(x.shape), backward=_differentiate_hadamard, setup_context=_save_signs)
 )

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from verglas.torch import _matmul_autograd
 from verglas.torch import _matmul_operators as operators
+from verglas.torch._fast_path import fast_path
 from verglas.torch._formats import QuantizedTensor, _check_signs, _constant_parts, _own_norm, _wrap
 from verglas.torch._library import autocast
-from verglas.torch._replay import replayed
 
 _matmul_autograd.register()
 
@@ -28,7 +28,7 @@ def _parts(name: str, x: Operand, axis: str = "features") -> tuple[Tensor, Tenso
     if not isinstance(x, QuantizedTensor):
         raise TypeError(f"{name} is a {type(x).__name__}, but it must be a Tensor or a QuantizedTensor")
     if x.axis != axis:
-        raise ValueError(f"{name} is quantised along {x.axis}, but this product sums along {axis}")
+        raise ValueError(f"{name} is quantised along {x.axis}, but this GEMM sums along {axis}")
     return *_constant_parts(x), x.format
 
 
@@ -72,7 +72,7 @@ def _run_chain(
         return _wrap(operators.chain(*arguments), out_format, norm)
 
 
-@replayed
+@fast_path
 def grouped_matmul(
     x: Operand,
     w: Weights,
@@ -106,7 +106,7 @@ def grouped_matmul(
     return _run_chain(x, w, offsets, factors, norm, operators.Glu(), out_format, **options)
 
 
-@replayed
+@fast_path
 def grouped_matmul_glu(
     x: Operand,
     w: Weights,

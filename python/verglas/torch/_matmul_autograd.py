@@ -45,7 +45,7 @@ class _Linear:
             if format is None
         ]
         self.dy = dy.to(floats[0].dtype) if floats else dy
-        # `hopper` declines the narrow products that sum the factors' gradients.
+        # `hopper` declines the narrow GEMMs that sum the factors' gradients.
         self.engine = None if call.options.engine == "hopper" else call.options.engine
 
     def _values(self, data: Tensor, scales: Tensor | None, norm: Tensor | None, format: str | None) -> Tensor:
@@ -95,7 +95,7 @@ class _Linear:
         return self._times_w(prob=self.operands.prob, alpha=self.operands.alpha, row_scale=self.operands.row_scale)
 
     def x_and_factors(self, needed: set[str]) -> dict[str, Tensor]:
-        """Those that are `needed`, which include a factor's. One product, dy w, serves them all."""
+        """Those that are `needed`, which include a factor's. One GEMM, dy w, serves them all."""
         given, offsets = self.operands, self.operands.offsets
         experts = torch.searchsorted(
             offsets.contiguous(), torch.arange(self.dy.shape[0], device=offsets.device), right=True
@@ -111,7 +111,7 @@ class _Linear:
         results: dict[str, Tensor] = {}
         if needed & {"prob", "alpha", "row_scale"}:
             scale = of_live_rows(given.prob, given.row_scale, alpha) if "x" in needed else None
-            # Without its factors, the product may be out of float16's range.
+            # Without its factors, the GEMM may be out of float16's range.
             unscaled = self._times_w(torch.float32 if self.dy.dtype == torch.float16 else None)
             *dx, with_product = scale_rows(unscaled, scale, self._x(), None, self.dy.dtype, self.engine)
             results |= {"x": dx[0]} if dx else {}
@@ -195,7 +195,7 @@ def _save_scale_rows(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) ->
 
 
 def _differentiate_scale_rows(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    """Only second derivatives of a product need this."""
+    """Only second derivatives of a GEMM need this."""
     x, scale, other, other_rows = ctx.saved_tensors
     dx, d_scale, d_other = torch.zeros_like(x, dtype=torch.float32), None, None
     if scale is not None:

@@ -1,4 +1,4 @@
-"""The `verglas::` operators of the grouped matmuls. One operator serves every chain that starts with a product."""
+"""The `verglas::` operators of the grouped matmuls. One operator serves every chain that starts with a GEMM."""
 
 import math
 from collections.abc import Hashable
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from verglas import _core
+from verglas.torch._fast_path import fast_path
 from verglas.torch._format_operators import Values, add_quantize, empty_quantized, in_order
 from verglas.torch._library import define
-from verglas.torch._replay import replayed
 from verglas.torch._runtime import dtype_name, run_graph, run_op
 
 
@@ -77,7 +77,7 @@ def call_of(w: list[Tensor], w_scales: list[Tensor], *rest: Any) -> Call:
     return Call(w, w_scales, Operands(*rest[:glu]), Glu(*rest[glu:options]), Options(*rest[options:]))
 
 
-def _product_options(out_dtype: torch.dtype | None, **formats: str | None) -> dict[str, Hashable]:
+def _gemm_options(out_dtype: torch.dtype | None, **formats: str | None) -> dict[str, Hashable]:
     names: dict[str, Hashable] = {name: format or "none" for name, format in formats.items()}
     return names | {"out_dtype": None if out_dtype is None else dtype_name(out_dtype)}
 
@@ -116,7 +116,7 @@ def _build_chain(graph: _core.Graph, values: Values, glu: Glu, options: Options)
     y = graph.add(
         "grouped_matmul",
         **{name: value for name, value in values.items() if name not in later},
-        **_product_options(options.out_dtype, x_format=options.x_format, w_format=options.w_format),
+        **_gemm_options(options.out_dtype, x_format=options.x_format, w_format=options.w_format),
     )["y"]
     kept = {"c": y} if options.keeps_c else {}
     if glu.activation is not None:
@@ -191,7 +191,7 @@ def _run_wgrad(arguments: tuple[Any, ...], accumulator: Tensor | None = None, **
     return run_op(
         "grouped_matmul_wgrad",
         inputs,
-        _product_options(out_dtype, dy_format=dy_format, x_format=x_format),
+        _gemm_options(out_dtype, dy_format=dy_format, x_format=x_format),
         engine,
         into,
     )
@@ -213,7 +213,7 @@ def _grouped_matmul_wgrad_into(out: Tensor, accumulate: bool, *arguments: Any) -
     _run_wgrad(arguments, accumulator=out) if accumulate else _run_wgrad(arguments, None, dw=out)
 
 
-chain = replayed(define(_grouped_matmul, _fake_chain, schema=_SCHEMA))
+chain = fast_path(define(_grouped_matmul, _fake_chain, schema=_SCHEMA))
 glu_backward = define(
     _glu_backward,
     _fake_glu_backward,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from verglas import _core
+from verglas.torch._fast_path import fast_path
 from verglas.torch._library import define, gradients_by_input, refuse_second_derivative
 from verglas.torch._mixer_layout import Config, Field, find_fields, find_runs, part_of, within
-from verglas.torch._replay import replayed
 from verglas.torch._runtime import run_graph, run_op
 
 
@@ -237,7 +237,7 @@ _ARGUMENTS = (
     "Tensor? conv_state, Tensor? initial_state, Tensor? cu_seqlens, str variant, int k_heads, int v_heads, "
     "int key_size, int value_size, float eps, str gate_activation, bool allow_neg_eigval, str? engine"
 )
-_forward = replayed(
+_forward = fast_path(
     define(
         _delta_mixer,
         _fake_forward,
@@ -247,7 +247,7 @@ _forward = replayed(
     )
 )
 _IN_PLACE = _ARGUMENTS.replace("Tensor? conv_state, Tensor? ", "Tensor(a!) conv_state, Tensor(b!) ")
-_update = replayed(
+_update = fast_path(
     define(_delta_mixer_update, lambda *flat: _fake_forward(False, False, *flat)[0], schema=f"({_IN_PLACE}) -> Tensor")
 )
 _backward = define(

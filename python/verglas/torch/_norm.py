@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verglas.torch._fast_path import fast_path
 from verglas.torch._library import define, gradients_by_input, in_order, refuse_second_derivative
-from verglas.torch._replay import replayed
 from verglas.torch._runtime import run_op
 
 _OPTIONS = "float eps, bool zero_centered, str gate_activation, str? engine"
@@ -71,7 +71,7 @@ def _promoted(x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     return x.to(dtype), other.to(dtype)
 
 
-@replayed
+@fast_path
 def rms_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -99,7 +99,7 @@ def rms_norm(
     return y
 
 
-@replayed
+@fast_path
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from verglas import _core
-from verglas.torch._replay import note_run
+from verglas.torch._fast_path import note_run
 
 Builder = Callable[..., Mapping[str, _core.Value]]
 """`build(graph, values, **options)` adds ops that read the named input values, and returns the outputs by name."""

@@ -1,8 +1,8 @@
-// The stages on rows that come from global memory.
-#include "device/async_copy.cuh"
+// The epilogue ops as a kernel of their own, on rows that come from global memory.
+#include "device/cp_async.cuh"
 #include "device/launch.cuh"
+#include "device/matmul/epilogue.cuh"
 #include "device/matmul/schedule.cuh"
-#include "device/matmul/stages.cuh"
 
 namespace verglas::matmul {
 namespace {
@@ -15,7 +15,7 @@ struct Geometry {
   uint32_t column_blocks, row_blocks;
 };
 
-// An address from a table may be null or misaligned. The product is then NaN, and the matrix must not be read.
+// An address from a table may be null or misaligned. The GEMM is then NaN, and the matrix must not be read.
 __device__ bool is_readable(const Matrix& m, int64_t batch) {
   if (!m.has_pointers) return true;
   const auto is_good = [](const std::byte* address, int alignment) {
@@ -61,7 +61,7 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
     site.inside = i < inside;
     site.live = i < live;
     if (WithGlu) site.prob = !site.live ? 0 : e.prob ? e.prob.at(site.row) : 1;
-    run_stages<W, Dense, WithGlu>(e, site, [&](int k, const Span& at) {
+    run_epilogue<W, Dense, WithGlu>(e, site, [&](int k, const Span& at) {
       if (!site.live) return Run<W>{};
       if (k == 0 && e.glu == GluPass::none && e.source.is_scaled())
         return load_scaled_run<W, Dense>(e.source, at, source_norm);
@@ -70,23 +70,24 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
   }
 }
 
-// Leaving out the GLU stages saves their registers.
+// Leaving out the GLU saves its registers.
 template <int W, bool Dense, bool WithGlu, class Usual>
 __global__ void __launch_bounds__(kThreads, WithGlu ? 3 : 4)
     stage_rows(const __grid_constant__ Epilogue epilogue, const ExpertRows experts, const Geometry geometry) {
   if (experts.offsets) gpu::await_previous_kernel();
-  Usual::dispatch(epilogue, [&](const Epilogue& e, auto /*recipe*/)
+  Usual::dispatch(epilogue, [&](const Epilogue& e, auto /*config*/)
                                 VERGLAS_INLINED { run_rows<W, Dense, WithGlu>(e, experts, geometry); });
 }
 
 // Four-bit codes have no instruction, so those kernels are short of arithmetic and not of bandwidth.
-using Quantizing = Recipes<Recipe{.result = Format::nvfp4}, Recipe{.result = Format::nvfp4_e5m3},
-                           Recipe{.result = Format::mxfp4}, Recipe{.hadamard = 16, .result = Format::nvfp4}>;
-using Expanding =
-    Recipes<Recipe{.source = Format::nvfp4, .copies = true}, Recipe{.source = Format::mxfp4, .copies = true}>;
+using Quantizing =
+    EpilogueConfigs<EpilogueConfig{.result = Format::nvfp4}, EpilogueConfig{.result = Format::nvfp4_e5m3},
+                    EpilogueConfig{.result = Format::mxfp4}, EpilogueConfig{.hadamard = 16, .result = Format::nvfp4}>;
+using Expanding = EpilogueConfigs<EpilogueConfig{.source = Format::nvfp4, .copies = true},
+                                  EpilogueConfig{.source = Format::mxfp4, .copies = true}>;
 
 // Expert weights in `fp8_block`: each block of threads takes the 128 x 128 values of one scale.
-__global__ void __launch_bounds__(1024) quantize_squares(const __grid_constant__ Stages s) {
+__global__ void __launch_bounds__(1024) quantize_squares(const __grid_constant__ EpilogueOps s) {
   __shared__ float warp_amax[32];
   const uint32_t across = blocks_of(s.width, 128), down = blocks_of(s.rows, 128);
   const Span at{blockIdx.x / across / down, int64_t{blockIdx.x / across % down} * 128 + threadIdx.x / 8,
@@ -100,9 +101,9 @@ __global__ void __launch_bounds__(1024) quantize_squares(const __grid_constant__
   if (inside) store_scaled_run<16, false>(s.quantized, at, x, amax, 1);
 }
 
-template <int W, bool Dense, bool WithGlu, class Usual = Recipes<>>
+template <int W, bool Dense, bool WithGlu, class Usual = EpilogueConfigs<>>
 void launch_rows(const Work& work, float* dprob_parts, const Call& call) {
-  const Stages& s = work.stages;
+  const EpilogueOps& s = work.epilogue;
   const int lanes = s.width > 16 * W ? 32 : s.width > 128 ? 16 : 128 / W;
   // Small tensors are spread over more blocks.
   const auto slabs = static_cast<int>(std::clamp<int64_t>(s.batch * s.rows * s.width >> 22, 1, 8));
@@ -120,7 +121,7 @@ void launch_rows(const Work& work, float* dprob_parts, const Call& call) {
 }  // namespace
 
 void launch_along_features(const Work& work, float* dprob_parts, const Call& call) {
-  const Stages& s = work.stages;
+  const EpilogueOps& s = work.epilogue;
   if (s.quantized.scale_row_shift != 0) {
     gpu::launch(quantize_squares, {dim3(s.batch * blocks_of(s.rows, 128) * blocks_of(s.width, 128)), 1024}, call, s);
   } else if (!has_dense_runs(s, 8)) {

@@ -1,8 +1,8 @@
-// The stages along tokens. A tile is transposed in shared memory, so that a run is 16 tokens of one feature.
-#include "device/async_copy.cuh"
+// The epilogue ops along tokens. A tile is transposed in shared memory, so that a run is 16 tokens of one feature.
+#include "device/cp_async.cuh"
 #include "device/launch.cuh"
+#include "device/matmul/epilogue.cuh"
 #include "device/matmul/schedule.cuh"
-#include "device/matmul/stages.cuh"
 
 namespace verglas::matmul {
 namespace {
@@ -10,15 +10,15 @@ namespace {
 constexpr int kThreads = 256, kTokens = 128, kFeatures = 128;
 
 // Values of the chain's dtype. A warp reads four adjacent features at tokens that are 16 apart, so each group of 16
-// tokens permutes the 16-byte pieces of its rows.
+// tokens permutes the 16-byte vectors of its rows.
 struct TokenTile {
   std::byte* memory;
   DType dtype;
 
   __device__ int size() const { return dtype == DType::float32 ? 4 : 2; }
   /// Token `i` of a group.
-  __device__ std::byte* at(int group, int i, int feature, int piece = 0) const {
-    return memory + (16 * group + i) * kFeatures * size() + ((feature * size() + 16 * piece) ^ group << 4);
+  __device__ std::byte* at(int group, int i, int feature, int vec = 0) const {
+    return memory + (16 * group + i) * kFeatures * size() + ((feature * size() + 16 * vec) ^ group << 4);
   }
 
   /// Calls `visit(i, value)` for one feature of each token of a group.
@@ -60,18 +60,16 @@ __device__ __forceinline__ void fill(const TokenTile& tile, const Arguments& a, 
   for (int pair = 0; pair < 8; ++pair, at.row += 2, from += 2 * a.input.row_stride) {
     const int i = 2 * pair + own.first;
     if constexpr (Dense) {
-      for (int piece = 0; piece < tile.size() / 2; ++piece) {
-        gpu::copy_async_or_zero(gpu::shared_address(tile.at(own.group, i, own.feature, piece)), from + 16 * piece,
-                                i < count);
+      for (int vec = 0; vec < tile.size() / 2; ++vec) {
+        gpu::cp_async_zfill(gpu::shared_address(tile.at(own.group, i, own.feature, vec)), from + 16 * vec, i < count);
       }
     } else {
-      pack_run(tile.dtype, i < count ? load_run<8, false>(a.input, at) : Run<8>{}, [&](int piece, uint4 bits) {
-        *reinterpret_cast<uint4*>(tile.at(own.group, i, own.feature, piece)) = bits;
-      });
+      pack_run(tile.dtype, i < count ? load_run<8, false>(a.input, at) : Run<8>{},
+               [&](int vec, uint4 bits) { *reinterpret_cast<uint4*>(tile.at(own.group, i, own.feature, vec)) = bits; });
     }
   }
-  gpu::commit_copies();
-  gpu::wait_for_copies<0>();
+  gpu::cp_async_commit();
+  gpu::cp_async_wait<0>();
 }
 
 template <bool Dense>
@@ -82,9 +80,8 @@ __device__ __forceinline__ void drain(const TokenTile& tile, const Arguments& a,
   for (int pair = 0; pair < 8; ++pair) {
     const int i = 2 * pair + own.first;
     const Span at{0, first_token + 16 * own.group + i, first_feature + own.feature, a.e.rows};
-    const Run<8> x = unpack_run<8>(tile.dtype, [&](int piece) {
-      return *reinterpret_cast<const uint4*>(tile.at(own.group, i, own.feature, piece));
-    });
+    const Run<8> x = unpack_run<8>(
+        tile.dtype, [&](int vec) { return *reinterpret_cast<const uint4*>(tile.at(own.group, i, own.feature, vec)); });
     store_run<8, Dense>(a.output, at, x, at.row < a.e.width && at.column < at.end);
   }
 }
@@ -123,10 +120,10 @@ __device__ __forceinline__ void run_columns(std::byte* memory, const Arguments& 
   drain<Dense>(tile, a, first_token, first_feature);
 }
 
-template <bool Dense, class Usual = Recipes<>>
+template <bool Dense, class Usual = EpilogueConfigs<>>
 __global__ void __launch_bounds__(kThreads, 4) stage_columns(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(16) std::byte memory[];
-  Usual::dispatch(a.e, [&](const Epilogue& e, auto /*recipe*/) VERGLAS_INLINED { run_columns<Dense>(memory, a, e); });
+  Usual::dispatch(a.e, [&](const Epilogue& e, auto /*config*/) VERGLAS_INLINED { run_columns<Dense>(memory, a, e); });
 }
 
 // Rows of whole blocks of 16 four-bit values are aligned to 8 bytes only, which is all that a run needs.
@@ -135,13 +132,14 @@ bool has_aligned_runs(const Matrix& q) {
                 (reinterpret_cast<intptr_t>(q.data) | q.row_stride) % (16 >> q.encoding.packing()) == 0);
 }
 
-using Usual = Recipes<Recipe{.hadamard = 16}, Recipe{.result = Format::nvfp4},
-                      Recipe{.hadamard = 16, .result = Format::nvfp4}, Recipe{.result = Format::mxfp8}>;
+using Usual =
+    EpilogueConfigs<EpilogueConfig{.hadamard = 16}, EpilogueConfig{.result = Format::nvfp4},
+                    EpilogueConfig{.hadamard = 16, .result = Format::nvfp4}, EpilogueConfig{.result = Format::mxfp8}>;
 
 }  // namespace
 
 void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& call) {
-  const Stages& s = work.stages;
+  const EpilogueOps& s = work.epilogue;
   const Arguments a{.e = Epilogue(work, nullptr),
                     .input = s.source.is_scaled() ? Matrix{} : transposed(s.source),
                     .output = transposed(s.copy ? s.copy : s.rotated),

@@ -1,7 +1,7 @@
-// The kernels of this family that are not products. They are bound by memory, so both GPU engines use the same ones.
+// The kernels of this family that are not GEMMs. They are bound by memory, so both GPU engines use the same ones.
 #pragma once
 
-#include "host/carver.h"
+#include "host/workspace_allocator.h"
 #include "ops/matmul/row_tiles.h"
 #include "ops/matmul/work.h"
 
@@ -21,19 +21,20 @@ struct TileTable {
   uint32_t* count = nullptr;
 
   TileTable() = default;
-  TileTable(Carver& carver, Tiling cut, int64_t most)
-      : tiling(cut),
+  TileTable(WorkspaceAllocator& allocator, Tiling shape, int64_t most)
+      : tiling(shape),
         capacity(most),
-        tiles(carver.take<RowTile>(most)),
-        bands(carver.take<Band>(most)),
-        count(carver.take<uint32_t>(2)) {}
+        tiles(allocator.allocate<RowTile>(most)),
+        bands(allocator.allocate<Band>(most)),
+        count(allocator.allocate<uint32_t>(2)) {}
 };
 
 /// Tiles the rows past the last offset too, unless the work is along tokens; then it writes the padded offsets.
 void launch_tile_table(const TileTable& table, const Work& work, int64_t rows, const Call& call);
 void launch_empty_tile_table(const TileTable& table, const Call& call);
 
-/// Runs the stages on their source. Along tokens, `blocks` holds the padded blocks, or is null if nothing is padded.
+/// Runs the epilogue ops on their source. Along tokens, `blocks` holds the padded blocks, or is null if nothing is
+/// padded.
 void launch_along_features(const Work& work, float* dprob_parts, const Call& call);
 void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& call);
 
@@ -45,10 +46,10 @@ void launch_expert_sums(const Matrix& x, const TensorView& offsets, const Tensor
                         const TensorView& sums, const Call& call);
 
 /// Null if the work has no dprob.
-float* take_dprob_parts(Carver& carver, const Work& work);
-/// What must precede the kernel that runs the stages: the norm, and the padding of swizzled scales.
-void launch_before_stages(const Work& work, const Call& call);
+float* take_dprob_parts(WorkspaceAllocator& allocator, const Work& work);
+/// What must precede the kernel that runs the epilogue: the norm, and the padding of swizzled scales.
+void launch_before_epilogue(const Work& work, const Call& call);
 /// What must follow it: dprob and dbias.
-void launch_after_stages(const Work& work, const float* dprob_parts, const Call& call);
+void launch_after_epilogue(const Work& work, const float* dprob_parts, const Call& call);
 
 }  // namespace verglas::matmul

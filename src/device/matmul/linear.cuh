@@ -1,8 +1,8 @@
-// The factors and the bias of a product, which a kernel applies to its sums in registers.
+// The factors and the bias of a GEMM, which a kernel applies to its accumulators.
 #pragma once
 
+#include "device/matmul/epilogue.cuh"
 #include "device/matmul/schedule.cuh"
-#include "device/matmul/stages.cuh"
 
 namespace verglas::matmul {
 
@@ -14,12 +14,12 @@ struct RowFactors {
 
 /// The GLU's `prob` for row `r` of the tile.
 __device__ inline float glu_prob(const Epilogue& e, const Tile& tile, int r) {
-  return r >= tile.rows || !tile.has_sums ? 0 : e.prob ? e.prob.at(tile.begin + r) : 1;
+  return r >= tile.rows || !tile.has_mainloop ? 0 : e.prob ? e.prob.at(tile.begin + r) : 1;
 }
 
 class Linear {
  public:
-  explicit Linear(const Product& p)
+  explicit Linear(const Gemm& p)
       : prob_(p.prob),
         alpha_(p.alpha),
         row_scale_(p.row_scale),
@@ -31,7 +31,7 @@ class Linear {
         columns_(p.b.rows),
         is_identity_(!p.prob && !p.alpha && !p.row_scale && !p.bias && a_norms_ == nullptr && b_norms_ == nullptr) {}
 
-  __device__ bool changes(const Tile& tile) const { return !is_identity_ && tile.has_sums; }
+  __device__ bool changes(const Tile& tile) const { return !is_identity_ && tile.has_mainloop; }
 
   __device__ float bias(const Tile& tile, int64_t column) const {
     return bias_ && column < columns_ ? bias_.at(tile.expert, column) : 0;

@@ -1,8 +1,8 @@
-// The small kernels around the stages: amax and the norm, the padding of scales, dprob and dbias.
+// The small kernels around the epilogue: amax and the norm, the padding of scales, dprob and dbias.
 #include "device/flat_grid.cuh"
 #include "device/indices.cuh"
+#include "device/matmul/epilogue.cuh"
 #include "device/matmul/schedule.cuh"
-#include "device/matmul/stages.cuh"
 
 namespace verglas::matmul {
 namespace {
@@ -30,14 +30,14 @@ void launch_zeros(const TensorView& x, const Call& call) {
               uint3{size(1), size(2), size(3)});
 }
 
-// Each warp takes a piece of one row.
+// Each warp takes this many columns of one row.
 constexpr int kAmaxColumns = 4096;
 
 __global__ void __launch_bounds__(kThreads)
     find_amax(const __grid_constant__ Matrix x, ExpertRows rows, gpu::Tensor<1> amax, bool by_expert) {
-  const int64_t warp = thread_index() / 32, pieces = blocks_of(x.columns, kAmaxColumns);
-  const int64_t first = warp % pieces * kAmaxColumns;
-  Span at{warp / pieces / x.rows, warp / pieces % x.rows, 0, min(first + kAmaxColumns, x.columns)};
+  const int64_t warp = thread_index() / 32, vecs = blocks_of(x.columns, kAmaxColumns);
+  const int64_t first = warp % vecs * kAmaxColumns;
+  Span at{warp / vecs / x.rows, warp / vecs % x.rows, 0, min(first + kAmaxColumns, x.columns)};
   if (at.batch >= x.batch || at.row >= rows.live_rows()) return;
   uint32_t largest = 0;
   for (at.column = first + threadIdx.x % 32 * 16; at.column < at.end; at.column += 32 * 16) {
@@ -109,22 +109,23 @@ void launch_expert_sums(const Matrix& x, const TensorView& offsets, const Tensor
               gpu::Tensor<1>(prob), gpu::Tensor<2>(sums));
 }
 
-float* take_dprob_parts(Carver& carver, const Work& work) {
-  return work.dprob ? carver.take<float>(work.stages.rows * blocks_of(work.stages.width, kDprobColumns)) : nullptr;
+float* take_dprob_parts(WorkspaceAllocator& allocator, const Work& work) {
+  return work.dprob ? allocator.allocate<float>(work.epilogue.rows * blocks_of(work.epilogue.width, kDprobColumns))
+                    : nullptr;
 }
 
-void launch_before_stages(const Work& work, const Call& call) {
-  const Matrix& q = work.stages.quantized;
+void launch_before_epilogue(const Work& work, const Call& call) {
+  const Matrix& q = work.epilogue.quantized;
   if (work.found_norm) {
-    const Matrix& x = work.stages.source;
+    const Matrix& x = work.epilogue.source;
     launch_amax(work.axis == Axis::tokens ? transposed(x) : x, work.offsets, work.found_norm, call);
     gpu::launch(turn_amax_to_norm, flat_grid(q.batch), call, q);
   }
   if (work.pads_scales()) launch_zeros(work.scales, call);
 }
 
-void launch_after_stages(const Work& work, const float* dprob_parts, const Call& call) {
-  const Stages& s = work.stages;
+void launch_after_epilogue(const Work& work, const float* dprob_parts, const Call& call) {
+  const EpilogueOps& s = work.epilogue;
   if (work.dprob) {
     gpu::launch(sum_dprob, flat_grid(s.rows), call, dprob_parts, s.rows, blocks_of(s.width, kDprobColumns),
                 gpu::Tensor<1>(work.dprob));

@@ -31,13 +31,13 @@ __device__ __forceinline__ void with_half_type(DType dtype, Use use) {
   }
 }
 
-/// `piece(i)` gives the run's i-th 16 bytes.
-template <int W, class Piece>
-__device__ __forceinline__ Run<W> unpack_run(DType dtype, Piece piece) {
+/// `vec(i)` gives the run's i-th 16 bytes.
+template <int W, class Load>
+__device__ __forceinline__ Run<W> unpack_run(DType dtype, Load vec) {
   Run<W> x;
-  const auto unpack = [&]<int Pieces>(auto take) {
-    unrolled<Pieces>([&](int i) {
-      const uint4 bits = piece(i);
+  const auto unpack = [&]<int Vectors>(auto take) {
+    unrolled<Vectors>([&](int i) {
+      const uint4 bits = vec(i);
       const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
       unrolled<4>([&](int j) { take(4 * i + j, words[j]); });
     });
@@ -59,8 +59,8 @@ __device__ __forceinline__ Run<W> unpack_run(DType dtype, Piece piece) {
 /// Calls `put(i, bits)` with the run's i-th 16 bytes.
 template <int W, class Put>
 __device__ __forceinline__ void pack_run(DType dtype, const Run<W>& x, Put put) {
-  const auto pack = [&]<int Pieces>(auto word) {
-    unrolled<Pieces>(
+  const auto pack = [&]<int Vectors>(auto word) {
+    unrolled<Vectors>(
         [&](int i) { put(i, make_uint4(word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3))); });
   };
   if (dtype == DType::float32) {
@@ -94,7 +94,7 @@ __device__ __forceinline__ bool is_vector(const Matrix& m, const Span& at) {
   return Dense || (m.dense_rows && at.column % W == 0 && at.column + W <= at.end);
 }
 
-/// Only the weights of a product can be separately allocated, and those are never read as `Dense`.
+/// Only the weights of a GEMM can be separately allocated, and those are never read as `Dense`.
 template <bool Dense>
 __device__ __forceinline__ std::byte* address_of(const Matrix& m, const Span& at) {
   if (!Dense) return m.address(at.batch, at.row, at.column);

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kThreads = kMaxExperts;
 
-// The longest chain writes the product, the GLU's and the Hadamard transform's results, data and scales.
+// The longest chain writes the GEMM, the GLU's and the Hadamard transform's results, data and scales.
 using Check = gpu::IndexCheck<5>;
 struct NoCheck {};
 
@@ -20,7 +20,7 @@ __device__ __noinline__ bool has_bad_address(const rules::Rules& rules, int expe
   return breaks(rules.data) || breaks(rules.scales);
 }
 
-// With no tiles the product neither writes over the NaN nor follows a bad address.
+// With no tiles the GEMM neither writes over the NaN nor follows a bad address.
 __device__ void fail(const TileTable& table, const Check& check) {
   if (const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < table.capacity)
     table.tiles[index] = {};
@@ -94,15 +94,15 @@ void launch_tile_table(const TileTable& table, const Work& work, int64_t rows, c
   const dim3 blocks(std::max<int64_t>(1, blocks_of(table.capacity, kThreads)));
   const auto launch_with = [&]<class AnyCheck>(const AnyCheck& check) {
     gpu::launch(find_tiles<AnyCheck>, {.blocks = blocks, .threads = kThreads, .starts_early = true}, call, table,
-                ExpertRows(work.offsets, rows), work.axis == Axis::features,
-                work.product && work.product->b.has_pointers, gpu::Tensor<1>(work.padded_offsets), check);
+                ExpertRows(work.offsets, rows), work.axis == Axis::features, work.gemm && work.gemm->b.has_pointers,
+                gpu::Tensor<1>(work.padded_offsets), check);
   };
-  if (!work.product || !work.offsets) return launch_with(NoCheck{});
+  if (!work.gemm || !work.offsets) return launch_with(NoCheck{});
   const gpu::PlannedCheck planned(call.nodes());
   if (!planned) return launch_with(NoCheck{});
   Check check;
   planned.bind(call, check);
-  // Otherwise a later kernel reports and poisons, and this one only keeps the product from running.
+  // Otherwise a later kernel reports and poisons, and this one only keeps the GEMM from running.
   if (!is_checked_by_tile_table(work)) check.record = nullptr, check.written_count = 0;
   launch_with(check);
 }

@@ -1,4 +1,4 @@
-// Which part of a product each tile is.
+// The tile scheduler of both GEMM kernels: which part of the GEMM each tile is.
 #pragma once
 
 #include "device/matmul/kernels.h"
@@ -24,20 +24,20 @@ struct Tile : RowTile {
   uint32_t row_tile, column_tile;
   /// The range that is summed over.
   int64_t k_begin, k_end;
-  /// If not, its results are zero.
-  bool has_sums;
+  /// If not, the tile's results are zero.
+  bool has_mainloop;
 };
 
-/// The tiles of a product. `Columns` of the product make up one.
+/// The tiles of a GEMM. Each has `columns` of its columns.
 class Schedule {
  public:
-  Schedule(Carver& carver, const Work& work, Tiling tiling, int columns)
-      : is_wgrad_(work.product->is_wgrad),
-        rows_(work.stages.rows),
-        depth_(work.offsets, work.product->depth()),
+  Schedule(WorkspaceAllocator& allocator, const Work& work, Tiling tiling, int columns)
+      : is_wgrad_(work.gemm->is_wgrad),
+        rows_(work.epilogue.rows),
+        depth_(work.offsets, work.gemm->depth()),
         row_tiles_(is_wgrad_ ? work.experts() * tiling.count(rows_) : tiling.bound(rows_, work.experts())),
-        column_tiles_(blocks_of(work.stages.width, work.stages.halves_width() ? columns / 2 : columns)),
-        table_(carver, tiling, is_wgrad_ ? 0 : row_tiles_) {}
+        column_tiles_(blocks_of(work.epilogue.width, work.epilogue.halves_width() ? columns / 2 : columns)),
+        table_(allocator, tiling, is_wgrad_ ? 0 : row_tiles_) {}
 
   /// For any offsets.
   int64_t most_row_tiles() const { return row_tiles_; }
@@ -81,10 +81,10 @@ class Schedule {
   TileTable table_;
 };
 
-/// The first column of the product in each half of a tile of `Columns`. With gates and values in halves, a tile takes
+/// The first column of the GEMM in each half of a tile of `Columns`. With gates and values in halves, a tile takes
 /// one half from each.
 template <int Columns>
-__device__ int64_t half_start(const Stages& s, uint32_t column_tile, int half) {
+__device__ int64_t half_start(const EpilogueOps& s, uint32_t column_tile, int half) {
   const bool paired = s.halves_width() && s.options.layout == GluLayout::halves;
   return paired ? int64_t{column_tile} * (Columns / 2) + half * s.width
                 : int64_t{column_tile} * Columns + half * (Columns / 2);

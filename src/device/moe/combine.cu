@@ -4,7 +4,7 @@
 #include "device/matmul/kernels.h"
 #include "device/matmul/run.cuh"
 #include "device/moe/kernels.h"
-#include "device/pack.cuh"
+#include "device/vector.cuh"
 #include "verglas/ops/route.h"
 
 namespace verglas::moe {
@@ -31,7 +31,7 @@ struct Sum {
 
 // For dense rows of 16-bit values, eight runs of which are in flight at once.
 template <class T>
-__global__ void __launch_bounds__(kThreads) sum_packs(const __grid_constant__ Sum a) {
+__global__ void __launch_bounds__(kThreads) sum_vectors(const __grid_constant__ Sum a) {
   constexpr int kAtOnce = 8 / kRuns;
   const Span at[kRuns] = {a.run(0), a.run(1)};
   gpu::await_previous_kernel();
@@ -40,17 +40,17 @@ __global__ void __launch_bounds__(kThreads) sum_packs(const __grid_constant__ Su
   for (int first = 0; first < a.top_k; first += kAtOnce) {
     int chosen[kAtOnce];
     unrolled<kAtOnce>([&](int j) { chosen[j] = first + j < a.top_k ? a.rows.at(at[0].row, first + j) : kNone; });
-    gpu::Pack<T> terms[kAtOnce * kRuns] = {};
+    gpu::Vector<T> terms[kAtOnce * kRuns] = {};
     unrolled<kAtOnce * kRuns>([&](int n) {
       const int64_t row = chosen[n / kRuns], column = at[n % kRuns].column;
       if (row != kNone && column < a.y.columns)
-        terms[n] = gpu::Pack<T>::load(a.x.data + row * a.x.row_stride + 2 * column);
+        terms[n] = gpu::Vector<T>::load(a.x.data + row * a.x.row_stride + 2 * column);
     });
     unrolled<8 * kAtOnce * kRuns>([&](int n) { sums[n / 8 % kRuns][n % 8] += terms[n / 8][n % 8]; });
   }
   unrolled<kRuns>([&](int i) {
     if (at[i].column < a.y.columns)
-      gpu::Pack<T>::of([&](int j) { return sums[i][j]; }).store(address_of<true>(a.y, at[i]));
+      gpu::Vector<T>::of([&](int j) { return sums[i][j]; }).store(address_of<true>(a.y, at[i]));
   });
 }
 
@@ -75,7 +75,7 @@ Decision configure_combine(const Problem& /*problem*/) {
     const Matrix x = matrix_of({in.x}), y = matrix_of({call.outputs<Combine>().y});
     const Sum sum{x, y, {in.rows, x.rows}, static_cast<int>(in.rows.shape[1]), blocks_of(y.columns, 8 * kRuns)};
     const bool dense = x.dense_rows && y.dense_rows && y.columns % 8 == 0 && x.dtype != DType::float32;
-    const auto packed = x.dtype == DType::bfloat16 ? sum_packs<gpu::bf16> : sum_packs<gpu::fp16>;
+    const auto packed = x.dtype == DType::bfloat16 ? sum_vectors<gpu::bf16> : sum_vectors<gpu::fp16>;
     gpu::launch(dense ? packed : sum_runs, flat_grid(y.rows * sum.lanes, /*starts_early=*/true), call, sum);
   }};
 }

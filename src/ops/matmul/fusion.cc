@@ -1,4 +1,4 @@
-// Which chains of ops one pass of `Stages` can run.
+// Which chains of ops one pass of `EpilogueOps` can run.
 #include "core/text.h"
 #include "ops/matmul/work.h"
 
@@ -78,18 +78,18 @@ std::vector<Names> stage_chains() {
 
 }  // namespace
 
-void add_product_chains(std::vector<Kernel>& kernels, Configure configure) {
+void add_gemm_chains(std::vector<Kernel>& kernels, Configure configure) {
   add_chain(kernels, {GroupedMatmulWgrad::kName}, configure);
-  for (const std::string_view product : {GroupedMatmul::kName, Matmul::kName}) {
-    add_chain(kernels, {product}, configure);
+  for (const std::string_view gemm : {GroupedMatmul::kName, Matmul::kName}) {
+    add_chain(kernels, {gemm}, configure);
     for (Names chain : stage_chains()) {
-      chain.insert(chain.begin(), product);
+      chain.insert(chain.begin(), gemm);
       add_chain(kernels, chain, configure);
     }
   }
 }
 
-void add_stage_chains(std::vector<Kernel>& kernels, Configure configure) {
+void add_epilogue_chains(std::vector<Kernel>& kernels, Configure configure) {
   add_chain(kernels, {Dequantize::kName}, configure);
   for (const Names& chain : stage_chains()) add_chain(kernels, chain, configure);
 }

@@ -17,7 +17,7 @@ DType result_dtype(std::optional<DType> asked, const Operand& a, Format a_format
   return dtype;
 }
 
-// The shape that `x`, whose values have `shape`, has in the product.
+// The shape that `x`, whose values have `shape`, has in the GEMM.
 Dims gathered(Dims shape, const Operand& x, const Operand& rows) {
   if (!rows) return shape;
   require_axes(rows, "[M]");
@@ -29,8 +29,8 @@ Dims gathered(Dims shape, const Operand& x, const Operand& rows) {
 
 // What the grouped and the dense op have in common. `experts` is absent for the dense one.
 template <class O>
-TensorSpec check_product(const O& op, const typename O::template Inputs<Operand>& in, std::optional<int64_t> experts,
-                         const Operand& x_rows = {}) {
+TensorSpec check_gemm(const O& op, const typename O::template Inputs<Operand>& in, std::optional<int64_t> experts,
+                      const Operand& x_rows = {}) {
   require_axes(in.x, "[M,K]");
   const Dims x = gathered(check_tensor(in.x, in.x_scales, in.x_norm, op.x_format, Axis::features), in.x, x_rows);
   const Dims w = check_tensor(in.w, in.w_scales, in.w_norm, op.w_format, Axis::features, experts);
@@ -66,7 +66,7 @@ GroupedMatmul::Outputs<TensorSpec> GroupedMatmul::infer(const Inputs<Operand>& i
   } else {
     require_absent(in.w_scale_pointers, "without w_pointers and a format");
   }
-  return {.y = check_product(*this, in, experts, in.x_rows)};
+  return {.y = check_gemm(*this, in, experts, in.x_rows)};
 }
 
 void GroupedMatmul::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
@@ -77,7 +77,7 @@ void GroupedMatmul::check_indices(const Inputs<TensorView>& in, const HostReader
 
 Matmul::Outputs<TensorSpec> Matmul::infer(const Inputs<Operand>& in) const {
   require_axes(in.w, "[N,K]");
-  return {.y = check_product(*this, in, std::nullopt)};
+  return {.y = check_gemm(*this, in, std::nullopt)};
 }
 
 GroupedMatmulWgrad::Outputs<TensorSpec> GroupedMatmulWgrad::infer(const Inputs<Operand>& in) const {

@@ -48,57 +48,56 @@ class Reader {
 
   void start(const Matrix& source, const TensorView& offsets, Axis axis = Axis::features) {
     if (node_ > 0) return;
-    stages_ = {
+    epilogue_ = {
         .dtype = source.dtype, .batch = source.batch, .rows = source.rows, .width = source.columns, .source = source};
     work_.offsets = offsets;
     work_.axis = axis;
   }
 
-  void start(const Product& product, const TensorView& offsets, const TensorView& y) {
-    work_.product = product;
+  void start(const Gemm& gemm, const TensorView& offsets, const TensorView& y) {
+    work_.gemm = gemm;
     work_.offsets = offsets;
-    stages_ = {.dtype = y.dtype,
-               .batch = product.is_wgrad ? product.experts : 1,
-               .rows = product.rows(),
-               .width = product.b.rows,
-               .copy = matrix_of({y})};
+    epilogue_ = {.dtype = y.dtype,
+                 .batch = gemm.is_wgrad ? gemm.experts : 1,
+                 .rows = gemm.rows(),
+                 .width = gemm.b.rows,
+                 .copy = matrix_of({y})};
   }
 
   void pad(int block, const TensorView& padded_offsets) {
     if (node_ > 0 || work_.axis != Axis::tokens) return;
     work_.padding = block;
     work_.padded_offsets = padded_offsets;
-    stages_.width = padded_rows(stages_.width, work_.offsets ? work_.experts() : 0, block);
+    epilogue_.width = padded_rows(epilogue_.width, work_.offsets ? work_.experts() : 0, block);
   }
 
   template <class O>
-  void add_product(const O& op, const In<O>& in, const Parts& w, const TensorView& offsets, const TensorView& x_rows,
-                   const TensorView& y) {
+  void add_gemm(const O& op, const In<O>& in, const Parts& w, const TensorView& offsets, const TensorView& x_rows,
+                const TensorView& y) {
     const Matrix b = matrix_of(w, op.w_format);
     TensorView bias = in.bias;
     if (bias.rank() == 1) {
       bias.shape = {1, bias.shape[0]};
       bias.strides = {0, bias.strides[0]};
     }
-    const Product product{.a = matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format),
-                          .b = b,
-                          .a_tokens = x_rows,
-                          .experts = b.batch,
-                          .prob = in.prob,
-                          .alpha = in.alpha,
-                          .row_scale = in.row_scale,
-                          .bias = bias,
-                          .bias_scale = in.bias_scale};
-    start(product, offsets, y);
+    const Gemm gemm{.a = matrix_of({in.x, in.x_scales, in.x_norm}, op.x_format),
+                    .b = b,
+                    .a_tokens = x_rows,
+                    .experts = b.batch,
+                    .prob = in.prob,
+                    .alpha = in.alpha,
+                    .row_scale = in.row_scale,
+                    .bias = bias,
+                    .bias_scale = in.bias_scale};
+    start(gemm, offsets, y);
   }
 
   void add(const GroupedMatmul& op, const In<GroupedMatmul>& in, const Out<GroupedMatmul>& out) {
-    add_product(op, in, {in.w, in.w_scales, in.w_norm, in.w_pointers, in.w_scale_pointers}, in.offsets, in.x_rows,
-                out.y);
+    add_gemm(op, in, {in.w, in.w_scales, in.w_norm, in.w_pointers, in.w_scale_pointers}, in.offsets, in.x_rows, out.y);
   }
 
   void add(const Matmul& op, const In<Matmul>& in, const Out<Matmul>& out) {
-    add_product(op, in, {in.w, in.w_scales, in.w_norm}, {}, {}, out.y);
+    add_gemm(op, in, {in.w, in.w_scales, in.w_norm}, {}, {}, out.y);
   }
 
   void add(const GroupedMatmulWgrad& op, const In<GroupedMatmulWgrad>& in, const Out<GroupedMatmulWgrad>& out) {
@@ -115,20 +114,20 @@ class Reader {
 
   void add(const Glu& op, const In<Glu>& in, const Out<Glu>& out) {
     start(matrix_of({in.c}), in.offsets);
-    stages_.glu = GluPass::forward;
-    stages_.options = glu_options(op);
-    if (stages_.halves_width()) stages_.width /= 2;
-    stages_.activated = matrix_of({out.y});
+    epilogue_.glu = GluPass::forward;
+    epilogue_.options = glu_options(op);
+    if (epilogue_.halves_width()) epilogue_.width /= 2;
+    epilogue_.activated = matrix_of({out.y});
     work_.prob = in.prob;
   }
 
   void add(const GluBackward& op, const In<GluBackward>& in, const Out<GluBackward>& out) {
     start(matrix_of({in.d_y}), in.offsets);
-    stages_.glu = GluPass::backward;
-    stages_.options = glu_options(op);
-    stages_.activated = matrix_of({out.y});
-    stages_.c = matrix_of({in.c});
-    stages_.dc = matrix_of({out.d_c});
+    epilogue_.glu = GluPass::backward;
+    epilogue_.options = glu_options(op);
+    epilogue_.activated = matrix_of({out.y});
+    epilogue_.c = matrix_of({in.c});
+    epilogue_.dc = matrix_of({out.d_c});
     work_.prob = in.prob;
     work_.dprob = out.d_prob;
     work_.dbias = out.d_bias;
@@ -137,30 +136,30 @@ class Reader {
   void add(const Hadamard& op, const In<Hadamard>& in, const Out<Hadamard>& out) {
     start(matrix_of({in.x}, Format::none, op.axis), in.offsets, op.axis);
     pad(static_cast<int>(std::max(op.size, op.pad_to.value_or(0))), out.padded_offsets);
-    stages_.hadamard = static_cast<int>(op.size);
-    stages_.hadamard_factor = static_cast<float>(1 / std::sqrt(op.size));
-    stages_.rotated = matrix_of({out.y}, Format::none, op.axis);
+    epilogue_.hadamard = static_cast<int>(op.size);
+    epilogue_.hadamard_factor = static_cast<float>(1 / std::sqrt(op.size));
+    epilogue_.rotated = matrix_of({out.y}, Format::none, op.axis);
     work_.signs = in.signs;
   }
 
   void add(const Quantize& op, const In<Quantize>& in, const Out<Quantize>& out) {
     start(matrix_of({in.x}, Format::none, op.axis), in.offsets, op.axis);
     pad(encoding_of(op.format).block(), out.padded_offsets);
-    stages_.quantized = matrix_of({out.data, out.scales, out.norm ? out.norm : in.norm}, op.format, op.axis);
+    epilogue_.quantized = matrix_of({out.data, out.scales, out.norm ? out.norm : in.norm}, op.format, op.axis);
     work_.scales = out.scales;
     work_.found_norm = out.norm;
   }
 
   void add(const Dequantize& op, const In<Dequantize>& in, const Out<Dequantize>& out) {
     start(matrix_of({in.data, in.scales, in.norm}, op.format, op.axis), {}, op.axis);
-    stages_.dtype = op.out_dtype;
-    stages_.copy = matrix_of({out.y}, Format::none, op.axis);
+    epilogue_.dtype = op.out_dtype;
+    epilogue_.copy = matrix_of({out.y}, Format::none, op.axis);
   }
 
   const Source& source_;
   int node_ = 0;
   Work work_;
-  Stages& stages_ = work_.stages;
+  EpilogueOps& epilogue_ = work_.epilogue;
 };
 
 }  // namespace
@@ -168,13 +167,13 @@ class Reader {
 Chain::Chain(const Problem& problem) {
   for (const Node& node : problem.nodes) ops_.push_back(node.op);
   planned_ = Reader(problem).read(ops_);
-  // A product that is not stored has no view to tell its dtype.
-  if (planned_.stages.dtype == DType::none) planned_.stages.dtype = problem.nodes[0].outputs[0].dtype;
+  // A GEMM that is not stored has no view to tell its dtype.
+  if (planned_.epilogue.dtype == DType::none) planned_.epilogue.dtype = problem.nodes[0].outputs[0].dtype;
 }
 
 Work Chain::bind(const Call& call) const {
   Work work = Reader(call).read(ops_);
-  work.stages.dtype = planned_.stages.dtype;
+  work.epilogue.dtype = planned_.epilogue.dtype;
   return work;
 }
 

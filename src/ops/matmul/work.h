@@ -1,4 +1,4 @@
-// A chain of this family's ops as engines read it: an optional product, then the stages that its rows pass through.
+// A chain of this family's ops as engines read it: an optional GEMM, then the epilogue ops.
 #pragma once
 
 #include "ops/matmul/activation.h"
@@ -11,7 +11,7 @@ namespace verglas::matmul {
 
 /// result[e][i, j] = sum over k of a[i, k] b[e][j, k]. The offsets divide i among the experts, or k in a weight
 /// gradient.
-struct Product {
+struct Gemm {
   Matrix a{}, b{};
   /// If present, the index in a, or in b, of each position on the axis that the offsets divide.
   TensorView a_tokens{}, b_tokens{};
@@ -31,14 +31,14 @@ enum class GluPass : uint8_t { none, forward, backward };
 
 /// GLU, Hadamard and quantisation, each optional, in that order. A result that need not be stored is absent.
 /// Along tokens every matrix is transposed.
-struct Stages {
-  /// Of every float value in the chain. Each stage rounds to it.
+struct EpilogueOps {
+  /// Of every float value in the chain. Each op rounds to it.
   DType dtype = DType::none;
   /// Of the last result, in values.
   int64_t batch = 1, rows = 0, width = 0;
-  /// What the first stage reads, unless a product gives it.
+  /// What the first op reads, unless a GEMM gives it.
   Matrix source{};
-  /// The product, or the dequantised source.
+  /// The GEMM, or the dequantised source.
   Matrix copy{};
 
   GluPass glu = GluPass::none;
@@ -62,8 +62,8 @@ struct Stages {
 };
 
 struct Work {
-  std::optional<Product> product{};
-  Stages stages{};
+  std::optional<Gemm> gemm{};
+  EpilogueOps epilogue{};
   TensorView offsets{};
   TensorView prob{}, dprob{}, dbias{}, signs{};
   /// All the scales that are written, and the norm if the quantiser must find it.
@@ -77,7 +77,7 @@ struct Work {
   int64_t experts() const { return offsets ? offsets.shape[0] : 1; }
   /// Whether `scales` has entries that belong to no block.
   bool pads_scales() const {
-    const Matrix& q = stages.quantized;
+    const Matrix& q = epilogue.quantized;
     return q.swizzled &&
            q.batch * blocks_of(q.rows, 1 << q.scale_row_shift) * blocks_of(q.columns, q.encoding.block()) <
                scales.elements();
@@ -100,9 +100,9 @@ class Chain {
 
 using Configure = Decision (*)(const Problem&);
 
-/// Appends a kernel for each chain that starts with a product. `configure` sees only chains that are wired to fuse.
-void add_product_chains(std::vector<Kernel>& kernels, Configure configure);
-/// Likewise for the chains without a product.
-void add_stage_chains(std::vector<Kernel>& kernels, Configure configure);
+/// Appends a kernel for each chain that starts with a GEMM. `configure` sees only chains that are wired to fuse.
+void add_gemm_chains(std::vector<Kernel>& kernels, Configure configure);
+/// Likewise for the chains without a GEMM.
+void add_epilogue_chains(std::vector<Kernel>& kernels, Configure configure);
 
 }  // namespace verglas::matmul

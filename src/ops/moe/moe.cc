@@ -48,17 +48,17 @@ TensorSpec if_asked(bool asked, DType dtype, const Dims& shape, const Operand& b
 
 // The op multiplies x by w'. FP8 tensor cores need both in that format.
 Value multiply(Graph& graph, GroupedMatmul::Inputs<Value> in, const Encoded<Value>& w) {
-  GroupedMatmul product{.w_format = w.format, .out_dtype = graph.spec(in.x).dtype};
+  GroupedMatmul gemm{.w_format = w.format, .out_dtype = graph.spec(in.x).dtype};
   if (w.format == Format::fp8_block) {
     const auto quantized = graph.add(Quantize{.format = w.format}, in.x);
-    product.x_format = w.format;
+    gemm.x_format = w.format;
     in.x = quantized.data;
     in.x_scales = quantized.scales;
   }
   in.w = w.data;
   in.w_scales = w.scales;
   in.w_norm = w.norm;
-  return graph.add(product, in);
+  return graph.add(gemm, in);
 }
 
 // Backward sums over the axis that blocks do not run along, so block-scaled weights are expanded.
@@ -86,7 +86,7 @@ Moe::Outputs<TensorSpec> Moe::infer(const Inputs<Operand>& in) const {
   return {.y = dense_like(in.x), .c = if_asked(output_c, in.x.dtype, {rows, up[1]}, in.x)};
 }
 
-// prob is applied before the second product, so that backward needs none of that product's results.
+// prob is applied before the second GEMM, so that backward needs none of that GEMM's results.
 Moe::Outputs<Value> Moe::expand(Graph& graph, const Inputs<Value>& in) const {
   const auto [offsets, tokens, rows, prob] = route(graph, in.down, {in.topk_indices, in.topk_weights});
   const Value c = multiply(graph, {.x = in.x, .offsets = offsets, .bias = in.gate_up_bias, .x_rows = tokens},

@@ -10,12 +10,12 @@ from torch import Tensor
 from verglas import _core
 from verglas.compat.cudnn import _layouts as layouts
 from verglas.compat.cudnn._arguments import Arguments, look_up, unsupported
-from verglas.compat.cudnn._product import (
+from verglas.compat.cudnn._gemm import (
+    Gemm,
     Options,
-    Product,
     Results,
     Values,
-    add_product,
+    add_gemm,
     begin,
     check_c_dtype,
     format_of,
@@ -26,24 +26,22 @@ from verglas.torch._format_operators import TILE_BLOCKS, encoding_of, tiles_of
 from verglas.torch._runtime import run_graph, run_op
 
 
-def _build_dglu(graph: _core.Graph, values: Values, product: Options, glu: Options) -> Values:
-    dy = add_product(graph, values, product, "c", "prob")
+def _build_dglu(graph: _core.Graph, values: Values, gemm: Options, glu: Options) -> Values:
+    dy = add_gemm(graph, values, gemm, "c", "prob")
     return graph.add(
         "glu_backward", d_y=dy, c=values["c"], prob=values.get("prob"), offsets=values["offsets"], **dict(glu)
     )
 
 
-def _dglu(product: Product, c: Tensor, glu: dict[str, Hashable], rounds_product: bool) -> dict[str, Tensor]:
-    """The results of `glu_backward`, in float32. It takes the product's accumulators, unless they are to be rounded."""
-    if not rounds_product:
-        options = {"product": product.options(torch.float32), "glu": tuple(glu.items())}
-        return run_graph(_build_dglu, product.inputs | {"c": c}, options, None)
-    if product.x_format != "none":
+def _dglu(gemm: Gemm, c: Tensor, glu: dict[str, Hashable], rounds_gemm: bool) -> dict[str, Tensor]:
+    """The results of `glu_backward`, in float32. It takes the gemm's accumulators, unless they are to be rounded."""
+    if not rounds_gemm:
+        options = {"gemm": gemm.options(torch.float32), "glu": tuple(glu.items())}
+        return run_graph(_build_dglu, gemm.inputs | {"c": c}, options, None)
+    if gemm.x_format != "none":
         raise ValueError("round_dgrad_to_input_dtype must be false with block-scaled operands")
-    d_y = product.rounded(product.given["a_tensor"].dtype).float()
-    return run_op(
-        "glu_backward", {"d_y": d_y, "c": c, "prob": product.inputs["prob"], "offsets": product.offsets}, glu, None
-    )
+    d_y = gemm.rounded(gemm.given["a_tensor"].dtype).float()
+    return run_op("glu_backward", {"d_y": d_y, "c": c, "prob": gemm.inputs["prob"], "offsets": gemm.offsets}, glu, None)
 
 
 def _scaled_by_expert(c: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
@@ -58,10 +56,10 @@ def _check_activation(activation: Tensor, c: Tensor) -> None:
         raise ValueError(f"activation_tensor must have shape {shape} and a float dtype")
 
 
-def _amax_of_halves(product: Product, dc: Tensor, glu_layout: str) -> Tensor:
+def _amax_of_halves(gemm: Gemm, dc: Tensor, glu_layout: str) -> Tensor:
     """[E,2,1]: of the gates' gradients, then of the values'."""
     halves = dc.unflatten(1, (-1, 2, 32) if glu_layout == "interleaved_32" else (1, 2, -1)).unbind(2)
-    return torch.stack([product.amax(half.flatten(1)) for half in halves], dim=1)
+    return torch.stack([gemm.amax(half.flatten(1)) for half in halves], dim=1)
 
 
 def grouped_gemm_dglu_wrapper_sm100(
@@ -123,10 +121,10 @@ def grouped_gemm_dglu_wrapper_sm100(
     given, d_dtype = locals(), d_dtype or torch.bfloat16
     with begin(given):
         check_c_dtype(c_tensor.dtype)
-        product = Product(given)
+        gemm = Gemm(given)
         glu = glu_options(given, {"dswiglu": "swiglu", "dgeglu": "clamped_swiglu"})
         glu |= {"output_d_bias": generate_dbias, "output_y": activation_tensor is not None}
-        if beta_tensor.numel() != product.offsets.numel():
+        if beta_tensor.numel() != gemm.offsets.numel():
             raise ValueError(
                 f"beta_tensor has shape {list(beta_tensor.shape)}, but it needs one element for each expert"
             )
@@ -134,20 +132,20 @@ def grouped_gemm_dglu_wrapper_sm100(
         if activation_tensor is not None:
             _check_activation(layouts.matrix(activation_tensor), c)
         ignores_beta = act_func == "dgeglu" and sfa_tensor is not None
-        c = c.float() if ignores_beta else _scaled_by_expert(c, beta_tensor.flatten(), product.offsets)
-        product.inputs["alpha"] = alpha_tensor.flatten().float().square()
+        c = c.float() if ignores_beta else _scaled_by_expert(c, beta_tensor.flatten(), gemm.offsets)
+        gemm.inputs["alpha"] = alpha_tensor.flatten().float().square()
         if prob_tensor is None and dprob_tensor is not None:
-            product.inputs["prob"] = c.new_ones(c.shape[0])
-        out = _dglu(product, c, glu, round_dgrad_to_input_dtype)
+            gemm.inputs["prob"] = c.new_ones(c.shape[0])
+        out = _dglu(gemm, c, glu, round_dgrad_to_input_dtype)
         if activation_tensor is not None:
             layouts.matrix(activation_tensor).copy_(out["y"])
-        d_row, sfd_row, d_col, sfd_col = product.deliver(out["d_c"], d_dtype, generate_d_col)
+        d_row, sfd_row, d_col, sfd_col = gemm.deliver(out["d_c"], d_dtype, generate_d_col)
         return Results(
             d_row_tensor=d_row,
             d_col_tensor=d_col,
             dprob_tensor=None if dprob_tensor is None else dprob_tensor.add_(out["d_prob"].view_as(dprob_tensor)),
             dbias_tensor=out["d_bias"].bfloat16()[..., None] if generate_dbias else None,
-            amax_tensor=_amax_of_halves(product, out["d_c"], glu_layout) if product.has_amax(d_dtype) else None,
+            amax_tensor=_amax_of_halves(gemm, out["d_c"], glu_layout) if gemm.has_amax(d_dtype) else None,
             sfd_row_tensor=sfd_row,
             sfd_col_tensor=sfd_col,
             **({} if activation_tensor is None else {"activation_tensor": activation_tensor}),

@@ -5,7 +5,7 @@ from typing import SupportsInt
 import torch
 from torch import Tensor
 
-from verglas.compat.cudnn._product import Product, Results, begin, glu_options
+from verglas.compat.cudnn._gemm import Gemm, Results, begin, glu_options
 from verglas.torch._runtime import run_op
 
 
@@ -50,18 +50,18 @@ def grouped_gemm_quant_wrapper_sm100(
     """D = prob alpha row_scale A B', or with a bias D = alpha row_scale A B' + prob bias."""
     given, d_dtype = locals(), d_dtype or torch.bfloat16
     with begin(given):
-        product = Product(given)
-        inputs = product.inputs | {"row_scale": row_scale_tensor}
+        gemm = Gemm(given)
+        inputs = gemm.inputs | {"row_scale": row_scale_tensor}
         if bias_tensor is not None:
             inputs["bias_scale"] = inputs.pop("prob")
-        options = product.options(torch.float32 if d_dtype.itemsize == 1 else d_dtype)
+        options = gemm.options(torch.float32 if d_dtype.itemsize == 1 else d_dtype)
         y = run_op("grouped_matmul", inputs, dict(options), None)["y"]
-        d, sfd_row, d_col, sfd_col = product.deliver(y, d_dtype)
+        d, sfd_row, d_col, sfd_col = gemm.deliver(y, d_dtype)
         if d_tensor is not None and d is not None:
             if (d_tensor.shape, d_tensor.dtype) != (d.shape, d.dtype):
                 raise ValueError(f"d_tensor must have shape {list(d.shape)} and dtype {d.dtype}")
             d = d_tensor.copy_(d)
-        amax = product.amax(y) if generate_amax and product.has_amax(d_dtype) else None
+        amax = gemm.amax(y) if generate_amax and gemm.has_amax(d_dtype) else None
     return Results(d_tensor=d, d_col_tensor=d_col, amax_tensor=amax, sfd_row_tensor=sfd_row, sfd_col_tensor=sfd_col)
 
 
@@ -116,14 +116,14 @@ def grouped_gemm_glu_wrapper_sm100(
     """C = alpha A B' + bias, and D = prob activation(C). Float operands give C only with `generate_c`."""
     given, c_dtype, d_dtype = locals(), c_dtype or torch.bfloat16, d_dtype or torch.bfloat16
     with begin(given):
-        product, glu = Product(given), glu_options(given, {"swiglu": "swiglu", "geglu": "clamped_swiglu"})
-        c, y = product.glu(glu, c_dtype, keeps_c=generate_c or sfa_tensor is not None)
-        d, sfd_row, d_col, sfd_col = product.deliver(y, d_dtype)
+        gemm, glu = Gemm(given), glu_options(given, {"swiglu": "swiglu", "geglu": "clamped_swiglu"})
+        c, y = gemm.glu(glu, c_dtype, keeps_c=generate_c or sfa_tensor is not None)
+        d, sfd_row, d_col, sfd_col = gemm.deliver(y, d_dtype)
         return Results(
             c_tensor=c,
             d_tensor=d,
             d_col_tensor=d_col,
-            amax_tensor=product.amax(y) if product.has_amax(d_dtype) else None,
+            amax_tensor=gemm.amax(y) if gemm.has_amax(d_dtype) else None,
             sfd_row_tensor=sfd_row,
             sfd_col_tensor=sfd_col,
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from verglas import _core
 from verglas.compat.cudnn import _layouts as layouts
 from verglas.compat.cudnn._arguments import Arguments, look_up, unsupported
-from verglas.compat.cudnn._product import FP4, Product, Results, Values, begin, glu_options
+from verglas.compat.cudnn._gemm import FP4, Gemm, Results, Values, begin, glu_options
 from verglas.torch._format_operators import TILE_BLOCKS
 from verglas.torch._runtime import run_graph
 
@@ -65,15 +65,15 @@ def grouped_gemm_glu_hadamard_wrapper_sm100(
         raise ValueError(f"rht_sign_mask is {rht_sign_mask}, but it must have {_SIZE} bits")
     look_up("d_dtype", d_dtype, {torch.bfloat16: (), torch.float16: ()})
     with begin(given):
-        product = Product(given)
-        c, y = product.glu(glu_options(given, _ACTIVATIONS), c_dtype, keeps_c=True)
+        gemm = Gemm(given)
+        c, y = gemm.glu(glu_options(given, _ACTIVATIONS), c_dtype, keeps_c=True)
         d = y.to(d_dtype)
         signs = -((rht_sign_mask >> torch.arange(_SIZE, device=d.device)) & 1).float() if rht_sign_mask else None
-        rotated = run_graph(_build_rotated_amax, {"x": d, "signs": signs, "offsets": product.offsets}, {}, None)
+        rotated = run_graph(_build_rotated_amax, {"x": d, "signs": signs, "offsets": gemm.offsets}, {}, None)
         return Results(
             c_tensor=c,
-            d_tensor=product.like_a(d),
-            amax_tensor=product.amax(d, of_empty=0),
+            d_tensor=gemm.like_a(d),
+            amax_tensor=gemm.amax(d, of_empty=0),
             post_rht_amax_tensor=rotated["amax"][:, None],
         )
 
@@ -148,31 +148,31 @@ def grouped_gemm_glu_hadamard_quant_wrapper_sm100(
     look_up("rht_rowwise_dtype", rht_rowwise_dtype, dict.fromkeys((None, torch.bfloat16, FP4)))
     look_up("d_dtype", d_dtype, dict.fromkeys((torch.bfloat16, torch.float16, FP4)))
     with begin(given):
-        product = Product(given)
-        if FP4 in (d_dtype, rht_rowwise_dtype, rht_colwise_dtype) and not product.x_format.startswith("nvfp4"):
+        gemm = Gemm(given)
+        if FP4 in (d_dtype, rht_rowwise_dtype, rht_colwise_dtype) and not gemm.x_format.startswith("nvfp4"):
             raise unsupported("4-bit results unless A is NVFP4")
         if glu_alpha is not None and act_func != "srelu":
-            product.inputs["prob"] = glu_alpha * prob_tensor.flatten().float()
-        c, y = product.glu(_limited_glu(given), c_dtype, keeps_c=True)
+            gemm.inputs["prob"] = glu_alpha * prob_tensor.flatten().float()
+        c, y = gemm.glu(_limited_glu(given), c_dtype, keeps_c=True)
         y = y.to(torch.bfloat16 if d_dtype == FP4 else d_dtype)
 
         def convert(axis: str | None, dtype: torch.dtype, norm: float) -> dict[str, Tensor]:
             inputs = {"x": y, "norm": y.new_full((1,), norm, dtype=torch.float32) if dtype == FP4 else None}
-            return run_graph(_build_quantized, inputs, {"format": product.x_format, "axis": axis}, None)
+            return run_graph(_build_quantized, inputs, {"format": gemm.x_format, "axis": axis}, None)
 
         def rowwise(axis: str | None, dtype: torch.dtype, norm: float) -> tuple[Tensor, Tensor | None]:
             out = convert(axis, dtype, norm)
             if dtype != FP4:
-                return product.like_a(out["data"].to(dtype)), None
-            scales = layouts.write_scales(out["scales"], torch.float8_e4m3fn, product.is_legacy)
-            return product.like_a(out["data"]), scales if product.is_legacy else scales.flatten()
+                return gemm.like_a(out["data"].to(dtype)), None
+            scales = layouts.write_scales(out["scales"], torch.float8_e4m3fn, gemm.is_legacy)
+            return gemm.like_a(out["data"]), scales if gemm.is_legacy else scales.flatten()
 
-        d, sfd = rowwise(None, FP4, norm_const) if d_dtype == FP4 else (product.like_a(y), None)
+        d, sfd = rowwise(None, FP4, norm_const) if d_dtype == FP4 else (gemm.like_a(y), None)
         rows = (None, None) if rht_rowwise_dtype is None else rowwise("features", rht_rowwise_dtype, rht_norm_const)
         columns = (
             (None, None)
             if rht_colwise_dtype is None
-            else _by_expert(**convert("tokens", FP4, rht_norm_const), offsets=product.offsets)
+            else _by_expert(**convert("tokens", FP4, rht_norm_const), offsets=gemm.offsets)
         )
         return Results(
             c_tensor=c,

@@ -19,7 +19,7 @@ from verglas.torch._delta_rule import (
     gated_delta_product,
     kimi_delta_attention,
 )
-from verglas.torch._replay import replayed
+from verglas.torch._fast_path import fast_path
 
 ChunkedResult = Result | tuple[Tensor, Tensor | None, Tensor]
 """o and the final state or None; with `return_intermediate_states` also the state that enters each chunk."""
@@ -62,7 +62,7 @@ def _with_activated_gate(arguments: Arguments) -> dict[str, Any]:
     return others | {"g": g}
 
 
-@replayed
+@fast_path
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -111,7 +111,7 @@ def chunk_gated_delta_rule(
     )
 
 
-@replayed
+@fast_path
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -164,7 +164,7 @@ def chunk_kda(
     )
 
 
-@replayed
+@fast_path
 def chunk_gdn2(
     q: Tensor,
     k: Tensor,
@@ -212,7 +212,7 @@ def chunk_gdn2(
     )
 
 
-@replayed
+@fast_path
 def chunk_gated_delta_product(
     q: Tensor,
     k: Tensor,
@@ -250,7 +250,7 @@ def chunk_gated_delta_product(
     return o.to(q.dtype), final_state
 
 
-@replayed
+@fast_path
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -307,7 +307,7 @@ def fused_recurrent_gated_delta_rule(
     return _recurrent(kimi_delta_attention, arguments | {"g": arguments["g"][..., None] + gk.float()}, v.dtype, gv)
 
 
-@replayed
+@fast_path
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -353,7 +353,7 @@ def fused_recurrent_kda(
     return _recurrent(kimi_delta_attention, arguments, v.dtype)
 
 
-@replayed
+@fast_path
 def fused_recurrent_gdn2(
     q: Tensor,
     k: Tensor,

@@ -52,7 +52,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether the module uses the interface, and has nothing after its second product."""
+    """Whether the module uses the interface, and has nothing after its second GEMM."""
     flags = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
     return all(hasattr(module, flag) for flag in flags) and not getattr(module, "has_post_expert_norm", False)
 

@@ -86,7 +86,7 @@ class Signals {
 };
 
 // The forward pass of one channel up to y = p[0] mixed. The skip term is part of the mixer's last tap.
-struct Stages {
+struct Intermediates {
   static constexpr int kSignals = 8;
   std::array<Filter, 3> proj;
   Filter mixer;
@@ -94,7 +94,7 @@ struct Stages {
   float *u, *mixed;
 
   template <class Inputs>
-  Stages(const Inputs& in, int64_t c, Signals& signals)
+  Intermediates(const Inputs& in, int64_t c, Signals& signals)
       : proj{{{in.weights_proj, 3 * c}, {in.weights_proj, 3 * c + 1}, {in.weights_proj, 3 * c + 2}}},
         mixer(in.weights_mixer, c),
         x{signals.take(), signals.take(), signals.take()},
@@ -116,21 +116,21 @@ struct Stages {
 
 void run_channel(const B2bCausalConv1d::Inputs<TensorView>& in, const B2bCausalConv1d::Outputs<TensorView>& out,
                  int64_t c, Signals signals) {
-  const Stages stages(in, c, signals);
+  const Intermediates intermediates(in, c, signals);
   for (int64_t b = 0; b < in.x.shape[0]; ++b) {
-    stages.run(signals, in.x, b, c);
-    signals.multiply(stages.mixed, stages.mixed, stages.p[0]);
-    signals.store_line(stages.mixed, out.y, b, c);
+    intermediates.run(signals, in.x, b, c);
+    signals.multiply(intermediates.mixed, intermediates.mixed, intermediates.p[0]);
+    signals.store_line(intermediates.mixed, out.y, b, c);
   }
 }
 
 void run_channel(const B2bCausalConv1dBackward::Inputs<TensorView>& in,
                  const B2bCausalConv1dBackward::Outputs<TensorView>& out, int64_t c, Signals signals) {
-  Stages stages(in, c, signals);
-  auto& [proj, mixer, x, p, u, mixed] = stages;
+  Intermediates intermediates(in, c, signals);
+  auto& [proj, mixer, x, p, u, mixed] = intermediates;
   float *dy = signals.take(), *du = signals.take(), *gradient = signals.take(), *dx = signals.take();
   for (int64_t b = 0; b < in.x.shape[0]; ++b) {
-    stages.run(signals, in.x, b, c);
+    intermediates.run(signals, in.x, b, c);
     signals.load_line(dy, in.d_y, b, c);
     signals.multiply(gradient, dy, p[0]);
     if (out.d_weights_mixer) signals.add_gradient(mixer, u, gradient);
@@ -169,8 +169,10 @@ Decision configure(const Problem& problem) {
 
 void add_b2b_causal_conv1d(std::vector<Kernel>& kernels) {
   using Backward = B2bCausalConv1dBackward;
-  kernels.push_back({"b2b_causal_conv1d", {B2bCausalConv1d::kName}, configure<B2bCausalConv1d, Stages::kSignals>});
-  kernels.push_back({"b2b_causal_conv1d_backward", {Backward::kName}, configure<Backward, Stages::kSignals + 4>});
+  kernels.push_back(
+      {"b2b_causal_conv1d", {B2bCausalConv1d::kName}, configure<B2bCausalConv1d, Intermediates::kSignals>});
+  kernels.push_back(
+      {"b2b_causal_conv1d_backward", {Backward::kName}, configure<Backward, Intermediates::kSignals + 4>});
 }
 
 }  // namespace verglas::cpu::VERGLAS_ISA

@@ -2,7 +2,7 @@
 #include "engines/cpu/conv/tile.h"
 #include "engines/cpu/simd/kernels.h"
 #include "engines/cpu/simd/parallel.h"
-#include "host/carver.h"
+#include "host/workspace_allocator.h"
 #include "ops/conv/sequences.h"
 
 namespace verglas::cpu::VERGLAS_ISA {
@@ -13,8 +13,8 @@ namespace {
 struct Scratch {
   float *taps, *x, *result, *dz = nullptr, *sums = nullptr, *row = nullptr;
 
-  Scratch(Carver& memory, const conv::Sizes& s, const Tiling& tiling, bool backward) {
-    const auto rows = [&](int64_t count) { return memory.take<float>(count * tiling.pitch); };
+  Scratch(WorkspaceAllocator& memory, const conv::Sizes& s, const Tiling& tiling, bool backward) {
+    const auto rows = [&](int64_t count) { return memory.allocate<float>(count * tiling.pitch); };
     taps = rows(s.width + 1);
     x = rows(s.width - 1 + tiling.tokens);
     result = rows(tiling.tokens);
@@ -208,14 +208,14 @@ Decision configure(const Problem& problem) {
   const conv::Sizes s = conv::sizes_of(op, problem.inputs<O>());
   const int threads = problem.device.processors;
   const Tiling tiling(s, problem.inputs<O>().x, threads);
-  Carver measure;
+  WorkspaceAllocator measure;
   static_cast<void>(Scratch(measure, s, tiling, kBackward));
   const auto run = [=, bytes = measure.bytes()](const Call& call) {
     const auto in = call.inputs<O>();
     const auto out = call.outputs<O>();
     parallel_for(tiling.tasks, threads, [&](int64_t task, int thread) {
       [[maybe_unused]] const FlushDenormals flush;
-      Carver memory(call.workspace() + thread * bytes);
+      WorkspaceAllocator memory(call.workspace() + thread * bytes);
       Pass(op, in, out, tiling, task, Scratch(memory, s, tiling, kBackward)).run();
     });
   };

@@ -16,7 +16,7 @@ Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...> /*lanes*/) {
   return __builtin_shufflevector(a, b, (Lane % 2 * kLanes + Half * kLanes / 2 + Lane / 2)...);
 }
 
-// A square of kLanes rows. Each round of zips moves one bit of an element's row number into its column number.
+// A square of kLanes rows. Each pass of zips moves one bit of an element's row number into its column number.
 void transpose(float* to, int64_t to_pitch, const float* from, int64_t from_pitch) {
   constexpr std::make_integer_sequence<int, kLanes> kAll;
   std::array<Vec, kLanes> rows;

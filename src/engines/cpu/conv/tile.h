@@ -12,7 +12,7 @@ namespace verglas::cpu::VERGLAS_ISA::convolution {
 constexpr int kTokenGroup = 4;
 constexpr int64_t kMostTokens = 240;
 
-/// How a problem is cut. A task is one block of channels, through every sequence, so no sum depends on the threads.
+/// How a problem is divided. A task is one block of channels, through every sequence, so no sum depends on the threads.
 struct Tiling {
   int64_t channels, pitch, tokens, tasks;
 

@@ -1,4 +1,4 @@
-// The backward pass. A sweep forward keeps the state at the start of each span of chunks. Then, from the last span to
+// The backward pass. A scan forward keeps the state at the start of each span of chunks. Then, from the last span to
 // the first, the states inside the span are rebuilt and used while they are still in the cache.
 #include "engines/cpu/delta_rule/tasks.h"
 #include "engines/cpu/delta_rule/writer.h"
@@ -13,14 +13,14 @@ using Outputs = DeltaRuleBackward::Outputs<TensorView>;
 constexpr int kSpan = 8;
 
 struct Scratch {
-  Scratch(Carver& carver, const DeltaRule& op, const delta::Sizes& sizes)
-      : gradients(carver, sizes),
-        writer(carver, op, sizes),
-        d_state(carver, sizes.key_size, sizes.value_size),
-        states(carver, kSpan * sizes.key_size, sizes.value_size),
-        kept(carver, sizes.tokens * delta::Steps(op, sizes).per_token() / (kSpan * kChunk) * sizes.key_size,
+  Scratch(WorkspaceAllocator& allocator, const DeltaRule& op, const delta::Sizes& sizes)
+      : gradients(allocator, sizes),
+        writer(allocator, op, sizes),
+        d_state(allocator, sizes.key_size, sizes.value_size),
+        states(allocator, kSpan * sizes.key_size, sizes.value_size),
+        kept(allocator, sizes.tokens * delta::Steps(op, sizes).per_token() / (kSpan * kChunk) * sizes.key_size,
              sizes.value_size) {
-    for (Chunk& chunk : chunks) chunk = Chunk(carver, sizes);
+    for (Chunk& chunk : chunks) chunk = Chunk(allocator, sizes);
   }
 
   Chunk chunks[kSpan];
@@ -35,7 +35,7 @@ void copy_state(Matrix to, Matrix from, int64_t rows) { std::copy_n(from.data, r
 
 // Leaves the state that enters the last span at the top of `states`.
 void keep_states(const Head& head, int64_t last_span, Scratch& scratch) {
-  const auto& [op, in, sizes, steps] = head.job;
+  const auto& [op, in, sizes, steps] = head.params;
   const int64_t keys = sizes.key_size;
   read_state(scratch.states, delta::key_first(in.initial_state, op), head.sequence, head.index, keys, sizes.value_size);
   for (int64_t number = 0; number < last_span * kSpan; ++number) {
@@ -49,7 +49,7 @@ void keep_states(const Head& head, int64_t last_span, Scratch& scratch) {
 void undo_span(const Head& head, int64_t span, const Inputs& in, const Outputs& out, Matrix parameters,
                Scratch& scratch) {
   auto& [chunks, gradients, writer, d_state, states, kept] = scratch;
-  const int64_t keys = head.job.sizes.key_size, count = std::min<int64_t>(kSpan, head.chunks() - span * kSpan);
+  const int64_t keys = head.params.sizes.key_size, count = std::min<int64_t>(kSpan, head.chunks() - span * kSpan);
   for (int i = 0; i < count; ++i) {
     chunks[i].prepare(head, (span * kSpan + i) * kChunk);
     chunks[i].solve(states.from(i * keys), false);
@@ -66,12 +66,12 @@ void undo_span(const Head& head, int64_t span, const Inputs& in, const Outputs& 
 }
 
 void run_head(const Head& head, const Inputs& in, const Outputs& out, Matrix parameters, Scratch& scratch) {
-  const DeltaRule& op = head.job.op;
-  const int64_t keys = head.job.sizes.key_size, last_span = (head.chunks() + kSpan - 1) / kSpan - 1;
+  const DeltaRule& op = head.params.op;
+  const int64_t keys = head.params.sizes.key_size, last_span = (head.chunks() + kSpan - 1) / kSpan - 1;
   for (int row = 0; op.use_gate_in_kernel && row < 2; ++row) fill_row(parameters[row], keys, 0);
   keep_states(head, last_span, scratch);
   read_state(scratch.d_state, delta::key_first(in.d_final_state, op), head.sequence, head.index, keys,
-             head.job.sizes.value_size);
+             head.params.sizes.value_size);
   for (int64_t span = last_span; span >= 0; --span) {
     if (span < last_span) copy_state(scratch.states, scratch.kept.from(span * keys), keys);
     undo_span(head, span, in, out, parameters, scratch);
@@ -80,15 +80,15 @@ void run_head(const Head& head, const Inputs& in, const Outputs& out, Matrix par
 }
 
 // Two rows for each head of each sequence, if the gate has parameters.
-Matrix parameter_parts(Carver& carver, const DeltaRule& op, const delta::Sizes& sizes) {
-  return {carver, op.use_gate_in_kernel ? 2 * sizes.sequences * sizes.v_heads : 0, sizes.key_size};
+Matrix parameter_parts(WorkspaceAllocator& allocator, const DeltaRule& op, const delta::Sizes& sizes) {
+  return {allocator, op.use_gate_in_kernel ? 2 * sizes.sequences * sizes.v_heads : 0, sizes.key_size};
 }
 
 // Sums every other row of `parts` over the sequences, and over the channels if they share the parameter.
-void write_parameter(const Job& job, Matrix parts, const TensorView& gradient) {
-  const delta::Sizes& sizes = job.sizes;
+void write_parameter(const Params& params, Matrix parts, const TensorView& gradient) {
+  const delta::Sizes& sizes = params.sizes;
   const TensorView target = delta::by_channel(gradient, sizes);
-  const int64_t width = job.in.g.rank() == 4 ? sizes.key_size : 1;
+  const int64_t width = params.in.g.rank() == 4 ? sizes.key_size : 1;
   for (int64_t head = 0; target && head < sizes.v_heads; ++head) {
     double sum = 0;
     for (int64_t c = 0; c < width; ++c) {
@@ -104,27 +104,27 @@ void write_parameter(const Job& job, Matrix parts, const TensorView& gradient) {
 Decision configure_backward(const Problem& problem) {
   const DeltaRule& op = problem.op<DeltaRuleBackward>();
   const delta::Sizes sizes = delta::sizes_of(problem.inputs<DeltaRuleBackward>());
-  const Team<Scratch> team(problem, op, sizes, sizes.sequences * sizes.k_heads);
-  Carver shared;
+  const Workers<Scratch> workers(problem, op, sizes, sizes.sequences * sizes.k_heads);
+  WorkspaceAllocator shared;
   parameter_parts(shared, op, sizes);
-  const auto run = [op, team](const Call& call) {
+  const auto run = [op, workers](const Call& call) {
     const auto in = call.inputs<DeltaRuleBackward>();
     const auto out = call.outputs<DeltaRuleBackward>();
-    const Job job(op, delta::shared_inputs(in));
-    Carver carver(call.workspace() + team.bytes());
-    const Matrix parts = parameter_parts(carver, op, job.sizes);
+    const Params params(op, delta::shared_inputs(in));
+    WorkspaceAllocator allocator(call.workspace() + workers.bytes());
+    const Matrix parts = parameter_parts(allocator, op, params.sizes);
     for (const TensorView& x : {out.d_q, out.d_k, out.d_v, out.d_g, out.d_beta, out.d_b, out.d_w})
-      clear_padding(job, x);
-    team.run(job, call.workspace(), [&](int64_t task, Scratch& scratch) {
-      const int64_t group = job.steps.k_group(), heads = job.sizes.v_heads;
+      clear_padding(params, x);
+    workers.run(params, call.workspace(), [&](int64_t task, Scratch& scratch) {
+      const int64_t group = params.steps.k_group(), heads = params.sizes.v_heads;
       for (int64_t i = task * group; i < (task + 1) * group; ++i) {
-        run_head(Head(job, i / heads, i % heads), in, out, parts.from(op.use_gate_in_kernel ? 2 * i : 0), scratch);
+        run_head(Head(params, i / heads, i % heads), in, out, parts.from(op.use_gate_in_kernel ? 2 * i : 0), scratch);
       }
     });
-    write_parameter(job, parts, out.d_A_log);
-    write_parameter(job, parts.from(1), out.d_dt_bias);
+    write_parameter(params, parts, out.d_A_log);
+    write_parameter(params, parts.from(1), out.d_dt_bias);
   };
-  return Launch{.run = run, .workspace_bytes = team.bytes() + shared.bytes(), .detail = team.detail()};
+  return Launch{.run = run, .workspace_bytes = workers.bytes() + shared.bytes(), .detail = workers.detail()};
 }
 
 }  // namespace verglas::cpu::VERGLAS_ISA::delta_rule

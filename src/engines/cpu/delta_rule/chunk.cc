@@ -9,7 +9,7 @@ constexpr int kScoreColumns = 4;
 void read_key(float* row, const Head& head, const TensorView& x, int64_t token, int64_t x_head, float scale) {
   const int64_t size = x.shape[3];
   read_row(row, x, head.batch, token, x_head);
-  if (head.job.op.use_qk_l2norm_in_kernel) {
+  if (head.params.op.use_qk_l2norm_in_kernel) {
     scale /= std::sqrt(dot(row, row, size) + static_cast<float>(delta::kNormEpsilon));
   }
   set_row(row, size, [&](int64_t i) { return scale * load(row + i); });
@@ -17,7 +17,7 @@ void read_key(float* row, const Head& head, const TensorView& x, int64_t token, 
 
 // b or w. A scalar is repeated.
 void read_strength(float* row, int64_t size, const Head& head, const TensorView& x, int64_t update, bool doubled) {
-  const bool squash = head.job.op.use_beta_sigmoid_in_kernel;
+  const bool squash = head.params.op.use_beta_sigmoid_in_kernel;
   const auto activate = [&](Vec input) { return squash ? (doubled ? 2.0F : 1.0F) * sigmoid(input) : input; };
   if (x.rank() == 3) {
     fill_row(row, size, activate(splat(static_cast<float>(host::at(x, head.batch, update, head.index))))[0]);
@@ -29,51 +29,52 @@ void read_strength(float* row, int64_t size, const Head& head, const TensorView&
 
 }  // namespace
 
-Head::Head(const Job& job, int64_t sequence, int64_t index) : job(job), sequence(sequence), index(index) {
-  const host::Sequence tokens = host::sequence_at(job.in.cu_seqlens, sequence, job.sizes.tokens);
+Head::Head(const Params& params, int64_t sequence, int64_t index) : params(params), sequence(sequence), index(index) {
+  const host::Sequence tokens = host::sequence_at(params.in.cu_seqlens, sequence, params.sizes.tokens);
   batch = tokens.batch;
-  begin = tokens.begin * job.steps.per_token();
-  end = tokens.end * job.steps.per_token();
-  rate = job.in.A_log ? static_cast<float>(std::exp(host::at(job.in.A_log, index))) : 1;
-  const TensorView bias = delta::by_channel(job.in.dt_bias, job.sizes);
+  begin = tokens.begin * params.steps.per_token();
+  end = tokens.end * params.steps.per_token();
+  rate = params.in.A_log ? static_cast<float>(std::exp(host::at(params.in.A_log, index))) : 1;
+  const TensorView bias = delta::by_channel(params.in.dt_bias, params.sizes);
   for (int64_t i = 0; bias && i < gate_width(); ++i) bias_[i] = static_cast<float>(host::at(bias, index, i));
 }
 
 void Head::read_gate(float* row, int64_t token) const {
-  if (job.in.g.rank() == 3) {
-    store(row, splat(static_cast<float>(host::at(job.in.g, batch, token, index)) + bias_[0]));
+  if (params.in.g.rank() == 3) {
+    store(row, splat(static_cast<float>(host::at(params.in.g, batch, token, index)) + bias_[0]));
   } else {
-    read_row(row, job.in.g, batch, token, index);
+    read_row(row, params.in.g, batch, token, index);
     set_row(row, gate_width(), [&](int64_t i) { return load(row + i) + load(bias_ + i); });
   }
 }
 
 Vec Head::log_decay(Vec input) const {
-  if (!job.op.use_gate_in_kernel) return input;
-  return job.op.lower_bound ? static_cast<float>(*job.op.lower_bound) * sigmoid(rate * input) : -rate * softplus(input);
+  if (!params.op.use_gate_in_kernel) return input;
+  return params.op.lower_bound ? static_cast<float>(*params.op.lower_bound) * sigmoid(rate * input)
+                               : -rate * softplus(input);
 }
 
 void Head::prefetch(int64_t step_index) const {
-  const auto& in = job.in;
-  const delta::Step step = job.steps.at(step_index, static_cast<int>(index));
+  const auto& in = params.in;
+  const delta::Step step = params.steps.at(step_index, static_cast<int>(index));
   prefetch_row(in.g, batch, step.token, index);
   if (step.q_head >= 0) prefetch_row(in.q, batch, step.token, step.q_head);
   if (step.update < 0) return;
-  prefetch_row(in.k, batch, step.update, index / job.steps.k_group());
+  prefetch_row(in.k, batch, step.update, index / params.steps.k_group());
   for (const TensorView* x : {&in.v, &in.beta, &in.b, &in.w}) prefetch_row(*x, batch, step.update, index);
 }
 
-Chunk::Chunk(Carver& carver, const delta::Sizes& sizes)
-    : key_size(sizes.key_size), value_size(sizes.value_size), decay(carver.take<float>(padded(key_size))) {
-  for (Matrix* x : {&q, &k, &d, &b, &e, &kr}) *x = Matrix(carver, kChunk, key_size);
-  for (Matrix* x : {&v, &w}) *x = Matrix(carver, kChunk, value_size);
-  for (Matrix* x : {&p, &minus_a}) *x = Matrix(carver, kChunk, kChunk);
-  qg_eg = Matrix(carver, 2 * kChunk, key_size);
-  results_ = Matrix(carver, 2 * kChunk, std::max(key_size, value_size));
+Chunk::Chunk(WorkspaceAllocator& allocator, const delta::Sizes& sizes)
+    : key_size(sizes.key_size), value_size(sizes.value_size), decay(allocator.allocate<float>(padded(key_size))) {
+  for (Matrix* x : {&q, &k, &d, &b, &e, &kr}) *x = Matrix(allocator, kChunk, key_size);
+  for (Matrix* x : {&v, &w}) *x = Matrix(allocator, kChunk, value_size);
+  for (Matrix* x : {&p, &minus_a}) *x = Matrix(allocator, kChunk, kChunk);
+  qg_eg = Matrix(allocator, 2 * kChunk, key_size);
+  results_ = Matrix(allocator, 2 * kChunk, std::max(key_size, value_size));
 }
 
 void Chunk::read_step(const Head& head, int row) {
-  const auto& [op, in, sizes, all_steps] = head.job;
+  const auto& [op, in, sizes, all_steps] = head.params;
   const delta::Step& step = steps[row];
   if (step.q_head >= 0) {
     read_key(q[row], head, in.q, step.token, step.q_head, static_cast<float>(delta::scale_of(op, sizes)));
@@ -141,7 +142,7 @@ void Chunk::prepare(const Head& head, int64_t done, int64_t most) {
   rows = static_cast<int>(std::min({int64_t{kChunk}, most, head.end - first}));
   fill_row(decay, key_size, 0);
   for (int i = 0; i < rows; ++i) {
-    steps[i] = head.job.steps.at(first + i, static_cast<int>(head.index));
+    steps[i] = head.params.steps.at(first + i, static_cast<int>(head.index));
     read_step(head, i);
     read_decay(head, i);
   }

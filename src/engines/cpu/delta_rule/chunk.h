@@ -1,12 +1,8 @@
-// A chunk of steps of one head, and all that can be computed from it without the state.
+// A prepared chunk of one head: all that can be computed without the state, in the WY representation of
+// docs/delta_rule.md.
 //
-// Decays are kept as factors d = exp(g) and are only ever multiplied, so no gate overflows or cancels. With d(j,i]
-// the product of the factors of steps j+1 to i, and e = b * k:
-//
-//   Qg_i = q_i * d(-1,i]     Eg_i = e_i * d(-1,i]     Kr_j = k_j * d(j,last]
-//   P_ij = sum(q_i * k_j * d(j,i]) for j <= i         A_ij = sum(e_i * k_j * d(j,i]) for j < i
-//
-//   U = inverse(I + A) (w * V - Eg S)      O = Qg S + P U      S <- diag(d(-1,last]) S + Kr' U
+// Decays are kept as factors d = exp(g) and are only ever multiplied, so no gate overflows or cancels. d(j,i] is the
+// product of the factors of steps j+1 to i. T is never formed: U comes from forward substitution with I + A.
 #pragma once
 
 #include "engines/cpu/delta_rule/matrix.h"
@@ -18,8 +14,8 @@ namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 constexpr int kChunk = 16;
 
 /// What the heads of a call share.
-struct Job {
-  Job(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in)
+struct Params {
+  Params(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in)
       : op(op), in(in), sizes(delta::sizes_of(in)), steps(op, sizes) {}
 
   const DeltaRule& op;
@@ -31,16 +27,16 @@ struct Job {
 /// One value head of one sequence.
 class Head {
  public:
-  Head(const Job& job, int64_t sequence, int64_t index);
+  Head(const Params& params, int64_t sequence, int64_t index);
 
   int64_t chunks() const { return (end - begin + kChunk - 1) / kChunk; }
   /// The gate's input at a token, plus dt_bias. A scalar gate fills one vector.
   void read_gate(float* row, int64_t token) const;
-  int64_t gate_width() const { return job.in.g.rank() == 4 ? job.sizes.key_size : 1; }
+  int64_t gate_width() const { return params.in.g.rank() == 4 ? params.sizes.key_size : 1; }
   Vec log_decay(Vec input) const;
   void prefetch(int64_t step_index) const;
 
-  const Job& job;
+  const Params& params;
   int64_t sequence, index, batch;
   /// In steps.
   int64_t begin, end;
@@ -54,7 +50,7 @@ class Head {
 class Chunk {
  public:
   Chunk() = default;
-  Chunk(Carver& carver, const delta::Sizes& sizes);
+  Chunk(WorkspaceAllocator& allocator, const delta::Sizes& sizes);
 
   /// Reads up to `most` steps of a head, after the first `done`, and computes their factors.
   void prepare(const Head& head, int64_t done, int64_t most = kChunk);

@@ -8,12 +8,12 @@ namespace {
 using Outputs = DeltaRule::Outputs<TensorView>;
 
 struct Scratch {
-  Scratch(Carver& carver, const DeltaRule& op, const delta::Sizes& sizes)
-      : chunk(carver, sizes),
+  Scratch(WorkspaceAllocator& allocator, const DeltaRule& op, const delta::Sizes& sizes)
+      : chunk(allocator, sizes),
         transposed(op.state_v_first && delta::is_decode(sizes) && !op.batch_invariant),
         lines(transposed ? sizes.value_size : sizes.key_size),
         width(transposed ? sizes.key_size : sizes.value_size),
-        state(carver, lines, width) {}
+        state(allocator, lines, width) {}
 
   Chunk chunk;
   /// A decode call keeps V-first states as they are stored.
@@ -23,16 +23,16 @@ struct Scratch {
 };
 
 void run_head(const Head& head, const DeltaRule::Inputs<TensorView>& in, const Outputs& out, Scratch& scratch) {
-  const DeltaRule& op = head.job.op;
+  const DeltaRule& op = head.params.op;
   Chunk& chunk = scratch.chunk;
   const Matrix state = scratch.state;
   const auto oriented = [&](const TensorView& states) {
     return scratch.transposed ? states : delta::key_first(states, op);
   };
-  const int64_t per_token = head.job.steps.per_token();
+  const int64_t per_token = head.params.steps.per_token();
   const delta::Places places(op, in, out.final_state, head.sequence);
   if (places.is_padding()) {
-    if (head.index == 0) clear_tokens(head.job, out.o, head.batch, head.begin / per_token, head.end / per_token);
+    if (head.index == 0) clear_tokens(head.params, out.o, head.batch, head.begin / per_token, head.end / per_token);
     return;
   }
   const auto store = [&](const delta::Places::Place& place) {

@@ -2,13 +2,13 @@
 
 namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 
-Gradients::Gradients(Carver& carver, const delta::Sizes& sizes)
-    : do_dz_(carver, 2 * kChunk, sizes.value_size),
-      factor_(carver, sizes.value_size, 2 * kChunk),
-      product_(carver, sizes.key_size, 2 * kChunk),
-      d_scores_(carver, kChunk, 2 * kChunk),
-      overlap_(carver.take<float>(padded(sizes.key_size))) {
-  for (Matrix* x : {&dq, &dk, &de, &dg}) *x = Matrix(carver, kChunk, sizes.key_size);
+Gradients::Gradients(WorkspaceAllocator& allocator, const delta::Sizes& sizes)
+    : do_dz_(allocator, 2 * kChunk, sizes.value_size),
+      factor_(allocator, sizes.value_size, 2 * kChunk),
+      product_(allocator, sizes.key_size, 2 * kChunk),
+      d_scores_(allocator, kChunk, 2 * kChunk),
+      overlap_(allocator.allocate<float>(padded(sizes.key_size))) {
+  for (Matrix* x : {&dq, &dk, &de, &dg}) *x = Matrix(allocator, kChunk, sizes.key_size);
 }
 
 void Gradients::solve(const Head& head, const Chunk& chunk, const TensorView& d_o, Matrix d_state) const {

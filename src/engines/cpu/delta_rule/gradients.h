@@ -10,7 +10,7 @@ namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 
 class Gradients {
  public:
-  Gradients(Carver& carver, const delta::Sizes& sizes);
+  Gradients(WorkspaceAllocator& allocator, const delta::Sizes& sizes);
 
   /// Reads dO, and computes dZ from D.
   void solve(const Head& head, const Chunk& chunk, const TensorView& d_o, Matrix d_state) const;

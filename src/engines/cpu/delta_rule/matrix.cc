@@ -5,26 +5,26 @@
 namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 namespace {
 
-// A tile's sums, a row of b and one element of a fill the registers.
+// A tile's accumulators, a row of b and one element of a fill the registers.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 
 template <int Rows, int Vectors>
 [[gnu::always_inline]] inline void multiply_tile(Matrix c, Left a, Matrix b, int64_t depth, const float* keep) {
-  Vec sums[Rows][Vectors];
+  Vec acc[Rows][Vectors];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Vectors; ++i) {
     const int row = i / Vectors, vector = i % Vectors;
-    sums[row][vector] = keep != nullptr ? keep[row] * load(c[row] + vector * kLanes) : Vec{};
+    acc[row][vector] = keep != nullptr ? keep[row] * load(c[row] + vector * kLanes) : Vec{};
   }
   for (int64_t k = 0; k < depth; ++k) {
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * Vectors; ++i) {
       const int row = i / Vectors, vector = i % Vectors;
-      sums[row][vector] += a.data[row * a.row_stride + k * a.column_stride] * load(b[k] + vector * kLanes);
+      acc[row][vector] += a.data[row * a.row_stride + k * a.column_stride] * load(b[k] + vector * kLanes);
     }
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < Rows * Vectors; ++i) store(c[i / Vectors] + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+  for (int i = 0; i < Rows * Vectors; ++i) store(c[i / Vectors] + i % Vectors * kLanes, acc[i / Vectors][i % Vectors]);
 }
 
 // Covers the rows with the tallest tiles that fit. The panel of b stays in the first-level cache meanwhile.
@@ -41,7 +41,7 @@ void multiply_panel(Matrix c, Left a, Matrix b, int64_t rows, int64_t depth, con
 }
 
 template <int Vectors>
-void multiply_columns(Matrix c, Left a, Matrix b, Product size, const float* keep, int64_t column) {
+void multiply_columns(Matrix c, Left a, Matrix b, Gemm size, const float* keep, int64_t column) {
   for (; column + Vectors * kLanes <= padded(size.columns); column += Vectors * kLanes) {
     multiply_panel<Vectors>(c.from(0, column), a, b.from(0, column), size.rows, size.depth, keep);
   }
@@ -52,22 +52,22 @@ template <int Vectors>
 void add_columns(float* row, const float* weights, int64_t weight_stride, Matrix x, int64_t count, int64_t columns,
                  int64_t column) {
   for (; column + Vectors * kLanes <= padded(columns); column += Vectors * kLanes) {
-    Vec sums[Vectors];
+    Vec acc[Vectors];
 #pragma GCC unroll 8
-    for (int i = 0; i < Vectors; ++i) sums[i] = load(row + column + i * kLanes);
+    for (int i = 0; i < Vectors; ++i) acc[i] = load(row + column + i * kLanes);
     for (int64_t j = 0; j < count; ++j) {
 #pragma GCC unroll 8
-      for (int i = 0; i < Vectors; ++i) sums[i] += weights[j * weight_stride] * load(x[j] + column + i * kLanes);
+      for (int i = 0; i < Vectors; ++i) acc[i] += weights[j * weight_stride] * load(x[j] + column + i * kLanes);
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < Vectors; ++i) store(row + column + i * kLanes, sums[i]);
+    for (int i = 0; i < Vectors; ++i) store(row + column + i * kLanes, acc[i]);
   }
   if constexpr (Vectors > 1) add_columns<Vectors / 2>(row, weights, weight_stride, x, count, columns, column);
 }
 
 }  // namespace
 
-void multiply(Matrix c, Left a, Matrix b, Product size, const float* keep) {
+void multiply(Matrix c, Left a, Matrix b, Gemm size, const float* keep) {
   multiply_columns<kTileVectors>(c, a, b, size, keep, 0);
 }
 

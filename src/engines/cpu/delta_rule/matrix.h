@@ -2,8 +2,8 @@
 #pragma once
 
 #include "engines/cpu/simd/vector.h"
-#include "host/carver.h"
 #include "host/elements.h"
+#include "host/workspace_allocator.h"
 
 namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 
@@ -15,8 +15,8 @@ struct Matrix {
   Matrix() = default;
   Matrix(float* data, int64_t stride) : data(data), stride(stride) {}
   /// An odd number of cache lines to a row spreads a column over all the sets of the cache.
-  Matrix(Carver& carver, int64_t rows, int64_t columns) : stride(((columns + 15) / 16 | 1) * 16) {
-    data = carver.take<float>(rows * stride);
+  Matrix(WorkspaceAllocator& allocator, int64_t rows, int64_t columns) : stride(((columns + 15) / 16 | 1) * 16) {
+    data = allocator.allocate<float>(rows * stride);
   }
 
   float* operator[](int64_t row) const { return data + row * stride; }
@@ -32,12 +32,12 @@ struct Left {
 inline Left plain(Matrix x) { return {x.data, x.stride, 1}; }
 inline Left transposed(Matrix x) { return {x.data, 1, x.stride}; }
 
-struct Product {
+struct Gemm {
   int64_t rows, depth, columns;
 };
 
 /// c = a b, or with `keep`, c = diag(keep) c + a b.
-void multiply(Matrix c, Left a, Matrix b, Product size, const float* keep = nullptr);
+void multiply(Matrix c, Left a, Matrix b, Gemm size, const float* keep = nullptr);
 
 /// to = from', where `from` has the given size.
 void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns);

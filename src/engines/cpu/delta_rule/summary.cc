@@ -6,11 +6,11 @@ namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 namespace {
 
 struct Scratch {
-  Scratch(Carver& carver, const DeltaRule& /*op*/, const delta::Sizes& sizes)
-      : chunk(carver, sizes),
-        gradients(carver, sizes),
-        state(carver, sizes.key_size, sizes.value_size),
-        transition(carver, sizes.key_size, sizes.key_size) {}
+  Scratch(WorkspaceAllocator& allocator, const DeltaRule& /*op*/, const delta::Sizes& sizes)
+      : chunk(allocator, sizes),
+        gradients(allocator, sizes),
+        state(allocator, sizes.key_size, sizes.value_size),
+        transition(allocator, sizes.key_size, sizes.key_size) {}
 
   Chunk chunk;
   Gradients gradients;
@@ -32,8 +32,8 @@ void summarise(const Head& head, const DeltaRuleSummary::Inputs<TensorView>& /*i
       chunk.advance(with_values ? state : transition, with_values);
     }
   }
-  write_state(state, delta::key_first(out.state, head.job.op), head.sequence, head.index);
-  write_state(transition, delta::key_first(out.transition, head.job.op), head.sequence, head.index);
+  write_state(state, delta::key_first(out.state, head.params.op), head.sequence, head.index);
+  write_state(transition, delta::key_first(out.transition, head.params.op), head.sequence, head.index);
 }
 
 void summarise_backward(const Head& head, const DeltaRuleSummaryBackward::Inputs<TensorView>& in,
@@ -45,7 +45,7 @@ void summarise_backward(const Head& head, const DeltaRuleSummaryBackward::Inputs
     gradients.solve(head, chunk, in.d_o, d_state);
     gradients.retreat(chunk, d_state);
   }
-  write_state(d_state, delta::key_first(out.d_state, head.job.op), head.sequence, head.index);
+  write_state(d_state, delta::key_first(out.d_state, head.params.op), head.sequence, head.index);
 }
 
 }  // namespace

@@ -7,15 +7,15 @@
 
 namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 
-/// Runs `tasks` tasks, each with a `Scratch(carver, op, sizes)` cut from its thread's part of the workspace.
+/// Runs `tasks` tasks, each with a `Scratch(allocator, op, sizes)` allocated from its thread's part of the workspace.
 template <class Scratch>
-class Team {
+class Workers {
  public:
-  Team(const Problem& problem, const DeltaRule& op, const delta::Sizes& sizes, int64_t tasks)
+  Workers(const Problem& problem, const DeltaRule& op, const delta::Sizes& sizes, int64_t tasks)
       : tasks_(tasks), threads_(static_cast<int>(std::clamp<int64_t>(tasks, 1, problem.device.processors))) {
-    Carver carver;
-    const Scratch measured(carver, op, sizes);
-    thread_bytes_ = carver.bytes();
+    WorkspaceAllocator allocator;
+    const Scratch measured(allocator, op, sizes);
+    thread_bytes_ = allocator.bytes();
   }
 
   int64_t bytes() const { return threads_ * thread_bytes_; }
@@ -23,11 +23,11 @@ class Team {
 
   /// Calls `body(task, scratch)` for each task.
   template <class Body>
-  void run(const Job& job, std::byte* workspace, const Body& body) const {
+  void run(const Params& params, std::byte* workspace, const Body& body) const {
     parallel_for(tasks_, threads_, [&](int64_t task, int thread) {
       [[maybe_unused]] const FlushDenormals flush;
-      Carver carver(workspace + thread * thread_bytes_);
-      Scratch scratch(carver, job.op, job.sizes);
+      WorkspaceAllocator allocator(workspace + thread * thread_bytes_);
+      Scratch scratch(allocator, params.op, params.sizes);
       body(task, scratch);
     });
   }
@@ -39,9 +39,9 @@ class Team {
 };
 
 /// Zeros the rows of x, a [B,T,...] or [B,nT,...] tensor, for tokens from `begin` to `end` of one batch entry.
-inline void clear_tokens(const Job& job, TensorView x, int64_t batch, int64_t begin, int64_t end) {
+inline void clear_tokens(const Params& params, TensorView x, int64_t batch, int64_t begin, int64_t end) {
   if (!x || begin >= end) return;
-  const int64_t rows_per_token = x.shape[1] / job.sizes.tokens;
+  const int64_t rows_per_token = x.shape[1] / params.sizes.tokens;
   x.data = x.as<std::byte>() + host::offset_of(x, batch, begin * rows_per_token) * size_of(x.dtype);
   x.shape[0] = 1;
   x.shape[1] = (end - begin) * rows_per_token;
@@ -49,12 +49,14 @@ inline void clear_tokens(const Job& job, TensorView x, int64_t batch, int64_t be
 }
 
 /// The same for the tokens before the first packed sequence and after the last.
-inline void clear_padding(const Job& job, const TensorView& x) {
-  const TensorView& offsets = job.in.cu_seqlens;
+inline void clear_padding(const Params& params, const TensorView& x) {
+  const TensorView& offsets = params.in.cu_seqlens;
   if (!offsets) return;
-  const auto offset = [&](int64_t n) { return std::clamp<int64_t>(host::index_at(offsets, n), 0, job.sizes.tokens); };
-  clear_tokens(job, x, 0, 0, offset(0));
-  clear_tokens(job, x, 0, offset(job.sizes.sequences), job.sizes.tokens);
+  const auto offset = [&](int64_t n) {
+    return std::clamp<int64_t>(host::index_at(offsets, n), 0, params.sizes.tokens);
+  };
+  clear_tokens(params, x, 0, 0, offset(0));
+  clear_tokens(params, x, 0, offset(params.sizes.sequences), params.sizes.tokens);
 }
 
 /// A kernel for op O that calls `run_head(head, inputs, outputs, scratch)` for each value head of each sequence.
@@ -62,17 +64,17 @@ template <class O, class Scratch, class RunHead>
 Launch launch_by_head(const Problem& problem, RunHead run_head) {
   const DeltaRule& op = problem.op<O>();
   const delta::Sizes sizes = delta::sizes_of(problem.inputs<O>());
-  const Team<Scratch> team(problem, op, sizes, sizes.sequences * sizes.v_heads);
-  const auto run = [op, team, run_head](const Call& call) {
+  const Workers<Scratch> workers(problem, op, sizes, sizes.sequences * sizes.v_heads);
+  const auto run = [op, workers, run_head](const Call& call) {
     const auto in = call.inputs<O>();
     const auto out = call.outputs<O>();
-    const Job job(op, delta::shared_inputs(in));
-    if constexpr (requires { out.o; }) clear_padding(job, out.o);
-    team.run(job, call.workspace(), [&](int64_t task, Scratch& scratch) {
-      run_head(Head(job, task / job.sizes.v_heads, task % job.sizes.v_heads), in, out, scratch);
+    const Params params(op, delta::shared_inputs(in));
+    if constexpr (requires { out.o; }) clear_padding(params, out.o);
+    workers.run(params, call.workspace(), [&](int64_t task, Scratch& scratch) {
+      run_head(Head(params, task / params.sizes.v_heads, task % params.sizes.v_heads), in, out, scratch);
     });
   };
-  return {.run = run, .workspace_bytes = team.bytes(), .detail = team.detail()};
+  return {.run = run, .workspace_bytes = workers.bytes(), .detail = workers.detail()};
 }
 
 Decision configure_forward(const Problem& problem);

@@ -12,9 +12,9 @@ float sum_of(const float* row, int64_t count) {
 
 }  // namespace
 
-Writer::Writer(Carver& carver, const DeltaRule& op, const delta::Sizes& sizes)
-    : q_sums_(carver, sizes.q_heads < sizes.v_heads ? sizes.tokens : 0, sizes.key_size),
-      k_sums_(carver, sizes.k_heads < sizes.v_heads ? sizes.tokens * op.num_householder : 0, sizes.key_size) {}
+Writer::Writer(WorkspaceAllocator& allocator, const DeltaRule& op, const delta::Sizes& sizes)
+    : q_sums_(allocator, sizes.q_heads < sizes.v_heads ? sizes.tokens : 0, sizes.key_size),
+      k_sums_(allocator, sizes.k_heads < sizes.v_heads ? sizes.tokens * op.num_householder : 0, sizes.key_size) {}
 
 // Sums the gradient of a normalised q or k over its group of value heads. The last of them writes it.
 void Writer::write_key(const Head& head, float* gradient, Matrix sums, int group, const TensorView& x,
@@ -25,7 +25,7 @@ void Writer::write_key(const Head& head, float* gradient, Matrix sums, int group
     std::copy_n(gradient, padded(size), sums[row]);
     return;
   }
-  if (head.job.op.use_qk_l2norm_in_kernel) {
+  if (head.params.op.use_qk_l2norm_in_kernel) {
     float* input = second_;
     read_row(input, x, head.batch, row, x_head);
     const float square = dot(input, input, size) + static_cast<float>(delta::kNormEpsilon);
@@ -37,7 +37,7 @@ void Writer::write_key(const Head& head, float* gradient, Matrix sums, int group
 
 void Writer::write_query(const Head& head, const Chunk& chunk, const Gradients& gradients, int row,
                          const Outputs& out) {
-  const auto& [op, in, sizes, steps] = head.job;
+  const auto& [op, in, sizes, steps] = head.params;
   const auto scale = static_cast<float>(delta::scale_of(op, sizes));
   float* dq = gradients.dq[row];
   set_row(dq, sizes.key_size, [=](int64_t c) { return scale * load(dq + c); });
@@ -46,7 +46,7 @@ void Writer::write_query(const Head& head, const Chunk& chunk, const Gradients& 
 
 void Writer::write_update(const Head& head, const Chunk& chunk, const Gradients& gradients, int row,
                           const Outputs& out) {
-  const auto& [op, in, sizes, steps] = head.job;
+  const auto& [op, in, sizes, steps] = head.params;
   const int64_t update = chunk.steps[row].update, keys = sizes.key_size, values = sizes.value_size;
   const float *k = chunk.k[row], *b = chunk.b[row], *v = chunk.v[row], *w = chunk.w[row];
   const float *de = gradients.de[row], *minus_dz = gradients.minus_dz(chunk)[row];
@@ -71,9 +71,9 @@ void Writer::write_update(const Head& head, const Chunk& chunk, const Gradients&
 }
 
 void Writer::write_gate(const Head& head, int64_t token, float* dg, const Outputs& out, Matrix parameters) {
-  const DeltaRule& op = head.job.op;
+  const DeltaRule& op = head.params.op;
   const bool scalar = out.d_g.rank() == 3;
-  if (scalar) store(dg, Vec{sum_of(dg, head.job.sizes.key_size)});
+  if (scalar) store(dg, Vec{sum_of(dg, head.params.sizes.key_size)});
   if (op.use_gate_in_kernel) {
     head.read_gate(first_, token);
     for (int64_t c = 0; c < head.gate_width(); c += kLanes) {

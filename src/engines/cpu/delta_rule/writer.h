@@ -10,7 +10,7 @@ class Writer {
  public:
   using Outputs = DeltaRuleBackward::Outputs<TensorView>;
 
-  Writer(Carver& carver, const DeltaRule& op, const delta::Sizes& sizes);
+  Writer(WorkspaceAllocator& allocator, const DeltaRule& op, const delta::Sizes& sizes);
 
   /// Adds the gradients of A_log and dt_bias to rows 0 and 1 of `parameters`, by channel.
   void write(const Head& head, const Chunk& chunk, const Gradients& gradients, const Outputs& out, Matrix parameters);

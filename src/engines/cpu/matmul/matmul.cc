@@ -1,5 +1,5 @@
-// Products on the CPU. Both operands are widened to float32 with k contiguous, which is how weights are stored, and the
-// vectors run along k. So nothing is transposed in a forward product, and one row costs no more than reading the
+// GEMMs on the CPU. Both operands are widened to float32 with k contiguous, which is how weights are stored, and the
+// vectors run along k. So nothing is transposed in a forward GEMM, and one row costs no more than reading the
 // weights.
 #include <utility>
 
@@ -7,8 +7,8 @@
 #include "engines/cpu/simd/kernels.h"
 #include "engines/cpu/simd/parallel.h"
 #include "engines/cpu/simd/vector.h"
-#include "host/carver.h"
 #include "host/indices.h"
+#include "host/workspace_allocator.h"
 
 namespace verglas::cpu::VERGLAS_ISA::gemm {
 namespace {
@@ -20,7 +20,7 @@ constexpr int kRowsAtOnce = kRegisters == 32 ? 6 : 3;
 constexpr int64_t kPitch = kDepth + 16;
 
 struct alignas(64) Scratch {
-  float a[kRows][kPitch], b[kPanel][kPitch], sums[kRows][kColumns];
+  float a[kRows][kPitch], b[kPanel][kPitch], acc[kRows][kColumns];
 };
 
 // In each group of four lanes, the sums of adjacent pairs of x and then of y.
@@ -30,9 +30,9 @@ Vec add_pairs(Vec x, Vec y, std::index_sequence<Lane...> /*lanes*/) {
          __builtin_shufflevector(x, y, (Lane / 4 * 4 + Lane % 2 * 2 + Lane / 2 % 2 * kLanes + 1)...);
 }
 
-// sums[i][j] += a[i] . b[j], for four j.
+// acc[i][j] += a[i] . b[j], for four j.
 template <int Rows>
-void add_dots(float* sums, const float* a, const float* b, int64_t depth) {
+void add_dots(float* acc, const float* a, const float* b, int64_t depth) {
   Vec dots[Rows][4] = {};
   for (int64_t k = 0; k < depth; k += kLanes) {
     Vec rows[Rows];
@@ -48,7 +48,7 @@ void add_dots(float* sums, const float* a, const float* b, int64_t depth) {
   for (int i = 0; i < Rows; ++i) {
     const Vec groups =
         add_pairs(add_pairs(dots[i][0], dots[i][1], kAll), add_pairs(dots[i][2], dots[i][3], kAll), kAll);
-    Four& total = *reinterpret_cast<Four*>(sums + i * kColumns);
+    Four& total = *reinterpret_cast<Four*>(acc + i * kColumns);
     for (int lane = 0; lane < kLanes; lane += 4)
       total += Four{groups[lane], groups[lane + 1], groups[lane + 2], groups[lane + 3]};
   }
@@ -84,9 +84,9 @@ struct Task {
   int64_t column, columns, k_begin, k_end;
 };
 
-void accumulate(Scratch& s, const Product& p, const Task& task) {
+void accumulate(Scratch& s, const Gemm& p, const Task& task) {
   const RowTile& tile = task.tile;
-  for (int i = 0; i < tile.rows; ++i) std::ranges::fill(s.sums[i], 0.0F);
+  for (int i = 0; i < tile.rows; ++i) std::ranges::fill(s.acc[i], 0.0F);
   for (int64_t k = task.k_begin; k < task.k_end; k += kDepth) {
     const int64_t depth = std::min(kDepth, task.k_end - k);
     load_panel(s.a, p.a, p.a_tokens, p.is_wgrad, {0, tile.begin, k, depth}, tile.rows);
@@ -97,15 +97,15 @@ void accumulate(Scratch& s, const Product& p, const Task& task) {
       for (int64_t j = 0; j < columns; j += 4) {
         int i = 0;
         for (; i + kRowsAtOnce <= tile.rows; i += kRowsAtOnce)
-          add_dots<kRowsAtOnce>(&s.sums[i][first + j], s.a[i], s.b[j], depth);
-        for (; i < tile.rows; ++i) add_dots<1>(&s.sums[i][first + j], s.a[i], s.b[j], depth);
+          add_dots<kRowsAtOnce>(&s.acc[i][first + j], s.a[i], s.b[j], depth);
+        for (; i < tile.rows; ++i) add_dots<1>(&s.acc[i][first + j], s.a[i], s.b[j], depth);
       }
     }
   }
 }
 
 void finish(Scratch& s, const Work& work, const Task& task) {
-  const Product& p = *work.product;
+  const Gemm& p = *work.gemm;
   const int e = task.tile.expert;
   const auto factor = [](const TensorView& x, int64_t i) { return x ? static_cast<float>(host::at(x, i)) : 1.0F; };
   const float alpha = task.k_begin < task.k_end ? factor(p.alpha, e) / p.a.norm(0) / p.b.norm(e) : 0;
@@ -113,11 +113,11 @@ void finish(Scratch& s, const Work& work, const Task& task) {
   if (p.bias) load_span(added.data(), matrix_of({p.bias}), {0, e, task.column, task.columns});
   for (int i = 0; i < task.tile.rows; ++i) {
     const Span at{e, task.tile.begin + i, task.column, task.columns};
-    if (p.accumulates) load_span(added.data(), work.stages.copy, at);
+    if (p.accumulates) load_span(added.data(), work.epilogue.copy, at);
     const float prob = factor(p.prob, at.row);
     const float scale = prob * factor(p.row_scale, at.row) * alpha, added_scale = prob * factor(p.bias_scale, at.row);
-    for (int64_t j = 0; j < task.columns; ++j) s.sums[i][j] = scale * s.sums[i][j] + added_scale * added[j];
-    store_span(s.sums[i], work.stages.copy, at);
+    for (int64_t j = 0; j < task.columns; ++j) s.acc[i][j] = scale * s.acc[i][j] + added_scale * added[j];
+    store_span(s.acc[i], work.epilogue.copy, at);
   }
 }
 
@@ -127,14 +127,15 @@ struct Memory {
   Scratch* scratch;
   RowTile* tiles;
 
-  Memory(Carver& carver, const Work& work, int threads)
-      : scratch(carver.take<Scratch>(threads)),
-        tiles(carver.take<RowTile>(work.product->is_wgrad ? 0 : kTiling.bound(work.stages.rows, work.experts()))) {}
+  Memory(WorkspaceAllocator& allocator, const Work& work, int threads)
+      : scratch(allocator.allocate<Scratch>(threads)),
+        tiles(
+            allocator.allocate<RowTile>(work.gemm->is_wgrad ? 0 : kTiling.bound(work.epilogue.rows, work.experts()))) {}
 };
 
 void multiply(const Work& work, const Memory& memory, int threads) {
-  const Product& p = *work.product;
-  const int64_t rows = work.stages.rows, width = work.stages.width, depth = p.depth();
+  const Gemm& p = *work.gemm;
+  const int64_t rows = work.epilogue.rows, width = work.epilogue.width, depth = p.depth();
   const int64_t each = kTiling.count(rows), across = blocks_of(width, kColumns);
   const int64_t row_tiles = p.is_wgrad ? p.experts * each : find_tiles(memory.tiles, kTiling, work, rows);
   parallel_for(row_tiles * across, threads, [&](int64_t index, int thread) {
@@ -156,20 +157,20 @@ void multiply(const Work& work, const Memory& memory, int threads) {
   const int64_t end = row_tiles > 0 ? memory.tiles[row_tiles - 1].begin + memory.tiles[row_tiles - 1].rows : 0;
   for (int64_t row = end; row < rows; ++row) {
     for (int64_t j = 0; j < width; j += kColumns)
-      store_span(zeros.data(), work.stages.copy, {0, row, j, std::min(kColumns, width - j)});
+      store_span(zeros.data(), work.epilogue.copy, {0, row, j, std::min(kColumns, width - j)});
   }
 }
 
 Decision configure(const Problem& problem) {
-  if (problem.nodes.size() > 1) return refuse("it runs a product alone, since arithmetic and not memory bounds that");
+  if (problem.nodes.size() > 1) return refuse("it runs a GEMM alone, since arithmetic and not memory bounds that");
   const Chain chain(problem);
   const int threads = problem.device.processors;
   const auto run = [chain, threads](const Call& call) {
     const Work work = chain.bind(call);
-    Carver carver(call.workspace());
-    multiply(work, Memory(carver, work, threads), threads);
+    WorkspaceAllocator allocator(call.workspace());
+    multiply(work, Memory(allocator, work, threads), threads);
   };
-  Carver measure;
+  WorkspaceAllocator measure;
   const Memory measured(measure, chain.planned(), threads);
   return Launch{run, measure.bytes(), std::string(kIsaName)};
 }
@@ -178,6 +179,6 @@ Decision configure(const Problem& problem) {
 }  // namespace verglas::cpu::VERGLAS_ISA::gemm
 
 void verglas::cpu::VERGLAS_ISA::add_matmul(std::vector<Kernel>& kernels) {
-  matmul::add_product_chains(kernels, gemm::configure);
-  gemm::add_stages(kernels);
+  matmul::add_gemm_chains(kernels, gemm::configure);
+  gemm::add_epilogue_kernels(kernels);
 }

@@ -17,9 +17,9 @@ void round_to(DType dtype, Segment& x, int64_t count) {
   load_row(x.data(), view, 0, 1, count);
 }
 
-// Calls `move(values, matrix, span)` for each piece of c that holds gates or values of the span.
+// Calls `move(values, matrix, span)` for each part of c that holds gates or values of the span.
 template <class Move>
-void for_each_piece(Segment& gates, Segment& values, Matrix c, const Stages& s, const Span& at, Move move) {
+void for_each_part(Segment& gates, Segment& values, Matrix c, const EpilogueOps& s, const Span& at, Move move) {
   const GluOptions& options = s.options;
   if (!options.is_gated()) return move(gates.data(), c, at);
   if (options.layout == GluLayout::interleaved) {
@@ -38,9 +38,8 @@ void for_each_piece(Segment& gates, Segment& values, Matrix c, const Stages& s, 
 
 // Loads c, and calls `use(i, activated)` for each vector.
 template <class Use>
-void activate_span(Segment& gates, Segment& values, const Matrix& c, const Stages& s, const Span& at, Use use) {
-  for_each_piece(gates, values, c, s, at,
-                 [](float* to, const Matrix& m, const Span& piece) { load_span(to, m, piece); });
+void activate_span(Segment& gates, Segment& values, const Matrix& c, const EpilogueOps& s, const Span& at, Use use) {
+  for_each_part(gates, values, c, s, at, [](float* to, const Matrix& m, const Span& part) { load_span(to, m, part); });
   with_activation(s.options.activation, [&](auto activation) {
     for (int64_t i = 0; i < at.count; i += kLanes) {
       use(i, activate<decltype(activation)::value>(s.options, load(&gates[i]), load(&values[i]),
@@ -64,13 +63,13 @@ void butterflies(float* x, int64_t count, int size) {
 
 }  // namespace
 
-void glu_forward(Segment& x, const Stages& s, const Span& at, float prob) {
+void glu_forward(Segment& x, const EpilogueOps& s, const Span& at, float prob) {
   Segment values{};
   activate_span(x, values, s.source, s, at, [&](int64_t i, const Activated<Vec>& a) { store(&x[i], prob * a.y); });
   if (s.hadamard != 0 || s.quantized) round_to(s.dtype, x, at.count);
 }
 
-float glu_backward(const Segment& dy, const Stages& s, const Span& at, float prob, bool live) {
+float glu_backward(const Segment& dy, const EpilogueOps& s, const Span& at, float prob, bool live) {
   Segment gates{}, values{}, y{}, terms{};
   if (live) {
     activate_span(gates, values, s.c, s, at, [&](int64_t i, const Activated<Vec>& a) {
@@ -81,7 +80,7 @@ float glu_backward(const Segment& dy, const Stages& s, const Span& at, float pro
       store(&values[i], prob * upstream * a.by_value);
     });
   }
-  for_each_piece(gates, values, s.dc, s, at, store_span);
+  for_each_part(gates, values, s.dc, s, at, store_span);
   store_span(y.data(), s.activated, at);
   std::fill(terms.begin() + at.count, terms.end(), 0.0F);
   Vec total{};
@@ -90,7 +89,7 @@ float glu_backward(const Segment& dy, const Stages& s, const Span& at, float pro
 }
 
 void rotate_and_quantize(Segment& x, const Work& work, const Span& at) {
-  const Stages& s = work.stages;
+  const EpilogueOps& s = work.epilogue;
   if (s.hadamard != 0) {
     for (int j = 0; work.signs && j < s.hadamard; ++j) {
       if (!(host::at(work.signs, j) < 0)) continue;

@@ -30,6 +30,6 @@ int64_t expert_end(const TensorView& offsets, int64_t expert, int64_t rows);
 /// Writes the tiles of each expert's rows, in order, and gives their count. Writes `padded_offsets` if that is present.
 int64_t find_tiles(RowTile* tiles, Tiling tiling, const Work& work, int64_t rows);
 
-void add_stages(std::vector<Kernel>& kernels);
+void add_epilogue_kernels(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::cpu::VERGLAS_ISA::gemm

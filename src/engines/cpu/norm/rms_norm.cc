@@ -10,11 +10,11 @@
 namespace verglas::cpu::VERGLAS_ISA {
 namespace {
 
-// The cut depends on the shape alone, so the weight's gradient has the same bits on any number of threads.
-struct Cut {
+// The partition depends on the shape alone, so the weight's gradient has the same bits on any number of threads.
+struct Partition {
   int64_t rows, width, pitch, rows_each, tasks;
 
-  explicit Cut(const TensorSpec& x) : rows(rms::row_count(x)), width(x.shape[-1]), pitch(padded(width)) {
+  explicit Partition(const TensorSpec& x) : rows(rms::row_count(x)), width(x.shape[-1]), pitch(padded(width)) {
     constexpr int64_t kLeastElements = 1 << 15, kMostTasks = 256;
     rows_each =
         std::max({kLeastElements / std::max<int64_t>(width, 1), (rows + kMostTasks - 1) / kMostTasks, int64_t{1}});
@@ -28,33 +28,34 @@ enum Buffer : uint8_t { kWeight, kX, kGate, kAddend, kDy, kBuffers };
 template <class O>
 class Task {
  public:
-  Task(const O& op, const Cut& cut, const TensorView& weight, float* scratch) : op_(op), cut_(cut), scratch_(scratch) {
-    std::fill_n(scratch, kBuffers * cut.pitch, 0.0F);
+  Task(const O& op, const Partition& partition, const TensorView& weight, float* scratch)
+      : op_(op), partition_(partition), scratch_(scratch) {
+    std::fill_n(scratch, kBuffers * partition.pitch, 0.0F);
     if (weight) read(kWeight, weight, 0);
-    for (int64_t i = 0; (op.zero_centered || !weight) && i < cut.width; ++i) (*this)[kWeight][i] += 1;
+    for (int64_t i = 0; (op.zero_centered || !weight) && i < partition.width; ++i) (*this)[kWeight][i] += 1;
   }
 
-  float* operator[](Buffer buffer) const { return scratch_ + buffer * cut_.pitch; }
+  float* operator[](Buffer buffer) const { return scratch_ + buffer * partition_.pitch; }
 
   void read(Buffer buffer, const TensorView& x, int64_t row) const {
-    if (x) load_row((*this)[buffer], x, rms::row_offset(x, row), x.strides[-1], cut_.width);
+    if (x) load_row((*this)[buffer], x, rms::row_offset(x, row), x.strides[-1], partition_.width);
   }
   // Also clears the padding, which an infinite scale would have made NaN.
   void write(Buffer buffer, const TensorView& x, int64_t row) const {
-    if (x) store_row((*this)[buffer], x, rms::row_offset(x, row), x.strides[-1], cut_.width);
-    std::fill((*this)[buffer] + cut_.width, (*this)[buffer] + cut_.pitch, 0.0F);
+    if (x) store_row((*this)[buffer], x, rms::row_offset(x, row), x.strides[-1], partition_.width);
+    std::fill((*this)[buffer] + partition_.width, (*this)[buffer] + partition_.pitch, 0.0F);
   }
 
   // Calls `visit(i)` with the index of each vector of a row.
   template <class Visit>
   void each(const Visit& visit) const {
-    for (int64_t i = 0, end = cut_.pitch; i < end; i += kLanes) visit(i);
+    for (int64_t i = 0, end = partition_.pitch; i < end; i += kLanes) visit(i);
   }
 
   float mean_product(const float* a, const float* b) const {
     Vec total{};
     each([&](int64_t i) { total += load(a + i) * load(b + i); });
-    return sum(total) / static_cast<float>(cut_.width);
+    return sum(total) / static_cast<float>(partition_.width);
   }
   float scale(const float* x) const { return 1 / std::sqrt(mean_product(x, x) + static_cast<float>(op_.eps)); }
 
@@ -65,7 +66,7 @@ class Task {
 
  private:
   const O& op_;
-  const Cut& cut_;
+  const Partition& partition_;
   float* scratch_;
 };
 
@@ -114,29 +115,30 @@ void run_row(const Task<RmsNormBackward>& task, const RmsNormBackward::Inputs<Te
 template <class O>
 Decision configure(const Problem& problem) {
   constexpr bool kBackward = std::is_same_v<O, RmsNormBackward>;
-  const Cut cut(problem.inputs<O>().x);
+  const Partition partition(problem.inputs<O>().x);
   const int threads = problem.device.processors;
   // Backward has a row for the weight's gradient, and then one for each task's share of it.
-  const int64_t sum_floats = kBackward ? (1 + cut.tasks) * cut.pitch : 0;
+  const int64_t sum_floats = kBackward ? (1 + partition.tasks) * partition.pitch : 0;
   const auto run = [=, op = problem.op<O>()](const Call& call) {
     const auto in = call.inputs<O>();
     const auto out = call.outputs<O>();
     auto* sums = reinterpret_cast<float*>(call.workspace());
     std::fill_n(sums, sum_floats, 0.0F);
-    parallel_for(cut.tasks, threads, [&](int64_t number, int thread) {
-      const Task<O> task(op, cut, in.weight, sums + sum_floats + thread * kBuffers * cut.pitch);
-      for (int64_t row = number * cut.rows_each; row < std::min((number + 1) * cut.rows_each, cut.rows); ++row) {
-        run_row(task, in, out, row, kBackward ? sums + (1 + number) * cut.pitch : nullptr);
+    parallel_for(partition.tasks, threads, [&](int64_t number, int thread) {
+      const Task<O> task(op, partition, in.weight, sums + sum_floats + thread * kBuffers * partition.pitch);
+      for (int64_t row = number * partition.rows_each;
+           row < std::min((number + 1) * partition.rows_each, partition.rows); ++row) {
+        run_row(task, in, out, row, kBackward ? sums + (1 + number) * partition.pitch : nullptr);
       }
     });
     if constexpr (kBackward) {
-      for (int64_t part = 1; part <= cut.tasks; ++part) {
-        for (int64_t i = 0; i < cut.width; ++i) sums[i] += sums[part * cut.pitch + i];
+      for (int64_t part = 1; part <= partition.tasks; ++part) {
+        for (int64_t i = 0; i < partition.width; ++i) sums[i] += sums[part * partition.pitch + i];
       }
-      if (out.d_weight) store_row(sums, out.d_weight, 0, out.d_weight.strides[0], cut.width);
+      if (out.d_weight) store_row(sums, out.d_weight, 0, out.d_weight.strides[0], partition.width);
     }
   };
-  const int64_t floats = sum_floats + std::min<int64_t>(threads, cut.tasks) * kBuffers * cut.pitch;
+  const int64_t floats = sum_floats + std::min<int64_t>(threads, partition.tasks) * kBuffers * partition.pitch;
   return Launch{.run = run, .workspace_bytes = floats * size_of(DType::float32), .detail = std::string(kIsaName)};
 }
 

@@ -31,8 +31,8 @@ class FlushDenormals {
 /// and must not affect the result. `body` must not throw.
 template <class Body>
 void parallel_for(int64_t tasks, int threads, const Body& body) {
-  const int team = static_cast<int>(std::clamp<int64_t>(tasks, 1, threads));
-#pragma omp parallel for num_threads(team) schedule(dynamic)
+  const int workers = static_cast<int>(std::clamp<int64_t>(tasks, 1, threads));
+#pragma omp parallel for num_threads(workers) schedule(dynamic)
   for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
 }
 

@@ -1,5 +1,5 @@
-// The sweeps for contiguous channels. A thread owns one vector of channels and walks a chunk of tokens, with `Width`
-// taps and as many inputs in registers.
+// The main kernels for contiguous channels. A thread owns one vector of channels and walks a chunk of tokens, with
+// `Width` taps and as many inputs in registers.
 #include "device/prefetch.cuh"
 #include "engines/cuda/conv/taps.cuh"
 
@@ -13,8 +13,8 @@ constexpr int kForwardBlocksPerSm = 4;
 template <class T, int Width>
 struct Config {
   static constexpr bool kIsNarrow = Width == kTunedWidth;
-  using Vector = ChannelsOf<T, Width>;
-  using Queue = gpu::Prefetcher<Vector, 128 / sizeof(Vector)>;
+  using ChannelVector = ChannelsOf<T, Width>;
+  using Queue = gpu::Prefetcher<ChannelVector, 128 / sizeof(ChannelVector)>;
   // Eight taps are bound by instructions. So each input is converted only once, and the loop is unrolled until moving
   // the window on costs nothing.
   using History = Window<std::conditional_t<kIsNarrow, T, float>, Width>;
@@ -22,7 +22,7 @@ struct Config {
   static constexpr int kBackwardBlocksPerSm = kIsNarrow ? 3 : 2;
 };
 
-// How the tokens of a row are cut.
+// How the tokens of a row are divided into chunks.
 struct Chunks {
   int64_t vectors, per_row, total;
   int tokens;
@@ -36,14 +36,14 @@ struct Chunks {
 
 template <class T, int Width>
 struct Work {
-  using Vector = ChannelsOf<T, Width>;
+  using ChannelVector = ChannelsOf<T, Width>;
   int64_t chunk, batch, channel;
   int begin, end;
 
   __device__ Work(const Chunks& chunks, const Sizes& s)
       : chunk(thread_number() / chunks.vectors),
         batch(chunk / chunks.per_row),
-        channel((thread_number() - chunk * chunks.vectors) * Vector::kSize),
+        channel((thread_number() - chunk * chunks.vectors) * ChannelVector::kSize),
         begin(static_cast<int>(chunk - batch * chunks.per_row) * chunks.tokens),
         end(min(begin + chunks.tokens, static_cast<int>(s.tokens))) {}
 
@@ -54,7 +54,7 @@ struct Work {
   __device__ auto history(const Tensor<3>& x) const {
     typename Config<T, Width>::History window;
 #pragma unroll
-    for (int age = Width - 1; age > 0; --age) window.push(Vector::load(at(x, max(begin - age, 0))));
+    for (int age = Width - 1; age > 0; --age) window.push(ChannelVector::load(at(x, max(begin - age, 0))));
     return window;
   }
 };
@@ -68,8 +68,8 @@ __device__ T* next(T*& pointer, const Tensor<3>& x) {
 }
 
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(ForwardSweep a, Chunks chunks) {
-  using Vector = ChannelsOf<T, Width>;
+__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(ForwardArguments a, Chunks chunks) {
+  using ChannelVector = ChannelsOf<T, Width>;
   const Work<T, Width> work(chunks, a.sizes);
   if (work.chunk >= chunks.total) return;
   T *x = work.at(a.x, work.begin), *y = work.at(a.y, work.begin);
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(Fo
   };
   for (int i = 0; i < queue.kAhead; ++i) request(work.begin + i);
   auto window = work.history(a.x);
-  const Taps<Vector::kSize, Width> taps(a.filter, work.channel);
+  const Taps<ChannelVector::kSize, Width> taps(a.filter, work.channel);
 
 #pragma unroll Config < T, Width> ::kUnroll
   for (int t = work.begin; t < work.end; ++t) {
@@ -88,20 +88,21 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(Fo
     request(t + queue.kAhead);
     queue.advance();
     window.push(queue.read(0));
-    (reach == Reach::kNone ? Vector{} : window.template output<Vector>(a.filter, taps, reach)).store(next(y, a.y));
+    (reach == Reach::kNone ? ChannelVector{} : window.template output<ChannelVector>(a.filter, taps, reach))
+        .store(next(y, a.y));
   }
 }
 
 // A thread's sums. Token t adds to dx at t and the tokens before it that it reaches.
 template <class T, int Width>
 struct Gradients {
-  using Vector = ChannelsOf<T, Width>;
-  static constexpr int kSize = Vector::kSize, kHistory = Width - 1;
+  using ChannelVector = ChannelsOf<T, Width>;
+  static constexpr int kSize = ChannelVector::kSize, kHistory = Width - 1;
   float dx[Width][kSize] = {}, dweight[Width][kSize] = {}, dbias[kSize] = {};
 
   // The tokens after a chunk complete its dx, but another thread counts them for the weights.
   __device__ void add(const Filter& filter, const Taps<kSize, Width>& taps, const Config<T, Width>::History& window,
-                      const Vector& dy, int reach, bool owned) {
+                      const ChannelVector& dy, int reach, bool owned) {
     float dz[kSize];
     unrolled<kSize>([&](int i) { dz[i] = dy[i]; });
     if (filter.silu) unrolled<kSize>([&](int i) { dz[i] *= gpu::silu_slope(window.sum(taps, i, reach)); });
@@ -117,8 +118,8 @@ struct Gradients {
   }
 
   // Takes out the oldest dx, which is complete.
-  __device__ Vector pop() {
-    const auto oldest = Vector::of([&](int i) { return dx[kHistory][i]; });
+  __device__ ChannelVector pop() {
+    const auto oldest = ChannelVector::of([&](int i) { return dx[kHistory][i]; });
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
 #pragma unroll
@@ -130,16 +131,16 @@ struct Gradients {
 
   __device__ static void store(const float (&sums)[kSize], float* target) {
 #pragma unroll
-    for (int first = 0; first < kSize; first += Pack<float>::kSize) {
-      Pack<float>::of([&](int i) { return sums[first + i]; }).store(target + first);
+    for (int first = 0; first < kSize; first += Vector<float>::kSize) {
+      Vector<float>::of([&](int i) { return sums[first + i]; }).store(target + first);
     }
   }
 };
 
 template <class T, int Width>
 __global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPerSm)
-    conv_backward(BackwardSweep a, Chunks chunks) {
-  using Vector = ChannelsOf<T, Width>;
+    conv_backward(BackwardArguments a, Chunks chunks) {
+  using ChannelVector = ChannelsOf<T, Width>;
   const Work<T, Width> work(chunks, a.sizes);
   if (work.chunk >= chunks.total) return;
   constexpr int kHistory = Width - 1;
@@ -155,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPer
   };
   for (int i = 0; i < queue.kAhead; ++i) request(work.begin + i);
   auto window = work.history(a.x);
-  const Taps<Vector::kSize, Width> taps(a.filter, work.channel);
+  const Taps<ChannelVector::kSize, Width> taps(a.filter, work.channel);
 
   Gradients<T, Width> sums;
 #pragma unroll Config < T, Width> ::kUnroll
@@ -165,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPer
     queue.advance();
     window.push(queue.read(0));
     if (reach != Reach::kNone) sums.add(a.filter, taps, window, queue.read(1), reach, t < work.end);
-    const Vector complete = sums.pop();
+    const ChannelVector complete = sums.pop();
     if (t - kHistory >= work.begin) complete.store(next(dx, a.dx));
   }
   const int width = a.filter.width;
@@ -184,7 +185,7 @@ int64_t one_wave_chunk(const Sizes& s, int vector_size, int blocks) {
 }
 
 template <class Arguments>
-Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Chunks), const Chunks& chunks, int shared_bytes) {
+MainKernel<Arguments> main_kernel_of(void (*kernel)(Arguments, Chunks), const Chunks& chunks, int shared_bytes) {
   gpu::Grid grid = grid_of(chunks.total * chunks.vectors);
   grid.shared_bytes = shared_bytes;
   return {.detail = concat("across channels, chunks of ", chunks.tokens),
@@ -194,25 +195,25 @@ Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Chunks), const Chunks& chunk
 
 }  // namespace
 
-Sweep<ForwardSweep> forward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device) {
+MainKernel<ForwardArguments> forward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device) {
   return with_type_and_taps(dtype, s.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
     using C = Config<T, Width>;
-    // Short chunks sweep memory in order, as a copy does, and find their history in the L2 cache. Eight taps take too
-    // long to load for that.
+    // Short chunks traverse memory in order, as a copy does, and find their history in the L2 cache. Eight taps take
+    // too long to load for that.
     constexpr int64_t kShortChunk = 8, kLongChunk = 128;
-    const int64_t one_wave = one_wave_chunk(s, C::Vector::kSize, device.processors * kForwardBlocksPerSm);
-    const Chunks chunks(s, C::Vector::kSize, C::kIsNarrow ? kShortChunk : std::min(one_wave, kLongChunk));
-    return sweep_of(conv_forward<T, Width>, chunks, C::Queue::shared_bytes(kThreads, 1));
+    const int64_t one_wave = one_wave_chunk(s, C::ChannelVector::kSize, device.processors * kForwardBlocksPerSm);
+    const Chunks chunks(s, C::ChannelVector::kSize, C::kIsNarrow ? kShortChunk : std::min(one_wave, kLongChunk));
+    return main_kernel_of(conv_forward<T, Width>, chunks, C::Queue::shared_bytes(kThreads, 1));
   });
 }
 
-Sweep<BackwardSweep> backward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device) {
+MainKernel<BackwardArguments> backward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device) {
   return with_type_and_taps(dtype, s.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
     using C = Config<T, Width>;
     // Long chunks keep the partial sums few.
-    const int64_t one_wave = one_wave_chunk(s, C::Vector::kSize, device.processors * C::kBackwardBlocksPerSm);
-    return sweep_of(conv_backward<T, Width>, Chunks(s, C::Vector::kSize, one_wave),
-                    C::Queue::shared_bytes(kThreads, 2));
+    const int64_t one_wave = one_wave_chunk(s, C::ChannelVector::kSize, device.processors * C::kBackwardBlocksPerSm);
+    return main_kernel_of(conv_backward<T, Width>, Chunks(s, C::ChannelVector::kSize, one_wave),
+                          C::Queue::shared_bytes(kThreads, 2));
   });
 }
 

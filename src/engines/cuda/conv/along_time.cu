@@ -1,57 +1,57 @@
-// The sweeps for contiguous tokens. A warp owns a span of one channel, and a lane one pack of tokens at a time.
-// `Width` is the number of taps in registers. A filter must reach no further than the pack before, so eight taps in
-// float32 take packs in pairs.
+// The main kernels for contiguous tokens. A warp owns a span of one channel, and a lane one vector of tokens at a time.
+// `Width` is the number of taps in registers. A filter must reach no further than the vector before, so eight taps in
+// float32 take vectors in pairs.
 #include "engines/cuda/conv/taps.cuh"
 
 namespace verglas::cuda_engine::convolution {
 namespace {
 
-// The packs that a lane loads before it uses the first.
+// The vectors that a lane loads before it uses the first.
 constexpr int kForwardLoads = 4, kBackwardLoads = 2;
 constexpr int kMostBackwardSteps = 32;
 
-// Eight float32 tokens, with the interface of a `Pack`.
-struct PackPair {
-  static constexpr int kHalf = Pack<float>::kSize, kSize = 2 * kHalf;
-  Pack<float> low, high;
+// Eight float32 tokens, with the interface of a `Vector`.
+struct VectorPair {
+  static constexpr int kHalf = Vector<float>::kSize, kSize = 2 * kHalf;
+  Vector<float> low, high;
 
   template <class Value>
-  __device__ static PackPair of(const Value& value) {
-    return {Pack<float>::of(value), Pack<float>::of([&](int i) { return value(kHalf + i); })};
+  __device__ static VectorPair of(const Value& value) {
+    return {Vector<float>::of(value), Vector<float>::of([&](int i) { return value(kHalf + i); })};
   }
   __device__ float operator[](int i) const { return i < kHalf ? low[i] : high[i - kHalf]; }
 };
 
 // The tokens that a lane takes at a time.
 template <class T, int Width>
-using TokensOf = std::conditional_t<Width <= Pack<T>::kSize, Pack<T>, PackPair>;
+using TokensOf = std::conditional_t<Width <= Vector<T>::kSize, Vector<T>, VectorPair>;
 
 template <class T, int Width>
 constexpr int kBackwardBlocksPerSm = Width == kTunedWidth ? 6
                                      : sizeof(T) == 2     ? 5
                                                           : 4;
 
-// One channel of one row. Unless the line is known to be `Whole` packs, those that are misaligned or cross an end are
+// One channel of one row. Unless the line is known to be `Whole` vectors, those that are misaligned or cross an end are
 // moved element by element.
 template <class T, bool Whole>
 struct Line {
-  static constexpr int kSize = Pack<T>::kSize;
+  static constexpr int kSize = Vector<T>::kSize;
   T* data;
   int tokens;
 
   __device__ bool is_whole(int t) const {
     if (Whole) return has(t);
-    return t >= 0 && t + kSize <= tokens && reinterpret_cast<uintptr_t>(data + t) % gpu::kPackBytes == 0;
+    return t >= 0 && t + kSize <= tokens && reinterpret_cast<uintptr_t>(data + t) % gpu::kVectorBytes == 0;
   }
   __device__ bool has(int t) const { return static_cast<unsigned>(t) < static_cast<unsigned>(tokens); }
 
-  __device__ Pack<T> load(int t) const {
-    if (is_whole(t)) return Pack<T>::load(data + t);
+  __device__ Vector<T> load(int t) const {
+    if (is_whole(t)) return Vector<T>::load(data + t);
     if (Whole || t + kSize <= 0 || t >= tokens) return {};
-    return Pack<T>::of([&](int i) { return has(t + i) ? static_cast<float>(data[t + i]) : 0.0F; });
+    return Vector<T>::of([&](int i) { return has(t + i) ? static_cast<float>(data[t + i]) : 0.0F; });
   }
 
-  __device__ void store(int t, const Pack<T>& values) const {
+  __device__ void store(int t, const Vector<T>& values) const {
     if (is_whole(t)) return values.store(data + t);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
@@ -68,13 +68,13 @@ struct Line {
     }
   }
 
-  __device__ void store(int t, const PackPair& values) const {
+  __device__ void store(int t, const VectorPair& values) const {
     store(t, values.low);
     store(t + kSize, values.high);
   }
 };
 
-// A pack of inputs with the one before it.
+// A vector of inputs with the one before it.
 template <class Tokens>
 struct Inputs {
   Tokens before, own;
@@ -86,13 +86,13 @@ struct Inputs {
   }
 };
 
-// How each line is cut. A step is one pack for each lane.
+// How each line is divided into spans. A step is one vector for each lane.
 struct Spans {
   int64_t per_line, total;
   int steps;
 
-  Spans(const Sizes& s, int64_t pack, bool whole, int loads, int most_steps) {
-    const int64_t line_steps = ceil_div(s.tokens + (whole ? 0 : pack - 1), 32 * pack);
+  Spans(const Sizes& s, int64_t vector, bool whole, int loads, int most_steps) {
+    const int64_t line_steps = ceil_div(s.tokens + (whole ? 0 : vector - 1), 32 * vector);
     per_line = ceil_div(line_steps, most_steps);
     total = s.batch * s.channels * per_line;
     steps = static_cast<int>(ceil_div(ceil_div(line_steps, std::max<int64_t>(per_line, 1)), loads) * loads);
@@ -104,7 +104,7 @@ struct Work {
   static constexpr int kSize = TokensOf<T, Width>::kSize, kStep = 32 * kSize;
   int64_t batch, channel, span;
   int tokens, lane;
-  /// The span's first token. A line's first span starts early if that puts x's packs on aligned addresses.
+  /// The span's first token. A line's first span starts early if that puts x's vectors on aligned addresses.
   int begin;
 
   __device__ Work(const Spans& spans, const Sizes& s, const Tensor<3>& x)
@@ -113,14 +113,14 @@ struct Work {
     span = warp - line * spans.per_line;
     batch = line / s.channels;
     channel = line - batch * s.channels;
-    const auto phase = static_cast<int>(reinterpret_cast<uintptr_t>(of(x).data) % gpu::kPackBytes / sizeof(T));
+    const auto phase = static_cast<int>(reinterpret_cast<uintptr_t>(of(x).data) % gpu::kVectorBytes / sizeof(T));
     begin = static_cast<int>(span) * spans.steps * kStep - (Whole ? 0 : phase);
   }
 
   __device__ Line<T, Whole> of(const Tensor<3>& x) const { return {x.as<T>() + x.offset(batch, 0, channel), tokens}; }
   __device__ int token(int step) const { return begin + step * kStep + lane * kSize; }
 
-  // Calls `use(reach_of)` for the pack at t. Most packs reach all the way, and need no mask for each token.
+  // Calls `use(reach_of)` for the vector at t. Most vectors reach all the way, and need no mask for each token.
   template <class Use>
   __device__ auto with_reach(const Reach& reach, int t, const Use& use) const {
     if (reach.is_full(batch, t, kSize)) return use([&](int) { return max(reach.most, 1); });
@@ -134,7 +134,7 @@ __device__ Inputs<Tokens> load_inputs(const Line<T, Whole>& x, int t) {
 }
 
 template <class T, bool Whole, int Width>
-__global__ void __launch_bounds__(kThreads) conv_forward(ForwardSweep a, Spans spans) {
+__global__ void __launch_bounds__(kThreads) conv_forward(ForwardArguments a, Spans spans) {
   using Tokens = TokensOf<T, Width>;
   if (thread_number() / 32 >= spans.total) return;
   const Work<T, Whole, Width> work(spans, a.sizes, a.x);
@@ -155,10 +155,10 @@ __global__ void __launch_bounds__(kThreads) conv_forward(ForwardSweep a, Spans s
   }
 }
 
-// What a pack of outputs sends back.
+// What a vector of outputs sends back.
 template <class T, int Width>
 struct Gradients {
-  /// dx of the tokens that it reaches before the pack, then of its own.
+  /// dx of the tokens that it reaches before the vector, then of its own.
   float dx[Width - 1 + TokensOf<T, Width>::kSize] = {};
 };
 
@@ -168,7 +168,7 @@ struct WeightSums {
 };
 
 template <class T, bool Whole, int Width, class Tokens>
-__device__ Gradients<T, Width> differentiate(const BackwardSweep& a, const Work<T, Whole, Width>& work,
+__device__ Gradients<T, Width> differentiate(const BackwardArguments& a, const Work<T, Whole, Width>& work,
                                              const Taps<1, Width>& taps, int t, const Inputs<Tokens>& x,
                                              const Tokens& dy, WeightSums<Width>& sums) {
   constexpr int kHistory = Width - 1;
@@ -190,11 +190,11 @@ __device__ Gradients<T, Width> differentiate(const BackwardSweep& a, const Work<
   return result;
 }
 
-// The span is walked from its end, because a pack's dx needs terms from the pack after it: the next lane's, or for the
-// last lane, the first lane's of the step before.
+// The span is walked from its end, because a vector's dx needs terms from the vector after it: the next lane's, or for
+// the last lane, the first lane's of the step before.
 template <class T, bool Whole, int Width>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm<T, Width>)
-    conv_backward(BackwardSweep a, Spans spans) {
+    conv_backward(BackwardArguments a, Spans spans) {
   using Tokens = TokensOf<T, Width>;
   constexpr int kSize = Tokens::kSize, kHistory = Width - 1;
   if (thread_number() / 32 >= spans.total) return;
@@ -242,8 +242,8 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm<T, Width>)
 }
 
 struct Kernels {
-  void (*forward)(ForwardSweep, Spans);
-  void (*backward)(BackwardSweep, Spans);
+  void (*forward)(ForwardArguments, Spans);
+  void (*backward)(BackwardArguments, Spans);
   int lane_tokens;
 };
 
@@ -256,7 +256,7 @@ Kernels kernels_for(const Sizes& s, DType dtype, bool whole) {
 }
 
 template <class Arguments>
-Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Spans), const Sizes& s, const Spans& spans) {
+MainKernel<Arguments> main_kernel_of(void (*kernel)(Arguments, Spans), const Sizes& s, const Spans& spans) {
   const auto launch = [=](const Call& call, const Arguments& a) {
     gpu::launch(kernel, grid_of(32 * spans.total), call, a, spans);
   };
@@ -265,14 +265,14 @@ Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Spans), const Sizes& s, cons
 
 }  // namespace
 
-Sweep<ForwardSweep> forward_along_time(const Sizes& s, DType dtype, bool whole) {
+MainKernel<ForwardArguments> forward_along_time(const Sizes& s, DType dtype, bool whole) {
   const Kernels kernels = kernels_for(s, dtype, whole);
-  return sweep_of(kernels.forward, s, Spans(s, kernels.lane_tokens, whole, kForwardLoads, kForwardLoads));
+  return main_kernel_of(kernels.forward, s, Spans(s, kernels.lane_tokens, whole, kForwardLoads, kForwardLoads));
 }
 
-Sweep<BackwardSweep> backward_along_time(const Sizes& s, DType dtype, bool whole) {
+MainKernel<BackwardArguments> backward_along_time(const Sizes& s, DType dtype, bool whole) {
   const Kernels kernels = kernels_for(s, dtype, whole);
-  return sweep_of(kernels.backward, s, Spans(s, kernels.lane_tokens, whole, kBackwardLoads, kMostBackwardSteps));
+  return main_kernel_of(kernels.backward, s, Spans(s, kernels.lane_tokens, whole, kBackwardLoads, kMostBackwardSteps));
 }
 
 }  // namespace verglas::cuda_engine::convolution

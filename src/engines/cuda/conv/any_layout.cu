@@ -1,5 +1,5 @@
-// The sweeps for any width and any strides. A thread owns a run of tokens of one channel, reads its inputs through the
-// cache, and uses each for several taps. Neighbouring threads follow whichever axis is contiguous.
+// The main kernels for any width and any strides. A thread owns a run of tokens of one channel, reads its inputs
+// through the cache, and uses each for several taps. Neighbouring threads follow whichever axis is contiguous.
 #include "engines/cuda/conv/operands.cuh"
 
 namespace verglas::cuda_engine::convolution {
@@ -107,13 +107,13 @@ __device__ void convolve_run(const Arguments& a, const Place& at, const Tensor<3
   store_run(z, result, at, a.sizes.tokens);
 }
 
-__global__ void __launch_bounds__(kThreads) conv_forward(ForwardSweep a, Layout layout) {
+__global__ void __launch_bounds__(kThreads) conv_forward(ForwardArguments a, Layout layout) {
   if (thread_number() >= layout.threads()) return;
   convolve_run(a, Place(layout), a.y, [&](int, float z) { return a.filter.activate(z); });
 }
 
 // dz: the gradient before the activation.
-__global__ void __launch_bounds__(kThreads) conv_dz(BackwardSweep a, Layout layout, Tensor<3> dz) {
+__global__ void __launch_bounds__(kThreads) conv_dz(BackwardArguments a, Layout layout, Tensor<3> dz) {
   if (thread_number() >= layout.threads()) return;
   const Place at(layout);
   float dy[kRun];
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads) conv_dz(BackwardSweep a, Layout layo
   convolve_run(a, at, dz, [&](int i, float z) { return dy[i] * a.filter.slope(z); });
 }
 
-__global__ void __launch_bounds__(kThreads) conv_dx(BackwardSweep a, Layout layout, Tensor<3> dz) {
+__global__ void __launch_bounds__(kThreads) conv_dx(BackwardArguments a, Layout layout, Tensor<3> dz) {
   if (thread_number() >= layout.threads()) return;
   const Place at(layout);
   float dx[kRun] = {};
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kThreads) conv_dx(BackwardSweep a, Layout layo
 }
 
 // Here `outer` is a group of lags, and a line is a part: every `lines`-th run of the batch.
-__global__ void __launch_bounds__(kThreads) conv_dweight(BackwardSweep a, Layout layout, Tensor<3> dz) {
+__global__ void __launch_bounds__(kThreads) conv_dweight(BackwardArguments a, Layout layout, Tensor<3> dz) {
   if (thread_number() >= layout.threads()) return;
   const Place at(layout);
   const int first = static_cast<int>(at.outer) * kGroup, width = a.filter.width;
@@ -180,20 +180,20 @@ Tensor<3> scratch_tensor(float* memory, const Sizes& s, bool along_time) {
 
 }  // namespace
 
-Sweep<ForwardSweep> forward_any(const Sizes& s, const TensorSpec& x) {
-  const auto launch = [runs = runs_of(s, x)](const Call& call, const ForwardSweep& a) {
+MainKernel<ForwardArguments> forward_any(const Sizes& s, const TensorSpec& x) {
+  const auto launch = [runs = runs_of(s, x)](const Call& call, const ForwardArguments& a) {
     gpu::launch(conv_forward, grid_of(runs.threads()), call, a, runs);
   };
   return {.detail = "any layout", .launch = launch};
 }
 
-Sweep<BackwardSweep> backward_any(const Sizes& s, const TensorSpec& x, const DeviceInfo& device) {
+MainKernel<BackwardArguments> backward_any(const Sizes& s, const TensorSpec& x, const DeviceInfo& device) {
   constexpr int64_t kThreadsPerSm = 4096;
   const Layout runs = runs_of(s, x);
   const int64_t groups = ceil_div(s.width, kGroup);
   const int64_t wanted = ceil_div(device.processors * kThreadsPerSm, std::max<int64_t>(groups * s.channels, 1));
   const Layout parts{groups, std::min(ceil_div(wanted, 32) * 32, runs.outer * runs.lines), s.channels, runs.along_time};
-  const auto launch = [=](const Call& call, const BackwardSweep& a) {
+  const auto launch = [=](const Call& call, const BackwardArguments& a) {
     // Without an activation, dz is dy.
     const Tensor<3> dz = a.filter.silu ? scratch_tensor(a.scratch, a.sizes, runs.along_time) : a.dy;
     if (a.filter.silu) gpu::launch(conv_dz, grid_of(runs.threads()), call, a, runs, dz);

@@ -1,4 +1,4 @@
-// The back-to-back convolution, with every stage of a window in shared memory.
+// The back-to-back convolution, with every intermediate of a window in shared memory.
 #include "device/sum_parts.h"
 #include "engines/cuda/conv/window.cuh"
 #include "engines/cuda/engine.h"
@@ -20,8 +20,8 @@ struct Arguments {
   int proj_width, mixer_width;
 
   template <class Inputs>
-  Arguments(const Inputs& in, const Windows& cut)
-      : windows(cut),
+  Arguments(const Inputs& in, const Windows& partition)
+      : windows(partition),
         x(in.x),
         proj(in.weights_proj),
         mixer(in.weights_mixer),
@@ -31,7 +31,7 @@ struct Arguments {
 };
 
 // By lag. The skip term is part of the mixer's lag 0.
-struct alignas(gpu::kPackBytes) SharedTaps {
+struct alignas(gpu::kVectorBytes) SharedTaps {
   float proj[3][kProjTaps], mixer[kMixerTaps];
 
   __device__ void load(const Arguments& a, int64_t channel) {
@@ -46,11 +46,11 @@ struct alignas(gpu::kPackBytes) SharedTaps {
   }
 };
 
-// A thread's quad of each forward stage, up to y = p[0] mixed.
-struct Stages {
+// A thread's quad of each forward intermediate, up to y = p[0] mixed.
+struct Intermediates {
   Quad p[3], mixed;
 
-  __device__ Stages(const Arguments& a, const WindowBlock& block, SharedTaps& taps) {
+  __device__ Intermediates(const Arguments& a, const WindowBlock& block, SharedTaps& taps) {
     taps.load(a, block.channel);
     Quad x[3];
     block.load(x, a.x, 3 * block.channel);
@@ -66,8 +66,8 @@ struct Stages {
 __global__ void __launch_bounds__(kMostWindowThreads) b2b_forward(const __grid_constant__ Arguments a, Tensor<3> y) {
   __shared__ SharedTaps taps;
   const WindowBlock block(a.windows, kForwardRows);
-  const Stages stages(a, block, taps);
-  block.store(stages.p[0] * stages.mixed, y, block.channel);
+  const Intermediates intermediates(a, block, taps);
+  block.store(intermediates.p[0] * intermediates.mixed, y, block.channel);
 }
 
 // Each warp takes groups of four lags, of the mixer and then of the three projections.
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kMostWindowThreads)
   const WindowBlock block(a.windows, kBackwardRows);
   Quad gradient[1];
   block.load(gradient, dy, block.channel);
-  const auto [p, mixed] = Stages(a, block, taps);
+  const auto [p, mixed] = Intermediates(a, block, taps);
   (gradient[0] * p[0]).store(block.own(kDMixed));
   (gradient[0] * mixed).store(block.own(kDp));
   __syncthreads();

@@ -11,41 +11,44 @@ namespace {
 // A call with at most this many tokens for each sequence, on average, is one launch that walks each sequence.
 constexpr int64_t kDecodeTokens = 8;
 
-enum class Order : uint8_t { across_channels, along_time_in_packs, along_time, wide, any };
+enum class Order : uint8_t { across_channels, along_time_in_vectors, along_time, wide, any };
 
 Order order_of(const Sizes& s, std::initializer_list<TensorSpec> tensors, bool has_table) {
   const bool along_time = std::ranges::all_of(tensors, [](const TensorSpec& x) { return x.strides[1] == 1; });
   if (s.width > kMostTunedWidth) return along_time && !has_table ? Order::wide : Order::any;
-  // The tuned sweeps count tokens in 32 bits.
+  // The tuned main kernels count tokens in 32 bits.
   if (s.tokens > INT32_MAX / 2) return Order::any;
-  if (std::ranges::all_of(tensors, gpu::is_in_packs)) return Order::across_channels;
-  const auto is_in_packs_along_time = [](const TensorSpec& x) {
-    return gpu::starts_on_packs(x, 1) && x.shape[1] * size_of(x.dtype) % gpu::kPackBytes == 0;
+  if (std::ranges::all_of(tensors, gpu::is_in_vectors)) return Order::across_channels;
+  const auto is_in_vectors_along_time = [](const TensorSpec& x) {
+    return gpu::starts_on_vectors(x, 1) && x.shape[1] * size_of(x.dtype) % gpu::kVectorBytes == 0;
   };
-  if (std::ranges::all_of(tensors, is_in_packs_along_time)) return Order::along_time_in_packs;
+  if (std::ranges::all_of(tensors, is_in_vectors_along_time)) return Order::along_time_in_vectors;
   return along_time ? Order::along_time : Order::any;
 }
 
-Sweep<ForwardSweep> forward_sweep(Order order, const Sizes& s, const TensorSpec& x, const DeviceInfo& device) {
+MainKernel<ForwardArguments> forward_main_kernel(Order order, const Sizes& s, const TensorSpec& x,
+                                                 const DeviceInfo& device) {
   if (order == Order::across_channels) return forward_across_channels(s, x.dtype, device);
   if (order == Order::wide) return forward_wide(s);
-  return order == Order::any ? forward_any(s, x) : forward_along_time(s, x.dtype, order == Order::along_time_in_packs);
+  return order == Order::any ? forward_any(s, x)
+                             : forward_along_time(s, x.dtype, order == Order::along_time_in_vectors);
 }
 
-Sweep<BackwardSweep> backward_sweep(Order order, const Sizes& s, const TensorSpec& x, const DeviceInfo& device) {
+MainKernel<BackwardArguments> backward_main_kernel(Order order, const Sizes& s, const TensorSpec& x,
+                                                   const DeviceInfo& device) {
   if (order == Order::across_channels) return backward_across_channels(s, x.dtype, device);
   if (order == Order::wide) return backward_wide(s);
   if (order == Order::any) return backward_any(s, x, device);
-  return backward_along_time(s, x.dtype, order == Order::along_time_in_packs);
+  return backward_along_time(s, x.dtype, order == Order::along_time_in_vectors);
 }
 
 // Which tables a problem needs.
 struct Needs {
   bool reach, ends;
 
-  Tables carve(Carver& memory, const Sizes& s) const {
-    return {.reach = reach ? memory.take<int16_t>(s.batch * s.tokens) : nullptr,
-            .ends = ends ? memory.take<Ends>(s.batch) : nullptr};
+  Tables allocate(WorkspaceAllocator& memory, const Sizes& s) const {
+    return {.reach = reach ? memory.allocate<int16_t>(s.batch * s.tokens) : nullptr,
+            .ends = ends ? memory.allocate<Ends>(s.batch) : nullptr};
   }
 };
 
@@ -68,33 +71,35 @@ Decision configure_forward(const Problem& problem) {
   const auto out = problem.outputs<CausalConv1d>();
   const Sizes s = conv::sizes_of(op, in);
   if (!in.seq_idx && s.states > 0 && s.batch * s.tokens <= kDecodeTokens * s.states) {
-    const bool packs = can_decode_packs(op, in, out);
+    const bool vectors = can_decode_vectorised(op, in, out);
     const gpu::PlannedDecodeCheck check(problem.nodes, s.states);
     const auto run = [=](const Call& call) {
-      (packs ? decode_packs : decode_any)(call, states_of(op, call, {}), check.bind(call));
+      (vectors ? decode_vectorised : decode_any)(call, states_of(op, call, {}), check.bind(call));
     };
-    return Launch{.run = run, .detail = packs ? "decode" : "decode, any layout", .checks_indices = check.is_complete()};
+    return Launch{
+        .run = run, .detail = vectors ? "decode" : "decode, any layout", .checks_indices = check.is_complete()};
   }
 
   const bool has_states = conv::states_before(in) || out.final_state;
   const Needs needs{.reach = in.cu_seqlens || in.seq_idx || in.state_indices || op.null_slot,
                     .ends = in.seq_idx && has_states};
-  const Sweep<ForwardSweep> sweep = forward_sweep(order_of(s, {in.x, out.y}, needs.reach), s, in.x, problem.device);
+  const MainKernel<ForwardArguments> main_kernel =
+      forward_main_kernel(order_of(s, {in.x, out.y}, needs.reach), s, in.x, problem.device);
   const auto run = [=](const Call& call) {
-    Carver memory(call.workspace());
-    const ForwardStates a = states_of(op, call, needs.carve(memory, s));
-    sweep.launch(call, {s, a.filter, prepare_reach(call, a.packing, false), a.x, a.y});
+    WorkspaceAllocator memory(call.workspace());
+    const ForwardStates a = states_of(op, call, needs.allocate(memory, s));
+    main_kernel.launch(call, {s, a.filter, prepare_reach(call, a.packing, false), a.x, a.y});
     if (has_states) carry_states(call, a);
   };
-  Carver measure;
-  needs.carve(measure, s);
-  return Launch{.run = run, .workspace_bytes = measure.bytes(), .detail = sweep.detail};
+  WorkspaceAllocator measure;
+  needs.allocate(measure, s);
+  return Launch{.run = run, .workspace_bytes = measure.bytes(), .detail = main_kernel.detail};
 }
 
 struct BackwardPlan {
   CausalConv1dBackward op;
   Sizes s;
-  Sweep<BackwardSweep> sweep;
+  MainKernel<BackwardArguments> main_kernel;
   Needs needs;
   int64_t head_parts;
 
@@ -103,37 +108,37 @@ struct BackwardPlan {
     float *parts, *scratch, *head_dz;
   };
 
-  int64_t parts() const { return sweep.parts + head_parts; }
+  int64_t parts() const { return main_kernel.parts + head_parts; }
   int64_t columns() const { return (s.width + 1) * s.channels; }
 
-  Memory carve(Carver& memory) const {
-    return {needs.carve(memory, s), memory.take<float>(parts() * columns()),
-            memory.take<float>(op.activation == ConvActivation::none ? 0 : sweep.scratch),
-            memory.take<float>(head_parts * (s.width - 1) * s.channels)};
+  Memory allocate(WorkspaceAllocator& memory) const {
+    return {needs.allocate(memory, s), memory.allocate<float>(parts() * columns()),
+            memory.allocate<float>(op.activation == ConvActivation::none ? 0 : main_kernel.scratch),
+            memory.allocate<float>(head_parts * (s.width - 1) * s.channels)};
   }
 
   void operator()(const Call& call) const {
     const auto in = call.inputs<CausalConv1dBackward>();
     const auto out = call.outputs<CausalConv1dBackward>();
-    Carver carver(call.workspace());
-    const Memory memory = carve(carver);
+    WorkspaceAllocator allocator(call.workspace());
+    const Memory memory = allocate(allocator);
     const Packing packing{s, Tensor<1>(in.cu_seqlens), Tensor<2>(in.seq_idx), {}, memory.tables};
-    const BackwardSweep a{.sizes = s,
-                          .filter = Filter(op.activation, in),
-                          .reach = prepare_reach(call, packing, static_cast<bool>(in.initial_state)),
-                          .x = Tensor<3>(in.x),
-                          .dy = Tensor<3>(in.d_y),
-                          .dx = Tensor<3>(out.d_x),
-                          .parts = memory.parts,
-                          .scratch = memory.scratch,
-                          .sums_weights = op.output_d_weights};
-    sweep.launch(call, a);
+    const BackwardArguments a{.sizes = s,
+                              .filter = Filter(op.activation, in),
+                              .reach = prepare_reach(call, packing, static_cast<bool>(in.initial_state)),
+                              .x = Tensor<3>(in.x),
+                              .dy = Tensor<3>(in.d_y),
+                              .dx = Tensor<3>(out.d_x),
+                              .parts = memory.parts,
+                              .scratch = memory.scratch,
+                              .sums_weights = op.output_d_weights};
+    main_kernel.launch(call, a);
     carry_gradients(call, a,
                     {.packing = packing,
                      .initial = Tensor<3>(in.initial_state),
                      .d_initial = Tensor<3>(out.d_initial_state),
                      .d_final = Tensor<3>(in.d_final_state),
-                     .first_part = sweep.parts,
+                     .first_part = main_kernel.parts,
                      .parts = head_parts,
                      .dz = memory.head_dz});
     gpu::sum_parts(call, memory.parts, parts(), columns(), {out.d_weight, out.d_bias});
@@ -150,12 +155,12 @@ Decision configure_backward(const Problem& problem) {
   const int64_t one_wave = ceil_div(problem.device.processors * kThreadsPerSm, std::max<int64_t>(s.channels, 1));
   const BackwardPlan plan{.op = op,
                           .s = s,
-                          .sweep = backward_sweep(order, s, in.x, problem.device),
+                          .main_kernel = backward_main_kernel(order, s, in.x, problem.device),
                           .needs = needs,
                           .head_parts = in.initial_state ? std::min(s.states, one_wave) : 0};
-  Carver measure;
-  plan.carve(measure);
-  return Launch{.run = plan, .workspace_bytes = measure.bytes(), .detail = plan.sweep.detail};
+  WorkspaceAllocator measure;
+  plan.allocate(measure);
+  return Launch{.run = plan, .workspace_bytes = measure.bytes(), .detail = plan.main_kernel.detail};
 }
 
 }  // namespace

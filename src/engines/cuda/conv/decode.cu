@@ -1,6 +1,6 @@
 // Decode for widths up to 8. A thread owns one vector of channels of one sequence, and moves everything in vectors.
 // It issues all its loads before it uses one, since at small batches the kernel lasts as long as its chain of loads.
-#include "device/async_copy.cuh"
+#include "device/cp_async.cuh"
 #include "engines/cuda/conv/states.cuh"
 #include "engines/cuda/conv/taps.cuh"
 
@@ -10,8 +10,8 @@ namespace {
 // A state whose channels are contiguous: a vector is part of one column.
 template <class T, int Width>
 struct ByColumn {
-  using Vector = ChannelsOf<T, Width>;
-  Vector history[Width] = {};
+  using ChannelVector = ChannelsOf<T, Width>;
+  ChannelVector history[Width] = {};
 
   __device__ static T* at(const Tensor<3>& state, int64_t slot, int64_t c, int64_t column) {
     return state.as<T>() + state.offset(slot, 0, column) + c;
@@ -21,7 +21,7 @@ struct ByColumn {
 #pragma unroll
     for (int age = 1; age <= Width; ++age) {
       if (age >= a.filter.width && -age < columns.first()) continue;
-      history[age - 1] = Vector::load(at(a.before, slot, c, columns.source(-age)));
+      history[age - 1] = ChannelVector::load(at(a.before, slot, c, columns.source(-age)));
     }
   }
 
@@ -35,7 +35,7 @@ struct ByColumn {
   }
 
   __device__ void keep(const ForwardStates& a, int64_t slot, int64_t c, const conv::Columns& columns, int64_t position,
-                       const Vector& input) const {
+                       const ChannelVector& input) const {
     if (a.after && position >= columns.first()) input.store(at(a.after, slot, c, columns.target(position)));
   }
 
@@ -45,9 +45,9 @@ struct ByColumn {
 // A dense [C,L] state with L up to `Width`: the thread's channels fill L consecutive vectors.
 template <class T, int Width>
 struct ByChannel {
-  using Vector = ChannelsOf<T, Width>;
-  static constexpr int kSize = Vector::kSize;
-  Vector vectors[Width] = {};
+  using ChannelVector = ChannelsOf<T, Width>;
+  static constexpr int kSize = ChannelVector::kSize;
+  ChannelVector vectors[Width] = {};
 
   // Calls `use` with L as a compile-time constant.
   template <class Use>
@@ -60,7 +60,7 @@ struct ByChannel {
     const T* source = a.before.as<T>() + a.before.offset(slot, c);
 #pragma unroll
     for (int i = 0; i < Width; ++i) {
-      if (i < a.packing.sizes.state_length) vectors[i] = Vector::load(source + i * kSize);
+      if (i < a.packing.sizes.state_length) vectors[i] = ChannelVector::load(source + i * kSize);
     }
   }
 
@@ -70,12 +70,13 @@ struct ByChannel {
 #pragma unroll
       for (int lag = 0; lag < length; ++lag) {
         const auto flat = [&](int channel) { return channel * length + length - 1 - lag; };
-        window.x[lag] = Vector::of([&](int i) { return vectors[flat(i) / kSize][flat(i) % kSize]; });
+        window.x[lag] = ChannelVector::of([&](int i) { return vectors[flat(i) / kSize][flat(i) % kSize]; });
       }
     });
   }
 
-  __device__ void keep(const ForwardStates&, int64_t, int64_t, const conv::Columns&, int64_t, const Vector&) const {}
+  __device__ void keep(const ForwardStates&, int64_t, int64_t, const conv::Columns&, int64_t,
+                       const ChannelVector&) const {}
 
   __device__ void end(const ForwardStates& a, int64_t slot, int64_t c, const Window<T, Width>& window) const {
     if (!a.after) return;
@@ -84,15 +85,15 @@ struct ByChannel {
 #pragma unroll
       for (int first = 0; first < length * kSize; first += kSize) {
         const auto value = [&](int i) { return window.x[length - 1 - (first + i) % length][(first + i) / length]; };
-        Vector::of(value).store(target + first);
+        ChannelVector::of(value).store(target + first);
       }
     });
   }
 };
 
 template <class T, int Width, class State>
-__device__ __forceinline__ void decode_pack(const ForwardStates& a, int64_t n, int64_t c) {
-  using Vector = ChannelsOf<T, Width>;
+__device__ __forceinline__ void decode_vector(const ForwardStates& a, int64_t n, int64_t c) {
+  using ChannelVector = ChannelsOf<T, Width>;
   const Sizes& s = a.packing.sizes;
   const gpu::Sequence tokens = a.packing.tokens_of(n);
   const int64_t length = tokens.end - tokens.begin;
@@ -100,16 +101,16 @@ __device__ __forceinline__ void decode_pack(const ForwardStates& a, int64_t n, i
     return x.as<T>() + x.offset(tokens.batch, tokens.begin + p) + c;
   };
   const int64_t slot = n < s.states ? a.packing.slots.slot(n) : gpu::Slots::kPadding;
-  Vector input = length > 0 ? Vector::load(at(a.x, 0)) : Vector{};
+  ChannelVector input = length > 0 ? ChannelVector::load(at(a.x, 0)) : ChannelVector{};
   if (slot == gpu::Slots::kPadding) {
-    for (int64_t p = 0; p < length; ++p) Vector{}.store(at(a.y, p));
+    for (int64_t p = 0; p < length; ++p) ChannelVector{}.store(at(a.y, p));
     return;
   }
   const bool resumes = a.before && a.packing.slots.resumes(n);
   const conv::Columns columns = a.columns(n, length, resumes);
   State state;
   if (resumes) state.load(a, slot, c, columns);
-  const Taps<Vector::kSize, Width> taps(a.filter, c);
+  const Taps<ChannelVector::kSize, Width> taps(a.filter, c);
 
   Window<T, Width> window;
   state.begin(a, slot, c, columns, window);
@@ -117,7 +118,7 @@ __device__ __forceinline__ void decode_pack(const ForwardStates& a, int64_t n, i
   for (int64_t p = 0; p < length; ++p) {
     window.push(input);
     state.keep(a, slot, c, columns, p, input);
-    if (p + 1 < length) input = Vector::load(at(a.x, p + 1));
+    if (p + 1 < length) input = ChannelVector::load(at(a.x, p + 1));
     window.output(a.filter, taps, a.filter.width - 1).store(at(a.y, p));
   }
   state.end(a, slot, c, window);
@@ -144,11 +145,11 @@ __global__ void __launch_bounds__(kThreads, 4) conv_decode(const gpu::Screen scr
   gpu::await_previous_kernel();
   // This comes first: it asks for the offsets and the slots at once, and the loads below then find them in L1.
   const bool found = gpu::finds_fault(screen, check, n, threadIdx.x, kThreads);
-  if (c < a.packing.sizes.channels) decode_pack<T, Width, State>(a, n, c);
+  if (c < a.packing.sizes.channels) decode_vector<T, Width, State>(a, n, c);
   gpu::finish_check(screen, check, found);
 }
 
-bool is_by_column(const TensorSpec& state) { return !state || gpu::starts_on_packs(state, 1); }
+bool is_by_column(const TensorSpec& state) { return !state || gpu::starts_on_vectors(state, 1); }
 
 bool is_by_channel(const TensorSpec& state) {
   if (!state) return true;
@@ -157,16 +158,16 @@ bool is_by_channel(const TensorSpec& state) {
                          .shape = {state.shape[0], state.shape[1] * length},
                          .strides = {state.strides[0], 1},
                          .alignment = state.alignment};
-  return state.strides[1] == length && (length == 1 || state.strides[2] == 1) && gpu::is_in_packs(slots);
+  return state.strides[1] == length && (length == 1 || state.strides[2] == 1) && gpu::is_in_vectors(slots);
 }
 
 }  // namespace
 
-bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
-                      const CausalConv1d::Outputs<Operand>& out) {
+bool can_decode_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
+                           const CausalConv1d::Outputs<Operand>& out) {
   const Sizes s = conv::sizes_of(op, in);
   const Operand &before = conv::states_before(in), &after = conv::states_after(in, out);
-  if (s.width > kMostTunedWidth || !gpu::is_in_packs(in.x) || !gpu::is_in_packs(out.y)) return false;
+  if (s.width > kMostTunedWidth || !gpu::is_in_vectors(in.x) || !gpu::is_in_vectors(out.y)) return false;
   if (before && before.dtype != in.x.dtype) return false;
   // The history that a call stores must be among the columns in registers.
   const bool is_short = s.state_length <= (s.width <= kTunedWidth ? kTunedWidth : kMostTunedWidth);
@@ -176,7 +177,7 @@ bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand
   return is_by_channel(before) && is_by_channel(after) && is_short && !in.num_accepted_tokens && !in.cache_seqlens;
 }
 
-void decode_packs(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check) {
+void decode_vectorised(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check) {
   const bool by_column = (a.before ? a.before : a.after).strides[1] <= 1;
   with_type_and_taps(a.x.dtype, a.filter.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
     const auto kernel =

@@ -1,20 +1,20 @@
 // What the convolution's kernels take as arguments.
 //
-// The work is split in two. A sweep covers all tokens in parallel and knows nothing of sequences or states: it only
-// asks how far back each token may reach. The kernels in states.cu then redo the few tokens that see a state.
+// The work is split in two. A main kernel covers all tokens in parallel and knows nothing of sequences or states: it
+// only asks how far back each token may reach. The kernels in states.cu then redo the few tokens that see a state.
 #pragma once
 
 #include "device/launch.cuh"
-#include "device/pack.cuh"
 #include "device/slots.cuh"
+#include "device/vector.cuh"
 #include "ops/conv/columns.h"
 
 namespace verglas::cuda_engine::convolution {
 
 using conv::Sizes;
 using gpu::ceil_div;
-using gpu::Pack;
 using gpu::Tensor;
+using gpu::Vector;
 
 /// The tuned kernels hold one of these numbers of taps in registers.
 constexpr int kTunedWidth = 4, kMostTunedWidth = 8;
@@ -41,7 +41,7 @@ struct Filter {
         silu(activation == ConvActivation::silu),
         dense(is_dense(in.weight) && (!in.bias || (is_dense(in.bias) && in.bias.dtype == in.weight.dtype))) {}
 
-  static bool is_dense(const TensorSpec& x) { return x.is_contiguous() && x.alignment >= gpu::kPackBytes; }
+  static bool is_dense(const TensorSpec& x) { return x.is_contiguous() && x.alignment >= gpu::kVectorBytes; }
 
   /// The weight of the input `lag` tokens back.
   __device__ float tap(int64_t c, int lag) const { return weight.at(c, width - 1 - lag); }
@@ -78,14 +78,14 @@ struct Reach {
   }
 };
 
-struct ForwardSweep {
+struct ForwardArguments {
   Sizes sizes;
   Filter filter;
   Reach reach;
   Tensor<3> x, y;
 };
 
-struct BackwardSweep {
+struct BackwardArguments {
   Sizes sizes;
   Filter filter;
   Reach reach;
@@ -101,26 +101,26 @@ struct BackwardSweep {
   }
 };
 
-/// A sweep that is configured for one problem.
+/// A main kernel that is configured for one problem.
 template <class Arguments>
-struct Sweep {
+struct MainKernel {
   std::string detail;
   std::function<void(const Call&, const Arguments&)> launch;
   /// Backward only: the parts that it writes, and the floats of scratch that it needs.
   int64_t parts = 0, scratch = 0;
 };
 
-// Widths up to 8, with whole packs of channels.
-Sweep<ForwardSweep> forward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device);
-Sweep<BackwardSweep> backward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device);
-// Widths up to 8, for tokens that lie side by side; `whole` if every line is whole, aligned packs.
-Sweep<ForwardSweep> forward_along_time(const Sizes& s, DType dtype, bool whole);
-Sweep<BackwardSweep> backward_along_time(const Sizes& s, DType dtype, bool whole);
+// Widths up to 8, with whole vectors of channels.
+MainKernel<ForwardArguments> forward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device);
+MainKernel<BackwardArguments> backward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device);
+// Widths up to 8, for tokens that lie side by side; `whole` if every line is whole, aligned vectors.
+MainKernel<ForwardArguments> forward_along_time(const Sizes& s, DType dtype, bool whole);
+MainKernel<BackwardArguments> backward_along_time(const Sizes& s, DType dtype, bool whole);
 // Any width, for tokens that lie side by side, with no table of reaches.
-Sweep<ForwardSweep> forward_wide(const Sizes& s);
-Sweep<BackwardSweep> backward_wide(const Sizes& s);
+MainKernel<ForwardArguments> forward_wide(const Sizes& s);
+MainKernel<BackwardArguments> backward_wide(const Sizes& s);
 // Any width and strides.
-Sweep<ForwardSweep> forward_any(const Sizes& s, const TensorSpec& x);
-Sweep<BackwardSweep> backward_any(const Sizes& s, const TensorSpec& x, const DeviceInfo& device);
+MainKernel<ForwardArguments> forward_any(const Sizes& s, const TensorSpec& x);
+MainKernel<BackwardArguments> backward_any(const Sizes& s, const TensorSpec& x, const DeviceInfo& device);
 
 }  // namespace verglas::cuda_engine::convolution

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engines/cuda/conv/operands.cuh"
-#include "host/carver.h"
+#include "host/workspace_allocator.h"
 
 namespace verglas::cuda_engine::convolution {
 

@@ -71,20 +71,20 @@ __global__ void __launch_bounds__(kThreads) conv_decode_any(const gpu::Screen sc
 __device__ void add_to(const Tensor<3>& x, int64_t offset, float value) { x.store(offset, x.load(offset) + value); }
 
 // The gradients of the first W-1 outputs after each initial state. A thread takes every `parts`-th sequence.
-__global__ void __launch_bounds__(kThreads) conv_head_gradients(BackwardSweep sweep, BackwardStates a) {
-  const Sizes& s = sweep.sizes;
-  const Filter& filter = sweep.filter;
+__global__ void __launch_bounds__(kThreads) conv_head_gradients(BackwardArguments main_kernel, BackwardStates a) {
+  const Sizes& s = main_kernel.sizes;
+  const Filter& filter = main_kernel.filter;
   const int64_t part = thread_number() / s.channels, c = thread_number() % s.channels;
   if (part >= a.parts) return;
-  const auto sum_of = [&](int row) -> float& { return sweep.part_row(a.first_part + part, row)[c]; };
+  const auto sum_of = [&](int row) -> float& { return main_kernel.part_row(a.first_part + part, row)[c]; };
   const auto dz = [&](int64_t p) -> float& { return a.dz[(part * (s.width - 1) + p) * s.channels + c]; };
   for (int row = 0; row <= filter.width; ++row) sum_of(row) = 0;
 
   for (int64_t n = part; n < s.states; n += a.parts) {
-    const Stream x{sweep.x, a.initial, a.packing.ends(n).head, n, c, true, conv::Columns::shifting(s, 0)};
+    const Stream x{main_kernel.x, a.initial, a.packing.ends(n).head, n, c, true, conv::Columns::shifting(s, 0)};
     const int64_t outputs = min(x.length(), s.width - 1);
     for (int64_t p = 0; p < outputs; ++p) {
-      dz(p) = sweep.dy.load(x.offset(sweep.dy, p)) * filter.slope(x.sum(filter, p));
+      dz(p) = main_kernel.dy.load(x.offset(main_kernel.dy, p)) * filter.slope(x.sum(filter, p));
       sum_of(filter.width) += dz(p);
     }
     for (int lag = 0; lag < filter.width; ++lag) {
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads) conv_head_gradients(BackwardSweep sw
       if (p < 0) {
         a.d_initial.store(a.d_initial.offset(n, c, x.columns.source(p)), dx);
       } else {
-        add_to(sweep.dx, x.offset(sweep.dx, p), dx);
+        add_to(main_kernel.dx, x.offset(main_kernel.dx, p), dx);
       }
     }
   }
@@ -137,10 +137,11 @@ void decode_any(const Call& call, const ForwardStates& a, const gpu::DecodeCheck
   gpu::launch(conv_decode_any, grid, call, check.screen, a, static_cast<unsigned>(blocks), check.sequences);
 }
 
-void carry_gradients(const Call& call, const BackwardSweep& sweep, const BackwardStates& a) {
-  const Sizes& s = sweep.sizes;
-  gpu::launch(conv_head_gradients, grid_of(a.parts * s.channels), call, sweep, a);
-  if (a.d_final) gpu::launch(conv_final_gradients, grid_of(s.states * s.state_length * s.channels), call, sweep.dx, a);
+void carry_gradients(const Call& call, const BackwardArguments& main_kernel, const BackwardStates& a) {
+  const Sizes& s = main_kernel.sizes;
+  gpu::launch(conv_head_gradients, grid_of(a.parts * s.channels), call, main_kernel, a);
+  if (a.d_final)
+    gpu::launch(conv_final_gradients, grid_of(s.states * s.state_length * s.channels), call, main_kernel.dx, a);
 }
 
 }  // namespace verglas::cuda_engine::convolution

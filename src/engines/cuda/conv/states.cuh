@@ -23,7 +23,7 @@ struct ForwardStates {
 struct BackwardStates {
   Packing packing;
   Tensor<3> initial, d_initial, d_final;
-  /// The parts that these kernels write, after the sweep's.
+  /// The parts that these kernels write, after the main kernel's.
   int64_t first_part, parts;
   /// [parts, W-1, C].
   float* dz;
@@ -32,18 +32,19 @@ struct BackwardStates {
 /// A decode kernel checks the indices even if there are no channels.
 inline int64_t blocks_per_task(int64_t threads) { return std::max<int64_t>(ceil_div(threads, kThreads), 1); }
 
-/// After a forward sweep: redoes the outputs that see a state, and stores the final states.
+/// After a forward main kernel: redoes the outputs that see a state, and stores the final states.
 void carry_states(const Call& call, const ForwardStates& a);
 
 /// The whole op, with one thread for each sequence and channel.
 void decode_any(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check);
 
-/// Whether `decode_packs`, which does the same with a pack of channels for each thread, applies.
-bool can_decode_packs(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
-                      const CausalConv1d::Outputs<Operand>& out);
-void decode_packs(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check);
+/// Whether `decode_vectorised`, which does the same with a vector of channels for each thread, applies.
+bool can_decode_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
+                           const CausalConv1d::Outputs<Operand>& out);
+void decode_vectorised(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check);
 
-/// After a backward sweep that left out the outputs which see a state: adds their gradients and the final state's.
-void carry_gradients(const Call& call, const BackwardSweep& sweep, const BackwardStates& a);
+/// After a backward main kernel that left out the outputs which see a state: adds their gradients and the final
+/// state's.
+void carry_gradients(const Call& call, const BackwardArguments& main_kernel, const BackwardStates& a);
 
 }  // namespace verglas::cuda_engine::convolution

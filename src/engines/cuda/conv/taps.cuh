@@ -6,18 +6,18 @@
 
 namespace verglas::cuda_engine::convolution {
 
-/// Four 16-bit floats, with the interface of a `Pack`.
+/// Four 16-bit floats, with the interface of a `Vector`.
 template <class T>
-struct HalfPack {
+struct HalfVector {
   static constexpr int kSize = 4;
   uint32_t words[2];
 
-  __device__ static HalfPack load(const void* source) {
+  __device__ static HalfVector load(const void* source) {
     const uint2 bits = *static_cast<const uint2*>(source);
     return {{bits.x, bits.y}};
   }
   template <class Value>
-  __device__ static HalfPack of(const Value& value) {
+  __device__ static HalfVector of(const Value& value) {
     return {{gpu::pack<T>(value(0), value(1)), gpu::pack<T>(value(2), value(3))}};
   }
   __device__ void store(void* target) const { *static_cast<uint2*>(target) = {words[0], words[1]}; }
@@ -29,7 +29,7 @@ struct HalfPack {
 
 /// The channels that one thread takes. With eight taps for each, its registers hold only four.
 template <class T, int Width>
-using ChannelsOf = std::conditional_t<Width == kTunedWidth || sizeof(T) == 4, Pack<T>, HalfPack<T>>;
+using ChannelsOf = std::conditional_t<Width == kTunedWidth || sizeof(T) == 4, Vector<T>, HalfVector<T>>;
 
 /// Calls `use(T{}, Width{})` with the type of `dtype`, and as a constant the taps in registers that serve `width`.
 template <class Use>
@@ -80,12 +80,13 @@ struct Taps {
 
   template <class W, int Exact>
   __device__ void load_dense(const W* source) {
-    using Vector = ChannelsOf<W, Width>;
+    using ChannelVector = ChannelsOf<W, Width>;
 #pragma unroll
-    for (int first = 0; first < Channels * Exact; first += Vector::kSize) {
-      const auto values = Vector::load(source + first);
+    for (int first = 0; first < Channels * Exact; first += ChannelVector::kSize) {
+      const auto values = ChannelVector::load(source + first);
 #pragma unroll
-      for (int i = first; i < first + Vector::kSize; ++i) weight[Exact - 1 - i % Exact][i / Exact] = values[i - first];
+      for (int i = first; i < first + ChannelVector::kSize; ++i)
+        weight[Exact - 1 - i % Exact][i / Exact] = values[i - first];
     }
   }
 
@@ -101,12 +102,12 @@ struct Taps {
 
   template <class W>
   __device__ void load_dense_bias(const Filter& filter, int64_t c) {
-    using Vector = ChannelsOf<W, Width>;
-    constexpr int kSize = Vector::kSize;
+    using ChannelVector = ChannelsOf<W, Width>;
+    constexpr int kSize = ChannelVector::kSize;
     if (Channels < kSize) load_bias<W>(filter, c);
 #pragma unroll
     for (int first = 0; first + kSize <= Channels; first += kSize) {
-      const auto values = Vector::load(filter.bias.as<W>() + c + first);
+      const auto values = ChannelVector::load(filter.bias.as<W>() + c + first);
 #pragma unroll
       for (int i = 0; i < kSize; ++i) bias[first + i] = values[i];
     }
@@ -122,19 +123,19 @@ struct Taps {
 /// The last `Width` inputs of a thread's channels.
 template <class T, int Width>
 struct Window {
-  using Vector = ChannelsOf<T, Width>;
-  static constexpr int kSize = Vector::kSize;
+  using ChannelVector = ChannelsOf<T, Width>;
+  static constexpr int kSize = ChannelVector::kSize;
   /// By lag.
-  Vector x[Width] = {};
+  ChannelVector x[Width] = {};
 
   template <class Input>
   __device__ void push(const Input& newest) {
 #pragma unroll
     for (int lag = Width - 1; lag > 0; --lag) x[lag] = x[lag - 1];
-    if constexpr (std::is_same_v<Input, Vector>) {
+    if constexpr (std::is_same_v<Input, ChannelVector>) {
       x[0] = newest;
     } else {
-      x[0] = Vector::of([&](int i) { return newest[i]; });
+      x[0] = ChannelVector::of([&](int i) { return newest[i]; });
     }
   }
 
@@ -143,7 +144,7 @@ struct Window {
   }
 
   /// The output for the newest input.
-  template <class Output = Vector>
+  template <class Output = ChannelVector>
   __device__ Output output(const Filter& filter, const Taps<kSize, Width>& taps, int reach) const {
     return Output::of([&](int i) { return filter.activate(sum(taps, i, reach)); });
   }

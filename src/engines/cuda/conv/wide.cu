@@ -1,4 +1,4 @@
-// The sweeps for wide filters on contiguous tokens, where each row of the batch is one sequence.
+// The main kernels for wide filters on contiguous tokens, where each row of the batch is one sequence.
 #include "engines/cuda/conv/window.cuh"
 
 namespace verglas::cuda_engine::convolution {
@@ -26,16 +26,16 @@ __device__ Quad convolve(const WindowBlock& block, const Filter& filter, const T
 }
 
 __global__ void __launch_bounds__(kMostWindowThreads)
-    conv_forward(ForwardSweep a, const __grid_constant__ Windows windows) {
-  __shared__ __align__(gpu::kPackBytes) float taps[CausalConv1d::kMaxWidth];
+    conv_forward(ForwardArguments a, const __grid_constant__ Windows windows) {
+  __shared__ __align__(gpu::kVectorBytes) float taps[CausalConv1d::kMaxWidth];
   const WindowBlock block(windows, kForwardRows);
   const Quad z = convolve(block, a.filter, a.x, taps);
   block.store(Quad::of([&](int i) { return a.filter.activate(z[i]); }), channels_first(a.y), block.channel);
 }
 
 __global__ void __launch_bounds__(kMostWindowThreads)
-    conv_backward(BackwardSweep a, const __grid_constant__ Windows windows) {
-  __shared__ __align__(gpu::kPackBytes) float taps[CausalConv1d::kMaxWidth];
+    conv_backward(BackwardArguments a, const __grid_constant__ Windows windows) {
+  __shared__ __align__(gpu::kVectorBytes) float taps[CausalConv1d::kMaxWidth];
   const WindowBlock block(windows, kBackwardRows);
   const int width = a.filter.width;
   Quad dy[1];
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kMostWindowThreads)
 }
 
 template <class Arguments>
-Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Windows), const Windows& windows, int rows) {
+MainKernel<Arguments> main_kernel_of(void (*kernel)(Arguments, Windows), const Windows& windows, int rows) {
   return {.detail = concat("windows of ", windows.size),
           .launch = [=](const Call& call,
                         const Arguments& a) { gpu::launch(kernel, windows.grid(rows), call, a, windows); },
@@ -69,12 +69,12 @@ Sweep<Arguments> sweep_of(void (*kernel)(Arguments, Windows), const Windows& win
 
 }  // namespace
 
-Sweep<ForwardSweep> forward_wide(const Sizes& s) {
-  return sweep_of(conv_forward, {s, s.width - 1, false}, kForwardRows);
+MainKernel<ForwardArguments> forward_wide(const Sizes& s) {
+  return main_kernel_of(conv_forward, {s, s.width - 1, false}, kForwardRows);
 }
 
-Sweep<BackwardSweep> backward_wide(const Sizes& s) {
-  return sweep_of(conv_backward, {s, s.width - 1, true}, kBackwardRows);
+MainKernel<BackwardArguments> backward_wide(const Sizes& s) {
+  return main_kernel_of(conv_backward, {s, s.width - 1, true}, kBackwardRows);
 }
 
 }  // namespace verglas::cuda_engine::convolution

@@ -1,5 +1,5 @@
 // Wide filters along time. A block owns a window of tokens of one channel, and keeps its signals in rows of shared
-// memory. It computes each stage over the whole window, and stores the part whose inputs all lay inside.
+// memory. It computes each convolution over the whole window, and stores the part whose inputs all lay inside.
 #pragma once
 
 #include "engines/cuda/conv/operands.cuh"
@@ -7,14 +7,14 @@
 namespace verglas::cuda_engine::convolution {
 
 /// Four consecutive tokens: a thread's share of a window.
-using Quad = Pack<float>;
+using Quad = Vector<float>;
 constexpr int kQuad = Quad::kSize, kMostWindowThreads = 512;
 
 __device__ inline Quad operator*(const Quad& a, const Quad& b) {
   return Quad::of([&](int i) { return a[i] * b[i]; });
 }
 
-/// How the tokens of [B,C,T] tensors are cut.
+/// How the tokens of [B,C,T] tensors are divided into windows.
 struct Windows {
   /// A window has `size` tokens, and stores `owned` of them from `lead` on. Each row has `margin` zeros on both sides.
   int size, lead, owned, margin;
@@ -59,7 +59,7 @@ __device__ void for_each_term(const float* row, int first, int count, const Visi
   }
 }
 
-/// The convolution for Direction -1, and its transpose for +1. `taps` are by lag, and aligned like a pack.
+/// The convolution for Direction -1, and its transpose for +1. `taps` are by lag, and aligned like a vector.
 template <int Direction>
 __device__ Quad apply_taps(const float* row, const float* taps, int width, float start = 0) {
   float sums[kQuad] = {start, start, start, start};

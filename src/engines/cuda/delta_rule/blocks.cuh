@@ -2,7 +2,7 @@
 //
 // A lane holds rows lane / 4 and lane / 4 + 8, and of each the columns 2t, 2t + 1, 2t + 8 and 2t + 9, where t is
 // lane % 4. Along K or V those columns stand for channels 4t to 4t + 3, so that a lane's channels are adjacent in
-// memory. No product minds the order, since all its factors have the same one.
+// memory. The order does not matter to an MMA, since both its operands have the same one.
 #pragma once
 
 #include "device/mma.cuh"
@@ -44,8 +44,9 @@ struct Block {
   }
 };
 
-/// A block as the tensor cores take it: the sum of `Planes` blocks of bfloat16. One plane serves bfloat16 calls. Two
-/// have 16 bits of precision and float32's range, which serves float16 and float32 calls at three products for one.
+/// An MMA operand: a block split into `Planes` bfloat16 terms, which add up to it. One term serves bfloat16 calls. A
+/// high and a low term have 16 bits of precision and float32's range, and serve float16 and float32 calls. Each MMA
+/// then becomes three.
 template <int Planes>
 struct Factor {
   /// In memory, each 8 x 8 quarter of each plane has 128 bytes of its own, so that no access has a bank conflict.
@@ -97,7 +98,7 @@ struct Factor {
     const int quarter = Transposed ? mirrored(lane() / 8) : lane() / 8;
     const uint32_t address = gpu::shared_address(array) + index * kBytes + 128 * quarter + 16 * (lane() % 8);
     Factor x;
-    unrolled<Planes>([&](int plane) { gpu::load_matrices<Transposed>(x.words[plane], address + 512 * plane); });
+    unrolled<Planes>([&](int plane) { gpu::ldmatrix<Transposed>(x.words[plane], address + 512 * plane); });
     return x;
   }
 

@@ -1,34 +1,33 @@
-// The chunked form: how sequences are cut, what the kernels hand each other, and their launchers.
+// The chunked kernels: what they pass to each other, and their launchers. They compute the WY representation of
+// docs/delta_rule.md, with chunks of 32 steps. A step is one update of the state, so GDP has several for each token.
 //
-// With d(j,i] the product of the decays exp(g) of steps j+1 to i of a chunk, and e = -b * k:
+// d(j,i] is the product of the decays exp(g) of steps j+1 to i of a chunk. These kernels store E, and so A, negated,
+// which lets every MMA add: e = -b * k, T = inverse(I - A) and U = T (Z + Eg S).
 //
-//   Qg_i = q_i * d(-1,i]      Eg_i = e_i * d(-1,i]      Kr_j = k_j * d(j,last]      Z = w * V
-//   P_ij = sum(q_i * k_j * d(j,i]) for j <= i      A_ij = sum(e_i * k_j * d(j,i]) for j < i      T = inverse(I - A)
+// A vector gate's decays are applied to the operands. With a scalar gate, q and k reach the tensor cores as they are
+// stored, and all factors are applied to the MMAs' results: rounding scaled keys would erase what tells similar keys
+// apart.
 //
-//   forward:   U = T (Z + Eg S)           S <- diag(d(-1,last]) S + Kr' U              O = Qg S + P U
-//   backward:  dZ = T' (P' dO + Kr D)     D <- diag(d(-1,last]) D + Qg' dO + Eg' dZ
-//
-// A vector gate's decays go onto the operands. With a scalar gate q and k reach the tensor cores as they are stored,
-// and all factors go onto the products: rounding scaled keys would erase what tells similar ones apart.
-//
-// `prepare` computes the first two lines for all chunks at once, `sweep` runs the last two along each sequence, and
-// `differentiate` turns their results into gradients, again for all chunks at once.
+// `prepare` computes what does not depend on the state, for all chunks in parallel. `scan` carries the state or its
+// gradient along each sequence. `differentiate` turns the scans' results into gradients, again for all chunks in
+// parallel.
 #pragma once
 
-#include "engines/cuda/delta_rule/job.cuh"
+#include "engines/cuda/delta_rule/params.cuh"
 
 namespace verglas::cuda_engine::delta_rule {
 
 /// In steps: two blocks.
 constexpr int kChunk = 32;
 
-/// What a record has one float of for each step. The first two are inverse norms, and the last two d(-1,i] and
-/// d(i,last] of a scalar gate.
+/// The vectors of a prepared chunk that have one float for each step. The first two are inverse norms, and the last two
+/// are d(-1,i] and d(i,last] of a scalar gate.
 enum PerStep : uint8_t { kQNorm, kKNorm, kRead, kErase, kCarry, kBefore, kAfter, kPerSteps };
 
-/// The layout of the factors of one chunk of one head, in bytes: Qg = diag(read) Q, Eg = diag(erase) E, Kr =
-/// diag(carry) K. Block (a,j) of a tile [kChunk x n] is number 2 j + a, and block (a,b) of a triangle is number a + b.
-struct Record {
+/// The layout of one prepared chunk of one head, as byte offsets. It holds Qg = diag(read) Q, Eg = diag(erase) E and Kr
+/// = diag(carry) K as their two factors. Block (a,j) of a [kChunk x n] tile is number 2 j + a, and block (a,b) of a
+/// triangle is number a + b.
+struct PreparedChunk {
   int planes, key_blocks;
   /// Then K is also E.
   bool scalar_gate = false;
@@ -48,7 +47,7 @@ struct Record {
   constexpr int bytes() const { return steps(kPerSteps) + (scalar_gate ? 0 : tile_bytes()); }
 };
 
-/// The triangles that a scalar gate's gradient needs beyond the record, each in two planes: d(j,i], P and A.
+/// The triangles that a scalar gate's gradient needs beyond the prepared chunk, each in two planes: d(j,i], P and A.
 enum Pairs : uint8_t { kPairDecays, kPairReads, kPairErases, kPairKinds };
 constexpr int kPairBytes = 3 * 1024;
 
@@ -61,25 +60,25 @@ struct Items {
   __device__ char* operator[](int64_t item) const { return data + item * item_bytes; }
 };
 
-/// Numbers the runs of `length` steps that each sequence falls into, without a pass over the lengths: a packed sequence
-/// starts one number further on than its offset alone implies, which leaves room for the tail before it. Some numbers
-/// stay unused.
-struct Runs {
-  Runs() = default;
-  Runs(const delta::Sizes& sizes, int64_t steps, bool packed, int64_t length)
+/// Numbers the chunks of `length` steps of all sequences, without a prefix sum over their lengths. Packed sequence n
+/// starts at number offset / length + n, which leaves room for the short last chunk of each sequence before it. Some
+/// numbers stay unused.
+struct ChunkNumbering {
+  ChunkNumbering() = default;
+  ChunkNumbering(const delta::Sizes& sizes, int64_t steps, bool packed, int64_t length)
       : per_batch(gpu::ceil_div(steps, length)) {
     count = packed && sizes.sequences > 0 ? steps / length + sizes.sequences : sizes.sequences * per_batch;
   }
 
-  __device__ int64_t first(const Job& job, int64_t sequence, const Span& span, int64_t length = kChunk) const {
-    return job.cu_seqlens ? span.begin / length + sequence : sequence * per_batch;
+  __device__ int64_t first(const Params& params, int64_t sequence, const Span& span, int64_t length = kChunk) const {
+    return params.cu_seqlens ? span.begin / length + sequence : sequence * per_batch;
   }
 
-  __device__ int64_t sequence_of(const Job& job, int64_t number, int64_t length = kChunk) const {
-    int64_t sequence = job.cu_seqlens ? 0 : static_cast<uint32_t>(number) / static_cast<uint32_t>(per_batch);
-    for (int64_t end = job.sizes.sequences; job.cu_seqlens && end - sequence > 1;) {
+  __device__ int64_t sequence_of(const Params& params, int64_t number, int64_t length = kChunk) const {
+    int64_t sequence = params.cu_seqlens ? 0 : static_cast<uint32_t>(number) / static_cast<uint32_t>(per_batch);
+    for (int64_t end = params.sizes.sequences; params.cu_seqlens && end - sequence > 1;) {
       const int64_t middle = (sequence + end) / 2;
-      (first(job, middle, job.span(middle), length) <= number ? sequence : end) = middle;
+      (first(params, middle, params.span(middle), length) <= number ? sequence : end) = middle;
     }
     return sequence;
   }
@@ -87,20 +86,20 @@ struct Runs {
   int64_t count = 0, per_batch = 0;
 };
 
-struct Chunks : Runs {
+struct Chunks : ChunkNumbering {
   /// The steps of a chunk. Empty if the number is unused.
-  __device__ Span find(const Job& job, int64_t number) const {
-    const int64_t sequence = sequence_of(job, number);
-    const Span span = job.span(sequence);
-    const int64_t begin = span.begin + (number - first(job, sequence, span)) * kChunk;
+  __device__ Span find(const Params& params, int64_t number) const {
+    const int64_t sequence = sequence_of(params, number);
+    const Span span = params.span(sequence);
+    const int64_t begin = span.begin + (number - first(params, sequence, span)) * kChunk;
     return {span.batch, begin, begin < span.begin ? begin : min(begin + kChunk, span.end)};
   }
 
   __device__ int64_t item(int64_t number, int head) const { return head * count + number; }
 
-  Record record{};
+  PreparedChunk prepared{};
   int value_blocks = 0;
-  Items records{}, pairs{};
+  Items prepared_chunks{}, pairs{};
   /// Tiles [kChunk x V]. U takes the place of Z.
   Items z{}, d_o{}, d_z{};
   /// S' as it enters each chunk and D' as it leaves, V x K.
@@ -109,8 +108,8 @@ struct Chunks : Runs {
   float* parameter_parts = nullptr;
 };
 
-void prepare(const Call& call, const Job& job, const Chunks& chunks);
-void differentiate(const Call& call, const Job& job, const Chunks& chunks);
+void prepare(const Call& call, const Params& params, const Chunks& chunks);
+void differentiate(const Call& call, const Params& params, const Chunks& chunks);
 
 /// The columns of `parameter_parts`.
 constexpr int64_t parameter_columns(const delta::Sizes& sizes, bool bias_by_channel) {

@@ -17,7 +17,7 @@ __device__ __forceinline__ void for_each_level(int end, const Body& body) {
   if (end > 4) body(4);
 }
 
-/// At each level the chunk is cut into runs of 2^level steps, which come in pairs: an early and a late one.
+/// At each level the chunk is split into runs of 2^level steps, which come in pairs: an early and a late one.
 __device__ inline bool is_late(int level, int r) {
   return level < 3 ? (lane() >> (2 + level) & 1) != 0 : (r >> (level - 3) & 1) != 0;
 }
@@ -26,7 +26,7 @@ __device__ inline bool is_late(int level, int r) {
 __device__ inline bool meet_at(int level, int step, int other) { return (step ^ other) >> level == 1; }
 
 /// The decays of each step within its run. Between an early step j and a late step i, d(j,i] = after_j before_i.
-/// So each level's scores are one product, and no factor in it exceeds 1, whatever the gates.
+/// So each level's scores are one MMA, and no factor in it exceeds 1, whatever the gates.
 struct Decays {
   /// From the start of the run through the step, and from after the step to the end of the run.
   Tile before, after;

@@ -16,11 +16,11 @@ __device__ float& key_sum(Kind kind, int j, int r, int i) {
 // `d_beta`.
 __device__ void write_strength(const Differentiation& chunk, Kind kind, int block, const Tile& value, Tile gradient,
                                Quad& d_beta) {
-  if (chunk.job.raw_strength) {
-    const float inverse = chunk.job.most(kind) == 1 ? 1 : 0.5F;
+  if (chunk.params.raw_strength) {
+    const float inverse = chunk.params.most(kind) == 1 ? 1 : 0.5F;
     for_each_element([&](int r, int i) { gradient[r][i] *= value(r, i) * (1 - inverse * value(r, i)); });
   }
-  if (!chunk.job.rows[kB].is_scalar()) return chunk.reader.write(kind == kB ? kDb : kDw, block, gradient);
+  if (!chunk.params.rows[kB].is_scalar()) return chunk.reader.write(kind == kB ? kDb : kDw, block, gradient);
   for_each_element([&](int r, int i) { d_beta[r] += gradient(r, i); });
 }
 
@@ -40,30 +40,30 @@ __device__ void write_values(const Differentiation& chunk, Quad& d_beta) {
 
 template <class Gradients>
 __device__ void write_keys(const Differentiation& chunk, Gradients& gradients, int head, Quad& d_beta) {
-  const Job& job = chunk.job;
-  const bool first_q = head % job.steps.q_group() == 0, first_k = head % job.steps.k_group() == 0;
-  for (int j = warp(); 16 * j < job.sizes.key_size; j += kChunkWarps) {
+  const Params& params = chunk.params;
+  const bool first_q = head % params.steps.q_group() == 0, first_k = head % params.steps.k_group() == 0;
+  for (int j = warp(); 16 * j < params.sizes.key_size; j += kChunkWarps) {
     Tile k;
     const KeyGradients d = gradients.tile(j, k);
     const Tile b = chunk.reader.strength(kB, chunk.reader.fetch(kB, j));
     for_each_element([&](int r, int i) {
-      key_sum(kQ, j, r, i) = (first_q ? 0 : key_sum(kQ, j, r, i)) + job.scale * d.dq(r, i);
+      key_sum(kQ, j, r, i) = (first_q ? 0 : key_sum(kQ, j, r, i)) + params.scale * d.dq(r, i);
       key_sum(kK, j, r, i) = (first_k ? 0 : key_sum(kK, j, r, i)) + d.dk(r, i) - b(r, i) * d.de(r, i);
     });
     write_strength(chunk, kB, j, b, Tile::of([&](int r, int i) { return -k(r, i) * d.de(r, i); }), d_beta);
   }
 }
 
-// Takes the summed gradient of q or k back through the norm: the first round finds its part along the unit vector,
+// Takes the summed gradient of q or k back through the norm: the first pass finds its part along the unit vector,
 // and the second removes it. All threads call this.
-__device__ void write_key_sums(Kind kind, const Job& job, const Reader& reader, const Directory& directory,
+__device__ void write_key_sums(Kind kind, const Params& params, const Reader& reader, const Directory& directory,
                                StepSums& sums) {
   Quad along{};
 #pragma unroll 1
-  for (int round = job.normalise ? 0 : 1; round < 2; ++round) {
-    for (int j = warp(); 16 * j < job.sizes.key_size; j += kChunkWarps) {
+  for (int pass = params.normalise ? 0 : 1; pass < 2; ++pass) {
+    for (int j = warp(); 16 * j < params.sizes.key_size; j += kChunkWarps) {
       const Tile unit = reader.key(kind, reader.fetch(kind, j));
-      if (round == 0) {
+      if (pass == 0) {
         for_each_element([&](int r, int i) { along[r] += unit(r, i) * key_sum(kind, j, r, i); });
       } else {
         reader.write(kind == kQ ? kDq : kDk, j, Tile::of([&](int r, int i) {
@@ -71,7 +71,7 @@ __device__ void write_key_sums(Kind kind, const Job& job, const Reader& reader, 
                      }));
       }
     }
-    if (round == 1) break;
+    if (pass == 1) break;
     sums.offer(along);
     __syncthreads();
     unrolled<4>([&](int r) { along[r] = sums.total(row_of(r)); });
@@ -84,15 +84,15 @@ __device__ void prefetch(const Items& items, int64_t item) {
 
 template <int Planes, template <int> class Gradients>
 __global__ void __launch_bounds__(32 * kChunkWarps)
-    differentiate_chunk(const __grid_constant__ Job job, const Chunks chunks) {
+    differentiate_chunk(const __grid_constant__ Params params, const Chunks chunks) {
   __shared__ Directory directory;
   __shared__ StepSums beta_sums, norm_sums[2];
   __shared__ __align__(16) typename Gradients<Planes>::Shared shared;
-  const auto k_heads = static_cast<uint32_t>(job.sizes.k_heads);
+  const auto k_heads = static_cast<uint32_t>(params.sizes.k_heads);
   const int64_t number = blockIdx.x / k_heads,
-                columns = job.raw_gate ? parameter_columns(job.sizes, job.bias_by_channel) : 0;
-  const int group = job.steps.k_group(), first_head = blockIdx.x % k_heads * group;
-  const Span chunk = chunks.find(job, number);
+                columns = params.raw_gate ? parameter_columns(params.sizes, params.bias_by_channel) : 0;
+  const int group = params.steps.k_group(), first_head = blockIdx.x % k_heads * group;
+  const Span chunk = chunks.find(params, number);
   float* parameters = chunks.parameter_parts + number * columns;
   if (chunk.begin >= chunk.end) {
     for (int64_t i = blockIdx.x % k_heads * blockDim.x + threadIdx.x; i < columns; i += k_heads * blockDim.x)
@@ -101,24 +101,25 @@ __global__ void __launch_bounds__(32 * kChunkWarps)
   }
   for (int head = first_head; head < first_head + group; ++head) {
     const int64_t item = chunks.item(number, head);
-    const Kept kept{.d_o = chunks.d_o[item],
-                    .d_z = chunks.d_z[item],
-                    .u = chunks.z[item],
-                    .state = chunks.states[item],
-                    .d_state = chunks.d_states[item],
-                    .pairs = chunks.pairs[item],
-                    .steps = reinterpret_cast<const float*>(chunks.records[item] + chunks.record.steps(kQNorm)),
-                    .key_blocks = chunks.record.key_blocks,
-                    .value_blocks = chunks.value_blocks};
+    const Kept kept{
+        .d_o = chunks.d_o[item],
+        .d_z = chunks.d_z[item],
+        .u = chunks.z[item],
+        .state = chunks.states[item],
+        .d_state = chunks.d_states[item],
+        .pairs = chunks.pairs[item],
+        .steps = reinterpret_cast<const float*>(chunks.prepared_chunks[item] + chunks.prepared.steps(kQNorm)),
+        .key_blocks = chunks.prepared.key_blocks,
+        .value_blocks = chunks.value_blocks};
     for (const Items& items : {chunks.d_o, chunks.d_z, chunks.z, chunks.pairs, chunks.states, chunks.d_states})
       prefetch(items, item);
     __syncthreads();
-    directory.fill(job, chunk, head, kKinds);
+    directory.fill(params, chunk, head, kKinds);
     if (warp() < 2) directory.norms[warp()][lane()] = kept.steps[threadIdx.x];
-    const Reader reader(job, directory, head);
+    const Reader reader(params, directory, head);
     __syncthreads();
 
-    const Differentiation here{job, reader, directory, kept, parameters + head};
+    const Differentiation here{params, reader, directory, kept, parameters + head};
     Quad d_beta{};
     write_values<Planes>(here, d_beta);
     Gradients<Planes> gradients(here, shared);
@@ -127,27 +128,27 @@ __global__ void __launch_bounds__(32 * kChunkWarps)
     gradients.offer();
     __syncthreads();
     gradients.finish();
-    if (char* row = directory.rows[kDb][lane()]; warp() == 0 && job.rows[kDb].is_scalar() && row != nullptr)
-      job.rows[kDb].store_one(row, beta_sums.total(lane()));
+    if (char* row = directory.rows[kDb][lane()]; warp() == 0 && params.rows[kDb].is_scalar() && row != nullptr)
+      params.rows[kDb].store_one(row, beta_sums.total(lane()));
 #pragma unroll 1
     for (int kind = kQ; kind <= kK; ++kind) {
-      if ((head + 1) % (kind == kQ ? job.steps.q_group() : group) == 0)
-        write_key_sums(static_cast<Kind>(kind), job, reader, directory, norm_sums[kind]);
+      if ((head + 1) % (kind == kQ ? params.steps.q_group() : group) == 0)
+        write_key_sums(static_cast<Kind>(kind), params, reader, directory, norm_sums[kind]);
     }
   }
 }
 
 }  // namespace
 
-void differentiate(const Call& call, const Job& job, const Chunks& chunks) {
-  const int sums_bytes = 2 * kChunk * 16 * chunks.record.key_blocks * sizeof(float);
+void differentiate(const Call& call, const Params& params, const Chunks& chunks) {
+  const int sums_bytes = 2 * kChunk * 16 * chunks.prepared.key_blocks * sizeof(float);
   constexpr decltype(&differentiate_chunk<1, VectorGradients>) kKernels[2][2] = {
       {differentiate_chunk<1, VectorGradients>, differentiate_chunk<1, ScalarGradients>},
       {differentiate_chunk<2, VectorGradients>, differentiate_chunk<2, ScalarGradients>}};
   gpu::launch(
-      kKernels[chunks.record.planes - 1][chunks.record.scalar_gate],
-      {.blocks = dim3(chunks.count * job.sizes.k_heads), .threads = 32 * kChunkWarps, .shared_bytes = sums_bytes}, call,
-      job, chunks);
+      kKernels[chunks.prepared.planes - 1][chunks.prepared.scalar_gate],
+      {.blocks = dim3(chunks.count * params.sizes.k_heads), .threads = 32 * kChunkWarps, .shared_bytes = sums_bytes},
+      call, params, chunks);
 }
 
 }  // namespace verglas::cuda_engine::delta_rule

@@ -1,4 +1,4 @@
-// What the gradients of both kinds of gate start from, given the results of both sweeps:
+// What the gradients of both kinds of gate start from, given the results of both scans:
 //
 //   dP = dO U'      dA = dZ U'      dQg = dO S'      dEg = dZ S'      dKr = U D'
 //
@@ -14,14 +14,14 @@ namespace verglas::cuda_engine::delta_rule {
 /// What the earlier kernels kept for one chunk of one head.
 struct Kept {
   const char *d_o, *d_z, *u, *state, *d_state, *pairs;
-  /// The record's, from the first.
+  /// The prepared chunk's, from the first.
   const float* steps;
   int key_blocks, value_blocks;
 };
 
 /// One chunk of one head, and its row of `parameter_parts` from that head on.
 struct Differentiation {
-  const Job& job;
+  const Params& params;
   const Reader& reader;
   const Directory& directory;
   const Kept& kept;
@@ -70,7 +70,7 @@ template <int Planes>
 struct StateGradients {
   __device__ StateGradients(const Kept& kept, int j) {
     using F = Factor<Planes>;
-    // The states come from further away than the tiles, which all warps read, so they are asked for a round early.
+    // The states miss the cache, unlike the tiles, which all warps read. So they are loaded one iteration early.
     F next_s = F::load(kept.state, j), next_d = F::load(kept.d_state, j);
 #pragma unroll 1
     for (int v = 0; v < kept.value_blocks; ++v) {
@@ -96,8 +96,8 @@ struct StateGradients {
 };
 
 /// The gradients of a raw gate and of A_log, from that of the log decay g.
-__device__ inline float2 undo_gate_activation(const Job& job, float rate, float input, float g, float dg) {
-  const bool bounded = job.lower_bound != 0;
+__device__ inline float2 undo_gate_activation(const Params& params, float rate, float input, float g, float dg) {
+  const bool bounded = params.lower_bound != 0;
   const float d_input = dg * rate * (bounded ? g : -1) * gpu::sigmoid((bounded ? -rate : 1) * input);
   // An infinite input has no gradient, and must not turn the sum into NaN.
   return {d_input, d_input == 0 ? 0 : bounded ? d_input * input : dg * g};

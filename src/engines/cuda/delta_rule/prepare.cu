@@ -6,21 +6,21 @@ namespace verglas::cuda_engine::delta_rule {
 namespace {
 
 // Two warps take q and two take k. Sixteen lanes share a step.
-__device__ void measure_norms(const Job& job, Directory& directory, float* kept) {
+__device__ void measure_norms(const Params& params, Directory& directory, float* kept) {
   const int kind = warp() / 2, first_step = warp() % 2 * 16 + lane() / 16;
   const char* rows[8];
   float squares[8] = {};
   unrolled<8>([&](int n) { rows[n] = directory.rows[kind][first_step + 2 * n]; });
 #pragma unroll 1
-  for (int first = 0; job.normalise && first < job.sizes.key_size; first += 64) {
+  for (int first = 0; params.normalise && first < params.sizes.key_size; first += 64) {
     uint4 bits[8];
     Quad x[8];
-    job.rows[kind].fetch(bits, rows, first + 4 * (lane() % 16));
-    job.rows[kind].convert(x, bits);
+    params.rows[kind].fetch(bits, rows, first + 4 * (lane() % 16));
+    params.rows[kind].convert(x, bits);
     unrolled<32>([&](int n) { squares[n / 4] += x[n / 4][n % 4] * x[n / 4][n % 4]; });
   }
   unrolled<8>([&](int n) {
-    const float norm = job.inverse_norm(gpu::lane_sum<16>(squares[n]));
+    const float norm = params.inverse_norm(gpu::lane_sum<16>(squares[n]));
     const int step = first_step + 2 * n;
     if (lane() % 16 == 0) directory.norms[kind][step] = kept[kind * kChunk + step] = norm;
   });
@@ -45,26 +45,27 @@ __device__ void invert(const Triangle& a, Square (&parts)[kChunkWarps], char* t)
 
 template <int Planes, bool ScalarGate>
 __global__ void __launch_bounds__(32 * kChunkWarps, (Planes == 1 ? 3 : 2) + ScalarGate)
-    prepare_chunk(const __grid_constant__ Job job, const Chunks chunks) {
+    prepare_chunk(const __grid_constant__ Params params, const Chunks chunks) {
   using Scores = std::conditional_t<ScalarGate, ScalarScores<Planes>, VectorScores<Planes>>;
   __shared__ Directory directory;
   __shared__ typename Scores::Shared shared;
   __shared__ __align__(16) Square p_parts[kChunkWarps], a_parts[kChunkWarps];
-  const auto heads = static_cast<uint32_t>(job.sizes.v_heads);
+  const auto heads = static_cast<uint32_t>(params.sizes.v_heads);
   const int64_t number = blockIdx.x / heads;
   const int head = blockIdx.x % heads;
-  const Span chunk = chunks.find(job, number);
+  const Span chunk = chunks.find(params, number);
   if (chunk.begin >= chunk.end) return;
   const int64_t item = chunks.item(number, head);
 
-  directory.fill(job, chunk, head, chunks.d_o ? kO + 1 : kO);
-  const Reader reader(job, directory, head);
-  const Record layout{Planes, chunks.record.key_blocks, ScalarGate};
-  char* record = chunks.records[item];
-  const Preparation preparation{job, reader, directory, layout, record, chunks.pairs ? chunks.pairs[item] : nullptr};
+  directory.fill(params, chunk, head, chunks.d_o ? kO + 1 : kO);
+  const Reader reader(params, directory, head);
+  const PreparedChunk layout{Planes, chunks.prepared.key_blocks, ScalarGate};
+  char* prepared = chunks.prepared_chunks[item];
+  const Preparation preparation{params, reader,   directory,
+                                layout, prepared, chunks.pairs ? chunks.pairs[item] : nullptr};
   const Scores scores(preparation, shared);
   __syncthreads();
-  measure_norms(job, directory, reinterpret_cast<float*>(record + layout.steps(kQNorm)));
+  measure_norms(params, directory, reinterpret_cast<float*>(prepared + layout.steps(kQNorm)));
   __syncthreads();
 
   scores.write_steps();
@@ -77,11 +78,11 @@ __global__ void __launch_bounds__(32 * kChunkWarps, (Planes == 1 ? 3 : 2) + Scal
   if (warp() == 0) {
     unrolled<3>(
         [&](int block) { a.blocks[block] = scores.finish(kPairErases, block, gather<kChunkWarps>(a_parts, block)); });
-    return invert(a, a_parts, record + layout.t());
+    return invert(a, a_parts, prepared + layout.t());
   }
   const int block = warp() - 1;
   Factor<Planes>(scores.finish(kPairReads, block, gather<kChunkWarps>(p_parts, block)))
-      .store(record + layout.p(), block);
+      .store(prepared + layout.p(), block);
   for (int j = warp() - 1; j < chunks.value_blocks; j += kChunkWarps - 1) {
     const Reader::Bits v_bits = reader.fetch(kV, j), w_bits = reader.fetch(kW, j);
     if (chunks.d_o) reader.convert(kO, reader.fetch(kO, j)).store<Planes>(chunks.d_o[item], j);
@@ -92,11 +93,11 @@ __global__ void __launch_bounds__(32 * kChunkWarps, (Planes == 1 ? 3 : 2) + Scal
 
 }  // namespace
 
-void prepare(const Call& call, const Job& job, const Chunks& chunks) {
+void prepare(const Call& call, const Params& params, const Chunks& chunks) {
   constexpr decltype(&prepare_chunk<1, false>) kKernels[2][2] = {{prepare_chunk<1, false>, prepare_chunk<1, true>},
                                                                  {prepare_chunk<2, false>, prepare_chunk<2, true>}};
-  gpu::launch(kKernels[chunks.record.planes - 1][chunks.record.scalar_gate],
-              {.blocks = dim3(chunks.count * job.sizes.v_heads), .threads = 32 * kChunkWarps}, call, job, chunks);
+  gpu::launch(kKernels[chunks.prepared.planes - 1][chunks.prepared.scalar_gate],
+              {.blocks = dim3(chunks.count * params.sizes.v_heads), .threads = 32 * kChunkWarps}, call, params, chunks);
 }
 
 }  // namespace verglas::cuda_engine::delta_rule

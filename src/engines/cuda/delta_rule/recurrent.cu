@@ -13,60 +13,60 @@ namespace {
 
 constexpr int kMostWarps = 4;
 
-// A step's vectors along K, after their activations, in shared memory. Each lane prepares `Rounds` quads of them.
-template <int Rounds>
+// A step's vectors along K, after their activations, in shared memory. Each lane prepares `Quads` quads of them.
+template <int Quads>
 struct Vectors {
-  float4 q[32 * Rounds], k[32 * Rounds], e[32 * Rounds], decay[32 * Rounds];
+  float4 q[32 * Quads], k[32 * Quads], e[32 * Quads], decay[32 * Quads];
 };
 
 // The operands of a step, on their way from memory.
-template <int Rounds>
+template <int Quads>
 struct Fetched {
-  uint4 q[Rounds], k[Rounds], g[Rounds], b[Rounds], bias[Rounds], v, w, rate;
+  uint4 q[Quads], k[Quads], g[Quads], b[Quads], bias[Quads], v, w, rate;
 
-  __device__ void fetch(const Job& job, int64_t batch, const delta::Step& step, int head, int column) {
+  __device__ void fetch(const Params& params, int64_t batch, const delta::Step& step, int head, int column) {
     const auto get = [&](Kind kind, int channel) {
-      return job.rows[kind].fetch(job.row(kind, batch, step, head), channel);
+      return params.rows[kind].fetch(params.row(kind, batch, step, head), channel);
     };
-    unrolled<Rounds>([&](int n) {
+    unrolled<Quads>([&](int n) {
       const int channel = 128 * n + 4 * lane();
       q[n] = get(kQ, channel), k[n] = get(kK, channel), g[n] = get(kG, channel), b[n] = get(kB, channel);
-      bias[n] = job.fetch_bias(head, channel);
+      bias[n] = params.fetch_bias(head, channel);
     });
-    v = get(kV, column), w = get(kW, column), rate = job.fetch_rate(head);
+    v = get(kV, column), w = get(kW, column), rate = params.fetch_rate(head);
   }
 
   // Fills `vectors`, and returns w * v.
-  __device__ Quad activate(const Job& job, bool decays, Vectors<Rounds>& vectors) const {
+  __device__ Quad activate(const Params& params, bool decays, Vectors<Quads>& vectors) const {
     float squares[2] = {};
-    Quad query[Rounds], key[Rounds];
-    unrolled<Rounds>([&](int n) {
-      query[n] = job.rows[kQ].convert(q[n]), key[n] = job.rows[kK].convert(k[n]);
+    Quad query[Quads], key[Quads];
+    unrolled<Quads>([&](int n) {
+      query[n] = params.rows[kQ].convert(q[n]), key[n] = params.rows[kK].convert(k[n]);
       unrolled<4>([&](int i) { squares[0] += query[n][i] * query[n][i], squares[1] += key[n][i] * key[n][i]; });
     });
-    const float q_scale = job.scale * job.inverse_norm(gpu::lane_sum(squares[0])),
-                k_scale = job.inverse_norm(gpu::lane_sum(squares[1]));
-    const float gate_rate = job.rate(rate);
-    unrolled<Rounds>([&](int n) {
-      Quad decay = job.rows[kG].convert(g[n]), eraser = job.rows[kB].convert(b[n]);
-      const Quad offset = job.dt_bias.convert(bias[n]);
+    const float q_scale = params.scale * params.inverse_norm(gpu::lane_sum(squares[0])),
+                k_scale = params.inverse_norm(gpu::lane_sum(squares[1]));
+    const float gate_rate = params.rate(rate);
+    unrolled<Quads>([&](int n) {
+      Quad decay = params.rows[kG].convert(g[n]), eraser = params.rows[kB].convert(b[n]);
+      const Quad offset = params.dt_bias.convert(bias[n]);
       unrolled<4>([&](int i) {
         query[n][i] *= q_scale, key[n][i] *= k_scale;
-        eraser[i] = job.strength(kB, eraser[i]) * key[n][i];
-        decay[i] = decays ? gpu::fast_exp2(gpu::kLog2E * job.log_decay(decay[i] + offset[i], gate_rate)) : 1;
+        eraser[i] = params.strength(kB, eraser[i]) * key[n][i];
+        decay[i] = decays ? gpu::fast_exp2(gpu::kLog2E * params.log_decay(decay[i] + offset[i], gate_rate)) : 1;
       });
       const int at = 32 * n + lane();
       vectors.q[at] = as_float4(query[n]), vectors.k[at] = as_float4(key[n]);
       vectors.e[at] = as_float4(eraser), vectors.decay[at] = as_float4(decay);
     });
-    Quad z = job.rows[kV].convert(v);
-    const Quad strength = job.rows[kW].convert(w);
-    unrolled<4>([&](int i) { z[i] *= job.strength(kW, strength[i]); });
+    Quad z = params.rows[kV].convert(v);
+    const Quad strength = params.rows[kW].convert(w);
+    unrolled<4>([&](int i) { z[i] *= params.strength(kW, strength[i]); });
     return z;
   }
 };
 
-template <int Rounds>
+template <int Quads>
 class Patches {
  public:
   __device__ Patches(int head, int column) : head_(head), column_(column) {}
@@ -84,7 +84,7 @@ class Patches {
   }
 
   // Decays, updates and reads.
-  __device__ Quad step(const Vectors<Rounds>& vectors, const Quad& z) {
+  __device__ Quad step(const Vectors<Quads>& vectors, const Quad& z) {
     Quad u{}, o{};
     unrolled<kCount>([&](int j) {
       const Quad decay = as_quad(vectors.decay[8 * j + lane() % 8]), e = as_quad(vectors.e[8 * j + lane() % 8]);
@@ -100,7 +100,7 @@ class Patches {
   }
 
  private:
-  static constexpr int kCount = 4 * Rounds;
+  static constexpr int kCount = 4 * Quads;
 
   __device__ Window<kCount, 32, 4, 1> window(const States& x, int64_t slot) const {
     const int key = 4 * (lane() % 8);
@@ -123,9 +123,9 @@ class Patches {
 
 // The part of a state that a warp owns.
 struct Part {
-  __device__ Part(const Job& job, uint32_t slices)
-      : sequence(blockIdx.x / slices / static_cast<uint32_t>(job.sizes.v_heads)),
-        head(blockIdx.x / slices - sequence * job.sizes.v_heads),
+  __device__ Part(const Params& params, uint32_t slices)
+      : sequence(blockIdx.x / slices / static_cast<uint32_t>(params.sizes.v_heads)),
+        head(blockIdx.x / slices - sequence * params.sizes.v_heads),
         first_column(16 * (blockIdx.x % slices * (blockDim.x / 32) + warp())) {}
 
   __device__ int column() const { return first_column + 4 * (lane() / 8); }
@@ -135,92 +135,99 @@ struct Part {
 };
 
 // Takes a part of a state through the steps of its sequence.
-template <int Rounds>
-class Walker {
+template <int Quads>
+class Recurrence {
  public:
   // The first step's operands are asked for before the state, and arrive with it.
-  __device__ Walker(const Job& job, const Part& part, const States& initial, int64_t slot)
-      : span(job.span(part.sequence)), index(span.begin), state(part.head, part.column()), job_(job), part_(part) {
+  __device__ Recurrence(const Params& params, const Part& part, const States& initial, int64_t slot)
+      : span(params.span(part.sequence)),
+        index(span.begin),
+        state(part.head, part.column()),
+        params_(params),
+        part_(part) {
     fetch();
     state.load(initial, slot);
   }
 
-  __device__ __forceinline__ void walk_to(int64_t stop, bool padding) {
-    __shared__ Vectors<Rounds> vectors[kMostWarps];
+  __device__ __forceinline__ void run_to(int64_t stop, bool padding) {
+    __shared__ Vectors<Quads> vectors[kMostWarps];
 #pragma unroll 1
     while (index < stop) {
-      const delta::Step step = job_.steps.at(index++, part_.head);
-      const Quad z = fetched_.activate(job_, step.decays, vectors[warp()]);
+      const delta::Step step = params_.steps.at(index++, part_.head);
+      const Quad z = fetched_.activate(params_, step.decays, vectors[warp()]);
       __syncwarp();
       const Quad o = state.step(vectors[warp()], z);
       __syncwarp();
       if (lane() % 8 == 0)
-        job_.rows[kO].store(job_.row(kO, span.batch, step, part_.head), part_.column(), padding ? Quad{} : o);
+        params_.rows[kO].store(params_.row(kO, span.batch, step, part_.head), part_.column(), padding ? Quad{} : o);
       fetch();
     }
   }
 
   Span span;
   int64_t index;
-  Patches<Rounds> state;
+  Patches<Quads> state;
 
  private:
   __device__ __forceinline__ void fetch() {
     fetched_ = {};
     if (index < span.end)
-      fetched_.fetch(job_, span.batch, job_.steps.at(index, part_.head), part_.head, part_.column());
+      fetched_.fetch(params_, span.batch, params_.steps.at(index, part_.head), part_.head, part_.column());
   }
 
-  const Job& job_;
+  const Params& params_;
   const Part& part_;
-  Fetched<Rounds> fetched_;
+  Fetched<Quads> fetched_;
 };
 
-template <int Rounds>
-__device__ __forceinline__ void walk_sequence(const Job& job, const Ends& ends, const Part& part) {
+template <int Quads>
+__device__ __forceinline__ void walk_sequence(const Params& params, const Ends& ends, const Part& part) {
   const gpu::Slots& slots = ends.slots;
   const int64_t slot = slots.slot(part.sequence, slots.accepted(part.sequence, slots.columns()) - 1);
-  Walker<Rounds> walker(job, part, ends.initial, slots.resumes(part.sequence) ? slot : -1);
+  Recurrence<Quads> recurrence(params, part, ends.initial, slots.resumes(part.sequence) ? slot : -1);
 
   // The state is stored after each token of a draft, at each checkpoint, and otherwise at the end.
-  const int64_t end = walker.span.end, every = slots.speculative() ? job.steps.per_token() : ends.checkpoint_steps;
-  for (int64_t place = end - walker.index >= ends.checkpoint_steps ? ends.first_checkpoint(job, part.sequence) : 0;;
-       ++place) {
-    const bool last = end - walker.index < every;
-    walker.walk_to(last ? end : walker.index + every, slot < 0);
+  const int64_t end = recurrence.span.end,
+                every = slots.speculative() ? params.steps.per_token() : ends.checkpoint_steps;
+  for (int64_t place = end - recurrence.index >= ends.checkpoint_steps ? ends.first_checkpoint(params, part.sequence)
+                                                                       : 0;
+       ; ++place) {
+    const bool last = end - recurrence.index < every;
+    recurrence.run_to(last ? end : recurrence.index + every, slot < 0);
     int64_t target = last ? slot : place < ends.checkpoint_count ? place : -1;
     if (slots.speculative()) target = last ? -1 : slots.slot(part.sequence, place);
     if (slot >= 0 && target >= 0)
-      walker.state.store(last || slots.speculative() ? ends.final : ends.checkpoints, target);
+      recurrence.state.store(last || slots.speculative() ? ends.final : ends.checkpoints, target);
     if (last) return;
   }
 }
 
 // With packing, two tasks follow the sequences: the tokens before the first offset, and those after the last.
-__device__ gpu::Sequence tokens_of(const Job& job, int64_t task) {
-  const int64_t sequences = job.sizes.sequences, tokens = job.sizes.tokens;
-  if (task < sequences) return gpu::sequence_at(job.cu_seqlens, task, tokens);
-  const int64_t edge = gpu::clamp(job.cu_seqlens.index_at(task == sequences ? 0 : sequences), 0, tokens);
+__device__ gpu::Sequence tokens_of(const Params& params, int64_t task) {
+  const int64_t sequences = params.sizes.sequences, tokens = params.sizes.tokens;
+  if (task < sequences) return gpu::sequence_at(params.cu_seqlens, task, tokens);
+  const int64_t edge = gpu::clamp(params.cu_seqlens.index_at(task == sequences ? 0 : sequences), 0, tokens);
   return task == sequences ? gpu::Sequence{0, 0, edge} : gpu::Sequence{0, edge, tokens};
 }
 
-__device__ void clear_outputs(const Job& job, const Part& part) {
-  const gpu::Sequence tokens = tokens_of(job, part.sequence);
-  for (int64_t index = tokens.begin * job.steps.per_token(); index < tokens.end * job.steps.per_token(); ++index) {
-    char* row = job.row(kO, 0, job.steps.at(index, part.head), part.head);
-    if (lane() % 8 == 0) job.rows[kO].store(row, part.column(), Quad{});
+__device__ void clear_outputs(const Params& params, const Part& part) {
+  const gpu::Sequence tokens = tokens_of(params, part.sequence);
+  for (int64_t index = tokens.begin * params.steps.per_token(); index < tokens.end * params.steps.per_token();
+       ++index) {
+    char* row = params.row(kO, 0, params.steps.at(index, part.head), part.head);
+    if (lane() % 8 == 0) params.rows[kO].store(row, part.column(), Quad{});
   }
 }
 
-template <int Rounds>
+template <int Quads>
 __global__ void __launch_bounds__(32 * kMostWarps)
-    recur_steps(const gpu::Screen screen, const __grid_constant__ Job job, const __grid_constant__ Ends ends,
+    recur_steps(const gpu::Screen screen, const __grid_constant__ Params params, const __grid_constant__ Ends ends,
                 uint32_t slices, const __grid_constant__ gpu::SequenceCheck check) {
-  const Part part(job, slices);
+  const Part part(params, slices);
   gpu::await_previous_kernel();
   const bool found = gpu::finds_fault(screen, check, part.sequence, threadIdx.x, blockDim.x);
-  if (part.first_column < job.sizes.value_size)
-    part.sequence < job.sizes.sequences ? walk_sequence<Rounds>(job, ends, part) : clear_outputs(job, part);
+  if (part.first_column < params.sizes.value_size)
+    part.sequence < params.sizes.sequences ? walk_sequence<Quads>(params, ends, part) : clear_outputs(params, part);
   gpu::finish_check(screen, check, found);
 }
 
@@ -254,10 +261,10 @@ Decision configure_recurrent(const Problem& problem) {
   const auto run = [=](const Call& call) {
     const auto views = call.inputs<DeltaRule>();
     const auto out = call.outputs<DeltaRule>();
-    Job job(op, views);
-    job.rows[kO] = Rows(out.o);
+    Params params(op, views);
+    params.rows[kO] = Rows(out.o);
     const gpu::DecodeCheck bound = check.bind(call);
-    gpu::launch(sizes.key_size <= 128 ? recur_steps<1> : recur_steps<2>, grid, call, bound.screen, job,
+    gpu::launch(sizes.key_size <= 128 ? recur_steps<1> : recur_steps<2>, grid, call, bound.screen, params,
                 Ends(op, views, out.final_state), slices, bound.sequences);
   };
   return Launch{.run = run, .detail = "step by step in float32", .checks_indices = check.is_complete()};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engines/cuda/delta_rule/job.cuh"
+#include "engines/cuda/delta_rule/params.cuh"
 
 namespace verglas::cuda_engine::delta_rule {
 

@@ -33,7 +33,7 @@ class ScalarGradients {
   }
 
   __device__ KeyGradients tile(int j, Tile& k) {
-    const Keys<false> x(chunk_.job, chunk_.reader, j);
+    const Keys<false> x(chunk_.params, chunk_.reader, j);
     const StateGradients<Planes> from(chunk_.kept, j);
     KeyGradients d;
     unrolled<2>([&](int a) {
@@ -66,7 +66,7 @@ class ScalarGradients {
 
   __device__ void finish() const {
     if (warp() != kGateWarp) return;
-    const Job& job = chunk_.job;
+    const Params& params = chunk_.params;
     const Reader& reader = chunk_.reader;
     const float arriving = shared_.arriving.total(lane()), leaving = shared_.leaving.total(lane());
     float dg = crossing_pairs_ + steps(kBefore)[kChunk - 1] * gpu::lane_sum(shared_.kept.total(lane()));
@@ -77,14 +77,14 @@ class ScalarGradients {
       dg += step >= lane() ? later : earlier;
     }
     char* row = chunk_.directory.rows[kDg][lane()];
-    if (job.raw_gate) {
-      const float input = reader.scalar_gate_input(), g = job.log_decay(input, reader.rate());
-      const float2 d = row != nullptr ? undo_gate_activation(job, reader.rate(), input, g, dg) : float2{};
+    if (params.raw_gate) {
+      const float input = reader.scalar_gate_input(), g = params.log_decay(input, reader.rate());
+      const float2 d = row != nullptr ? undo_gate_activation(params, reader.rate(), input, g, dg) : float2{};
       const float d_rate = gpu::lane_sum(d.y), d_bias = gpu::lane_sum(d.x);
-      if (lane() < 2) chunk_.parameters[lane() * job.sizes.v_heads] = lane() == 0 ? d_rate : d_bias;
+      if (lane() < 2) chunk_.parameters[lane() * params.sizes.v_heads] = lane() == 0 ? d_rate : d_bias;
       dg = d.x;
     }
-    if (row != nullptr) job.rows[kDg].store_one(row, dg);
+    if (row != nullptr) params.rows[kDg].store_one(row, dg);
   }
 
  private:

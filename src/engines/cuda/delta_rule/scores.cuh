@@ -1,4 +1,5 @@
-// The parts of a record that depend on the kind of gate. Both kinds are used in the same way by a block of warps:
+// The parts of a prepared chunk that depend on the kind of gate. Both kinds are used in the same way by a block of
+// warps:
 //
 //   write_steps()      all threads, once the norms are known
 //   add_tile(j, p, a)  one warp writes a tile of each operand, and adds its part of the scores
@@ -12,14 +13,16 @@ namespace verglas::cuda_engine::delta_rule {
 
 /// One chunk of one head. `pairs` may be null.
 struct Preparation {
-  const Job& job;
+  const Params& params;
   const Reader& reader;
   const Directory& directory;
-  Record layout;
-  char *record, *pairs;
+  PreparedChunk layout;
+  char *prepared, *pairs;
 
-  __device__ float& step(PerStep which) const { return reinterpret_cast<float*>(record + layout.steps(which))[lane()]; }
-  __device__ float* decay() const { return reinterpret_cast<float*>(record + layout.decay()); }
+  __device__ float& step(PerStep which) const {
+    return reinterpret_cast<float*>(prepared + layout.steps(which))[lane()];
+  }
+  __device__ float* decay() const { return reinterpret_cast<float*>(prepared + layout.decay()); }
 };
 
 template <int Planes>
@@ -36,9 +39,9 @@ class ScalarScores {
 
   __device__ void write_steps() const {
     if (warp() != kChunkWarps - 1) return;
-    const auto& [job, reader, directory, layout, record, pairs] = chunk_;
-    const float input = reader.scalar_gate_input(), beta = job.strength(kB, reader.scalar(kB));
-    const float g = directory.rows[kG][lane()] != nullptr ? job.log_decay(input, reader.rate()) : 0;
+    const auto& [params, reader, directory, layout, prepared, pairs] = chunk_;
+    const float input = reader.scalar_gate_input(), beta = params.strength(kB, reader.scalar(kB));
+    const float g = directory.rows[kG][lane()] != nullptr ? params.log_decay(input, reader.rate()) : 0;
     // From the sum of the logs, since the rounding of factors near 1 would build up over a long sequence.
     const float whole = expf(gpu::lane_sum(g)), own = gpu::fast_exp2(gpu::kLog2E * g);
     for (int channel = lane(); channel < 16 * layout.key_blocks; channel += 32) chunk_.decay()[channel] = whole;
@@ -49,7 +52,7 @@ class ScalarScores {
       (i > lane() ? after : before) *= __shfl_sync(gpu::kAllLanes, own, i);
       shared_.decays[i][lane()] = i >= lane() ? after : 0;
     });
-    const float q_factor = job.scale * directory.norms[kQ][lane()], k_factor = directory.norms[kK][lane()];
+    const float q_factor = params.scale * directory.norms[kQ][lane()], k_factor = directory.norms[kK][lane()];
     shared_.rows[0][lane()] = q_factor;
     shared_.rows[1][lane()] = -beta * k_factor;
     chunk_.step(kRead) = q_factor * before;
@@ -66,8 +69,8 @@ class ScalarScores {
     const Tile q_tile = reader.convert(kQ, q_bits), k_tile = reader.convert(kK, k_bits);
     const F q[2] = {F(q_tile.blocks[0]), F(q_tile.blocks[1])}, k[2] = {F(k_tile.blocks[0]), F(k_tile.blocks[1])};
     unrolled<2>([&](int half) {
-      q[half].store(chunk_.record + chunk_.layout.q(), 2 * j + half);
-      k[half].store(chunk_.record + chunk_.layout.e(), 2 * j + half);
+      q[half].store(chunk_.prepared + chunk_.layout.q(), 2 * j + half);
+      k[half].store(chunk_.prepared + chunk_.layout.e(), 2 * j + half);
     });
     for_each_lower([&](int late, int early) {
       multiply_add(p.blocks[late + early], q[late], k[early]);
@@ -106,7 +109,7 @@ class VectorScores {
   }
 
   __device__ void add_tile(int j, Triangle& p, Triangle& a) const {
-    const Keys<true> x(chunk_.job, chunk_.reader, j);
+    const Keys<true> x(chunk_.params, chunk_.reader, j);
     // From the sum of the logs, since the rounding of factors near 1 would build up over a long sequence.
     Quad decay;
     unrolled<4>([&](int i) { decay[i] = expf(x.g.column_sum(i)); });
@@ -131,15 +134,15 @@ class VectorScores {
       add_level(a, level, eg, kr);
       decays.join(level);
     });
-    qg.store<Planes>(chunk_.record + chunk_.layout.q(), j);
-    eg.store<Planes>(chunk_.record + chunk_.layout.e(), j);
-    kr.store<Planes>(chunk_.record + chunk_.layout.k(), j);
+    qg.store<Planes>(chunk_.prepared + chunk_.layout.q(), j);
+    eg.store<Planes>(chunk_.prepared + chunk_.layout.e(), j);
+    kr.store<Planes>(chunk_.prepared + chunk_.layout.k(), j);
   }
 
   __device__ Block finish(Pairs /*kind*/, int /*block*/, const Block& sums) const { return sums; }
 
  private:
-  // Adds the scores of the steps that meet at a level. The other entries of the product are left out by selection.
+  // Adds the scores of the steps that meet at a level. The other entries of the MMA are left out by selection.
   __device__ static void add_level(Triangle& scores, int level, const Tile& late, const Tile& early) {
     using F = Factor<Planes>;
     if (level == kLevels - 1) return multiply_add(scores.blocks[1], F(late.blocks[1]), F(early.blocks[0]));

@@ -1,7 +1,7 @@
 // Tiles of a chunk's steps by 16 channels, and the reading of a chunk's inputs.
 #pragma once
 
-#include "device/async_copy.cuh"
+#include "device/cp_async.cuh"
 #include "engines/cuda/delta_rule/blocks.cuh"
 #include "engines/cuda/delta_rule/chunks.cuh"
 
@@ -51,13 +51,13 @@ struct Directory {
   float norms[2][kChunk];
 
   /// Also starts the inputs on their way to the cache. Needs a barrier afterwards.
-  __device__ void fill(const Job& job, const Span& chunk, int head, int kinds) {
-    const delta::Step step = job.steps.at(chunk.begin + lane(), head);
+  __device__ void fill(const Params& params, const Span& chunk, int head, int kinds) {
+    const delta::Step step = params.steps.at(chunk.begin + lane(), head);
     for (int kind = warp(); kind < kinds; kind += kChunkWarps) {
       char* row =
-          chunk.begin + lane() < chunk.end ? job.row(static_cast<Kind>(kind), chunk.batch, step, head) : nullptr;
+          chunk.begin + lane() < chunk.end ? params.row(static_cast<Kind>(kind), chunk.batch, step, head) : nullptr;
       rows[kind][lane()] = row;
-      for (int i = 0; kind <= kO && row != nullptr && i < job.rows[kind].dense_bytes(); i += 128)
+      for (int i = 0; kind <= kO && row != nullptr && i < params.rows[kind].dense_bytes(); i += 128)
         gpu::prefetch_to_l2(row + i);
     }
   }
@@ -70,21 +70,21 @@ class Reader {
     uint4 rows[4];
   };
 
-  __device__ Reader(const Job& job, const Directory& directory, int head)
-      : job_(job), directory_(directory), head_(head), rate_(job.rate(job.fetch_rate(head))) {}
+  __device__ Reader(const Params& params, const Directory& directory, int head)
+      : params_(params), directory_(directory), head_(head), rate_(params.rate(params.fetch_rate(head))) {}
 
   __device__ float rate() const { return rate_; }
 
   __device__ Bits fetch(Kind kind, int block) const {
     Bits bits;
     char* const* rows = directory_.rows[kind] + row_of(0);
-    job_.rows[kind].fetch<4>(bits.rows, {rows[0], rows[8], rows[16], rows[24]}, channel_of(block));
+    params_.rows[kind].fetch<4>(bits.rows, {rows[0], rows[8], rows[16], rows[24]}, channel_of(block));
     return bits;
   }
 
   __device__ Tile convert(Kind kind, const Bits& bits) const {
     Quad x[4];
-    job_.rows[kind].convert(x, bits.rows);
+    params_.rows[kind].convert(x, bits.rows);
     return {{{x[0], x[1]}, {x[2], x[3]}}};
   }
 
@@ -97,38 +97,40 @@ class Reader {
   /// b or w.
   __device__ Tile strength(Kind kind, const Bits& bits) const {
     const Tile x = convert(kind, bits);
-    if (!job_.raw_strength) return x;
+    if (!params_.raw_strength) return x;
     // beta needs the sigmoid only once for each step.
-    if (job_.rows[kind].is_scalar()) return Tile::of([&](int r, int) { return job_.strength(kind, x(r, 0)); });
-    return Tile::of([&](int r, int i) { return job_.strength(kind, x(r, i)); });
+    if (params_.rows[kind].is_scalar()) return Tile::of([&](int r, int) { return params_.strength(kind, x(r, 0)); });
+    return Tile::of([&](int r, int i) { return params_.strength(kind, x(r, i)); });
   }
 
   __device__ Tile gate_input(const Bits& bits, int block) const {
-    const Quad bias = job_.dt_bias.convert(job_.fetch_bias(head_, channel_of(block)));
+    const Quad bias = params_.dt_bias.convert(params_.fetch_bias(head_, channel_of(block)));
     const Tile x = convert(kG, bits);
     return Tile::of([&](int r, int i) { return x(r, i) + bias[i]; });
   }
 
   __device__ Tile log_decay(const Tile& input) const {
-    if (!job_.raw_gate) return input;
-    return Tile::of([&](int r, int i) { return has(kG, r) ? job_.log_decay(input(r, i), rate_) : 0; });
+    if (!params_.raw_gate) return input;
+    return Tile::of([&](int r, int i) { return has(kG, r) ? params_.log_decay(input(r, i), rate_) : 0; });
   }
 
   // A scalar operand of step number `lane()`, before its activation.
   __device__ float scalar(Kind kind) const {
-    return job_.rows[kind].convert(job_.rows[kind].fetch(directory_.rows[kind][lane()], 0))[0];
+    return params_.rows[kind].convert(params_.rows[kind].fetch(directory_.rows[kind][lane()], 0))[0];
   }
-  __device__ float scalar_gate_input() const { return scalar(kG) + job_.dt_bias.convert(job_.fetch_bias(head_, 0))[0]; }
+  __device__ float scalar_gate_input() const {
+    return scalar(kG) + params_.dt_bias.convert(params_.fetch_bias(head_, 0))[0];
+  }
 
   __device__ bool has(Kind kind, int r) const { return directory_.rows[kind][row_of(r)] != nullptr; }
 
   __device__ void write(Kind kind, int block, const Tile& x) const {
     char* const* rows = directory_.rows[kind] + row_of(0);
-    job_.rows[kind].store<4>({rows[0], rows[8], rows[16], rows[24]}, channel_of(block), {x[0], x[1], x[2], x[3]});
+    params_.rows[kind].store<4>({rows[0], rows[8], rows[16], rows[24]}, channel_of(block), {x[0], x[1], x[2], x[3]});
   }
 
  private:
-  const Job& job_;
+  const Params& params_;
   const Directory& directory_;
   int head_;
   float rate_;
@@ -139,10 +141,10 @@ template <bool WithGate>
 struct Keys {
   Tile q, k, e, g;
 
-  __device__ Keys(const Job& job, const Reader& reader, int block) {
+  __device__ Keys(const Params& params, const Reader& reader, int block) {
     const Reader::Bits bits[] = {reader.fetch(kQ, block), reader.fetch(kK, block), reader.fetch(kB, block)};
     if constexpr (WithGate) g = reader.log_decay(reader.gate_input(reader.fetch(kG, block), block));
-    q = reader.key(kQ, bits[0], job.scale);
+    q = reader.key(kQ, bits[0], params.scale);
     k = reader.key(kK, bits[1]);
     const Tile b = reader.strength(kB, bits[2]);
     e = Tile::of([&](int r, int i) { return -b(r, i) * k(r, i); });

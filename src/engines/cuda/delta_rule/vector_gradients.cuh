@@ -6,7 +6,7 @@
 
 namespace verglas::cuda_engine::delta_rule {
 
-/// dP or dA, mirrored about its diagonal. One product then serves a level: it gives the late steps the gradients of
+/// dP or dA, mirrored about its diagonal. One MMA then serves a level: it gives the late steps the gradients of
 /// their q or e, and the early steps those of their k.
 template <int Planes>
 class MirroredScores {
@@ -59,7 +59,7 @@ class VectorGradients {
   }
 
   __device__ KeyGradients tile(int j, Tile& k) {
-    const Keys<true> x(chunk_.job, chunk_.reader, j);
+    const Keys<true> x(chunk_.params, chunk_.reader, j);
     KeyGradients d{.dq = Tile::of([&](int r, int i) { return own_[r] * x.k(r, i); }),
                    .dk = Tile::of([&](int r, int i) { return own_[r] * x.q(r, i); })};
     Tile dg{};
@@ -80,9 +80,9 @@ class VectorGradients {
 
   __device__ void finish() const {
     const int n = warp() - 1;
-    if (!chunk_.job.raw_gate || n < 0 || n > (chunk_.job.bias_by_channel ? 0 : 1)) return;
+    if (!chunk_.params.raw_gate || n < 0 || n > (chunk_.params.bias_by_channel ? 0 : 1)) return;
     const float total = gpu::lane_sum(shared_[n].total(lane()));
-    if (lane() == 0) chunk_.parameters[n * chunk_.job.sizes.v_heads] = total;
+    if (lane() == 0) chunk_.parameters[n * chunk_.params.sizes.v_heads] = total;
   }
 
  private:
@@ -145,23 +145,23 @@ class VectorGradients {
   __device__ void write_gate(int j, Tile dg) {
     const Reader& reader = chunk_.reader;
     for_each_element([&](int r, int i) { dg[r][i] = reader.has(kG, r) ? dg(r, i) : 0; });
-    if (chunk_.job.raw_gate) undo_activation(j, dg);
+    if (chunk_.params.raw_gate) undo_activation(j, dg);
     reader.write(kDg, j, dg);
   }
 
   __device__ void undo_activation(int j, Tile& dg) {
-    const Job& job = chunk_.job;
+    const Params& params = chunk_.params;
     const Reader& reader = chunk_.reader;
     const Tile input = reader.gate_input(reader.fetch(kG, j), j), g = reader.log_decay(input);
     for_each_element([&](int r, int i) {
-      const float2 d = undo_gate_activation(job, reader.rate(), input(r, i), g(r, i), dg(r, i));
+      const float2 d = undo_gate_activation(params, reader.rate(), input(r, i), g(r, i), dg(r, i));
       dg[r][i] = d.x, parameters_[0][r] += d.y, parameters_[1][r] += d.x;
     });
-    if (!job.bias_by_channel) return;
+    if (!params.bias_by_channel) return;
     unrolled<4>([&](int i) {
       const float sum = dg.column_sum(i);
       const int channel = channel_of(j) + i;
-      if (lane() < 4 && channel < job.sizes.key_size) chunk_.parameters[(1 + channel) * job.sizes.v_heads] = sum;
+      if (lane() < 4 && channel < params.sizes.key_size) chunk_.parameters[(1 + channel) * params.sizes.v_heads] = sum;
     });
   }
 

@@ -6,13 +6,14 @@
 namespace verglas::cuda_engine::gemm {
 namespace {
 
-// A large GPU runs about 16 x 16 tiles at once, and as a square they read the fewest rows of the operands.
+// The height of a band of tiles (threadblock swizzling). A large GPU runs about 256 tiles at once, and as a 16 x 16
+// square they read the fewest rows of the operands.
 constexpr int kBand = 16;
 
 // An element times a narrow scale has at most six significant bits, so it is exact in bfloat16, and TF32 holds every
 // 16-bit float. Only float32 scales are rounded, to eleven bits.
 Method method_for(const Work& work) {
-  const Product& p = *work.product;
+  const Gemm& p = *work.gemm;
   const auto needs = [](const Matrix& m) {
     return !m.is_scaled() ? m.dtype : m.format == Format::fp8_block ? DType::float32 : DType::bfloat16;
   };
@@ -29,44 +30,44 @@ Method method_for(const Work& work) {
     return is_copied(transposed(m)) && dtype != DType::float32 && may_transpose ? Loading::transposed
                                                                                 : Loading::converted;
   };
-  const Loading b = loading(p.b, !work.stages.halves_width() || work.stages.width % 8 == 0);
+  const Loading b = loading(p.b, !work.epilogue.halves_width() || work.epilogue.width % 8 == 0);
   const auto source = [&](const Matrix& m, Loading how, const TensorView& tokens) {
     return Source{m, how, {tokens, !tokens ? INT32_MAX : p.is_wgrad ? m.columns : m.rows}, p.is_wgrad && tokens};
   };
   return {
       dtype, p.a.dtype == DType::float32 || p.b.dtype == DType::float32,
-      source(p.a, loading(p.a, p.is_wgrad && b == Loading::transposed && has_dense_runs(work.stages, 8)), p.a_tokens),
+      source(p.a, loading(p.a, p.is_wgrad && b == Loading::transposed && has_dense_runs(work.epilogue, 8)), p.a_tokens),
       source(p.b, b, p.b_tokens)};
 }
 
 bool is_usual(const Method& method, const Work& work) {
   return method.dtype != DType::float32 && method.a.loading != Loading::converted &&
-         method.b.loading != Loading::converted && has_dense_runs(work.stages, 8);
+         method.b.loading != Loading::converted && has_dense_runs(work.epilogue, 8);
 }
 
-Arguments arguments_for(const Work& work, Carver& carver) {
-  const Product& p = *work.product;
-  return {method_for(work), Schedule(carver, work, {kTile, kTile, kBand}, kTile), Linear(p),
-          Epilogue(work, take_dprob_parts(carver, work))};
+Arguments arguments_for(const Work& work, WorkspaceAllocator& allocator) {
+  const Gemm& p = *work.gemm;
+  return {method_for(work), Schedule(allocator, work, {kTile, kTile, kBand}, kTile), Linear(p),
+          Epilogue(work, take_dprob_parts(allocator, work))};
 }
 
 Decision configure(const Problem& problem) {
   const Chain chain(problem);
-  if (std::string reason = why_too_narrow(chain.planned().stages, kTile); !reason.empty()) return Refusal{reason};
+  if (std::string reason = why_too_narrow(chain.planned().epilogue, kTile); !reason.empty()) return Refusal{reason};
   if (problem.device.shared_memory_per_block < int64_t{sizeof(Shared)}) {
     return refuse("it needs ", sizeof(Shared), " bytes of shared memory, and the GPU has ",
                   problem.device.shared_memory_per_block);
   }
   const auto run = [chain](const Call& call) {
     const Work work = chain.bind(call);
-    Carver carver(call.workspace());
-    const Arguments args = arguments_for(work, carver);
-    launch_before_stages(work, call);
+    WorkspaceAllocator allocator(call.workspace());
+    const Arguments args = arguments_for(work, allocator);
+    launch_before_epilogue(work, call);
     args.schedule.prepare(work, call);
     launch_tiles(args, is_usual(args.method, work), call);
-    launch_after_stages(work, args.epilogue.dprob_parts, call);
+    launch_after_epilogue(work, args.epilogue.dprob_parts, call);
   };
-  Carver measure;
+  WorkspaceAllocator measure;
   const Method method = arguments_for(chain.planned(), measure).method;
   const std::string_view type = method.dtype != DType::float32 ? name_of(method.dtype)
                                 : method.full_precision        ? "3 x TF32"
@@ -78,6 +79,6 @@ Decision configure(const Problem& problem) {
 }  // namespace verglas::cuda_engine::gemm
 
 void verglas::cuda_engine::add_matmul(std::vector<Kernel>& kernels) {
-  matmul::add_product_chains(kernels, gemm::configure);
+  matmul::add_gemm_chains(kernels, gemm::configure);
   matmul::add_standalone_kernels(kernels);
 }

@@ -17,11 +17,11 @@ __device__ __forceinline__ Run<16> gather_along_k(const Source& source, const Sp
   return x;
 }
 
-/// One step. Each thread converts one row. The tensor's constant is left to the epilogue.
+/// One k-tile. Each thread converts one row. The tensor's constant is left to the epilogue.
 __device__ __forceinline__ void convert(std::byte* shared, const Panel& panel, DType dtype, int64_t k, int64_t k_end) {
   const Source& source = panel.source;
   const bool second = threadIdx.x >= 64;
-  const int line = threadIdx.x % 64, pieces = dtype == DType::float32 ? 4 : 2;
+  const int line = threadIdx.x % 64, vecs = dtype == DType::float32 ? 4 : 2;
   Span at{panel.expert, (second ? panel.starts[1] : panel.starts[0]) + line, k, k_end};
   if (line >= (second ? panel.counts[1] : panel.counts[0])) {
     at.row = kNone;
@@ -29,7 +29,7 @@ __device__ __forceinline__ void convert(std::byte* shared, const Panel& panel, D
     at.row = source.tokens.at(at.row);
   }
 #pragma unroll 1
-  for (int piece = 0; piece < 8; piece += pieces, at.column += 16) {
+  for (int vec = 0; vec < 8; vec += vecs, at.column += 16) {
     Run<16> x;
     if (at.row != kNone && at.column < at.end) {
       x = source.m.is_scaled() ? load_scaled_run<16, false>(source.m, at, 1)
@@ -37,7 +37,7 @@ __device__ __forceinline__ void convert(std::byte* shared, const Panel& panel, D
                                : load_run<16, false>(source.m, at);
     }
     pack_run(dtype, x, [&](int i, uint4 bits) {
-      *reinterpret_cast<uint4*>(shared + piece_offset(threadIdx.x, piece + i)) = bits;
+      *reinterpret_cast<uint4*>(shared + vector_offset(threadIdx.x, vec + i)) = bits;
     });
   }
 }

@@ -1,27 +1,26 @@
-// Asynchronous copies of an operand's steps, in order. A thread copies one piece of four lines in each slab.
-//
-// The sums and fragments leave few registers, and the copies are interleaved with the products. So these keep little
-// state, and take no branch.
+// cp.async loads of an operand's k-tiles, in order. A thread copies one 16-byte vector of four lines in each slab. The
+// accumulators and fragments leave few registers, and the loads are interleaved with the MMAs, so these classes keep
+// little state and have no branches.
 #pragma once
 
-#include "device/async_copy.cuh"
-#include "device/forget.cuh"
+#include "device/cp_async.cuh"
+#include "device/opaque.cuh"
 #include "engines/cuda/matmul/panel.cuh"
 
 namespace verglas::cuda_engine::gemm {
 
 __device__ inline int own_line() { return threadIdx.x / 8; }
-__device__ inline int own_piece() { return threadIdx.x % 8; }
+__device__ inline int own_vector() { return threadIdx.x % 8; }
 
-/// Where this thread's piece of its `i`-th line of a slab goes.
+/// Where this thread's vector of its `i`-th line of a slab goes.
 __device__ inline uint32_t own_target(uint32_t panel, int slab, int i) {
-  return panel + piece_offset(own_line(), own_piece()) + slab * kSlabBytes + i * 16 * 128;
+  return panel + vector_offset(own_line(), own_vector()) + slab * kSlabBytes + i * 16 * 128;
 }
 
 /// That line is row, or column, `index` from `first`.
 __device__ inline void copy_line(uint32_t panel, int slab, int i, const std::byte* first, uint32_t stride,
                                  uint32_t index, bool present) {
-  gpu::copy_async_or_zero(own_target(panel, slab, i), first + uint64_t{stride} * index, present);
+  gpu::cp_async_zfill(own_target(panel, slab, i), first + uint64_t{stride} * index, present);
 }
 
 /// Lines are rows. Only a, which `IsA`, can have gathered ones, so only it keeps the index of each.
@@ -31,7 +30,7 @@ class RowCopies {
 
  public:
   __device__ RowCopies(const Panel& panel, int64_t k)
-      : m_(panel.source.m), next_(m_.address(panel.expert, 0, k) + 16 * own_piece()) {
+      : m_(panel.source.m), next_(m_.address(panel.expert, 0, k) + 16 * own_vector()) {
     const gpu::Indices<1>& tokens = panel.source.tokens;
     if constexpr (IsA) {
       unrolled<kKept>([&](int n) {
@@ -47,9 +46,9 @@ class RowCopies {
 
   /// `left` is how many bytes of each row are in range.
   __device__ __forceinline__ void copy(uint32_t panel, int left) {
-    const uint32_t end = 16 * own_piece() >= left ? 0 : IsA ? INT32_MAX : m_.rows;
+    const uint32_t end = 16 * own_vector() >= left ? 0 : IsA ? INT32_MAX : m_.rows;
     // Keeps the compiler from holding each line's address instead.
-    unrolled<kKept>([&](int n) { gpu::forget(rows_[n]); });
+    unrolled<kKept>([&](int n) { gpu::make_opaque(rows_[n]); });
     unrolled<8>([&](int n) {
       const int slab = n / 4, i = n % 4;
       const uint32_t row = IsA ? rows_[n] : rows_[slab] + i * 16;
@@ -64,8 +63,8 @@ class RowCopies {
   int rows_[kKept];
 };
 
-/// The same in fewer instructions, where there are registers for the address of each line. These move once in a lap of
-/// the ring.
+/// The same in fewer instructions, where there are registers for each line's address. The addresses advance once for
+/// each pass through the pipeline's stages.
 class HeldRowCopies {
  public:
   __device__ HeldRowCopies(const Panel& panel, int64_t k) {
@@ -77,18 +76,18 @@ class HeldRowCopies {
     });
     if (tokens) tokens.fetch(rows, 0);
     unrolled<8>([&](int n) {
-      hold(lines_[n], panel.source.m.address(panel.expert, rows[n], k) + 16 * own_piece());
+      hold(lines_[n], panel.source.m.address(panel.expert, rows[n], k) + 16 * own_vector());
       present_ |= uint32_t{tokens.is_valid(rows[n])} << n;
     });
   }
 
-  __device__ __forceinline__ void copy(uint32_t panel, int left, int slot) {
-    if (16 * own_piece() >= left) present_ = 0;
+  __device__ __forceinline__ void copy(uint32_t panel, int left, int stage) {
+    if (16 * own_vector() >= left) present_ = 0;
     // Keeps the compiler from holding each line's bit apart.
-    gpu::forget(present_);
+    gpu::make_opaque(present_);
     unrolled<8>([&](int n) {
-      gpu::copy_async_or_zero(own_target(panel, n / 4, n % 4), lines_[n] + 128 * slot, present_ & 1 << n);
-      if (slot == kRingSteps - 1) hold(lines_[n], lines_[n] + 128 * kRingSteps);
+      gpu::cp_async_zfill(own_target(panel, n / 4, n % 4), lines_[n] + 128 * stage, present_ & 1 << n);
+      if (stage == kStages - 1) hold(lines_[n], lines_[n] + 128 * kStages);
     });
   }
 
@@ -96,15 +95,15 @@ class HeldRowCopies {
   // Keeps the compiler from adding up an address's parts anew at each use.
   __device__ static void hold(const std::byte*& line, const std::byte* address) {
     line = address;
-    gpu::forget(line);
+    gpu::make_opaque(line);
   }
 
   const std::byte* lines_[8];
   uint32_t present_ = 0;
 };
 
-/// The columns of the operands that each step's lines are, if those are transposed. The first 16 lanes find those of
-/// their warp in a, and the others those in b, a step ahead.
+/// When the operands are transposed, a line is one position along k. This finds those positions one k-tile ahead: the
+/// first 16 lanes for their warp's lines of a, and the others for b.
 class DepthLines {
  public:
   __device__ DepthLines(const Source& a, const Source& b, const Tile& tile)
@@ -119,7 +118,7 @@ class DepthLines {
     fetch();
   }
 
-  /// Gives this lane's column in the next step, or `kNone`.
+  /// Gives this lane's column in the next k-tile, or `kNone`.
   __device__ __forceinline__ int advance() {
     const int column = high_ == 0 && low_ < limit_ ? static_cast<int>(low_) : kNone;
     position_ += 64;
@@ -147,8 +146,8 @@ class TransposedCopies {
  public:
   __device__ TransposedCopies(const Panel& panel, int64_t /*k*/) : m_(panel.source.m) {
     unrolled<2>([&](int slab) {
-      firsts_[slab] = m_.address(panel.expert, panel.starts[slab], 0) + 16 * own_piece();
-      present_[slab] = 8 * own_piece() < panel.counts[slab];
+      firsts_[slab] = m_.address(panel.expert, panel.starts[slab], 0) + 16 * own_vector();
+      present_[slab] = 8 * own_vector() < panel.counts[slab];
     });
   }
 
@@ -170,37 +169,37 @@ class TransposedCopies {
 
 /// Both operands' copies, for 16-bit ones that need no conversion.
 template <bool TransposedA, bool TransposedB>
-struct StepCopies {
+struct KTileCopies {
   std::conditional_t<TransposedA, TransposedCopies<true>, RowCopies<true>> a;
   TransposedCopies<false> b;
   DepthLines lines;
-  /// How much of k is in this step and the later ones.
+  /// How much of k is in this k-tile and the later ones.
   int left;
   int found = 0;
 
-  __device__ StepCopies(const Panel& a_panel, const Panel& b_panel, const Tile& tile)
+  __device__ KTileCopies(const Panel& a_panel, const Panel& b_panel, const Tile& tile)
       : a(a_panel, tile.k_begin),
         b(b_panel, tile.k_begin),
         lines(a_panel.source, b_panel.source, tile),
         left(tile.k_end - tile.k_begin) {}
 
-  __device__ __forceinline__ void copy_a(uint32_t panel, int /*slot*/) {
+  __device__ __forceinline__ void copy_a(uint32_t panel, int /*stage*/) {
     found = lines.advance();
     a.copy(panel, TransposedA ? found : 2 * left);
   }
-  __device__ __forceinline__ void copy_b(uint32_t panel, int /*slot*/) { b.copy(panel, found); }
+  __device__ __forceinline__ void copy_b(uint32_t panel, int /*stage*/) { b.copy(panel, found); }
 };
 
 template <>
-struct StepCopies<false, false> {
+struct KTileCopies<false, false> {
   HeldRowCopies a, b;
   int left;
 
-  __device__ StepCopies(const Panel& a_panel, const Panel& b_panel, const Tile& tile)
+  __device__ KTileCopies(const Panel& a_panel, const Panel& b_panel, const Tile& tile)
       : a(a_panel, tile.k_begin), b(b_panel, tile.k_begin), left(tile.k_end - tile.k_begin) {}
 
-  __device__ __forceinline__ void copy_a(uint32_t panel, int slot) { a.copy(panel, 2 * left, slot); }
-  __device__ __forceinline__ void copy_b(uint32_t panel, int slot) { b.copy(panel, 2 * left, slot); }
+  __device__ __forceinline__ void copy_a(uint32_t panel, int stage) { a.copy(panel, 2 * left, stage); }
+  __device__ __forceinline__ void copy_b(uint32_t panel, int stage) { b.copy(panel, 2 * left, stage); }
 };
 
 }  // namespace verglas::cuda_engine::gemm

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "device/matmul/linear.cuh"
-#include "device/matmul/staged_tile.cuh"
-#include "engines/cuda/matmul/accumulate.cuh"
+#include "device/matmul/tile_epilogue.cuh"
+#include "engines/cuda/matmul/mainloop.cuh"
 
 namespace verglas::cuda_engine::gemm {
 
 struct Shared {
-  Ring ring;
+  Pipeline pipeline;
   RowFactors<kTile> factors;
-  /// Kept here while the products need the registers.
+  /// Kept here while the mainloop needs the registers.
   Tile tile;
 };
 

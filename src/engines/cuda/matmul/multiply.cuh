@@ -1,4 +1,4 @@
-// One step of a warp's 64 x 64 product.
+// The MMAs of one k-tile, for a warp's 64 x 64 part of the result.
 #pragma once
 
 #include "engines/cuda/matmul/panel.cuh"
@@ -6,9 +6,9 @@
 namespace verglas::cuda_engine::gemm {
 
 /// [16 rows][8 columns], each in the register form of D.
-using Sums = float[4][8][4];
+using Accumulators = float[4][8][4];
 
-/// 16 of k, of 16-bit operands, for the first `Rows` of the sums.
+/// 16 of k, of 16-bit operands, for the first `Rows` of the accumulators.
 template <class T, bool TransposedA, bool TransposedB, int Rows = kSide>
 struct Slice {
   uint32_t a[Rows / 16][4], b[4][4];
@@ -18,20 +18,20 @@ struct Slice {
     unrolled<4>([&](int j) { load_fragment<TransposedB, true>(b[j], b_slab, j, slice, beyond); });
   }
 
-  __device__ __forceinline__ void add_to(Sums& sums) const {
+  __device__ __forceinline__ void add_to(Accumulators& acc) const {
     unrolled<Rows / 16>([&](int i) {
-      unrolled<8>([&](int j) { gpu::mma_16x8x16<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]); });
+      unrolled<8>([&](int j) { gpu::mma_16x8x16<T>(acc[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]); });
     });
   }
 };
 
 template <class T, bool TransposedB>
-__device__ __forceinline__ void multiply_halves(Sums& sums, uint32_t a_slab, uint32_t b_slab) {
+__device__ __forceinline__ void multiply_16_bit(Accumulators& acc, uint32_t a_slab, uint32_t b_slab) {
 #pragma unroll 1
   for (int i = 0; i < 4; ++i) {
     Slice<T, false, TransposedB> slice;
     slice.load(a_slab, b_slab, i);
-    slice.add_to(sums);
+    slice.add_to(acc);
   }
 }
 
@@ -59,9 +59,9 @@ struct SplitFragment {
   }
 };
 
-/// If `Full`, three TF32 products give float32's precision. They are added outside the tensor cores, which truncate.
+/// If `Full`, three TF32 MMAs give float32's precision. They are added outside the tensor cores, which truncate.
 template <bool Full>
-__device__ __forceinline__ void multiply_floats(Sums& sums, uint32_t a_slab, uint32_t b_slab) {
+__device__ __forceinline__ void multiply_floats(Accumulators& acc, uint32_t a_slab, uint32_t b_slab) {
 #pragma unroll 1
   for (int slice = 0; slice < 4; ++slice) {
     SplitFragment<Full> a[4];
@@ -71,7 +71,7 @@ __device__ __forceinline__ void multiply_floats(Sums& sums, uint32_t a_slab, uin
       b.load(b_slab, pair, slice);
       unrolled<8>([&](int n) {
         const int i = n / 2, j = n % 2;
-        float (&sum)[4] = sums[i][2 * pair + j];
+        float (&sum)[4] = acc[i][2 * pair + j];
         if constexpr (Full) {
           float d[4] = {};
           mma_tf32(d, a[i].low, b.high[j], b.high[j + 2]);

@@ -1,4 +1,4 @@
-// One operand of a tile: which of its rows, how a step of them lies in shared memory, and its mma fragments.
+// One operand of a tile: which of its rows, how a k-tile of them lies in shared memory, and its mma fragments.
 #pragma once
 
 #include "device/indices.cuh"
@@ -11,25 +11,25 @@ using namespace matmul;
 
 /// Each of four warps computes a quarter of a square tile.
 constexpr int kThreads = 128, kTile = 128, kSide = kTile / 2;
-/// A step of a panel is two slabs of 64 lines of 128 bytes. A line is one row, or if transposed one k of 64 rows.
+/// A k-tile of a panel is two slabs of 64 lines of 128 bytes. A line is one row, or if transposed one k of 64 rows.
 constexpr int kSlabBytes = kSide * 128;
-/// Shared memory holds a ring of this many steps of both panels.
-constexpr int kRingSteps = 3;
+/// Shared memory holds a pipeline of this many k-tiles of both panels.
+constexpr int kStages = 3;
 
 constexpr int kNone = gpu::Indices<1>::kNone;
 
 enum class Loading : uint8_t {
-  /// Asynchronous copies, of an operand whose lines are whole, aligned pieces in the dtype of the mma.
+  /// Asynchronous copies, of an operand whose lines are whole, aligned vectors in the dtype of the mma.
   rows,
   transposed,
   /// Through registers: any strides, dtype and format.
   converted,
 };
 
-/// The permutation of pieces puts eight lines of one piece in different banks.
-__device__ inline int piece_offset(int line, int piece) { return line * 128 + ((piece ^ line) & 7) * 16; }
+/// The permutation of vectors puts eight lines of one vector in different banks.
+__device__ inline int vector_offset(int line, int vec) { return line * 128 + ((vec ^ line) & 7) * 16; }
 
-/// An operand of the product.
+/// An operand of the GEMM.
 struct Source {
   Matrix m;
   Loading loading;
@@ -56,11 +56,10 @@ struct Panel {
 template <bool Transposed, bool IsB>
 __device__ __forceinline__ void load_fragment(uint32_t (&x)[4], uint32_t slab, int i, int slice, int beyond = 0) {
   const int lane = threadIdx.x % 32, rows = IsB ? lane / 16 : lane / 8 % 2, k = IsB ? lane / 8 % 2 : lane / 16;
-  // Written so, all of a step's addresses follow from one register.
+  // Written so, all of a k-tile's addresses follow from one register.
   const uint32_t first =
-      slab + (Transposed ? piece_offset(lane % 8 + 8 * k, rows) : piece_offset(lane % 8 + 8 * rows, k));
-  gpu::load_matrices<Transposed>(
-      x, (first ^ 32 * (Transposed ? i : slice)) + (Transposed ? slice : i) * 16 * 128 + beyond);
+      slab + (Transposed ? vector_offset(lane % 8 + 8 * k, rows) : vector_offset(lane % 8 + 8 * rows, k));
+  gpu::ldmatrix<Transposed>(x, (first ^ 32 * (Transposed ? i : slice)) + (Transposed ? slice : i) * 16 * 128 + beyond);
 }
 
 }  // namespace verglas::cuda_engine::gemm

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "device/launch.cuh"
-#include "device/pack.cuh"
 #include "device/tensor.cuh"
+#include "device/vector.cuh"
 #include "ops/norm/rows.h"
 
 namespace verglas::cuda_engine::norms {
@@ -50,11 +50,11 @@ struct Formula {
   }
 };
 
-/// The threads that share a row: a power of two up to a warp, or whole warps. A block is made of whole teams, and all
+/// The threads that share a row: a power of two up to a warp, or whole warps. A block consists of whole groups, and all
 /// its threads must call `sum` together.
-class Team {
+class Group {
  public:
-  __device__ explicit Team(int size) : size_(size), first_warp_(threadIdx.x / size * size / 32) {}
+  __device__ explicit Group(int size) : size_(size), first_warp_(threadIdx.x / size * size / 32) {}
 
   template <int Count>
   __device__ void sum(float (&values)[Count]) {
@@ -79,10 +79,10 @@ class Team {
   int size_, first_warp_, turn_ = 0;
 };
 
-// These take rows of whole packs, up to 16 KiB, and refuse others.
-Decision configure_packed_forward(const Problem& problem);
-Decision configure_packed_backward(const Problem& problem);
-// These take rows of whole packs of any length.
+// These take rows of whole vectors, up to 16 KiB, and refuse others.
+Decision configure_vectorised_forward(const Problem& problem);
+Decision configure_vectorised_backward(const Problem& problem);
+// These take rows of whole vectors of any length.
 Decision configure_wide_forward(const Problem& problem);
 Decision configure_wide_backward(const Problem& problem);
 

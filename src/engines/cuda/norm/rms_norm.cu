@@ -55,7 +55,7 @@ struct Backward {
 };
 
 __global__ void rms_forward(const __grid_constant__ Forward a) {
-  Team team(blockDim.x);
+  Group row_threads(blockDim.x);
   for (int64_t row = blockIdx.x; row < a.shape.rows; row += gridDim.x) {
     const auto of = [&](const Tensor& x) { return Row(x, a.shape, row); };
     const Row x = of(a.x), gate = of(a.gate), residual = of(a.residual), y = of(a.y), sum = of(a.sum);
@@ -65,7 +65,7 @@ __global__ void rms_forward(const __grid_constant__ Forward a) {
       const float value = residual ? sum[i] : x[i];
       squares[0] = fmaf(value, value, squares[0]);
     }
-    team.sum(squares);
+    row_threads.sum(squares);
     const float r = a.formula.scale(squares[0]);
     for (int64_t i = threadIdx.x; i < a.shape.width; i += blockDim.x) {
       y.put(i, (residual ? sum[i] : x[i]) * r * a.formula.weight_at(i) * (gate ? a.formula.open(gate[i]).value : 1));
@@ -74,7 +74,7 @@ __global__ void rms_forward(const __grid_constant__ Forward a) {
 }
 
 __global__ void rms_backward(const __grid_constant__ Backward a) {
-  Team team(blockDim.x);
+  Group row_threads(blockDim.x);
   for (int64_t row = blockIdx.x; row < a.shape.rows; row += gridDim.x) {
     const auto of = [&](const Tensor& x) { return Row(x, a.shape, row); };
     const Row x = of(a.x), gate = of(a.gate), dy = of(a.dy), dsum = of(a.dsum), dx = of(a.dx), dgate = of(a.dgate);
@@ -86,7 +86,7 @@ __global__ void rms_backward(const __grid_constant__ Backward a) {
       sums[0] = fmaf(x[i], x[i], sums[0]);
       sums[1] = fmaf(x[i], terms_at(i).dunit, sums[1]);
     }
-    team.sum(sums);
+    row_threads.sum(sums);
     const float r = a.formula.scale(sums[0]);
     for (int64_t i = threadIdx.x; i < a.shape.width; i += blockDim.x) {
       const float value = x[i];
@@ -137,8 +137,8 @@ Decision configure_backward(const Problem& problem) {
 }  // namespace norms
 
 void add_rms_norm(std::vector<Kernel>& kernels) {
-  kernels.push_back({"rms_norm_packed", {RmsNorm::kName}, norms::configure_packed_forward});
-  kernels.push_back({"rms_norm_backward_packed", {RmsNormBackward::kName}, norms::configure_packed_backward});
+  kernels.push_back({"rms_norm_packed", {RmsNorm::kName}, norms::configure_vectorised_forward});
+  kernels.push_back({"rms_norm_backward_packed", {RmsNormBackward::kName}, norms::configure_vectorised_backward});
   kernels.push_back({"rms_norm_wide", {RmsNorm::kName}, norms::configure_wide_forward});
   kernels.push_back({"rms_norm_backward_wide", {RmsNormBackward::kName}, norms::configure_wide_backward});
   kernels.push_back({"rms_norm", {RmsNorm::kName}, norms::configure_forward});

@@ -29,7 +29,7 @@ std::variant<RowGrid, Refusal> find_row_grid(std::initializer_list<TensorSpec> i
   };
   const TensorSpec& x = *inputs.begin();
   const int64_t rows = rms::row_count(x);
-  if (!all(gpu::is_in_packs)) return refuse("rows are not whole, aligned 16-byte packs");
+  if (!all(gpu::is_in_vectors)) return refuse("rows are not whole, aligned 16-byte vectors");
   if (rows == 0 || rows > INT32_MAX) return refuse("there are ", rows, " rows");
 
   int split = 0;

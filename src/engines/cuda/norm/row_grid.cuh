@@ -31,7 +31,7 @@ struct RowGrid {
   Rows rows_of(const TensorView& x) const;
 };
 
-/// Refuses rows that are not whole, aligned packs. The first input is x. Inputs and outputs may be absent.
+/// Refuses rows that are not whole, aligned vectors. The first input is x. Inputs and outputs may be absent.
 std::variant<RowGrid, Refusal> find_row_grid(std::initializer_list<TensorSpec> inputs,
                                              std::initializer_list<TensorSpec> outputs);
 

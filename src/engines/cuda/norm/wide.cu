@@ -1,6 +1,6 @@
-// RMS norm for rows of whole packs that are too long for registers. A block takes one row at a time and reads it twice,
-// the second time from the cache.
-#include "device/async_copy.cuh"
+// RMS norm for rows of whole vectors that are too long for registers. A block takes one row at a time and reads it
+// twice, the second time from the cache.
+#include "device/cp_async.cuh"
 #include "device/sum_parts.h"
 #include "device/unroll.cuh"
 #include "engines/cuda/norm/row_grid.cuh"
@@ -8,16 +8,16 @@
 namespace verglas::cuda_engine::norms {
 namespace {
 
-using gpu::ceil_div, gpu::Pack, gpu::unrolled;
+using gpu::ceil_div, gpu::Vector, gpu::unrolled;
 
 constexpr int kMostForwardThreads = 512, kBackwardThreadsPerSm = 1024;
-// The packs of each input that a thread loads before it uses the first.
+// The vectors of each input that a thread loads before it uses the first.
 constexpr int kForwardLoads = 2;
 
 struct Params {
   Formula formula;
   RowGrid grid;
-  int packs;
+  int vectors;
   bool has_dense_weight;
   /// `addend` is the residual, or in backward the sum's gradient.
   Rows x, gate, addend, dy;
@@ -35,40 +35,42 @@ class Line {
  public:
   __device__ Line(const Rows& rows, const Place& row) : data_(rows.at<uint4>(row)) {}
 
-  __device__ Pack<T> load(int pack) const { return Pack<T>::load(data_ + pack); }
-  __device__ void prefetch(int pack) const { gpu::prefetch_to_l2(data_ + pack); }
-  __device__ void store(int pack, const Pack<T>& values) const { values.store(data_ + pack); }
+  __device__ Vector<T> load(int vector) const { return Vector<T>::load(data_ + vector); }
+  __device__ void prefetch(int vector) const { gpu::prefetch_to_l2(data_ + vector); }
+  __device__ void store(int vector, const Vector<T>& values) const { values.store(data_ + vector); }
 
  private:
   uint4* data_;
 };
 
 template <int Size>
-__device__ void load_weights(float (&w)[Size], const Params& a, int pack) {
+__device__ void load_weights(float (&w)[Size], const Params& a, int vector) {
   const Formula& formula = a.formula;
-  if (!a.has_dense_weight) return unrolled<Size>([&](int i) { w[i] = formula.weight_at(int64_t{pack} * Size + i); });
+  if (!a.has_dense_weight) return unrolled<Size>([&](int i) { w[i] = formula.weight_at(int64_t{vector} * Size + i); });
   gpu::with_float_type(formula.weight.dtype, [&]<class W>(W) {
-    struct alignas(std::min<size_t>(Size * sizeof(W), gpu::kPackBytes)) Weights {
+    struct alignas(std::min<size_t>(Size * sizeof(W), gpu::kVectorBytes)) Weights {
       W values[Size];
     };
-    const Weights loaded = formula.weight.as<Weights>()[pack];
+    const Weights loaded = formula.weight.as<Weights>()[vector];
     unrolled<Size>([&](int i) { w[i] = static_cast<float>(loaded.values[i]) + formula.weight_offset; });
   });
 }
 
-// Calls `use(pack, first, second)` with each of this thread's packs of two lines, of which the second may be absent.
+// Calls `use(vector, first, second)` with each of this thread's vectors of two lines, of which the second may be
+// absent.
 template <class T, class Use>
-__device__ void for_each_pack(int packs, const Line<T>& first, const Line<T>& second, bool has_second, const Use& use) {
+__device__ void for_each_vector(int vectors, const Line<T>& first, const Line<T>& second, bool has_second,
+                                const Use& use) {
 #pragma unroll 1
-  for (int begin = threadIdx.x; begin < packs; begin += kForwardLoads * blockDim.x) {
-    Pack<T> loaded[kForwardLoads][2] = {};
+  for (int begin = threadIdx.x; begin < vectors; begin += kForwardLoads * blockDim.x) {
+    Vector<T> loaded[kForwardLoads][2] = {};
     unrolled<kForwardLoads>([&](int n) {
-      const int pack = begin + n * blockDim.x;
-      if (pack < packs) loaded[n][0] = first.load(pack);
-      if (pack < packs && has_second) loaded[n][1] = second.load(pack);
+      const int vector = begin + n * blockDim.x;
+      if (vector < vectors) loaded[n][0] = first.load(vector);
+      if (vector < vectors && has_second) loaded[n][1] = second.load(vector);
     });
     unrolled<kForwardLoads>([&](int n) {
-      if (const int pack = begin + n * blockDim.x; pack < packs) use(pack, loaded[n][0], loaded[n][1]);
+      if (const int vector = begin + n * blockDim.x; vector < vectors) use(vector, loaded[n][0], loaded[n][1]);
     });
   }
 }
@@ -76,54 +78,56 @@ __device__ void for_each_pack(int packs, const Line<T>& first, const Line<T>& se
 // Block m takes row m.
 template <class T>
 __global__ void __launch_bounds__(kMostForwardThreads, 2) rms_forward_wide(const __grid_constant__ Params a) {
-  constexpr int kSize = Pack<T>::kSize;
+  constexpr int kSize = Vector<T>::kSize;
   const bool gated = a.gate.data != nullptr, adds = a.addend.data != nullptr;
   const auto line = [place = a.grid.place_of(blockIdx.x)](const Rows& rows) { return Line<T>(rows, place); };
   float squares[1] = {};
-  for_each_pack(a.packs, line(a.x), line(a.addend), adds, [&](int pack, Pack<T> x, const Pack<T>& residual) {
+  for_each_vector(a.vectors, line(a.x), line(a.addend), adds, [&](int vector, Vector<T> x, const Vector<T>& residual) {
     if (adds) {
-      x = Pack<T>::of([&](int i) { return x[i] + residual[i]; });
-      line(a.outputs[1]).store(pack, x);
+      x = Vector<T>::of([&](int i) { return x[i] + residual[i]; });
+      line(a.outputs[1]).store(vector, x);
     }
     unrolled<kSize>([&](int i) { squares[0] = fmaf(x[i], x[i], squares[0]); });
   });
-  Team(blockDim.x).sum(squares);
+  Group(blockDim.x).sum(squares);
   const float r = a.formula.scale(squares[0]);
   const Line<T> normalised = line(adds ? a.outputs[1] : a.x);
-  for_each_pack(a.packs, normalised, line(a.gate), gated, [&](int pack, const Pack<T>& x, const Pack<T>& z) {
+  for_each_vector(a.vectors, normalised, line(a.gate), gated, [&](int vector, const Vector<T>& x, const Vector<T>& z) {
     float y[kSize];
-    load_weights(y, a, pack);
+    load_weights(y, a, vector);
     unrolled<kSize>([&](int i) { y[i] *= x[i] * r; });
     if (gated) unrolled<kSize>([&](int i) { y[i] *= a.formula.open(z[i]).value; });
-    line(a.outputs[0]).store(pack, Pack<T>::of([&](int i) { return y[i]; }));
+    line(a.outputs[0]).store(vector, Vector<T>::of([&](int i) { return y[i]; }));
   });
 }
 
-// A block's part of the weight's gradient. Each thread reads and writes only the columns of its own packs, in quads.
+// A block's part of the weight's gradient. Each thread reads and writes only the columns of its own vectors, in quads.
 template <int Size>
 class WeightSums {
  public:
   __device__ explicit WeightSums(const Params& a) : a_(a) {
-    for_each_own_quad(
-        [&](int pack, int quad) { Pack<float>{}.store(a.sums_in_shared ? shared(pack, quad) : global(pack, quad)); });
+    for_each_own_quad([&](int vector, int quad) {
+      Vector<float>{}.store(a.sums_in_shared ? shared(vector, quad) : global(vector, quad));
+    });
   }
 
-  /// Adds `term(i)` to column i of the pack.
+  /// Adds `term(i)` to column i of the vector.
   template <class Term>
-  __device__ void add(int pack, const Term& term) const {
+  __device__ void add(int vector, const Term& term) const {
     const auto add_at = [&](const auto& address) {
       unrolled<kQuads>([&](int quad) {
-        const auto before = Pack<float>::load(address(quad));
-        Pack<float>::of([&](int i) { return before[i] + term(4 * quad + i); }).store(address(quad));
+        const auto before = Vector<float>::load(address(quad));
+        Vector<float>::of([&](int i) { return before[i] + term(4 * quad + i); }).store(address(quad));
       });
     };
-    if (a_.sums_in_shared) return add_at([&](int quad) { return shared(pack, quad); });
-    if (a_.formula.weight) add_at([&](int quad) { return global(pack, quad); });
+    if (a_.sums_in_shared) return add_at([&](int quad) { return shared(vector, quad); });
+    if (a_.formula.weight) add_at([&](int quad) { return global(vector, quad); });
   }
 
   /// Leaves the sums in global memory.
   __device__ void finish() const {
-    if (a_.sums_in_shared) for_each_own_quad([&](int pack, int quad) { *global(pack, quad) = *shared(pack, quad); });
+    if (a_.sums_in_shared)
+      for_each_own_quad([&](int vector, int quad) { *global(vector, quad) = *shared(vector, quad); });
   }
 
  private:
@@ -133,16 +137,16 @@ class WeightSums {
   __device__ void for_each_own_quad(const Visit& visit) const {
     if (!a_.formula.weight) return;
 #pragma unroll 1
-    for (int pack = threadIdx.x; pack < a_.packs; pack += blockDim.x)
-      unrolled<kQuads>([&](int quad) { visit(pack, quad); });
+    for (int vector = threadIdx.x; vector < a_.vectors; vector += blockDim.x)
+      unrolled<kQuads>([&](int quad) { visit(vector, quad); });
   }
 
-  __device__ uint4* shared(int pack, int quad) const {
+  __device__ uint4* shared(int vector, int quad) const {
     extern __shared__ uint4 shared_sums[];
-    return shared_sums + quad * a_.packs + pack;
+    return shared_sums + quad * a_.vectors + vector;
   }
-  __device__ uint4* global(int pack, int quad) const {
-    return reinterpret_cast<uint4*>(a_.parts) + (int64_t{blockIdx.x} * a_.packs + pack) * kQuads + quad;
+  __device__ uint4* global(int vector, int quad) const {
+    return reinterpret_cast<uint4*>(a_.parts) + (int64_t{blockIdx.x} * a_.vectors + vector) * kQuads + quad;
   }
 
   const Params& a_;
@@ -151,65 +155,65 @@ class WeightSums {
 // A grid-stride loop over rows, which keeps the parts few.
 template <class T, bool Gated>
 __global__ void __launch_bounds__(kBackwardThreadsPerSm) rms_backward_wide(const __grid_constant__ Params a) {
-  constexpr int kSize = Pack<T>::kSize;
+  constexpr int kSize = Vector<T>::kSize;
   const bool adds = a.addend.data != nullptr;
   const WeightSums<kSize> dweight(a);
-  Team team(blockDim.x);
+  Group row_threads(blockDim.x);
   for (unsigned row = blockIdx.x; row < a.grid.count(); row += gridDim.x) {
     const auto line = [place = a.grid.place_of(row)](const Rows& rows) { return Line<T>(rows, place); };
-    const auto load_terms = [&](int pack, Terms(&terms)[kSize]) {
-      const Pack<T> dy = line(a.dy).load(pack), z = Gated ? line(a.gate).load(pack) : Pack<T>{};
+    const auto load_terms = [&](int vector, Terms(&terms)[kSize]) {
+      const Vector<T> dy = line(a.dy).load(vector), z = Gated ? line(a.gate).load(vector) : Vector<T>{};
       float w[kSize];
-      load_weights(w, a, pack);
+      load_weights(w, a, vector);
       unrolled<kSize>([&](int i) { terms[i] = Formula::terms(dy[i], w[i], Gated ? a.formula.open(z[i]) : Opening{}); });
     };
-    // The loops below have one pack of each input in flight, which alone would leave memory idle.
+    // The loops below have one vector of each input in flight, which alone would leave memory idle.
 #pragma unroll 1
-    for (int pack = threadIdx.x + blockDim.x; pack < a.packs; pack += blockDim.x) {
-      line(a.x).prefetch(pack);
-      line(a.dy).prefetch(pack);
-      if (Gated) line(a.gate).prefetch(pack);
+    for (int vector = threadIdx.x + blockDim.x; vector < a.vectors; vector += blockDim.x) {
+      line(a.x).prefetch(vector);
+      line(a.dy).prefetch(vector);
+      if (Gated) line(a.gate).prefetch(vector);
     }
     Terms terms[kSize];
     float sums[2] = {};
 #pragma unroll 1
-    for (int pack = threadIdx.x; pack < a.packs; pack += blockDim.x) {
-      const Pack<T> x = line(a.x).load(pack);
-      if (adds) line(a.addend).prefetch(pack);
-      load_terms(pack, terms);
+    for (int vector = threadIdx.x; vector < a.vectors; vector += blockDim.x) {
+      const Vector<T> x = line(a.x).load(vector);
+      if (adds) line(a.addend).prefetch(vector);
+      load_terms(vector, terms);
       unrolled<kSize>([&](int i) {
         sums[0] = fmaf(x[i], x[i], sums[0]);
         sums[1] = fmaf(x[i], terms[i].dunit, sums[1]);
       });
     }
-    team.sum(sums);
+    row_threads.sum(sums);
     const float r = a.formula.scale(sums[0]);
 #pragma unroll 1
-    for (int pack = threadIdx.x; pack < a.packs; pack += blockDim.x) {
-      const Pack<T> x = line(a.x).load(pack);
-      load_terms(pack, terms);
+    for (int vector = threadIdx.x; vector < a.vectors; vector += blockDim.x) {
+      const Vector<T> x = line(a.x).load(vector);
+      load_terms(vector, terms);
       float dx[kSize];
       unrolled<kSize>([&](int i) { dx[i] = a.formula.dx(x[i], terms[i].dunit, r, sums[1]); });
-      if (adds) unrolled<kSize>([&, dsum = line(a.addend).load(pack)](int i) { dx[i] += dsum[i]; });
-      line(a.outputs[0]).store(pack, Pack<T>::of([&](int i) { return dx[i]; }));
-      if (Gated) line(a.outputs[1]).store(pack, Pack<T>::of([&](int i) { return x[i] * r * terms[i].dgated; }));
-      dweight.add(pack, [&](int i) { return x[i] * r * terms[i].dweighted; });
+      if (adds) unrolled<kSize>([&, dsum = line(a.addend).load(vector)](int i) { dx[i] += dsum[i]; });
+      line(a.outputs[0]).store(vector, Vector<T>::of([&](int i) { return dx[i]; }));
+      if (Gated) line(a.outputs[1]).store(vector, Vector<T>::of([&](int i) { return x[i] * r * terms[i].dgated; }));
+      dweight.add(vector, [&](int i) { return x[i] * r * terms[i].dweighted; });
     }
   }
   dweight.finish();
 }
 
 // The fewest threads that cover a row in as few steps as `most` would.
-int threads_for(int64_t packs, int64_t most) {
-  return static_cast<int>(32 * ceil_div(ceil_div(packs, ceil_div(packs, most)), 32));
+int threads_for(int64_t vectors, int64_t most) {
+  return static_cast<int>(32 * ceil_div(ceil_div(vectors, ceil_div(vectors, most)), 32));
 }
 
 template <class O>
 Params params_of(const O& op, const typename O::template Inputs<TensorView>& in, const RowGrid& grid) {
   return {.formula = {op, in},
           .grid = grid,
-          .packs = static_cast<int>(in.x.shape[-1] * size_of(in.x.dtype) / gpu::kPackBytes),
-          .has_dense_weight = in.weight && gpu::starts_on_packs(in.weight, 0),
+          .vectors = static_cast<int>(in.x.shape[-1] * size_of(in.x.dtype) / gpu::kVectorBytes),
+          .has_dense_weight = in.weight && gpu::starts_on_vectors(in.weight, 0),
           .x = grid.rows_of(in.x),
           .gate = grid.rows_of(in.gate)};
 }
@@ -228,10 +232,10 @@ Decision configure_wide_forward(const Problem& problem) {
   const auto found = find_wide_rows({in.x, in.gate, in.residual}, {out.y, out.sum});
   if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
   const RowGrid rows = std::get<RowGrid>(found);
-  const int64_t packs = in.x.shape[-1] * size_of(in.x.dtype) / gpu::kPackBytes;
+  const int64_t vectors = in.x.shape[-1] * size_of(in.x.dtype) / gpu::kVectorBytes;
   // Small blocks end at different times, so that some always have loads in flight.
   constexpr int64_t kSteps = 3;
-  const int64_t per_step = ceil_div(packs, kForwardLoads),
+  const int64_t per_step = ceil_div(vectors, kForwardLoads),
                 most = std::clamp<int64_t>(ceil_div(per_step, kSteps), 32, kMostForwardThreads);
   const gpu::Grid grid{.blocks = dim3(rows.count()), .threads = threads_for(per_step, most)};
   const auto kernel = gpu::with_float_type(in.x.dtype, []<class T>(T) { return rms_forward_wide<T>; });
@@ -261,7 +265,7 @@ Decision configure_wide_backward(const Problem& problem) {
   const bool sums_in_shared = in.weight && fitting > 0;
   const gpu::Grid grid{
       .blocks = dim3(std::min<int64_t>(rows.count(), int64_t{per_sm} * problem.device.processors)),
-      .threads = threads_for(width * size_of(in.x.dtype) / gpu::kPackBytes, kBackwardThreadsPerSm / per_sm),
+      .threads = threads_for(width * size_of(in.x.dtype) / gpu::kVectorBytes, kBackwardThreadsPerSm / per_sm),
       .shared_bytes = sums_in_shared ? static_cast<int>(part_bytes) : 0};
   const auto kernel = gpu::with_float_type(
       in.x.dtype, [&]<class T>(T) { return in.gate ? rms_backward_wide<T, true> : rms_backward_wide<T, false>; });

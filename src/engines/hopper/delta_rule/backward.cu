@@ -1,9 +1,10 @@
-// The backward pass, from the inputs alone: both sweeps at once, then the gradients of all chunks at once.
+// The backward pass. The forward pass saves nothing, so one launch scans the state forwards and its gradient backwards.
+// A second launch then computes the gradients of all chunks in parallel.
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/gradients/initial_state.cuh"
 #include "engines/hopper/delta_rule/kernels.h"
-#include "engines/hopper/delta_rule/sweeps.cuh"
-#include "engines/hopper/delta_rule/waves.cuh"
+#include "engines/hopper/delta_rule/micro_batches.cuh"
+#include "engines/hopper/delta_rule/scans.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
@@ -11,17 +12,17 @@ namespace {
 using Inputs = DeltaRuleBackward::Inputs<TensorView>;
 using Outputs = DeltaRuleBackward::Outputs<TensorView>;
 
-void sweep_both_ways(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
-                     const WaveScratch& scratch, const Call& call) {
-  const SweepArguments forward{.values = ChunkMap(in.v),
-                               .w = ChunkMap(in.w),
-                               .results = ChunkMap(scratch.u),
-                               .ends = {.first = setup.state(in.initial_state)},
-                               .summaries = scratch.summaries,
-                               .chunk_states = scratch.states,
-                               .chunk_scales = scratch.scales,
-                               .records = scratch.records};
-  const SweepArguments reverse{
+void scan_both_ways(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
+                    const BackwardScratch& scratch, const Call& call) {
+  const ScanArguments forward{.values = ChunkMap(in.v),
+                              .w = ChunkMap(in.w),
+                              .results = ChunkMap(scratch.u),
+                              .ends = {.first = setup.state(in.initial_state)},
+                              .summaries = scratch.summaries,
+                              .chunk_states = scratch.states,
+                              .chunk_scales = scratch.scales,
+                              .prepared_chunks = scratch.prepared_chunks};
+  const ScanArguments reverse{
       .values = ChunkMap(in.d_o),
       .w = {},
       .results = ChunkMap(out.d_v),
@@ -29,12 +30,12 @@ void sweep_both_ways(const Setup& setup, const KeyInputs& keys, const Inputs& in
       .summaries = scratch.d_summaries,
       .chunk_states = scratch.d_states,
       .chunk_scales = scratch.d_scales,
-      .records = scratch.d_records};
-  run_sweeps(setup, in.q.dtype, keys, forward, &reverse, call);
+      .prepared_chunks = scratch.d_prepared_chunks};
+  run_scans(setup, in.q.dtype, keys, forward, &reverse, call);
 }
 
 void run_initial_gradient(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
-                          const WaveScratch& scratch, const Call& call) {
+                          const BackwardScratch& scratch, const Call& call) {
   const InitialGradientArguments args{.q = gpu::Tensor<4>(in.q),
                                       .k = gpu::Tensor<4>(in.k),
                                       .g = gpu::Tensor<4>(in.g),
@@ -49,9 +50,9 @@ void run_initial_gradient(const Setup& setup, const KeyInputs& keys, const Input
 
 template <class T>
 void run_gradients(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
-                   const WaveScratch& scratch, const Call& call) {
+                   const BackwardScratch& scratch, const Call& call) {
   const bool vector = setup.has_vector_gate();
-  const int slots = setup.schedule.slots;
+  const int chunk_count = setup.schedule.chunk_count;
   const GradientArguments args{.d_o = ChunkMap(in.d_o),
                                .u = ChunkMap(scratch.u),
                                .d_z = ChunkMap(out.d_v),
@@ -71,35 +72,35 @@ void run_gradients(const Setup& setup, const KeyInputs& keys, const Inputs& in, 
                                .d_g = gpu::Tensor<3>(vector ? TensorView{} : out.d_g),
                                .d_beta = gpu::Tensor<3>(out.d_beta),
                                .parameters = scratch.parameters};
-  (vector ? launch_vector_gradients<T> : launch_scalar_gradients<T>)(keys, args, slots, call);
+  (vector ? launch_vector_gradients<T> : launch_scalar_gradients<T>)(keys, args, chunk_count, call);
   if (scratch.d_q) {
-    launch_group_sums(keys, scratch.d_q, out.d_q, slots, call);
-    launch_group_sums(keys, scratch.d_k, out.d_k, slots, call);
+    launch_group_sums(keys, scratch.d_q, out.d_q, chunk_count, call);
+    launch_group_sums(keys, scratch.d_k, out.d_k, chunk_count, call);
   }
 }
 
 template <class T>
-void run(const Waves& waves, const Call& call) {
+void run(const MicroBatches& micro_batches, const Call& call) {
   const gpu::DeviceGuard guard(call.device());
   const Inputs all_in = call.inputs<DeltaRuleBackward>();
   const Outputs all_out = call.outputs<DeltaRuleBackward>();
   const PerTokenOutputs zeroed(all_in.cu_seqlens, {all_out.d_q, all_out.d_k, all_out.d_v, all_out.d_g, all_out.d_beta,
                                                    all_out.d_b, all_out.d_w});
-  for (int64_t index = 0; index < waves.count(); ++index) {
-    const Wave wave = waves[index];
-    const Setup& setup = wave.setup;
-    const Inputs in = wave.part_of(all_in);
-    const Outputs out = wave.part_of(all_out);
-    Carver workspace(call.workspace());
-    const WaveScratch scratch(setup, workspace, in.q.dtype, in.cu_seqlens);
+  for (int64_t index = 0; index < micro_batches.count(); ++index) {
+    const MicroBatch micro_batch = micro_batches[index];
+    const Setup& setup = micro_batch.setup;
+    const Inputs in = micro_batch.part_of(all_in);
+    const Outputs out = micro_batch.part_of(all_out);
+    WorkspaceAllocator workspace(call.workspace());
+    const BackwardScratch scratch(setup, workspace, in.q.dtype, in.cu_seqlens);
     const KeyInputs keys = setup.bind(delta::shared_inputs(in), scratch.segments);
     setup.schedule.launch(scratch.segments, index == 0 ? zeroed : PerTokenOutputs{}, call);
-    sweep_both_ways(setup, keys, in, out, scratch, call);
+    scan_both_ways(setup, keys, in, out, scratch, call);
     if (std::is_same_v<T, gpu::fp16> && out.d_initial_state) run_initial_gradient(setup, keys, in, out, scratch, call);
     run_gradients<T>(setup, keys, in, out, scratch, call);
     if (out.d_A_log || out.d_dt_bias) {
-      launch_parameter_gradients(keys, scratch.parameters, setup.schedule.slots, index > 0, gpu::Tensor<1>(out.d_A_log),
-                                 setup.by_channel(out.d_dt_bias), call);
+      launch_parameter_gradients(keys, scratch.parameters, setup.schedule.chunk_count, index > 0,
+                                 gpu::Tensor<1>(out.d_A_log), setup.by_channel(out.d_dt_bias), call);
     }
   }
 }
@@ -122,10 +123,11 @@ Decision configure_backward(const Problem& problem) {
       !reason.empty())
     return Refusal{reason};
 
-  const Waves waves(op, sizes, static_cast<bool>(in.cu_seqlens), in.q.dtype, problem.device.processors);
+  const MicroBatches micro_batches(op, sizes, static_cast<bool>(in.cu_seqlens), in.q.dtype, problem.device.processors);
   const auto typed = in.q.dtype == DType::bfloat16 ? run<gpu::bf16> : run<gpu::fp16>;
-  return Launch{
-      .run = std::bind_front(typed, waves), .workspace_bytes = waves.workspace_bytes(), .detail = waves.detail()};
+  return Launch{.run = std::bind_front(typed, micro_batches),
+                .workspace_bytes = micro_batches.workspace_bytes(),
+                .detail = micro_batches.detail()};
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -1,12 +1,16 @@
-// Copies chunks of a [B,T,H,D] tensor by TMA, and stops at the end of each chunk: the rows past it, which belong to
-// another sequence and may hold NaN, load as zeros and are not stored.
+// TMA loads and stores of one chunk of a [B,T,H,D] tensor. A sequence's last chunk may be short, and the rows after it
+// belong to another sequence and may hold NaN. They must load as zeros and must not be stored, which TMA does only for
+// rows that are out of bounds.
 //
-// The map has a window of 2^30 rows, and an axis that slides it so that it ends where the chunk does. A chunk of n
-// tokens is then the window's last n rows, and the rest of the box is out of bounds. The window starts before the
-// tensor, but the map's base address has to be mapped memory, so one more axis steps back by wrapping around 2^64.
+// So the tensor map's row axis is a window of 2^30 rows, and a second axis slides the window until it ends where the
+// chunk does. A chunk of n tokens is then the window's last n rows, and the rest of the box is out of bounds.
+//
+// That window starts before the tensor, but a map's base address must be mapped memory. So the base is the tensor's own
+// address, and a third axis subtracts the window's length by wrapping around 2^64. NVIDIA does not promise that TMA's
+// addresses wrap; docs/hopper_delta_rule.md states the assumption.
 #pragma once
 
-#include "engines/hopper/delta_rule/panels.cuh"
+#include "engines/hopper/delta_rule/smem_tile.cuh"
 #include "engines/hopper/ptx/tma.cuh"
 
 namespace verglas::hopper::delta_rule {
@@ -34,14 +38,14 @@ class ChunkMap {
   }
 
   template <int Count>
-  __device__ void load(Panel (&panels)[Count], Chunk chunk, int head, Barrier& done) const {
+  __device__ void load(SmemTile (&tiles)[Count], Chunk chunk, int head, Barrier& done) const {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) load(&panels[i], chunk, head, i * kChunk, done);
+    for (int i = 0; i < Count; ++i) load(&tiles[i], chunk, head, i * kChunk, done);
   }
   template <int Count>
-  __device__ void store(Chunk chunk, int head, const Panel (&panels)[Count]) const {
+  __device__ void store(Chunk chunk, int head, const SmemTile (&tiles)[Count]) const {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) store(chunk, head, i * kChunk, &panels[i]);
+    for (int i = 0; i < Count; ++i) store(chunk, head, i * kChunk, &tiles[i]);
   }
 
   /// Brings `boxes` boxes of `width` channels into L2.

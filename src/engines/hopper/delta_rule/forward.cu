@@ -1,8 +1,8 @@
-// The forward pass: one sweep, which gives O and the states that the caller asked for.
+// The forward pass: one scan, which gives O and the states that the caller asked for. Start reading at scan/kernel.cuh.
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/kernels.h"
-#include "engines/hopper/delta_rule/sweeps.cuh"
-#include "host/carved_tensor.h"
+#include "engines/hopper/delta_rule/scans.cuh"
+#include "host/workspace_tensor.h"
 #include "ops/serving.h"
 
 namespace verglas::hopper::delta_rule {
@@ -11,16 +11,17 @@ namespace {
 struct Scratch {
   Segments segments;
   Summaries summaries;
-  void* records;
+  void* prepared_chunks;
   TensorView copies;
 
-  Scratch(const Setup& setup, Carver& workspace, const TensorView& cu_seqlens, bool in_place)
-      : segments(setup.schedule.carve(workspace, cu_seqlens, setup.feed != FeedKind::preparing)),
-        summaries(setup.carve_summaries(workspace)),
-        records(setup.carve_records(workspace)) {
-    if (!in_place || setup.schedule.cuts == 0) return;
+  Scratch(const Setup& setup, WorkspaceAllocator& workspace, const TensorView& cu_seqlens, bool in_place)
+      : segments(setup.schedule.allocate(workspace, cu_seqlens, setup.producer != ProducerKind::preparing)),
+        summaries(setup.allocate_summaries(workspace)),
+        prepared_chunks(setup.allocate_prepared_chunks(workspace)) {
+    if (!in_place || setup.schedule.split_points == 0) return;
     const delta::Sizes& s = setup.sizes;
-    copies = carve_tensor(workspace, DType::float32, {setup.schedule.cuts, s.v_heads, s.key_size, s.value_size});
+    copies =
+        allocate_tensor(workspace, DType::float32, {setup.schedule.split_points, s.v_heads, s.key_size, s.value_size});
   }
 };
 
@@ -41,19 +42,19 @@ void run(const Setup& setup, const Call& call) {
   const gpu::DeviceGuard guard(call.device());
   const auto in = call.inputs<DeltaRule>();
   const auto out = call.outputs<DeltaRule>();
-  Carver workspace(call.workspace());
+  WorkspaceAllocator workspace(call.workspace());
   const Scratch scratch(setup, workspace, in.cu_seqlens, static_cast<bool>(in.state_pool));
   const KeyInputs keys = setup.bind(in, scratch.segments);
-  const SweepArguments args{.values = ChunkMap(in.v),
-                            .w = ChunkMap(in.w),
-                            .results = ChunkMap(out.o),
-                            .ends = ends_of(setup, in, out.final_state, scratch),
-                            .summaries = scratch.summaries,
-                            .chunk_states = nullptr,
-                            .chunk_scales = nullptr,
-                            .records = scratch.records};
+  const ScanArguments args{.values = ChunkMap(in.v),
+                           .w = ChunkMap(in.w),
+                           .results = ChunkMap(out.o),
+                           .ends = ends_of(setup, in, out.final_state, scratch),
+                           .summaries = scratch.summaries,
+                           .chunk_states = nullptr,
+                           .chunk_scales = nullptr,
+                           .prepared_chunks = scratch.prepared_chunks};
   setup.schedule.launch(scratch.segments, PerTokenOutputs(in.cu_seqlens, {out.o}), call);
-  run_sweeps(setup, in.q.dtype, keys, args, nullptr, call);
+  run_scans(setup, in.q.dtype, keys, args, nullptr, call);
 }
 
 }  // namespace
@@ -74,7 +75,7 @@ Decision configure_forward(const Problem& problem) {
     return refuse("q has more heads than k, which it takes with a scalar gate only");
 
   const Setup setup(op, sizes, static_cast<bool>(in.cu_seqlens), problem.device.processors, 1);
-  Carver workspace;
+  WorkspaceAllocator workspace;
   [[maybe_unused]] const Scratch measured(setup, workspace, {}, static_cast<bool>(in.state_pool));
   return Launch{.run = std::bind_front(run, setup), .workspace_bytes = workspace.bytes(), .detail = setup.detail()};
 }

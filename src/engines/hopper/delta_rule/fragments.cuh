@@ -1,14 +1,14 @@
-// Elementwise work on the sums of a product, 16 x 16 block by block.
+// Elementwise work on MMA accumulators, one 16 x 16 fragment at a time.
 //
-// Of each block a lane holds eight sums: sum e is in its row e / 2 % 2 (of two) and its column e % 2 + e / 4 * 2 (of
-// four). A `Block` holds the same eight in pairs.
+// A lane holds eight elements of each fragment, in two rows and four columns. Element e is in the lane's row e / 2 % 2
+// and its column e % 2 + e / 4 * 2. A `Fragment` holds the same eight, rounded to 16 bits and packed in pairs.
 #pragma once
 
-#include "engines/hopper/delta_rule/panels.cuh"
+#include "engines/hopper/delta_rule/smem_tile.cuh"
 
 namespace verglas::hopper::delta_rule {
 
-/// Where sum e lies within its block.
+/// The row and the column of the lane's element e within its fragment.
 __device__ inline int row_of(int e) { return lane_index() / 4 + e / 2 % 2 * 8; }
 __device__ inline int column_of(int e) { return lane_index() % 4 * 2 + e % 2 + e / 4 * 8; }
 
@@ -28,7 +28,8 @@ struct alignas(16) LaneColumns {
   __device__ float operator[](int e) const { return values[e % 2 + e / 4 * 2]; }
 };
 
-/// One float for each token of a chunk, ordered so that a lane reads its four columns of a block at once.
+/// One float for each token of a chunk, in shared memory. They are ordered so that one 16-byte load gives a lane the
+/// values of its four columns of a fragment.
 class PerToken {
  public:
   __device__ float& operator[](unsigned token) {
@@ -56,7 +57,7 @@ class PerToken {
   LaneColumns quads_[kChunk / 4];
 };
 
-__device__ inline void copy(Block& to, const Block& from) {
+__device__ inline void copy(Fragment& to, const Fragment& from) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) to[i] = from[i];
 }
@@ -66,45 +67,45 @@ struct Ones {
   __device__ LaneColumns columns(int /*block*/) const { return {1, 1, 1, 1}; }
 };
 
-/// A 64 x 64 result, and the same rounded.
-using Sums = float[8 * kBlocks];
-using Strip = Block[kBlocks];
+/// A thread's part of a warpgroup's 64 x 64 accumulator, and the same rounded to 16 bits.
+using Accumulators = float[8 * kFragments];
+using FragmentRow = Fragment[kFragments];
 
-/// Rounds `value(e)`, for each of a block's eight sums, to T.
+/// Rounds `value(e)` to T, for each of the lane's eight elements.
 template <class T, class Value>
-__device__ void round_block(Block& x, Value value) {
+__device__ void round_fragment(Fragment& x, Value value) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) x[i] = gpu::pack<T>(value(2 * i), value(2 * i + 1));
 }
 
 template <class T>
-__device__ float element(const Block& x, int e) {
+__device__ float element(const Fragment& x, int e) {
   const float2 pair = gpu::unpack<T>(x[e / 2]);
   return e % 2 == 0 ? pair.x : pair.y;
 }
 
 template <class T, int Count>
-__device__ void round_all(Block (&x)[Count], const float (&sums)[8 * Count]) {
+__device__ void round_all(Fragment (&x)[Count], const float (&acc)[8 * Count]) {
 #pragma unroll
-  for (int j = 0; j < Count; ++j) round_block<T>(x[j], [&](int e) { return sums[8 * j + e]; });
+  for (int j = 0; j < Count; ++j) round_fragment<T>(x[j], [&](int e) { return acc[8 * j + e]; });
 }
 
-/// A lane's eight values of a block.
+/// The lane's eight elements of a fragment, in float32.
 using Values = float[8];
 
 template <class T, bool Transposed = false>
-__device__ void load_values(Values& x, const Panel* panels, int row, int column) {
-  Block block;
-  load_block<Transposed>(block, panels, row, column);
+__device__ void load_values(Values& x, const SmemTile* tiles, int row, int column) {
+  Fragment fragment;
+  load_fragment<Transposed>(fragment, tiles, row, column);
 #pragma unroll
-  for (int e = 0; e < 8; ++e) x[e] = element<T>(block, e);
+  for (int e = 0; e < 8; ++e) x[e] = element<T>(fragment, e);
 }
 
 template <class T, bool Transposed = false>
-__device__ void store_values(Panel* panels, int row, int column, const Values& x) {
-  Block block;
-  round_block<T>(block, [&](int e) { return x[e]; });
-  store_block<Transposed>(panels, row, column, block);
+__device__ void store_values(SmemTile* tiles, int row, int column, const Values& x) {
+  Fragment fragment;
+  round_fragment<T>(fragment, [&](int e) { return x[e]; });
+  store_fragment<Transposed>(tiles, row, column, fragment);
 }
 
 /// Sets each of the eight to `value(e)`.
@@ -114,15 +115,15 @@ __device__ void assign(Values& x, Value value) {
   for (int e = 0; e < 8; ++e) x[e] = value(e);
 }
 
-/// The sums of a warp-level product, as the two halves that mma.sync takes.
-struct BlockSums {
+/// The accumulators of a 16 x 16 mma.sync, which takes them as two halves of 16 x 8.
+struct FragmentAccumulators {
   float halves[2][4] = {};
 
   __device__ float operator[](int e) const { return halves[e / 4][e % 4]; }
 
   /// += A B'
   template <class T>
-  __device__ void add(const Block& a, const Block& b) {
+  __device__ void add(const Fragment& a, const Fragment& b) {
     gpu::mma_16x8x16<T>(halves[0], a, b[0], b[2]);
     gpu::mma_16x8x16<T>(halves[1], a, b[1], b[3]);
   }
@@ -130,7 +131,7 @@ struct BlockSums {
 
 /// Keeps the elements with column <= row + `diagonal`, which is 0 or -1. The rest are cleared, not multiplied by zero:
 /// they may be inf.
-__device__ inline void keep_lower(Block& x, int diagonal) {
+__device__ inline void keep_lower(Fragment& x, int diagonal) {
   const int reach = row_of(0) + diagonal - column_of(0);
   const uint32_t kept = reach > 0 ? 0xFFFFFFFF : reach == 0 ? 0x0000FFFF : 0;
   x[0] &= kept;
@@ -139,43 +140,43 @@ __device__ inline void keep_lower(Block& x, int diagonal) {
 }
 
 template <int Count>
-__device__ void scale(float (&sums)[Count], float factor) {
+__device__ void scale(float (&acc)[Count], float factor) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) sums[i] *= factor;
+  for (int i = 0; i < Count; ++i) acc[i] *= factor;
 }
 
 template <class Factors>
-__device__ void scale_columns(Sums& sums, const Factors& factors) {
+__device__ void scale_columns(Accumulators& acc, const Factors& factors) {
 #pragma unroll
-  for (int j = 0; j < kBlocks; ++j) {
+  for (int j = 0; j < kFragments; ++j) {
     const LaneColumns factor = factors.columns(j);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) sums[8 * j + e] *= factor[e];
+    for (int e = 0; e < 8; ++e) acc[8 * j + e] *= factor[e];
   }
 }
 
 /// Multiplies each column by its own factor.
 template <int Count>
-__device__ void scale(float (&sums)[8 * kBlocks * Count], const PerToken (&factors)[Count]) {
+__device__ void scale(float (&acc)[8 * kFragments * Count], const PerToken (&factors)[Count]) {
 #pragma unroll
-  for (int j = 0; j < Count * kBlocks; ++j) {
-    const LaneColumns factor = factors[j / kBlocks].columns(j % kBlocks);
+  for (int j = 0; j < Count * kFragments; ++j) {
+    const LaneColumns factor = factors[j / kFragments].columns(j % kFragments);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) sums[8 * j + e] *= factor[e];
+    for (int e = 0; e < 8; ++e) acc[8 * j + e] *= factor[e];
   }
 }
 
 /// The sums over a warp's 16 rows of `value(block, e)`, for columns 2 lane and 2 lane + 1.
 template <class Value>
 __device__ float2 column_sums(Value value) {
-  float x[4 * kBlocks];
+  float x[4 * kFragments];
 #pragma unroll
-  for (int i = 0; i < 4 * kBlocks; ++i)
+  for (int i = 0; i < 4 * kFragments; ++i)
     x[i] = value(i / 4, i % 2 + i / 2 % 2 * 4) + value(i / 4, i % 2 + i / 2 % 2 * 4 + 2);
-  // In each round a lane keeps half of its columns, and hands the other half to its partner.
+  // A butterfly reduction. In each pass a lane keeps half of its columns, and hands the other half to its partner.
 #pragma unroll
-  for (int round = 0; round < 3; ++round) {
-    const int half = 8 >> round;
+  for (int pass = 0; pass < 3; ++pass) {
+    const int half = 8 >> pass;
     const bool upper = (lane_index() & 2 * half) != 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -196,13 +197,13 @@ __device__ inline LaneColumns pair_as_columns(float2 pair, int block) {
 }
 
 /// The diagonal of a 64 x 64 result, for the lane's two rows.
-__device__ inline LaneRows diagonal(const Sums& sums, int warp) {
+__device__ inline LaneRows diagonal(const Accumulators& acc, int warp) {
   const int row = row_of(0);
   const auto from_quad = [&](int e) {
     float candidate = 0;
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
-      if (j == warp) candidate = row % 2 == 0 ? sums[8 * j + e] : sums[8 * j + e + 1];
+    for (int j = 0; j < kFragments; ++j) {
+      if (j == warp) candidate = row % 2 == 0 ? acc[8 * j + e] : acc[8 * j + e + 1];
     }
     return __shfl_sync(gpu::kAllLanes, candidate, row / 2, 4);
   };
@@ -210,7 +211,7 @@ __device__ inline LaneRows diagonal(const Sums& sums, int warp) {
 }
 
 /// The sums over a row of `value(block, e)`, for the lane's two rows.
-template <int Count = kBlocks, class Value>
+template <int Count = kFragments, class Value>
 __device__ LaneRows row_sums(Value value) {
   float x[4] = {};
 #pragma unroll
@@ -218,25 +219,26 @@ __device__ LaneRows row_sums(Value value) {
   return for_rows([&](int e) { return gpu::lane_sum<4>(x[e] + x[e + 1]); });
 }
 
-/// sums (+)= A B', where A is in registers and B is in shared memory.
-template <class T, int Sums, int Steps, class Matrix>
-__device__ void multiply_by_transpose(float (&sums)[Sums], const Block (&a)[Steps], const Matrix* b, bool add) {
+/// acc (+)= A B', where A is in registers and B is in shared memory.
+template <class T, int Count, int Steps, class Matrix>
+__device__ void multiply_by_transpose(float (&acc)[Count], const Fragment (&a)[Steps], const Matrix* b, bool add) {
 #pragma unroll
-  for (int step = 0; step < Steps; ++step) wgmma<T>(sums, a[step], along_rows(b, step), add || step > 0);
+  for (int step = 0; step < Steps; ++step) wgmma<T>(acc, a[step], along_rows(b, step), add || step > 0);
 }
 
-/// sums (+)= A B.
-template <class T, int Sums, int Steps, class Matrix>
-__device__ void multiply(float (&sums)[Sums], const Block (&a)[Steps], const Matrix* b, bool add) {
+/// acc (+)= A B.
+template <class T, int Count, int Steps, class Matrix>
+__device__ void multiply(float (&acc)[Count], const Fragment (&a)[Steps], const Matrix* b, bool add) {
 #pragma unroll
-  for (int step = 0; step < Steps; ++step) wgmma<T>(sums, a[step], across_rows(b, step), add || step > 0);
+  for (int step = 0; step < Steps; ++step) wgmma<T>(acc, a[step], across_rows(b, step), add || step > 0);
 }
 
-/// sums = A B', with both in shared memory.
+/// acc = A B', with both in shared memory.
 template <class T, int Count>
-__device__ void multiply_by_transpose(Sums& sums, const Panel (&a)[Count], const Panel (&b)[Count]) {
+__device__ void multiply_by_transpose(Accumulators& acc, const SmemTile (&a)[Count], const SmemTile (&b)[Count]) {
 #pragma unroll
-  for (int step = 0; step < Count * kBlocks; ++step) wgmma<T>(sums, along_rows(a, step), along_rows(b, step), step > 0);
+  for (int step = 0; step < Count * kFragments; ++step)
+    wgmma<T>(acc, along_rows(a, step), along_rows(b, step), step > 0);
 }
 
 }  // namespace verglas::hopper::delta_rule

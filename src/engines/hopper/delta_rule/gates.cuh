@@ -24,7 +24,8 @@ struct Activations {
   __device__ float bias(int head, int channel = 0) const { return dt_bias ? dt_bias.at(head, channel) : 0; }
   __device__ float log_rate(int head) const { return A_log ? A_log.at(head) : 0; }
   __device__ float rate(int head) const { return __expf(log_rate(head)); }
-  /// Calls `use` with a copy whose kind of gate is a constant. One branch for many values lets their chains overlap.
+  /// Calls `use` with a copy of these options in which the kind of gate is a compile-time constant. With one branch
+  /// around many values, the compiler can interleave their instructions.
   template <class Use>
   __device__ void with_known_gate(Use use) const {
     const auto as = [&](bool is_gate, bool is_bounded) {
@@ -43,8 +44,8 @@ struct Activations {
     return -rate * (fmaxf(x, 0) + gpu::fast_log2(1 + gpu::fast_exp2(-fabsf(x))));
   }
 
-  /// From the gradient of the log decay: those of the input and of A_log. Without a gradient there are none, whatever
-  /// the size of the input.
+  /// The gradients of the gate's input and of A_log, from that of the log decay. A zero gradient stays zero even if the
+  /// input is infinite.
   __device__ float2 gate_gradients(float d_g, float biased, float rate) const {
     if (!gate) return {d_g, 0};
     const float slope = bounded ? lower_bound * sigmoid_slope(rate * biased) : -gpu::sigmoid(biased);
@@ -60,8 +61,8 @@ struct Activations {
   __device__ float beta(float input) const { return beta_range != 0 ? beta_range * gpu::sigmoid(input) : input; }
 };
 
-/// Each token's decay is at least 2 to this power, where it is already zero in float32. A steeper gate would erase the
-/// precision of the sums after it, and -inf would give NaN.
+/// Each token's log2 decay is clamped from below to this, where the decay is already zero in float32. A steeper gate
+/// would erase the precision of the prefix sums after it, and -inf would give NaN.
 constexpr float kGateFloor = -128;
 
 __device__ inline float floored(float log2_decay) { return log2_decay < kGateFloor ? kGateFloor : log2_decay; }

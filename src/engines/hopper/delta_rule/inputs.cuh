@@ -16,7 +16,7 @@ struct KeyInputs {
   int keys, v_heads;
   /// Value heads for each key head.
   int group;
-  /// About this many blocks of a kernel with one for each SM run at once.
+  /// The number of SMs. A kernel with one block on each SM prefetches for the block that is this much later.
   int processors;
   float scale;
   bool normalise;

@@ -1,13 +1,14 @@
-// The inverse of I - N, for a strictly lower triangular 64 x 64 matrix N, by one warpgroup.
+// The inverse of I - N, for a strictly lower triangular 64 x 64 matrix N, by one warpgroup. With N = -A this is the T
+// of the WY representation (docs/delta_rule.md).
 //
-// Small inverses are merged into larger ones by products, which is as stable as substitution. All is held in fp16, so
-// the caller inverts diag(1 / s) N diag(s) instead, with s from `balance`: that matrix and its inverse are at most 2 in
-// magnitude while the recurrence is stable, whatever the size of the keys.
+// Diagonal blocks of 8 x 8 are inverted by substitution, and merged into larger inverses by MMAs, which is as stable as
+// substitution. Everything is held in fp16. So the caller inverts the balanced matrix diag(1 / s) N diag(s) instead,
+// with s from `balance`. While the recurrence is stable, the entries of that matrix and of its inverse are at most 2,
+// whatever the size of the keys.
 //
-// The scan must multiply by this inverse exactly as it is, in fp16. With repeated keys every row of it has the same
-// entries, so rounding them again, after a scaling or to bfloat16, makes errors that add up over the chunk instead of
-// cancelling. They can even make the state diverge. The errors of the steps here do cancel: each is corrected by the
-// next.
+// The scan must multiply by this inverse exactly as it is, in fp16. With repeated keys every row of it holds the same
+// entries. Rounding them again, after a scaling or to bfloat16, gives errors that add up over the chunk instead of
+// cancelling, and the state can even diverge.
 #pragma once
 
 #include "engines/hopper/delta_rule/fragments.cuh"
@@ -15,13 +16,13 @@
 namespace verglas::hopper::delta_rule {
 
 /// The blocks of a 64 x 64 matrix that are on or below its diagonal, in shared memory.
-class LowerBlocks {
+class LowerFragments {
  public:
-  __device__ void store(int row, int column, const Block& x) { store_matrices(address(row, column), x); }
-  __device__ void load(Block& x, int row, int column) const { gpu::load_matrices(x, address(row, column)); }
-  /// The block as the B operands of two products: x[0] and x[1] give its left half, and x[2] and x[3] its right.
-  __device__ void load_as_right_factor(Block& x, int row, int column) const {
-    gpu::load_matrices<true>(x, address(row, column));
+  __device__ void store(int row, int column, const Fragment& x) { stmatrix(address(row, column), x); }
+  __device__ void load(Fragment& x, int row, int column) const { gpu::ldmatrix(x, address(row, column)); }
+  /// The block as the B operands of two MMAs: x[0] and x[1] give its left half, and x[2] and x[3] its right.
+  __device__ void load_as_right_factor(Fragment& x, int row, int column) const {
+    gpu::ldmatrix<true>(x, address(row, column));
   }
 
  private:
@@ -29,27 +30,27 @@ class LowerBlocks {
     return shared_address(&rows_[row * (row + 1) / 2 + column][lane_index()]);
   }
 
-  uint4 rows_[kBlocks * (kBlocks + 1) / 2][32];
+  uint4 rows_[kFragments * (kFragments + 1) / 2][32];
 };
 
-/// The fp16 terms whose sum holds each entry of N, and each partial sum of the merge. One term errs less than the rest
-/// of a bfloat16 call does, and an fp16 call needs two.
+/// How many fp16 terms hold each entry of N, and each intermediate of the merge. With one term the inverse is more
+/// accurate than the rest of a bfloat16 call. An fp16 call needs two.
 template <class T>
 constexpr int kInverseTerms = std::is_same_v<T, gpu::fp16> ? 2 : 1;
 
-/// A block as the sum of a high fp16 term and, if there are two, a low one.
+/// A fragment as the sum of a high fp16 term and, if `Terms` is 2, a low one.
 template <int Terms>
-struct SplitBlock {
-  Block terms[Terms];
+struct TwoTermFragment {
+  Fragment terms[Terms];
 
   template <class Value>
-  __device__ explicit SplitBlock(Value value) {
-    round_block<gpu::fp16>(terms[0], value);
+  __device__ explicit TwoTermFragment(Value value) {
+    round_fragment<gpu::fp16>(terms[0], value);
     if constexpr (Terms > 1)
-      round_block<gpu::fp16>(terms[1], [&](int e) { return value(e) - element<gpu::fp16>(terms[0], e); });
+      round_fragment<gpu::fp16>(terms[1], [&](int e) { return value(e) - element<gpu::fp16>(terms[0], e); });
   }
 
-  __device__ void store(LowerBlocks (&blocks)[Terms], int row, int column) const {
+  __device__ void store(LowerFragments (&blocks)[Terms], int row, int column) const {
 #pragma unroll
     for (int i = 0; i < Terms; ++i) blocks[i].store(row, column, terms[i]);
   }
@@ -57,8 +58,8 @@ struct SplitBlock {
 
 namespace detail {
 
-/// The inverse of I - N for an 8 x 8 block, by substitution. This is not for the tensor cores: each dependent step
-/// there would wait behind the scan's products.
+/// The inverse of I - N for an 8 x 8 block, by substitution on the CUDA cores. On the tensor cores each dependent step
+/// would queue behind the consumers' wgmmas.
 __device__ inline uint32_t invert_8x8(uint32_t block) {
   const int lane = lane_index();
   const auto n = reinterpret_cast<const __half2&>(block);
@@ -75,29 +76,29 @@ __device__ inline uint32_t invert_8x8(uint32_t block) {
 
 /// a b for 8 x 8 matrices.
 __device__ inline uint32_t multiply_8x8(uint32_t a, uint32_t b) {
-  float sums[4] = {};
-  gpu::mma_16x8x8<gpu::fp16>(sums, a, 0, gpu::transpose_8x8(b));
-  return gpu::pack<gpu::fp16>(sums[0], sums[1]);
+  float acc[4] = {};
+  gpu::mma_16x8x8<gpu::fp16>(acc, a, 0, gpu::transpose_8x8(b));
+  return gpu::pack<gpu::fp16>(acc[0], acc[1]);
 }
 
-/// sums += a B, where B is block (`row`, `column`).
-__device__ inline void multiply_add(float (&sums)[2][4], const Block& a, const LowerBlocks& blocks, int row,
+/// acc += a B, where B is block (`row`, `column`).
+__device__ inline void multiply_add(float (&acc)[2][4], const Fragment& a, const LowerFragments& blocks, int row,
                                     int column) {
-  Block b;
+  Fragment b;
   blocks.load_as_right_factor(b, row, column);
-  gpu::mma_16x8x16<gpu::fp16>(sums[0], a, b[0], b[1]);
-  gpu::mma_16x8x16<gpu::fp16>(sums[1], a, b[2], b[3]);
+  gpu::mma_16x8x16<gpu::fp16>(acc[0], a, b[0], b[1]);
+  gpu::mma_16x8x16<gpu::fp16>(acc[1], a, b[2], b[3]);
 }
 
 }  // namespace detail
 
-/// s: the inverse norm of a key that is used with a norm above 1, and otherwise 1.
+/// The balancing factor s of each key: 1 / |k| for a key that is not normalised and is longer than 1, and otherwise 1.
 __device__ inline LaneRows balance(bool normalised, LaneRows inverse_norm) {
   return for_rows([&](int e) { return normalised ? 1 : fminf(inverse_norm[e], 1); });
 }
 
 /// Replaces a diagonal block of N by that block's inverse. Only the part below the diagonal is read.
-__device__ inline void invert_diagonal(Block& x) {
+__device__ inline void invert_diagonal(Fragment& x) {
   keep_lower(x, -1);
   x[0] = detail::invert_8x8(x[0]);
   x[3] = detail::invert_8x8(x[3]);
@@ -107,27 +108,27 @@ __device__ inline void invert_diagonal(Block& x) {
 /// `blocks` holds the terms of N below the diagonal, `blocks[0]` the inverses on it, and `x[0]` this warp's. Makes the
 /// rest of this warp's row of the inverse X: `x[d]` is the block d places left of the diagonal, for d up to `warp`.
 template <int Terms>
-__device__ void invert_row(Block (&x)[kBlocks], const LowerBlocks (&blocks)[Terms], int warp) {
+__device__ void invert_row(Fragment (&x)[kFragments], const LowerFragments (&blocks)[Terms], int warp) {
   // X (I - N) = I gives X[i][j] = (the sum over j < k <= i of X[i][k] N[k][j]) X[j][j].
 #pragma unroll
-  for (int d = 1; d < kBlocks; ++d) {
+  for (int d = 1; d < kFragments; ++d) {
     if (d > warp) break;
     float coupled[2][4] = {}, solved[2][4] = {};
 #pragma unroll
     for (int i = 0; i < d * Terms; ++i)
       detail::multiply_add(coupled, x[i / Terms], blocks[i % Terms], warp - i / Terms, warp - d);
-    const SplitBlock<Terms> left([&](int e) { return coupled[e / 4][e % 4]; });
+    const TwoTermFragment<Terms> left([&](int e) { return coupled[e / 4][e % 4]; });
 #pragma unroll
-    for (const Block& term : left.terms) detail::multiply_add(solved, term, blocks[0], warp - d, warp - d);
-    round_block<gpu::fp16>(x[d], [&](int e) { return solved[e / 4][e % 4]; });
+    for (const Fragment& term : left.terms) detail::multiply_add(solved, term, blocks[0], warp - d, warp - d);
+    round_fragment<gpu::fp16>(x[d], [&](int e) { return solved[e / 4][e % 4]; });
   }
 }
 
 /// Calls `emit(j, block)` with the blocks of the row that `invert_row` made.
 template <class Emit>
-__device__ void emit_inverse(const Block (&x)[kBlocks], int warp, Emit emit) {
+__device__ void emit_inverse(const Fragment (&x)[kFragments], int warp, Emit emit) {
 #pragma unroll
-  for (int d = 0; d < kBlocks; ++d) {
+  for (int d = 0; d < kFragments; ++d) {
     if (d <= warp) emit(warp - d, x[d]);
   }
 }

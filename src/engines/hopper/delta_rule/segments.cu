@@ -4,17 +4,18 @@
 namespace verglas::hopper::delta_rule {
 namespace {
 
-// One thread ranks each sequence. A larger batch fills the GPU in any order.
+// The most sequences that are sorted by length, with a thread for each. More than this fill the GPU in any order.
 constexpr int kMostListed = 1024;
-// Below this, a piece costs more to start than it saves.
-constexpr int kShortestPiece = 8;
-// Cutting more than doubles the work, so it pays only if it shortens the longest segment by more than this.
-constexpr float kCostOfCutting = 4;
+// In chunks. A shorter split costs more to start than it saves.
+constexpr int kShortestSplit = 8;
+// Splitting more than doubles the work, so it pays only if it shortens the longest segment by more than this factor.
+constexpr float kCostOfSplitting = 4;
 
-// Chunks in a piece, given those of all sequences and of the longest.
-__host__ __device__ int piece_length(int64_t total, int longest, int lanes) {
-  const int64_t share = lanes > 0 ? std::max<int64_t>(gpu::ceil_div(total, lanes), kShortestPiece) : longest;
-  return longest > kCostOfCutting * share ? static_cast<int>(share) : std::max(longest, 1);
+// The length of a split in chunks, from the chunks of all sequences, those of the longest, and the segments that run at
+// once.
+__host__ __device__ int split_length(int64_t total, int longest, int lanes) {
+  const int64_t share = lanes > 0 ? std::max<int64_t>(gpu::ceil_div(total, lanes), kShortestSplit) : longest;
+  return longest > kCostOfSplitting * share ? static_cast<int>(share) : std::max(longest, 1);
 }
 
 __device__ void zero_unused_tokens(const PerTokenOutputs& outputs, int tokens) {
@@ -33,13 +34,13 @@ __device__ void zero_unused_tokens(const PerTokenOutputs& outputs, int tokens) {
 
 __device__ void list_segments(const Segments& segments, const Schedule& schedule) {
   __shared__ int chunks[kMostListed];
-  __shared__ int2 cut_into[kMostListed];  // pieces, and chunks in the longest
+  __shared__ int2 split_into[kMostListed];  // splits, and chunks in the longest
   const int n = threadIdx.x;
   const Segment whole = n < schedule.sequences ? segments.whole_sequence(n) : Segment{};
   chunks[n] = whole.chunks();
-  for (int i = n; i < schedule.cuts; i += blockDim.x) {
-    segments.list[schedule.sequences + i].sequence = segments.before_cuts[i].sequence =
-        segments.after_cuts[i].sequence = -1;
+  for (int i = n; i < schedule.split_points; i += blockDim.x) {
+    segments.list[schedule.sequences + i].sequence = segments.before_split_points[i].sequence =
+        segments.after_split_points[i].sequence = -1;
   }
   __syncthreads();
 
@@ -49,42 +50,43 @@ __device__ void list_segments(const Segments& segments, const Schedule& schedule
     total += chunks[m];
     longest = max(longest, chunks[m]);
   }
-  const int pieces = max(gpu::ceil_div(whole.chunks(), piece_length(total, longest, schedule.cuts)), 1);
-  const int length = gpu::ceil_div(whole.chunks(), pieces);
-  cut_into[n] = {pieces, length};
+  const int splits = max(gpu::ceil_div(whole.chunks(), split_length(total, longest, schedule.split_points)), 1);
+  const int length = gpu::ceil_div(whole.chunks(), splits);
+  split_into[n] = {splits, length};
   __syncthreads();
   if (n >= schedule.sequences) return;
 
-  int position = 0, cut = 0;
+  int position = 0, split_point = 0;
   for (int m = 0; m < schedule.sequences; ++m) {
-    const int2 other = cut_into[m];
+    const int2 other = split_into[m];
     if (other.y > length || (other.y == length && m < n)) position += other.x;
-    if (m < n) cut += other.x - 1;
+    if (m < n) split_point += other.x - 1;
   }
-  for (int piece = 0; piece < pieces; ++piece) {
+  for (int split = 0; split < splits; ++split) {
     Segment segment = whole;
-    segment.begin = whole.begin + piece * length * kChunk;
-    if (piece > 0) segment.cut_before = cut + piece - 1;
-    if (piece + 1 < pieces) {
+    segment.begin = whole.begin + split * length * kChunk;
+    if (split > 0) segment.start_point = split_point + split - 1;
+    if (split + 1 < splits) {
       segment.end = segment.begin + length * kChunk;
-      segment.cut_after = cut + piece;
-      segments.before_cuts[cut + piece] = segment;
+      segment.end_point = split_point + split;
+      segments.before_split_points[split_point + split] = segment;
     }
-    if (piece > 0) segments.after_cuts[segment.cut_before] = segment;
-    segments.list[position + piece] = segment;
+    if (split > 0) segments.after_split_points[segment.start_point] = segment;
+    segments.list[position + split] = segment;
   }
 }
 
 __device__ void list_chunks(const Segments& segments, const Schedule& schedule) {
-  const auto first_slot = [&](int n) { return segments.slot_of(n, segments.whole_sequence(n).chunk(0)); };
-  for (int slot = blockIdx.x * blockDim.x + threadIdx.x; slot < schedule.slots; slot += gridDim.x * blockDim.x) {
+  const auto first_index = [&](int n) { return segments.index_of(n, segments.whole_sequence(n).chunk(0)); };
+  for (int chunk_index = blockIdx.x * blockDim.x + threadIdx.x; chunk_index < schedule.chunk_count;
+       chunk_index += gridDim.x * blockDim.x) {
     int n = 0;
     for (int step = 1 << (31 - __clz(schedule.sequences)); step > 0; step /= 2) {
-      if (n + step < schedule.sequences && first_slot(n + step) <= slot) n += step;
+      if (n + step < schedule.sequences && first_index(n + step) <= chunk_index) n += step;
     }
     const Segment sequence = segments.whole_sequence(n);
-    const int index = slot - first_slot(n);
-    segments.chunks[slot] = 0 <= index && index < sequence.chunks() ? sequence.chunk(index) : Chunk{};
+    const int index = chunk_index - first_index(n);
+    segments.chunks[chunk_index] = 0 <= index && index < sequence.chunks() ? sequence.chunk(index) : Chunk{};
   }
 }
 
@@ -108,28 +110,29 @@ PerTokenOutputs::PerTokenOutputs(const TensorView& offsets, std::initializer_lis
   }
 }
 
-Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_cut)
+Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_split)
     : sequences(static_cast<int>(sizes.sequences)),
       tokens(static_cast<int>(sizes.tokens)),
-      slots(packed ? tokens / kChunk + sequences : sequences * gpu::ceil_div(tokens, kChunk)),
+      chunk_count(packed ? tokens / kChunk + sequences : sequences * gpu::ceil_div(tokens, kChunk)),
       packed(packed) {
   // At worst, one packed sequence has every token.
   const int longest = gpu::ceil_div(tokens, kChunk);
-  const int lanes = std::min(processors / blocks_per_segment, kMostCuts);
-  const auto most_cuts =
-      static_cast<int>(std::min<int64_t>(lanes, gpu::ceil_div(sizes.batch * longest, kShortestPiece)));
+  const int lanes = std::min(processors / blocks_per_segment, kMostSplitPoints);
+  const auto most_split_points =
+      static_cast<int>(std::min<int64_t>(lanes, gpu::ceil_div(sizes.batch * longest, kShortestSplit)));
   const bool listable = sequences >= 1 && sequences <= kMostListed;
-  cuts = may_cut && listable && piece_length(sizes.batch * longest, longest, lanes) < longest ? most_cuts : 0;
-  listed = cuts > 0 || (packed && listable && sequences > std::max(lanes, 1));
+  split_points =
+      may_split && listable && split_length(sizes.batch * longest, longest, lanes) < longest ? most_split_points : 0;
+  listed = split_points > 0 || (packed && listable && sequences > std::max(lanes, 1));
 }
 
-Segments Schedule::carve(Carver& workspace, const TensorView& cu_seqlens, bool by_chunk) const {
+Segments Schedule::allocate(WorkspaceAllocator& workspace, const TensorView& cu_seqlens, bool by_chunk) const {
   return {.cu_seqlens = gpu::Tensor<1>(cu_seqlens),
           .tokens = tokens,
-          .list = listed ? workspace.take<Segment>(segments()) : nullptr,
-          .before_cuts = workspace.take<Segment>(cuts),
-          .after_cuts = workspace.take<Segment>(cuts),
-          .chunks = packed && by_chunk ? workspace.take<Chunk>(slots) : nullptr};
+          .list = listed ? workspace.allocate<Segment>(segments()) : nullptr,
+          .before_split_points = workspace.allocate<Segment>(split_points),
+          .after_split_points = workspace.allocate<Segment>(split_points),
+          .chunks = packed && by_chunk ? workspace.allocate<Chunk>(chunk_count) : nullptr};
 }
 
 void Schedule::launch(const Segments& segments, const PerTokenOutputs& outputs, const Call& call) const {

@@ -1,32 +1,34 @@
-// Shares the sequences among blocks, without the host knowing their lengths.
+// Variable-length scheduling: assigns sequences to blocks, without the host knowing their lengths.
 //
-// A block takes one head of one segment. A segment is a whole sequence, or a piece of one that was cut because it would
-// keep a few SMs busy while the rest stood idle. Segments are listed longest first, the order in which blocks start.
+// A block takes one head of one segment. A segment is a whole sequence, or one split of a sequence that is so long that
+// it would keep a few SMs busy while the rest stood idle. A small kernel lists the segments longest first, which is the
+// order in which blocks start.
 #pragma once
 
 #include "device/tensor.cuh"
 #include "engines/hopper/delta_rule/chunk_map.cuh"
-#include "host/carver.h"
+#include "host/workspace_allocator.h"
 #include "ops/delta_rule/sizes.h"
 #include "verglas/engine.h"
 
 namespace verglas::hopper::delta_rule {
 
-constexpr int kMostCuts = 256;
+constexpr int kMostSplitPoints = 256;
 
 struct Segment {
   /// Negative for an unused entry of the list.
   int sequence;
   int batch, begin, end;
-  /// The cuts that the segment starts and ends at, or -1 at the ends of its sequence. A sequence's are consecutive.
-  int cut_before, cut_after;
+  /// The numbers of the split points at which the segment starts and ends, or -1 at the ends of its sequence. The split
+  /// points of one sequence have consecutive numbers.
+  int start_point, end_point;
 
   __device__ Segment uniform() const {
     const auto same = hopper::uniform;
-    return {same(sequence), same(batch), same(begin), same(end), same(cut_before), same(cut_after)};
+    return {same(sequence), same(batch), same(begin), same(end), same(start_point), same(end_point)};
   }
-  /// The cuts that a scan enters and leaves by.
-  __device__ int entry(bool reverse) const { return reverse ? cut_after : cut_before; }
+  /// The split points at which a forward or a reverse scan starts and ends.
+  __device__ int entry(bool reverse) const { return reverse ? end_point : start_point; }
   __device__ int exit(bool reverse) const { return entry(!reverse); }
   __device__ int chunks() const { return gpu::ceil_div<unsigned>(end - begin, kChunk); }
   __device__ Chunk chunk(int index) const {
@@ -41,13 +43,16 @@ struct Segments {
   int tokens;
   /// If null, segment n is sequence n.
   Segment* list;
-  /// For each cut, the segment that ends there and the one that starts there.
-  Segment *before_cuts, *after_cuts;
-  /// For packed sequences, the chunk in each slot, or one of size 0. It may be null if `chunk_in` is not used.
+  /// For each split point, the segment that ends there and the one that starts there.
+  Segment *before_split_points, *after_split_points;
+  /// For packed sequences, the chunk that has each index, or a chunk of size 0. It may be null if `chunk_at` is not
+  /// used.
   Chunk* chunks;
 
-  /// For each cut, the segment that a scan leaves by it.
-  __host__ __device__ const Segment* at_cuts(bool reverse) const { return reverse ? after_cuts : before_cuts; }
+  /// For each split point, the segment whose scan ends there.
+  __host__ __device__ const Segment* at_split_points(bool reverse) const {
+    return reverse ? after_split_points : before_split_points;
+  }
 
   __device__ Segment whole_sequence(int n) const {
     const gpu::Sequence sequence = gpu::sequence_at(cu_seqlens, n, tokens);
@@ -56,24 +61,26 @@ struct Segments {
   }
   __device__ Segment operator[](int index) const { return list != nullptr ? list[index] : whole_sequence(index); }
 
-  /// Each chunk has its own slot in the workspace. A packed sequence leaves at most one slot empty.
-  __device__ int slot_of(int sequence, Chunk chunk) const {
+  /// The chunk's index in the workspace's arrays. Each packed sequence leaves at most one index unused.
+  __device__ int index_of(int sequence, Chunk chunk) const {
     return chunk.begin / kChunk + sequence * (cu_seqlens ? 1 : per_batch());
   }
-  __device__ Chunk chunk_in(int slot) const {
-    return cu_seqlens ? chunks[slot] : whole_sequence(slot / per_batch()).chunk(slot % per_batch());
+  __device__ Chunk chunk_at(int chunk_index) const {
+    return cu_seqlens ? chunks[chunk_index]
+                      : whole_sequence(chunk_index / per_batch()).chunk(chunk_index % per_batch());
   }
   __device__ int per_batch() const { return gpu::ceil_div<unsigned>(tokens, kChunk); }
 };
 
-/// The work of a kernel whose blocks go by head, then by slot. Its chunk is empty if there is none.
+/// The work of a block that takes one chunk of one head. The head varies fastest. The chunk is empty if its index is
+/// unused.
 struct ChunkTask {
   Chunk chunk;
-  int slot, head;
+  int chunk_index, head;
 
   __device__ ChunkTask(const Segments& segments, int heads, unsigned block)
-      : chunk(block < gridDim.x ? segments.chunk_in(block / heads) : Chunk{}),
-        slot(block / heads),
+      : chunk(block < gridDim.x ? segments.chunk_at(block / heads) : Chunk{}),
+        chunk_index(block / heads),
         head(block % heads) {}
 
   __device__ explicit operator bool() const { return chunk.size > 0; }
@@ -92,20 +99,20 @@ struct PerTokenOutputs {
   PerTokenOutputs(const TensorView& offsets, std::initializer_list<TensorView> outputs);
 };
 
-/// What the shapes alone decide.
+/// The part of the schedule that follows from the shapes alone, and is decided on the host.
 struct Schedule {
-  int sequences, tokens, slots;
+  int sequences, tokens, chunk_count;
   bool packed, listed;
-  /// No more cuts than this are made. It is also how many segments can run at once.
-  int cuts;
+  /// No more split points than this are made. It is also how many segments can run at once.
+  int split_points;
 
   /// `blocks_per_segment` counts heads and slices of V.
-  Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_cut);
+  Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_split);
 
-  int segments() const { return sequences + cuts; }
+  int segments() const { return sequences + split_points; }
   /// `by_chunk` is for kernels that take one chunk in each block.
-  Segments carve(Carver& workspace, const TensorView& cu_seqlens, bool by_chunk) const;
-  /// Writes the lists, and the zeros.
+  Segments allocate(WorkspaceAllocator& workspace, const TensorView& cu_seqlens, bool by_chunk) const;
+  /// Launches the kernel that writes the lists, and zeros the outputs of tokens that are in no sequence.
   void launch(const Segments& segments, const PerTokenOutputs& outputs, const Call& call) const;
 };
 

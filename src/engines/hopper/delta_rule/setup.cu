@@ -1,17 +1,17 @@
-#include "engines/hopper/delta_rule/scalar/record_feed.cuh"
+#include "engines/hopper/delta_rule/scalar/loading_producer.cuh"
 #include "engines/hopper/delta_rule/setup.cuh"
-#include "engines/hopper/delta_rule/vector/feed.cuh"
+#include "engines/hopper/delta_rule/vector/loading_producer.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
 
-int panels_for(int64_t channels, int sweeps) {
-  return sweeps == 2 ? kHeadPanels : static_cast<int>(gpu::ceil_div(channels, kChunk));
+int tiles_for(int64_t channels, int scans) {
+  return scans == 2 ? kHeadTiles : static_cast<int>(gpu::ceil_div(channels, kChunk));
 }
 
-// Records serve the one head of q that goes with each head of k. With `batch_invariant`, the shapes must not choose the
-// code that does the arithmetic.
-bool may_cut_or_record(const DeltaRule& op, const delta::Sizes& sizes) {
+// The prepare kernel needs q and k to have the same heads. With `batch_invariant`, the shapes must not choose the code
+// that does the arithmetic.
+bool may_split_or_prepare_ahead(const DeltaRule& op, const delta::Sizes& sizes) {
   return !op.batch_invariant && sizes.q_heads == sizes.k_heads;
 }
 
@@ -40,43 +40,48 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
   return why_unmapped({&in.q, &in.k, &in.v, &in.b, &in.w, delta::has_vector_gate(op.variant) ? &in.g : &none});
 }
 
-Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int sweeps, bool may_cut)
+Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int scans, bool may_split)
     : op(op),
       sizes(sizes),
       schedule(sizes, packed,
-               static_cast<int>(sweeps * sizes.out_heads()) * gpu::ceil_div(panels_for(sizes.value_size, sweeps), 2),
-               processors, may_cut && may_cut_or_record(op, sizes)),
-      key_panels(schedule.cuts > 0 ? kHeadPanels : panels_for(sizes.key_size, sweeps)),
+               static_cast<int>(scans * sizes.out_heads()) * gpu::ceil_div(tiles_for(sizes.value_size, scans), 2),
+               processors, may_split && may_split_or_prepare_ahead(op, sizes)),
+      key_tiles(schedule.split_points > 0 ? kHeadTiles : tiles_for(sizes.key_size, scans)),
       processors_(processors),
-      value_panels_(panels_for(sizes.value_size, sweeps)) {
-  // Halving the slices repeats the feed's work, so it pays only on SMs that would be idle.
-  const int64_t narrow_blocks = sweeps * sizes.sequences * sizes.out_heads() * value_panels_;
-  slice_panels_ = schedule.cuts == 0 && narrow_blocks <= processors ? 1 : std::min(value_panels_, 2);
-  // The blocks of packed sequences end at different times, so they have no rounds.
-  const auto last_round = static_cast<int>(sizes.sequences * sizes.out_heads() % processors);
-  if (!packed && sweeps == 1 && schedule.cuts == 0 && value_panels_ == 2 && slice_panels_ == 2 &&
-      2 * last_round <= processors)
-    halved_ = last_round;
-  const bool records_pay = schedule.cuts > 0 || (2 * narrow_blocks <= processors && may_cut_or_record(op, sizes));
-  feed = has_vector_gate() ? FeedKind::vector_records : records_pay ? FeedKind::scalar_records : FeedKind::preparing;
+      value_tiles_(tiles_for(sizes.value_size, scans)) {
+  // With one tile of V in a block, two blocks repeat the producer's work. That pays only on SMs that would otherwise be
+  // idle.
+  const int64_t narrow_blocks = scans * sizes.sequences * sizes.out_heads() * value_tiles_;
+  slice_tiles_ = schedule.split_points == 0 && narrow_blocks <= processors ? 1 : std::min(value_tiles_, 2);
+  // The blocks of packed sequences end at different times, so they do not run in waves.
+  const auto last_wave = static_cast<int>(sizes.sequences * sizes.out_heads() % processors);
+  if (!packed && scans == 1 && schedule.split_points == 0 && value_tiles_ == 2 && slice_tiles_ == 2 &&
+      2 * last_wave <= processors)
+    halved_ = last_wave;
+  const bool preparing_ahead_pays =
+      schedule.split_points > 0 || (2 * narrow_blocks <= processors && may_split_or_prepare_ahead(op, sizes));
+  producer = has_vector_gate()      ? ProducerKind::vector_loading
+             : preparing_ahead_pays ? ProducerKind::scalar_loading
+                                    : ProducerKind::preparing;
 }
 
 std::string Setup::detail() const {
-  return concat("chunks of ", kChunk, feed == FeedKind::preparing ? "" : " prepared ahead", ", ",
-                slice_panels_ * kChunk, " of V in each block",
-                schedule.cuts > 0 ? concat(", up to ", schedule.cuts, " cuts") : "",
-                halved_ > 0 ? ", halved in the last round" : "");
+  return concat("chunks of ", kChunk, producer == ProducerKind::preparing ? "" : " prepared ahead", ", ",
+                slice_tiles_ * kChunk, " of V in each block",
+                schedule.split_points > 0 ? concat(", up to ", schedule.split_points, " split points") : "",
+                halved_ > 0 ? ", halved in the last wave" : "");
 }
 
-void* Setup::carve_records(Carver& workspace) const {
-  if (feed == FeedKind::vector_records && key_panels == 1) return workspace.take<VectorRecord<1>>(places());
-  if (feed == FeedKind::vector_records) return workspace.take<VectorRecord<2>>(places());
-  return feed == FeedKind::scalar_records ? workspace.take<ScalarRecord>(places()) : nullptr;
+void* Setup::allocate_prepared_chunks(WorkspaceAllocator& workspace) const {
+  if (producer == ProducerKind::vector_loading && key_tiles == 1)
+    return workspace.allocate<PreparedVectorChunk<1>>(places());
+  if (producer == ProducerKind::vector_loading) return workspace.allocate<PreparedVectorChunk<2>>(places());
+  return producer == ProducerKind::scalar_loading ? workspace.allocate<PreparedScalarChunk>(places()) : nullptr;
 }
 
-Summaries Setup::carve_summaries(Carver& workspace) const {
-  return Summaries::carve(workspace, schedule.cuts, static_cast<int>(sizes.v_heads), key_panels * kChunk,
-                          value_panels_ * kChunk);
+Summaries Setup::allocate_summaries(WorkspaceAllocator& workspace) const {
+  return Summaries::allocate(workspace, schedule.split_points, static_cast<int>(sizes.v_heads), key_tiles * kChunk,
+                             value_tiles_ * kChunk);
 }
 
 KeyInputs Setup::bind(const DeltaRule::Inputs<TensorView>& in, const Segments& segments) const {
@@ -105,7 +110,7 @@ KeyInputs Setup::bind(const DeltaRule::Inputs<TensorView>& in, const Segments& s
       .normalise = op.use_qk_l2norm_in_kernel};
 }
 
-SweepGrid Setup::grid(int64_t heads, int slices, int segments) const {
+ScanGrid Setup::grid(int64_t heads, int slices, int segments) const {
   return {.slices = slices,
           .heads = static_cast<int>(heads),
           .per_q_head = std::max(static_cast<int>(heads / sizes.q_heads), 1),
@@ -114,16 +119,16 @@ SweepGrid Setup::grid(int64_t heads, int slices, int segments) const {
           .blocks = static_cast<int>(heads * slices * segments)};
 }
 
-SweepLaunch Setup::summary() const {
-  return {grid(sizes.v_heads, gpu::ceil_div(value_panels_ + key_panels, 2), schedule.cuts), {key_panels, 2, true}};
+ScanLaunch Setup::summary() const {
+  return {grid(sizes.v_heads, gpu::ceil_div(value_tiles_ + key_tiles, 2), schedule.split_points), {key_tiles, 2, true}};
 }
 
-std::vector<SweepLaunch> Setup::launches() const {
-  const auto with_slices_of = [&](int panels) {
-    return SweepLaunch{grid(sizes.out_heads(), gpu::ceil_div(value_panels_, panels), schedule.segments()),
-                       {key_panels, panels, false}};
+std::vector<ScanLaunch> Setup::launches() const {
+  const auto with_slices_of = [&](int tiles) {
+    return ScanLaunch{grid(sizes.out_heads(), gpu::ceil_div(value_tiles_, tiles), schedule.segments()),
+                      {key_tiles, tiles, false}};
   };
-  SweepLaunch most = with_slices_of(slice_panels_), rest = with_slices_of(1);
+  ScanLaunch most = with_slices_of(slice_tiles_), rest = with_slices_of(1);
   if (halved_ == 0) return {most};
   most.grid.blocks -= halved_;
   rest.grid.first_block = 2 * most.grid.blocks;

@@ -1,31 +1,33 @@
-// What the host gives the matmul kernel.
+// The arguments of the GEMM kernel.
 //
-// The kernel computes the transposed product, but for `fp8_block`. Weights are wgmma's A, which may come from
-// registers, and tokens are its N, which is chosen for each tile in units of 16. So an expert's rows are covered with
-// almost no padding.
+// Except with `fp8_block`, the kernel computes the transposed result. The weights are wgmma's A operand, which may come
+// from registers. The tokens are its N dimension, which is chosen for each tile in units of 16, so an expert's rows are
+// covered with almost no padding.
 #pragma once
 
 #include "device/indices.cuh"
 #include "device/matmul/linear.cuh"
-#include "device/matmul/staged_tile.cuh"
+#include "device/matmul/tile_epilogue.cuh"
 #include "engines/hopper/ptx/tma.cuh"
 
 namespace verglas::hopper::gemm {
 
 using namespace matmul;
 
-/// A block's tile has this many columns of the product. Each of two warpgroups has a half, as two slabs of 64.
+/// A block's tile has this many columns of the GEMM. Each of the two consumer warpgroups has half of them, as two slabs
+/// of 64: a slab is the M of one wgmma.
 constexpr int kColumns = 256, kConsumers = 2 * kWarpgroupThreads;
-/// The warps beside the one that issues TMA copies.
+/// The producer warpgroup's other warps, beside the one that issues TMA copies.
 constexpr int kHelpers = 3;
 constexpr int kThreads = kConsumers + kWarpgroupThreads;
 
-/// The bytes that a gathered operand may span: 2^32 pieces of 16, less the one that stands for no row.
+/// The bytes that a gathered operand may span: 2^32 vectors of 16, less the one that stands for no row.
 constexpr int64_t kGatherReach = int64_t{UINT32_MAX} * 16;
 
-/// The `fp8_block` scales of one block's tokens in one step. Each quad of a warpgroup's lanes has those of its four.
-struct StepScales {
-  static constexpr int kDepth = 128, kUnit = 64;
+/// The `fp8_block` scales of one block's tokens in one k-tile. A quad of lanes holds four rows of the accumulators, and
+/// finds their four scales side by side.
+struct KTileScales {
+  static constexpr int kTileK = 128, kUnit = 64;
   float4 of_quad[32];
 };
 
@@ -41,8 +43,8 @@ struct Arguments {
   Schedule schedule;
   Linear linear;
   Epilogue epilogue;
-  /// With `fp8_block`: [row tile, block of the cluster, step].
-  StepScales* x_scales = nullptr;
+  /// With `fp8_block`: [row tile, block of the cluster, k-tile].
+  KTileScales* x_scales = nullptr;
 };
 
 }  // namespace verglas::hopper::gemm

@@ -1,18 +1,19 @@
-// Four-bit weights and few tokens, where reading the weights should be all of the time. A step takes a whole cache line
-// of each row. The products are mma's, which unlike wgmma do not hold up the warp that expands the next weights, and
-// which let each lane choose its values of k: it takes 32 adjacent ones.
+// The mainloop for four-bit weights and few tokens, which should be bound by reading the weights. A k-tile takes a
+// whole cache line of each row. It uses mma.sync instead of wgmma, for two reasons: mma.sync does not stall the warp
+// while that dequantises the next weights, and it lets each lane choose its positions along k, so a lane takes 32
+// adjacent ones.
 #pragma once
 
-#include "device/pack.cuh"
+#include "device/vector.cuh"
 #include "engines/hopper/matmul/narrow_weights.cuh"
 
 namespace verglas::hopper::gemm {
 
 struct FourBitDecode : RowMajorLoads<128, 4> {
-  using Usual = Recipes<kPlain, kSwiglu>;
-  static constexpr int kTokens = 16, kDepth = 256, kSlots = 4;
+  using Usual = EpilogueConfigs<kPlain, kSwiglu>;
+  static constexpr int kTokens = 16, kTileK = 256, kStages = 4;
 
-  /// [row][part]. One warp could not widen so many in time.
+  /// The scales' codes, as [row][part]. The consumers convert them, because one helper warp could not keep up.
   struct Extra {
     uint32_t codes[kColumns * 4];
   };
@@ -25,25 +26,25 @@ struct FourBitDecode : RowMajorLoads<128, 4> {
     }
   };
 
-  template <class Cursor>
-  __device__ __forceinline__ static void multiply(float (&sums)[2][8], Cursor& cursor, const Arguments& args,
-                                                  const Job& job, int half) {
+  template <class PipelineState>
+  __device__ __forceinline__ static void multiply(float (&acc)[2][8], PipelineState& state, const Arguments& args,
+                                                  const WorkTile& tile, int half) {
     const int q = threadIdx.x % 4;
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step, cursor.advance()) {
-      cursor.wait_until_full();
+    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, state.advance()) {
+      state.wait_until_full();
       uint32_t scales[2][4];
       with_scale_type(args.w.encoding, [&](auto widen) {
         unrolled<8>([&](int n) {
           scales[n / 4][n % 4] =
-              widen(cursor.extra().codes[(128 * half + row_of(n % 4)) * 4 + n / 4 * 2 + q / 2], q % 2);
+              widen(state.extra().codes[(128 * half + row_of(n % 4)) * 4 + n / 4 * 2 + q / 2], q % 2);
         });
       });
-      with_constant<1, 2, 1>(gpu::ceil_div(job.rows, 8), [&](auto eights) VERGLAS_INLINED {
+      with_constant<1, 2, 1>(gpu::ceil_div(tile.rows, 8), [&](auto eights) VERGLAS_INLINED {
         unrolled<2>(
-            [&](int i) { add_piece<decltype(eights)::value>(sums, cursor.slot(), half, 4 * i + q, scales[i]); });
+            [&](int i) { add_vector<decltype(eights)::value>(acc, state.stage(), half, 4 * i + q, scales[i]); });
       });
-      cursor.release(cursor.index());
+      state.release(state.index());
     }
   }
 
@@ -59,18 +60,18 @@ struct FourBitDecode : RowMajorLoads<128, 4> {
     return widen_e2m1(codes * ((1 << 6 | 1 << 12) >> j % 2 * 4));
   }
 
-  // The 16 bytes number `piece` of this lane's four rows of weights, times `Eights` times eight tokens.
-  template <int Eights, class Slot>
-  __device__ __forceinline__ static void add_piece(float (&sums)[2][8], const Slot& slot, int half, int piece,
-                                                   const uint32_t (&scales)[4]) {
+  // Multiplies 16-byte vector `vec` of this lane's four rows of weights by `Eights` groups of eight tokens.
+  template <int Eights, class Stage>
+  __device__ __forceinline__ static void add_vector(float (&acc)[2][8], const Stage& stage, int half, int vec,
+                                                    const uint32_t (&scales)[4]) {
     const int token = threadIdx.x % 32 / 4;
-    gpu::Pack<gpu::bf16> packed[4];
-    unrolled<4>([&](int i) { packed[i] = gpu::Pack<gpu::bf16>::load(slot.w[half] + swizzled(row_of(i), piece)); });
+    gpu::Vector<gpu::bf16> packed[4];
+    unrolled<4>([&](int i) { packed[i] = gpu::Vector<gpu::bf16>::load(stage.w[half] + swizzled(row_of(i), vec)); });
     unrolled<4>([&](int word) {
       uint32_t x[Eights][4];
       unrolled<Eights>([&](int eight) {
-        const auto values = gpu::Pack<gpu::bf16>::load(slot.x + piece / 2 * kTokens * 128 +
-                                                       swizzled(8 * eight + token, piece % 2 * 4 + word));
+        const auto values = gpu::Vector<gpu::bf16>::load(stage.x + vec / 2 * kTokens * 128 +
+                                                         swizzled(8 * eight + token, vec % 2 * 4 + word));
         unrolled<4>([&](int j) {
           x[eight][j] = __byte_perm(values.words[j / 2], values.words[j / 2 + 2], j % 2 == 0 ? 0x5410 : 0x7632);
         });
@@ -86,7 +87,7 @@ struct FourBitDecode : RowMajorLoads<128, 4> {
           weights[r] = reinterpret_cast<const uint32_t&>(pair);
         });
         unrolled<Eights>([&](int eight) {
-          gpu::mma_16x8x16<gpu::bf16>(reinterpret_cast<float (&)[4]>(sums[slab][4 * eight]), weights, x[eight][j],
+          gpu::mma_16x8x16<gpu::bf16>(reinterpret_cast<float (&)[4]>(acc[slab][4 * eight]), weights, x[eight][j],
                                       x[eight][j + 1]);
         });
       });

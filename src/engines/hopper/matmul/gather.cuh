@@ -1,13 +1,15 @@
-// Rows that indices name. TMA has no such copy, so warps make it in pieces of 16 bytes, with TMA's swizzle.
+// Gathers rows by index. TMA cannot do that, so the helper warps use cp.async on 16-byte vectors, and apply TMA's
+// swizzle themselves.
 #pragma once
 
-#include "device/async_copy.cuh"
+#include "device/cp_async.cuh"
 #include "engines/hopper/matmul/pipeline.cuh"
 
 namespace verglas::hopper::gemm {
 
-/// Fills `Lines` lines of a slot, of which the helper warps take four each in turn. Beside the tensor cores' work a
-/// warp issues shuffles and wide multiplications slowly, so each lane keeps the offsets of all its lines.
+/// Fills `Lines` 128-byte lines of a stage. The helper warps take four lines each in turn. Shuffles and wide
+/// multiplications are slow while the tensor cores are busy, so each lane keeps the offsets of all its lines in
+/// registers.
 template <int Lines>
 class GatheredLines {
  public:
@@ -15,7 +17,7 @@ class GatheredLines {
   __device__ GatheredLines(int helper, uint32_t stride) : first_line_(4 * helper + threadIdx.x % 32 / 8) {
     shift_ = __ffs(stride | 1 << 30) - 1;
     stride_ = stride >> shift_;
-    gpu::forget(shift_, stride_);
+    gpu::make_opaque(shift_, stride_);
   }
 
   /// Starts to read the indices of the lines from `begin` up to `end`; the others get no row. That of line i is at
@@ -33,24 +35,24 @@ class GatheredLines {
     uint32_t found[kEach];
     unrolled<kEach>([&](int i) { found[i] = tokens.is_valid(rows_[i]) ? rows_[i] * stride_ : kNoRow; });
     int lane = first_line_ % 4;
-    gpu::forget(lane);
+    gpu::make_opaque(lane);
     unrolled<kCopies>([&](int i) { offsets_[i] = __shfl_sync(gpu::kAllLanes, found[i / 8], i % 8 * 4 + lane); });
   }
 
-  /// Fills the lines of each of `Panels` panels that are 128 bytes wide. Each row of x is read from byte `begin` to
+  /// Fills the lines of each of `Segments` segments that are 128 bytes wide. Each row of x is read from byte `begin` to
   /// `end` at most, and what is left of its lines is zero.
-  template <int Panels>
+  template <int Segments>
   __device__ __forceinline__ void copy(std::byte* to, const std::byte* x, int begin, int end) const {
-    const int piece = threadIdx.x % 8, first = begin + 16 * piece;
-    const uint32_t target = shared_address(to) + swizzled(first_line_, piece), targets[2] = {target, target ^ 64};
+    const int vec = threadIdx.x % 8, first = begin + 16 * vec;
+    const uint32_t target = shared_address(to) + swizzled(first_line_, vec), targets[2] = {target, target ^ 64};
     const std::byte* column = x + first;
-    gpu::forget(column);
-    unrolled<kCopies * Panels>([&](int n) {
-      const int i = n / Panels, panel = n % Panels;
+    gpu::make_opaque(column);
+    unrolled<kCopies * Segments>([&](int n) {
+      const int i = n / Segments, segment = n % Segments;
       if (kSpacing * (i + 1) > Lines && first_line_ + kSpacing * i >= Lines) return;
-      gpu::copy_async_or_zero(targets[i % 2] + (kSpacing * i + panel * Lines) * 128,
-                              column + (uint64_t{offsets_[i]} << shift_) + 128 * panel,
-                              offsets_[i] != kNoRow && first + 128 * panel < end);
+      gpu::cp_async_zfill(targets[i % 2] + (kSpacing * i + segment * Lines) * 128,
+                          column + (uint64_t{offsets_[i]} << shift_) + 128 * segment,
+                          offsets_[i] != kNoRow && first + 128 * segment < end);
     });
   }
 
@@ -68,7 +70,7 @@ class GatheredLines {
 };
 
 /// Keeps the barrier's phase open until the copies that this thread has started are in.
-__device__ inline void expect_copies(Barrier& barrier) {
+__device__ inline void cp_async_mbarrier_arrive(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
 }
 

@@ -1,5 +1,10 @@
-// The `hopper` engine's matmul kernel: persistent, with one warp that copies, three that help it, and two warpgroups
-// that multiply and then run the stages. `Operands` says how a step is copied and multiplied.
+// The `hopper` engine's GEMM kernel. It is persistent and warp-specialised:
+//
+//   producer    one warp takes work tiles from the scheduler, passes them on, and loads each k-tile by TMA
+//   helpers     three warps load what TMA cannot: gathered rows, and the weights' scales
+//   consumers   two warpgroups run the mainloop, and then the epilogue
+//
+// `Mainloop` says how a k-tile is loaded and multiplied, for one kind of operands.
 #pragma once
 
 #include "device/launch.cuh"
@@ -8,114 +13,114 @@
 
 namespace verglas::hopper::gemm {
 
-template <class Operands>
-__device__ __forceinline__ void consume(Shared<Operands>& shared, const Arguments& args) {
-  Cursor<Operands> cursor(shared, args);
-  Operands operands;
+template <class Mainloop>
+__device__ __forceinline__ void consume(Shared<Mainloop>& shared, const Arguments& args) {
+  PipelineState<Mainloop> state(shared, args);
+  Mainloop mainloop;
 #pragma unroll 1
-  while (const Job* queued = shared.jobs.peek()) {
+  while (const WorkTile* queued = shared.tiles.peek()) {
     const int group = warp_index() / 4;
-    Job job = *queued;
-    job.tokens = uniform(job.tokens);
-    job.steps = uniform(job.steps);
-    cursor.prepare_releases();
-    const float prob = glu_prob(args.epilogue, job, threadIdx.x);
-    // Sums that were left undefined would hold their registers through the previous job's epilogue.
-    float sums[2][Operands::kTokens / 2] = {};
-    if (job.steps == 0 || !uniform(Operands::has_work(args, job, group))) {
-      cursor.pass_over(job.steps);
-    } else if constexpr (requires { operands.multiply(sums, cursor, args, job, 0); }) {
-      operands.multiply(sums, cursor, args, job, group);
+    WorkTile tile = *queued;
+    tile.tokens = uniform(tile.tokens);
+    tile.k_tiles = uniform(tile.k_tiles);
+    state.prepare_releases();
+    const float prob = glu_prob(args.epilogue, tile, threadIdx.x);
+    // Accumulators that were left undefined would hold their registers through the previous work tile's epilogue.
+    float acc[2][Mainloop::kTokens / 2] = {};
+    if (tile.k_tiles == 0 || !uniform(Mainloop::has_work(args, tile, group))) {
+      state.pass_over(tile.k_tiles);
+    } else if constexpr (requires { mainloop.multiply(acc, state, args, tile, 0); }) {
+      mainloop.multiply(acc, state, args, tile, group);
     } else {
       // The number of tokens is wgmma's N.
-      with_constant<Operands::kUnit, Operands::kTokens, Operands::kUnit>(job.tokens, [&](auto tokens) VERGLAS_INLINED {
-        operands.template multiply<decltype(tokens)::value>(sums, cursor, args, job, group);
+      with_constant<Mainloop::kUnit, Mainloop::kTokens, Mainloop::kUnit>(tile.tokens, [&](auto tokens) VERGLAS_INLINED {
+        mainloop.template multiply<decltype(tokens)::value>(acc, state, args, tile, group);
       });
     }
-    // Reading it again frees its registers for the products.
-    job = shared.jobs.pop();
-    shared.results.finish(operands, sums, args, job, warp_index(), prob);
+    // The tile is read from the queue again here, so that it holds no registers during the mainloop.
+    tile = shared.tiles.pop();
+    shared.output.finish(mainloop, acc, args, tile, warp_index(), prob);
   }
-  operands.end(args);
+  mainloop.end(args);
 }
 
-template <class Operands>
-__device__ __forceinline__ void produce(Shared<Operands>& shared, const Arguments& args) {
-  Cursor<Operands> cursor(shared, args);
-  shared.jobs.template lead<Operands>(args, [&](const Job& job) {
-    if (job.steps == 0) return;
-    const Loader loader(args, job);
+template <class Mainloop>
+__device__ __forceinline__ void produce(Shared<Mainloop>& shared, const Arguments& args) {
+  PipelineState<Mainloop> state(shared, args);
+  shared.tiles.template lead<Mainloop>(args, [&](const WorkTile& tile) {
+    if (tile.k_tiles == 0) return;
+    const Loader loader(args, tile);
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step, cursor.advance()) {
-      cursor.wait_until_empty();
+    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, state.advance()) {
+      state.wait_until_empty();
       if (elect_one()) {
-        cursor.full().arrive_expecting(2 * Operands::kHalfBytes +
-                                       (args.tokens ? 0 : job.tokens * Operands::kTokenBytes));
-        Operands::load(loader, step, cursor.slot(), cursor.full());
+        state.full().arrive_expecting(2 * Mainloop::kHalfBytes +
+                                      (args.tokens ? 0 : tile.tokens * Mainloop::kTokenBytes));
+        Mainloop::load(loader, k_tile, state.stage(), state.full());
       }
       __syncwarp();
     }
   });
 }
 
-/// How many helpers have a part in each step.
-template <class Operands>
+/// How many helpers have a part in each k-tile.
+template <class Mainloop>
 __device__ int helpers_each(const Arguments& args) {
-  return args.tokens ? kHelpers : std::is_empty_v<typename Operands::Extra> ? 0 : 1;
+  return args.tokens ? kHelpers : std::is_empty_v<typename Mainloop::Extra> ? 0 : 1;
 }
 
-/// TMA can fetch neither gathered rows nor the weights' scales in a step, which are a narrow column. So three warps do.
-template <class Operands>
-__device__ __forceinline__ void help(Shared<Operands>& shared, const Arguments& args, int helper) {
-  Cursor<Operands> cursor(shared, args);
+/// The helper warps. TMA can load neither gathered rows nor a k-tile's weight scales, which are too narrow a column.
+template <class Mainloop>
+__device__ __forceinline__ void help(Shared<Mainloop>& shared, const Arguments& args, int helper) {
+  PipelineState<Mainloop> state(shared, args);
   int turn = helper;
 #pragma unroll 1
-  while (shared.jobs.peek() != nullptr) {
-    const Job job = shared.jobs.pop();
-    if (job.steps == 0) continue;
-    typename Operands::Scales scales(args, job);
-    typename Operands::template Gather<Operands::kTokens> gather(args, helper);
+  while (shared.tiles.peek() != nullptr) {
+    const WorkTile tile = shared.tiles.pop();
+    if (tile.k_tiles == 0) continue;
+    typename Mainloop::Scales scales(args, tile);
+    typename Mainloop::template Gather<Mainloop::kTokens> gather(args, helper);
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step, cursor.advance()) {
+    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, state.advance()) {
       const bool is_turn = --turn < 0;
       if (is_turn) turn = kHelpers - 1;
       if (!is_turn && !args.tokens) continue;
-      if (args.tokens) gather.find(args, job, step);
-      if (is_turn) scales.read(args, job, step);
-      cursor.wait_until_empty();
+      if (args.tokens) gather.find(args, tile, k_tile);
+      if (is_turn) scales.read(args, tile, k_tile);
+      state.wait_until_empty();
       if (args.tokens) {
-        gather.copy(args, job, step, cursor.slot().x);
-        expect_copies(cursor.full());
+        gather.copy(args, tile, k_tile, state.stage().x);
+        cp_async_mbarrier_arrive(state.full());
       }
-      if (is_turn) scales.publish(cursor.extra(), args);
-      cursor.full().arrive_as_warp();
+      if (is_turn) scales.publish(state.extra(), args);
+      state.full().arrive_as_warp();
     }
   }
 }
 
-template <class Operands>
+template <class Mainloop>
 __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<Operands>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<Mainloop>*>(memory);
   const int warp = warp_index();
-  const bool has_helpers = helpers_each<Operands>(args) > 0;
+  const bool has_helpers = helpers_each<Mainloop>(args) > 0;
   // Few tokens leave the consumers with registers to spare.
-  constexpr bool kTradesRegisters = Operands::kTokens > 64;
-  if (threadIdx.x < Operands::kSlots) {
-    shared.full[threadIdx.x].init(1 + helpers_each<Operands>(args));
+  constexpr bool kTradesRegisters = Mainloop::kTokens > 64;
+  if (threadIdx.x < Mainloop::kStages) {
+    shared.full[threadIdx.x].init(1 + helpers_each<Mainloop>(args));
     shared.empty[threadIdx.x].init(args.cluster * kConsumers / 32);
-    if (threadIdx.x == 0) shared.jobs.init(kConsumers + (has_helpers ? 32 * kHelpers : 0));
+    if (threadIdx.x == 0) shared.tiles.init(kConsumers + (has_helpers ? 32 * kHelpers : 0));
     fence_barrier_init();
   }
   sync_cluster();
   gpu::await_previous_kernel();
   if (warp < kConsumers / 32) {
-    if constexpr (kTradesRegisters) grow_registers<232>();
+    if constexpr (kTradesRegisters) setmaxnreg_inc<232>();
     consume(shared, args);
     // No block may leave while another can still arrive at its barriers.
     sync_cluster();
   } else {
-    if constexpr (kTradesRegisters) shrink_registers<40>();
+    if constexpr (kTradesRegisters) setmaxnreg_dec<40>();
     if (warp == kConsumers / 32) {
       produce(shared, args);
     } else if (has_helpers) {
@@ -125,16 +130,16 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   }
 }
 
-template <class Operands>
+template <class Mainloop>
 Variant variant_of(std::string_view name) {
-  static_assert(sizeof(Shared<Operands>) <= 227 * 1024);
+  static_assert(sizeof(Shared<Mainloop>) <= 227 * 1024);
   const auto launch = [](Arguments& args, int blocks, const Call& call) {
     const gpu::DeviceGuard guard(call.device());
-    Operands::make_maps(args);
-    gpu::launch(multiply_tiles<Operands>, {dim3(blocks), kThreads, sizeof(Shared<Operands>), args.cluster, true}, call,
+    Mainloop::make_maps(args);
+    gpu::launch(multiply_tiles<Mainloop>, {dim3(blocks), kThreads, sizeof(Shared<Mainloop>), args.cluster, true}, call,
                 args);
   };
-  return {name, {Operands::kTokens, Operands::kUnit}, launch};
+  return {name, {Mainloop::kTokens, Mainloop::kUnit}, launch};
 }
 
 }  // namespace verglas::hopper::gemm

@@ -9,7 +9,7 @@ struct Arguments;
 
 struct Variant {
   std::string_view name;
-  /// Of one block's tokens.
+  /// The tiling of one block's tokens.
   matmul::Tiling tiling;
   /// Fills in the tensor maps.
   void (*launch)(Arguments& args, int blocks, const Call& call);
@@ -18,9 +18,9 @@ struct Variant {
 /// Fills in `args.x_scales`, from the table of tiles.
 void launch_token_scales(const Arguments& args, const Call& call);
 
-Variant forward_halves();
-Variant transposed_halves();
-Variant wgrad_halves();
+Variant forward_16_bit();
+Variant transposed_16_bit();
+Variant wgrad_16_bit();
 Variant fp8_blocks();
 Variant four_bit_weights();
 Variant four_bit_decode();

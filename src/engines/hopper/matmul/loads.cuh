@@ -1,8 +1,8 @@
-// How TMA sees the operands, and the copies of one step.
+// How TMA sees the operands, and the copies of one k-tile.
 #pragma once
 
 #include "engines/hopper/matmul/gather.cuh"
-#include "engines/hopper/matmul/transposed_results.cuh"
+#include "engines/hopper/matmul/transposed_output.cuh"
 
 namespace verglas::hopper::gemm {
 
@@ -32,7 +32,7 @@ inline CUtensorMap map_of_weights(const Matrix& w, int box_bytes, int box_rows) 
   return make_tensor_map(w.data, 1, {bytes, rows, low, {w.has_pointers ? kDigitValues : 1, kHighDigitBytes}}, swizzle);
 }
 
-/// Each copy takes the warp that issues it about as long, so most tokens come in tall boxes.
+/// A small TMA copy takes about as long to issue as a large one, so most tokens come in tall boxes.
 constexpr int kShortBox = 16, kTallBox = 64;
 
 inline void map_tokens(Arguments& args) {
@@ -44,15 +44,15 @@ inline void map_tokens(Arguments& args) {
   args.tall_x_map = map(kTallBox);
 }
 
-/// Issues the copies of one job. In a cluster, each block fetches one half of the weights for both.
+/// Issues the copies of one work tile. In a cluster, each block fetches one half of the weights for both.
 class Loader {
  public:
-  __device__ Loader(const Arguments& args, const Job& job)
-      : args_(args), job_(job), expert_(args.w, job.expert), first_half_(blockIdx.x & (args.cluster - 1)) {
-    unrolled<2>([&](int i) { columns_[i] = half_start<kColumns>(args.epilogue, job.column_tile, first_half_ + i); });
+  __device__ Loader(const Arguments& args, const WorkTile& tile)
+      : args_(args), tile_(tile), expert_(args.w, tile.expert), first_half_(blockIdx.x & (args.cluster - 1)) {
+    unrolled<2>([&](int i) { columns_[i] = half_start<kColumns>(args.epilogue, tile.column_tile, first_half_ + i); });
   }
 
-  /// `box(half, column)` copies that half, whose first column of the product is given.
+  /// `box(half, column)` copies that half, whose first column of the GEMM is given.
   template <class Box>
   __device__ __forceinline__ void for_each_half(Box box) const {
     box(first_half_, columns_[0]);
@@ -68,14 +68,14 @@ class Loader {
     load_shared_box(to, {byte, row, expert_.low, expert_.high}, full);
   }
 
-  /// The `panel`-th 128 bytes of each token, unless they are gathered.
-  __device__ __forceinline__ void load_tokens(std::byte* to, int panel, Barrier& full) const {
+  /// The `segment`-th 128 bytes of each token, unless they are gathered.
+  __device__ __forceinline__ void load_tokens(std::byte* to, int segment, Barrier& full) const {
     if (args_.tokens) return;
     int row = 0;
     const auto load_boxes = [&](const CUtensorMap& map, int box) {
 #pragma unroll 1
-      for (; row + box <= job_.tokens; row += box) {
-        tma_load(to + row * 128, map, {panel * 128, static_cast<int>(job_.begin) + row}, full);
+      for (; row + box <= tile_.tokens; row += box) {
+        tma_load(to + row * 128, map, {segment * 128, static_cast<int>(tile_.begin) + row}, full);
       }
     };
     load_boxes(args_.tall_x_map, kTallBox);
@@ -83,38 +83,38 @@ class Loader {
   }
 
   __device__ const Arguments& args() const { return args_; }
-  __device__ const Job& job() const { return job_; }
+  __device__ const WorkTile& tile() const { return tile_; }
 
  private:
   const Arguments& args_;
-  const Job& job_;
+  const WorkTile& tile_;
   ExpertAddress expert_;
   int first_half_, columns_[2];
 };
 
-/// What kinds of operands have in common unless they say otherwise: both have k contiguous, and a step is
-/// `WeightBytes` of each row of the weights and `Panels` times 128 bytes of each token.
-template <int WeightBytes, int Panels = 1>
+/// The base of every mainloop, with defaults that a mainloop may replace. Both operands are K-major. A k-tile is
+/// `WeightBytes` of each row of the weights, and `Segments` times 128 bytes of each token.
+template <int WeightBytes, int Segments = 1>
 struct RowMajorLoads {
-  static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128 * Panels;
+  static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128 * Segments;
   template <int Tokens>
-  using Results = TransposedResults<Tokens>;
+  using TileOutput = TransposedOutput<Tokens>;
 
-  /// What a helper warp reads before a slot is free, and then writes to the slot's `Extra`. Helpers take turns at this,
-  /// which hides the latency.
+  /// What a helper warp reads before a stage is free, and then writes to the stage's `Extra`. Helpers take turns at
+  /// this, which hides the latency.
   struct Extra {};
   struct Scales {
-    __device__ Scales(const Arguments& /*args*/, const Job& /*job*/) {}
-    __device__ void read(const Arguments& /*args*/, const Job& /*job*/, int /*step*/) {}
+    __device__ Scales(const Arguments& /*args*/, const WorkTile& /*tile*/) {}
+    __device__ void read(const Arguments& /*args*/, const WorkTile& /*tile*/, int /*k_tile*/) {}
     __device__ void publish(Extra& /*extra*/, const Arguments& /*args*/) const {}
   };
 
   /// Each warpgroup has half of the columns. A short tile leaves a cluster's second block without rows.
-  __device__ static bool has_work(const Arguments& args, const Job& job, int group) {
-    return job.rows > 0 && half_start<kColumns>(args.epilogue, job.column_tile, group) < args.w.rows;
+  __device__ static bool has_work(const Arguments& args, const WorkTile& tile, int group) {
+    return tile.rows > 0 && half_start<kColumns>(args.epilogue, tile.column_tile, group) < args.w.rows;
   }
 
-  /// A consumer calls this after its last job.
+  /// A consumer calls this after its last work tile.
   __device__ void end(const Arguments& /*args*/) {}
 
   static void make_maps(Arguments& args) {
@@ -122,26 +122,29 @@ struct RowMajorLoads {
     map_tokens(args);
   }
 
-  template <class Slot>
-  __device__ static void load(const Loader& loader, int step, Slot& slot, Barrier& full) {
-    loader.for_each_half([&](int half, int row) { loader.load_weights(slot.w[half], step * WeightBytes, row, full); });
-    unrolled<Panels>([&](int i) { loader.load_tokens(slot.x + i * sizeof(slot.x) / Panels, step * Panels + i, full); });
+  template <class Stage>
+  __device__ static void load(const Loader& loader, int k_tile, Stage& stage, Barrier& full) {
+    loader.for_each_half(
+        [&](int half, int row) { loader.load_weights(stage.w[half], k_tile * WeightBytes, row, full); });
+    unrolled<Segments>(
+        [&](int i) { loader.load_tokens(stage.x + i * sizeof(stage.x) / Segments, k_tile * Segments + i, full); });
   }
 
-  /// `find` comes before a slot is free, and `copy` after.
+  /// `find` comes before a stage is free, and `copy` after.
   template <int Tokens>
   struct Gather {
     GatheredLines<Tokens> lines;
 
     __device__ Gather(const Arguments& args, int helper) : lines(helper, args.x.row_stride) {}
-    __device__ __forceinline__ void find(const Arguments& args, const Job& job, int step) {
-      if (step > 0) return;
-      lines.request(args.tokens, job.begin, 0, job.rows);
+    __device__ __forceinline__ void find(const Arguments& args, const WorkTile& tile, int k_tile) {
+      if (k_tile > 0) return;
+      lines.request(args.tokens, tile.begin, 0, tile.rows);
       lines.receive(args.tokens);
     }
-    __device__ __forceinline__ void copy(const Arguments& args, const Job& /*job*/, int step, std::byte* to) const {
+    __device__ __forceinline__ void copy(const Arguments& args, const WorkTile& /*tile*/, int k_tile,
+                                         std::byte* to) const {
       const Matrix& x = args.x;
-      lines.template copy<Panels>(to, x.data, step * kTokenBytes, x.columns * x.column_stride);
+      lines.template copy<Segments>(to, x.data, k_tile * kTokenBytes, x.columns * x.column_stride);
     }
   };
 };

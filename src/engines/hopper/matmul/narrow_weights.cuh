@@ -1,5 +1,5 @@
-// Weights with one-byte scales, which are expanded to bfloat16 in registers. That is exact, since an element times its
-// scale has at most six significant bits, and memory holds only the packed weights.
+// The mainloop for 4-bit and 8-bit weights with one-byte scales, which it dequantises to bfloat16 in registers. That is
+// exact, since an element times its scale has at most six significant bits.
 #pragma once
 
 #include "engines/hopper/matmul/loads.cuh"
@@ -39,25 +39,25 @@ __device__ __forceinline__ void with_scale_type(const Encoding& encoding, Use us
   }
 }
 
-/// The codes of the weights' scales in a step that has `Parts` parts of 64 along k, a word for each part of each row.
+/// The codes of the weights' scales in a k-tile that has `Parts` parts of 64 along k, a word for each part of each row.
 /// Adjacent lanes take the parts of one row.
 template <int Parts>
 struct ScaleCodes {
   static constexpr int kRowsAtOnce = 32 / Parts, kEach = kColumns / kRowsAtOnce;
   uint32_t codes[kEach];
 
-  __device__ ScaleCodes(const Arguments& /*args*/, const Job& /*job*/) {}
+  __device__ ScaleCodes(const Arguments& /*args*/, const WorkTile& /*tile*/) {}
 
-  __device__ __forceinline__ void read(const Arguments& args, const Job& job, int step) {
+  __device__ __forceinline__ void read(const Arguments& args, const WorkTile& tile, int k_tile) {
     unrolled<kEach>([&](int i) { codes[i] = 0; });
     const Matrix& w = args.w;
     const bool four = w.encoding.block() == 16;
-    const int part = step * Parts + threadIdx.x % Parts;
+    const int part = k_tile * Parts + threadIdx.x % Parts;
     if (64 * part >= w.columns) return;
-    const std::byte* first = w.first_scale(job.expert) + w.scale_offset(part * (four ? 4 : 2));
+    const std::byte* first = w.first_scale(tile.expert) + w.scale_offset(part * (four ? 4 : 2));
     const auto read_as = [&]<class Word>(Word, bool swizzled) {
       unrolled<2>([&](int half) {
-        const int row = half_start<kColumns>(args.epilogue, job.column_tile, half) + threadIdx.x % 32 / Parts;
+        const int row = half_start<kColumns>(args.epilogue, tile.column_tile, half) + threadIdx.x % 32 / Parts;
         const std::byte* next = first + row * w.scale_strides[1];
         unrolled<kEach / 2>([&](int i) {
           const std::byte* at = swizzled ? first + w.scale_row_offset(row + i * kRowsAtOnce) : next;
@@ -77,10 +77,10 @@ struct ScaleCodes {
 
 template <int Bits>
 struct NarrowWeights : RowMajorLoads<8 * Bits> {
-  using Usual = Recipes<kPlain, kSwiglu, kSwiglu.clamped(), kSwigluToRotatedNvfp4>;
-  static constexpr int kTokens = 160, kDepth = 64, kSlots = Bits == 4 ? 6 : 5, kRowBytes = 8 * Bits;
+  using Usual = EpilogueConfigs<kPlain, kSwiglu, kSwiglu.clamped(), kSwigluToRotatedNvfp4>;
+  static constexpr int kTokens = 160, kTileK = 64, kStages = Bits == 4 ? 6 : 5, kRowBytes = 8 * Bits;
 
-  /// For each row of the weights, the scales of the step's four slices in bfloat16.
+  /// For each row of the weights, the scales of the k-tile's four slices in bfloat16.
   struct Extra {
     uint2 scales[kColumns];
   };
@@ -96,39 +96,39 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
     }
   };
 
-  // Each slab is expanded under the products of the one before.
-  template <int N, class Cursor, int Count>
-  __device__ __forceinline__ static void multiply(float (&sums)[2][Count], Cursor& cursor, const Arguments& args,
-                                                  const Job& job, int half) {
-    const uint32_t thread = gpu::forgotten_thread();
+  // Each slab of weights is dequantised during the MMAs of the slab before.
+  template <int N, class PipelineState, int Count>
+  __device__ __forceinline__ static void multiply(float (&acc)[2][Count], PipelineState& state, const Arguments& args,
+                                                  const WorkTile& tile, int half) {
+    const uint32_t thread = gpu::opaque_thread_index();
     const int row = thread / 32 % 4 * 16 + thread % 32 / 4;
     uint32_t fragments[2][4][4];
     const auto prepare = [&](int slab) VERGLAS_INLINED {
-      if (slab == 0) cursor.wait_until_full();
-      expand(fragments[slab], cursor.slot().w[half] + (64 * slab + row) * kRowBytes,
-             cursor.extra().scales + 128 * half + 64 * slab + row, args.w.encoding.data, thread % 4);
+      if (slab == 0) state.wait_until_full();
+      expand(fragments[slab], state.stage().w[half] + (64 * slab + row) * kRowBytes,
+             state.extra().scales + 128 * half + 64 * slab + row, args.w.encoding.data, thread % 4);
     };
     prepare(0);
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step) {
-      const auto x = SharedOperand<Major::k>::at(shared_address(cursor.slot().x));
+    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile) {
+      const auto x = SharedOperand<Major::k>::at(shared_address(state.stage().x));
       const auto issue = [&](int slab) {
-        wgmma_begin(fragments[slab]);
+        wgmma_fence(fragments[slab]);
         unrolled<4>([&](int slice) {
-          wgmma<gpu::bf16>(sums_of<N>(sums[slab]), fragments[slab][slice], x.plus_bytes(32 * slice));
+          wgmma<gpu::bf16>(acc_of<N>(acc[slab]), fragments[slab][slice], x.plus_bytes(32 * slice));
         });
         wgmma_commit();
       };
       issue(0);
       prepare(1);
-      pin(fragments[1]);
-      wgmma_wait<0>(sums_of<N>(sums[0]));
+      fence_operand(fragments[1]);
+      wgmma_wait<0>(acc_of<N>(acc[0]));
       issue(1);
-      const int used = cursor.advance();
-      if (step + 1 < job.steps) prepare(0);
-      pin(fragments[0]);
-      wgmma_wait<0>(sums_of<N>(sums[1]));
-      cursor.release(used);
+      const int used = state.advance();
+      if (k_tile + 1 < tile.k_tiles) prepare(0);
+      fence_operand(fragments[0]);
+      wgmma_wait<0>(acc_of<N>(acc[1]));
+      state.release(used);
     }
   }
 

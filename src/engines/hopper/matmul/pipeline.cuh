@@ -1,89 +1,95 @@
-// What the roles of the matmul kernel share: the ring of steps between them.
+// The GEMM kernel's shared memory, and its pipeline of k-tiles from the producer to the consumers.
+//
+// With block-scaled operands racecheck reports two kinds of hazard, and neither is a race. The first is between the
+// write of a k-tile's scales and their reads. It arises because one lane arrives at the barrier for its whole warp; a
+// build in which every lane arrives has none. The second, with `fp8_block`, is between the write of the rows' factors
+// and their reads. Every path from the one to the other passes a barrier of both consumer warpgroups.
 #pragma once
 
-#include "engines/hopper/matmul/jobs.cuh"
+#include "engines/hopper/matmul/tile_queue.cuh"
 #include "engines/hopper/ptx/wgmma.cuh"
 
 namespace verglas::hopper::gemm {
 
-__device__ inline void sync_consumers() { sync_threads(1, kConsumers); }
+__device__ inline void sync_consumers() { named_barrier_sync(1, kConsumers); }
 
-template <class Operands>
+template <class Mainloop>
 struct Shared {
-  static constexpr int kSlots = Operands::kSlots;
+  static constexpr int kStages = Mainloop::kStages;
 
-  struct Slot {
-    alignas(1024) std::byte w[2][Operands::kHalfBytes];
-    alignas(1024) std::byte x[Operands::kTokens * Operands::kTokenBytes];
-  } slots[kSlots];
-  typename Operands::template Results<Operands::kTokens> results;
-  typename Operands::Extra extras[kSlots];
-  Barrier full[kSlots], empty[kSlots];
-  JobQueue jobs;
+  struct Stage {
+    alignas(1024) std::byte w[2][Mainloop::kHalfBytes];
+    alignas(1024) std::byte x[Mainloop::kTokens * Mainloop::kTokenBytes];
+  } stages[kStages];
+  typename Mainloop::template TileOutput<Mainloop::kTokens> output;
+  typename Mainloop::Extra extras[kStages];
+  Barrier full[kStages], empty[kStages];
+  TileQueue tiles;
 };
 
-/// One role's position in the ring.
-template <class Operands>
-class Cursor {
+/// One role's position in the pipeline.
+template <class Mainloop>
+class PipelineState {
  public:
-  __device__ Cursor(Shared<Operands>& shared, const Arguments& args) : shared_(shared), args_(args) {}
+  __device__ PipelineState(Shared<Mainloop>& shared, const Arguments& args) : shared_(shared), args_(args) {}
 
-  /// A consumer calls this for each job. What it finds then holds no register through an epilogue.
+  /// A consumer calls this for each work tile. Computing these anew keeps them out of the registers during the
+  /// epilogue.
   __device__ void prepare_releases() {
-    const uint32_t thread = gpu::forgotten_thread();
+    const uint32_t thread = gpu::opaque_thread_index();
     first_empty_ = address_in_block(shared_.empty, thread & (args_.cluster - 1));
     tells_ = thread % 32 < args_.cluster;
   }
 
   __device__ int index() const { return index_; }
-  __device__ auto& slot() const { return shared_.slots[index_]; }
-  /// As an operand of wgmma. The shuffle keeps the compiler from finding the address anew at each use.
-  __device__ auto first_slot() const {
+  __device__ auto& stage() const { return shared_.stages[index_]; }
+  /// The wgmma descriptor of stage 0. The shuffle keeps the compiler from recomputing the address at each use.
+  __device__ auto first_stage() const {
     return SharedOperand<Major::k>{
-        static_cast<uint32_t>(uniform(SharedOperand<Major::k>::at(shared_address(shared_.slots)).low))};
+        static_cast<uint32_t>(uniform(SharedOperand<Major::k>::at(shared_address(shared_.stages)).low))};
   }
   __device__ auto& extra() const { return shared_.extras[index_]; }
   __device__ Barrier& full() const { return shared_.full[index_]; }
 
   __device__ void wait_until_full() const {
-    full().wait(lap_);
+    full().wait(phase_);
     // Gathered rows come by cp.async, which is not in the proxy that wgmma reads through.
-    if (args_.tokens) fence_for_async_readers();
+    if (args_.tokens) fence_proxy_async();
   }
-  __device__ void wait_until_empty() const { shared_.empty[index_].wait(lap_ - 1); }
-  /// Each consumer warp tells every block that writes into the slot. This takes no branch, since in some loops the
-  /// tensor cores wait for it.
+  __device__ void wait_until_empty() const { shared_.empty[index_].wait(phase_ - 1); }
+  /// Each consumer warp arrives at the stage's empty barrier in every block of the cluster, since all of them write
+  /// into it. It is predicated instead of branching, because in some mainloops the tensor cores are idle meanwhile.
   __device__ void release(int index, bool when = true) const {
     __syncwarp();
     arrive_at(first_empty_ + index * sizeof(Barrier), when && tells_);
   }
-  /// Gives the index that it leaves.
+  /// Moves to the next stage, and returns the index of the one that it leaves.
   __device__ int advance() {
     const int left = index_;
-    if (++index_ == Operands::kSlots) index_ = 0, ++lap_;
+    if (++index_ == Mainloop::kStages) index_ = 0, ++phase_;
     return left;
   }
-  /// For a consumer that has no use for these steps.
-  __device__ void pass_over(int steps) {
+  /// For a consumer that has no use for these k-tiles.
+  __device__ void pass_over(int k_tiles) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      full().wait(lap_);
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      full().wait(phase_);
       release(advance());
     }
   }
 
  private:
-  Shared<Operands>& shared_;
+  Shared<Mainloop>& shared_;
   const Arguments& args_;
   uint32_t first_empty_ = 0;
   bool tells_ = false;
-  int index_ = 0, lap_ = 0;
+  int index_ = 0, phase_ = 0;
 };
 
-/// The first N / 2 of a slab's sums, which are those of N tokens.
+/// The first N / 2 of a slab's accumulators, which are those of N tokens.
 template <int N, int Count>
-__device__ __forceinline__ auto& sums_of(float (&sums)[Count]) {
-  return reinterpret_cast<float (&)[N / 2]>(sums);
+__device__ __forceinline__ auto& acc_of(float (&acc)[Count]) {
+  return reinterpret_cast<float (&)[N / 2]>(acc);
 }
 
 }  // namespace verglas::hopper::gemm

@@ -1,8 +1,8 @@
-// How the warps of a block wait for each other and for the copy engine.
+// Synchronisation among the warps of a block, and with TMA.
 #pragma once
 
-#include "device/forget.cuh"
 #include "device/mma.cuh"
+#include "device/opaque.cuh"
 
 namespace verglas::hopper {
 
@@ -62,10 +62,10 @@ class Barrier {
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 /// Each thread that wrote shared memory calls this before the barrier after which wgmma or TMA reads it.
-__device__ inline void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// A barrier among `threads` threads, in whole warps. `id` is 1 to 15; 0 is `__syncthreads`.
-__device__ inline void sync_threads(int id, int threads) {
+__device__ inline void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
@@ -85,11 +85,11 @@ __device__ inline bool elect_one() {
 /// A warpgroup gives up registers, or claims those that others gave up. Each role must be one branch of a single
 /// if-else in a kernel with `__launch_bounds__(threads, 1)`.
 template <int Count>
-__device__ void shrink_registers() {
+__device__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
 template <int Count>
-__device__ void grow_registers() {
+__device__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 

@@ -15,12 +15,12 @@ Signal times(Signal a, const Signal& b) {
 }
 
 // Everything that output channel c of row b passes through. y is p[0] mixed.
-struct Stages {
+struct Intermediates {
   std::array<Signal, 3> x, p;
   Signal u, mixed;
 
   template <class Inputs>
-  Stages(const Inputs& in, int64_t b, int64_t c) {
+  Intermediates(const Inputs& in, int64_t b, int64_t c) {
     for (int i = 0; i < 3; ++i) {
       x[i] = row_of(in.x, b, 3 * c + i);
       p[i] = convolve(x[i], row_of(in.weights_proj, 3 * c + i));
@@ -36,8 +36,8 @@ void forward(const B2bCausalConv1d& /*op*/, const B2bCausalConv1d::Inputs<Tensor
   const conv::B2bSizes s = conv::b2b_sizes_of(in);
   for (int64_t b = 0; b < s.batch; ++b) {
     for (int64_t c = 0; c < s.channels; ++c) {
-      const Stages stages(in, b, c);
-      put_row(out.y, times(stages.p[0], stages.mixed), b, c);
+      const Intermediates intermediates(in, b, c);
+      put_row(out.y, times(intermediates.p[0], intermediates.mixed), b, c);
     }
   }
 }
@@ -50,7 +50,7 @@ void backward(const B2bCausalConv1dBackward& /*op*/, const B2bCausalConv1dBackwa
     Signal dmixer(s.mixer_width);
     double dskip = 0;
     for (int64_t b = 0; b < s.batch; ++b) {
-      const auto [x, p, u, mixed] = Stages(in, b, c);
+      const auto [x, p, u, mixed] = Intermediates(in, b, c);
       const Signal dy = row_of(in.d_y, b, c);
       const Signal dmixed = times(dy, p[0]);
       Signal du = convolve_backward(u, row_of(in.weights_mixer, c), dmixed, dmixer);

@@ -64,12 +64,12 @@ __device__ int slot_after(const Arguments& a, const Place& at, const Task& task,
                                                       : -1;
 }
 
-// A thread's way through a sequence.
+// One thread's part of the recurrence, over all tokens of a sequence.
 template <class Patch, class Source>
-class Walker {
+class Recurrence {
  public:
   /// Finds the addresses of the states and of the first token, and loads nothing.
-  __device__ Walker(const Arguments& a, const Place& at, const Task& task) : at_(at), task_(task), state_(a, at) {
+  __device__ Recurrence(const Arguments& a, const Place& at, const Task& task) : at_(at), task_(task), state_(a, at) {
     state_.aim(a.initial, task.resumes ? task.slot : -1, at);
     if (a.tiling.prefetches || blockIdx.x >= a.tiling.first_wave) state_.prefetch(a.initial);
     source_.aim_sequence(a, at, task);
@@ -87,14 +87,14 @@ class Walker {
     state_.fetch(a.initial);
   }
 
-  __device__ void walk(const Arguments& a) {
+  __device__ void run(const Arguments& a) {
     source_.unpack(a);
 #pragma unroll 1
     for (int token = task_.begin;; ++token) {
       step(a, token);
       if (token + 1 == task_.end) return source_.close(a, at_, task_, true);
       // The loop mostly runs once, so no address is worth a register throughout it.
-      gpu::forget(at_.thread, at_.head), state_.forget_place();
+      gpu::make_opaque(at_.thread, at_.head), state_.make_place_opaque();
       aim(a, token + 1);
       fetch_token(a);
       __syncthreads();
@@ -152,9 +152,10 @@ class Walker {
   Gates gates_;
 };
 
-// While the previous kernel runs, a block finds its addresses from the indices as they are. That kernel may yet change
-// them, so they are read again, behind the loads, which any indices keep within bounds. Blocks after the
-// first wave start too late to gain from that, and read them once.
+// With programmatic dependent launch, a block computes its addresses while the previous kernel still runs, from the
+// indices as they are then. That kernel may yet change them, so the block reads them again after issuing its loads,
+// which any indices keep within bounds. Blocks after the first wave start too late to gain from that, and read them
+// once.
 template <class Patch, class Source>
 __global__ void __launch_bounds__(Source::kThreads)
     decode_tiles(const gpu::Screen screen, const __grid_constant__ Arguments a,
@@ -166,19 +167,19 @@ __global__ void __launch_bounds__(Source::kThreads)
   bool found = false;
 #pragma unroll 1
   for (bool is_first = true;; is_first = false) {
-    Walker<Patch, Source> walker(a, at, task);
-    if (a.tiling.prefetches && task.has_work()) walker.prefetch(a);
+    Recurrence<Patch, Source> recurrence(a, at, task);
+    if (a.tiling.prefetches && task.has_work()) recurrence.prefetch(a);
     if (is_first) gpu::await_previous_kernel();
     // The last warp has the least to do before the first barrier, and until the loads it has registers to spare.
     if (is_first && threadIdx.x + 32 >= blockDim.x)
       found = gpu::finds_fault(screen, check, at.sequence, threadIdx.x % 32, 32);
-    walker.fetch(a);
+    recurrence.fetch(a);
     if (is_first && is_guessing && a.has_indices) {
       const Task guess = task;
       task = find_task<Via::l1>(a, at.sequence);
       if (task != guess) continue;
     }
-    task.slot < 0 ? clear(a, at, task) : task.has_work() ? walker.walk(a) : walker.pass_on(a);
+    task.slot < 0 ? clear(a, at, task) : task.has_work() ? recurrence.run(a) : recurrence.pass_on(a);
     break;
   }
   gpu::finish_check(screen, check, found);

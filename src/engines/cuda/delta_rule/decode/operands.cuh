@@ -1,8 +1,8 @@
-// Tensors as the tiled decode kernel sees them. At small batches it lasts as long as one warp's instructions, so these
-// forms need few of them, and none that waits for one load before the next is issued.
+// Tensors as the tiled decode kernel sees them. At small batches the kernel's time is that of one warp's instruction
+// stream. So these types need few instructions, and none of them waits for one load before the next is issued.
 #pragma once
 
-#include "device/async_copy.cuh"
+#include "device/cp_async.cuh"
 #include "device/math.cuh"
 
 namespace verglas::cuda_engine::delta_rule::decode {

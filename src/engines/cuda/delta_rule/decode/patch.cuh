@@ -1,7 +1,7 @@
 // A thread's part of a state: one quad from each of a few consecutive lines.
 #pragma once
 
-#include "device/forget.cuh"
+#include "device/opaque.cuh"
 #include "engines/cuda/delta_rule/decode/token.cuh"
 #include "engines/cuda/delta_rule/rows.cuh"
 
@@ -22,7 +22,7 @@ class Patch {
   /// How many partial sums `read` leaves for each value.
   __host__ __device__ static int parts(const Shape& s) { return VFirst ? 1 : (s.keys + kLines - 1) / kLines; }
 
-  __device__ void forget_place() { gpu::forget(line_, channel_, lines_); }
+  __device__ void make_place_opaque() { gpu::make_opaque(line_, channel_, lines_); }
 
   /// Chooses the state to fetch, which is zero for a negative slot.
   __device__ void aim(const Lines& from, int slot, const Place& at) { source_ = first_line(from, slot, at); }

@@ -15,7 +15,7 @@ struct Vectors {
   alignas(16) float products[4][kMostKeys / 32];
 };
 
-/// Leaves in lane l the warp's sum of x[l Count / 32]. Each round halves what a lane holds.
+/// Leaves in lane l the warp's sum of x[l Count / 32]. Each pass halves what a lane holds.
 template <int Count, int Distance = 16>
 __device__ float scattered_sum(const float (&x)[Count]) {
   if constexpr (Count == 1) {

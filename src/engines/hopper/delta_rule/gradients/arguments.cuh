@@ -1,4 +1,4 @@
-// The last stage of the backward pass. Once the sweeps have left U, dZ, and the S and D at each chunk's edges, the
+// The last kernel of the backward pass. Once the scans have left U, dZ, and the S and D at each chunk's edges, the
 // chunks are independent. With q and k scaled and normalised, e = b * k, and G the prefix sum of the chunk's log
 // decays:
 //
@@ -8,20 +8,20 @@
 //   dK = X + Y + b * dE      db = K * dE     dV = w * dZ      dw = V * dZ
 //   dg = suffix_sum(Q * dQ + E * dE - K * X) + exclusive_prefix_sum(K * Y) + exp(G[63]) * sum_over_V(S * D)
 //
-// "." is a product in which the pair (i, j) also decays by exp(G[i] - G[j]). dP's diagonal is left out of dg, where its
-// two parts cancel exactly.
+// "." is a matrix product in which the pair (i, j) also decays by exp(G[i] - G[j]). dP's diagonal is left out of dg,
+// where its two parts cancel exactly.
 //
-// With a scalar gate the sweep leaves R, where U = beta * R. The gradient of beta is then the diagonal of dZ R'.
+// With a scalar gate the scan leaves R, where U = beta * R. The gradient of beta is then the diagonal of dZ R'.
 #pragma once
 
-#include "engines/hopper/delta_rule/scan/sweep.cuh"
+#include "engines/hopper/delta_rule/scan/scan.cuh"
 
 namespace verglas::hopper::delta_rule {
 
-/// Each chunk's part of the gradients of dt_bias and A_log: [slot, value head, channel].
+/// Each chunk's part of the gradients of dt_bias and A_log: [chunk index, value head, channel].
 struct ParameterSums {
   float2* data = nullptr;
-  /// Their sums over all waves so far: [value head, channel].
+  /// Their sums over all micro-batches so far: [value head, channel].
   float2* totals = nullptr;
   int channels;
 };
@@ -33,27 +33,27 @@ struct GradientArguments {
   const ChunkScales *scales, *d_scales;
   gpu::Tensor<4> v, w, d_v, d_w;
   int values;
-  /// For a vector gate, d_q and d_k have the value heads.
+  /// With a vector gate, d_q and d_k have one head for each value head.
   ChunkMap d_q, d_k, d_vector_g, d_b;
   gpu::Tensor<3> d_g, d_beta;
   /// Without a gate activation, its data is null.
   ParameterSums parameters;
 };
 
-constexpr int kGradientThreads = kHeadPanels * kWarpgroupThreads;
+constexpr int kGradientThreads = kHeadTiles * kWarpgroupThreads;
 
 template <class T>
-void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args, int slots, const Call& call);
+void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args, int chunk_count, const Call& call);
 template <class T>
-void launch_vector_gradients(const KeyInputs& in, const GradientArguments& args, int slots, const Call& call);
+void launch_vector_gradients(const KeyInputs& in, const GradientArguments& args, int chunk_count, const Call& call);
 
-/// `d_dt_bias` is by head and channel. If it has no stride along the channels, they are summed. A wave
+/// `d_dt_bias` is by head and channel. If it has no stride along the channels, they are summed. A micro-batch
 /// that `continues` starts from the totals.
-void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int slots, bool continues,
+void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int chunk_count, bool continues,
                                 const gpu::Tensor<1>& d_A_log, const gpu::Tensor<2>& d_dt_bias, const Call& call);
 
 /// Sums each group of heads of `by_value_head`, which is dense, over the tokens of every chunk.
-void launch_group_sums(const KeyInputs& in, const TensorView& by_value_head, const TensorView& by_key_head, int slots,
-                       const Call& call);
+void launch_group_sums(const KeyInputs& in, const TensorView& by_value_head, const TensorView& by_key_head,
+                       int chunk_count, const Call& call);
 
 }  // namespace verglas::hopper::delta_rule

@@ -9,7 +9,7 @@ namespace verglas::hopper::delta_rule {
 
 /// Each thread's own floats, by block of tokens.
 struct ThreadValues {
-  float4 halves[kBlocks][2][kGradientThreads];
+  float4 halves[kFragments][2][kGradientThreads];
 
   __device__ void load(Values& x, int block) const {
     const float4 low = halves[block][0][threadIdx.x], high = halves[block][1][threadIdx.x];
@@ -25,7 +25,7 @@ struct ThreadValues {
 template <class T>
 class ChannelGates {
  public:
-  __device__ ChannelGates(const KeyInputs& in, const GatePanels<T>& g, const ChunkTask& task, int warp)
+  __device__ ChannelGates(const KeyInputs& in, const GateTiles<T>& g, const ChunkTask& task, int warp)
       : in_(in),
         g_(g),
         tokens_(task.chunk.size),
@@ -35,7 +35,7 @@ class ChannelGates {
 
   __device__ void write_decays(ThreadValues& decays) const {
 #pragma unroll 1
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int block = 0; block < kFragments; ++block) {
       Values x;
       g_.template read<true>(x, block, warp_);
       to_log_decays(x, in_.activations, rate_, bias_, [&](int e) { return is_real(block, e); });
@@ -48,7 +48,7 @@ class ChannelGates {
   __device__ void write_gradients(const ThreadValues& decays, const ThreadValues& d_gates, float2* sums) const {
     LaneRows d_bias = {}, d_rate = {};
 #pragma unroll 1
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int block = 0; block < kFragments; ++block) {
       Values decay, d_g, input;
       decays.load(decay, block);
       d_gates.load(d_g, block);
@@ -74,11 +74,11 @@ class ChannelGates {
   }
 
  private:
-  __device__ int channel(int e) const { return warp_ * kBlock + row_of(e); }
-  __device__ bool is_real(int block, int e) const { return block * kBlock + column_of(e) < tokens_; }
+  __device__ int channel(int e) const { return warp_ * kFragmentSize + row_of(e); }
+  __device__ bool is_real(int block, int e) const { return block * kFragmentSize + column_of(e) < tokens_; }
 
   const KeyInputs& in_;
-  GatePanels<T> g_;
+  GateTiles<T> g_;
   int tokens_, warp_;
   float rate_;
   LaneRows bias_;

@@ -1,8 +1,8 @@
-// The gradient of the initial state, in float32, from what the reverse sweep left of each sequence's first chunk:
+// The gradient of the initial state, in float32, from what the reverse scan left of each sequence's first chunk:
 //
 //   dS = diag(exp G[63]) D + (exp(G) * Q)' dO - (exp(G) * E)' dZ
 //
-// The sweep finds it too. But behind a steep gate all its terms are too small for float16 products.
+// The scan finds it too. But behind a steep gate all its terms are too small for float16 MMAs.
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/gradients/initial_state.cuh"
 #include "engines/hopper/delta_rule/norms.cuh"
@@ -27,7 +27,7 @@ class FirstChunk {
         chunk_(in.segments.whole_sequence(sequence_).chunk(0)) {}
 
   __device__ void run() {
-    // The sweep has passed an empty sequence's gradient through.
+    // The scan has passed an empty sequence's gradient through.
     if (chunk_.size == 0) return;
     find_units(args_.q, shared_.q_unit);
     find_units(args_.k, shared_.k_unit);
@@ -74,7 +74,7 @@ class FirstChunk {
   }
 
   __device__ void sum_column(int value) const {
-    const int64_t place = int64_t{in_.segments.slot_of(sequence_, chunk_)} * in_.v_heads + head_;
+    const int64_t place = int64_t{in_.segments.index_of(sequence_, chunk_)} * in_.v_heads + head_;
     const ChunkState& d = args_.d_states[place];
     const float d_scale = args_.d_scales[place].state[value], d_z_scale = args_.d_scales[place].result[value];
     float sums[kHead];

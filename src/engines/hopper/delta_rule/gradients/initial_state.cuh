@@ -1,7 +1,7 @@
 // The gradient of the initial state of a float16 call.
 #pragma once
 
-#include "engines/hopper/delta_rule/scan/sweep.cuh"
+#include "engines/hopper/delta_rule/scan/scan.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -13,7 +13,7 @@ struct InitialGradientArguments {
   StateTensor result;
 };
 
-/// Comes after the sweeps, and before dV takes the place of dZ.
+/// Comes after the scans, and before dV takes the place of dZ.
 void launch_initial_gradient(const KeyInputs& in, const InitialGradientArguments& args, int sequences,
                              const Call& call);
 

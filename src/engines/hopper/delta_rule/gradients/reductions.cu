@@ -8,16 +8,16 @@ namespace {
 constexpr int kThreads = 1024;
 
 __global__ void __launch_bounds__(kThreads)
-    sum_parameters(const __grid_constant__ KeyInputs in, ParameterSums sums, int slots, bool continues,
+    sum_parameters(const __grid_constant__ KeyInputs in, ParameterSums sums, int chunk_count, bool continues,
                    gpu::Tensor<1> d_A_log, gpu::Tensor<2> d_dt_bias) {
   __shared__ float2 parts[kThreads];
   const int head = blockIdx.x, thread = threadIdx.x;
   float2* totals = sums.totals + head * sums.channels;
   float2 sum = continues && thread < sums.channels ? totals[thread] : float2{};
 #pragma unroll 8
-  for (int slot = thread / sums.channels; slot < slots; slot += kThreads / sums.channels) {
-    const float2 part = sums.data[(int64_t{slot} * in.v_heads + head) * sums.channels + thread % sums.channels];
-    if (in.segments.chunk_in(slot).size > 0) sum = {sum.x + part.x, sum.y + part.y};
+  for (int chunk_index = thread / sums.channels; chunk_index < chunk_count; chunk_index += kThreads / sums.channels) {
+    const float2 part = sums.data[(int64_t{chunk_index} * in.v_heads + head) * sums.channels + thread % sums.channels];
+    if (in.segments.chunk_at(chunk_index).size > 0) sum = {sum.x + part.x, sum.y + part.y};
   }
   const bool by_channel = d_dt_bias.strides[1] != 0;
   for (int half = kThreads / 2; half > 0; half /= 2) {
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void sum_groups(const __grid_constant__ KeyInputs in, gpu::Tensor<4> by_value_head,
                            gpu::Tensor<4> by_key_head) {
   const int k_heads = in.v_heads / in.group, head = blockIdx.x % k_heads, channel = threadIdx.x;
-  const Chunk chunk = in.segments.chunk_in(blockIdx.x / k_heads);
+  const Chunk chunk = in.segments.chunk_at(blockIdx.x / k_heads);
 #pragma unroll 8
   for (int token = chunk.begin; token < chunk.begin + chunk.size; ++token) {
     float sum = 0;
@@ -48,15 +48,15 @@ __global__ void sum_groups(const __grid_constant__ KeyInputs in, gpu::Tensor<4> 
 
 }  // namespace
 
-void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int slots, bool continues,
+void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int chunk_count, bool continues,
                                 const gpu::Tensor<1>& d_A_log, const gpu::Tensor<2>& d_dt_bias, const Call& call) {
-  gpu::launch(sum_parameters, {.blocks = dim3(in.v_heads), .threads = kThreads}, call, in, sums, slots, continues,
+  gpu::launch(sum_parameters, {.blocks = dim3(in.v_heads), .threads = kThreads}, call, in, sums, chunk_count, continues,
               d_A_log, d_dt_bias);
 }
 
-void launch_group_sums(const KeyInputs& in, const TensorView& by_value_head, const TensorView& by_key_head, int slots,
-                       const Call& call) {
-  gpu::launch(sum_groups, {.blocks = dim3(slots * (in.v_heads / in.group)), .threads = in.keys}, call, in,
+void launch_group_sums(const KeyInputs& in, const TensorView& by_value_head, const TensorView& by_key_head,
+                       int chunk_count, const Call& call) {
+  gpu::launch(sum_groups, {.blocks = dim3(chunk_count * (in.v_heads / in.group)), .threads = in.keys}, call, in,
               gpu::Tensor<4>(by_value_head), gpu::Tensor<4>(by_key_head));
 }
 

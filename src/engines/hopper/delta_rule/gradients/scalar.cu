@@ -1,8 +1,9 @@
-// The gradients of one chunk and one key head in each block, for a scalar gate. The block takes the group's value heads
-// in turn. Warpgroup p sums panel p of dq and dk; warpgroup 0 also makes dP, and warpgroup 1 dA.
+// The gradient kernel for a scalar gate, by the equations in arguments.cuh. A block takes one chunk of one key head,
+// and loops over that head's value heads. Warpgroup p accumulates channels 64 p to 64 p + 63 of dq and dk. Warpgroup 0
+// also computes dP, and warpgroup 1 dA.
 //
-// The factors rq and rk that scale and normalise the rows go onto the products, as in the sweeps. The pairs' terms of
-// dg are taken from the scores in float32, so that those which should cancel do.
+// As in the scans, the factors rq and rk that scale and normalise the rows are applied to the MMAs' results. The terms
+// of dg that come from pairs of tokens are taken from float32 scores, so that those which should cancel do.
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/gradients/scales.cuh"
 #include "engines/hopper/delta_rule/norms.cuh"
@@ -13,10 +14,10 @@ namespace {
 constexpr int kWarps = kGradientThreads / 32;
 
 struct ScalarShared {
-  Panel q[kHeadPanels], k[kHeadPanels];
+  SmemTile q[kHeadTiles], k[kHeadTiles];
   // dP and dA, with their decays and the factors of both rows
-  Panel pairs[2];
-  SweepResults results;
+  SmemTile pairs[2];
+  ScanResults results;
   PerToken rk, log_decay, beta;
   // The inverse norms of q and k, where they were normalised in place.
   PerToken removed[2];
@@ -30,15 +31,15 @@ template <class T>
 class ScalarGradients {
  public:
   __device__ ScalarGradients(const KeyInputs& in, const GradientArguments& args, ScalarShared& shared, Chunk chunk,
-                             int slot, int k_head)
+                             int chunk_index, int k_head)
       : in_(in),
         args_(args),
         shared_(shared),
         chunk_(chunk),
-        slot_(slot),
+        chunk_index_(chunk_index),
         k_head_(k_head),
-        group_(warp_index() / kBlocks),
-        warp_(warp_index() % kBlocks) {}
+        group_(warp_index() / kFragments),
+        warp_(warp_index() % kFragments) {}
 
   __device__ void run() {
     if (is_copier()) {
@@ -57,13 +58,13 @@ class ScalarGradients {
     if (kRewritesRows && in_.normalise) normalise_rows();
 
     // Q K' in warpgroup 0, and K K' in warpgroup 1
-    Sums raw_scores, d_q = {}, d_k = {};
-    wgmma_begin();
+    Accumulators raw_scores, d_q = {}, d_k = {};
+    wgmma_fence();
     multiply_by_transpose<T>(raw_scores, group_ == 0 ? shared_.q : shared_.k, shared_.k);
     wgmma_commit();
-    const bool scales_products = !kRewritesRows && in_.normalise;
-    q_norm_ = scales_products ? inverse_norms<T>(shared_.q, warp_) : LaneRows{1, 1};
-    rk_ = scales_products ? inverse_norms<T>(shared_.k, warp_) : LaneRows{1, 1};
+    const bool scales_results = !kRewritesRows && in_.normalise;
+    q_norm_ = scales_results ? inverse_norms<T>(shared_.q, warp_) : LaneRows{1, 1};
+    rk_ = scales_results ? inverse_norms<T>(shared_.k, warp_) : LaneRows{1, 1};
     if (group_ == 0) shared_.rk.set_rows(warp_, rk_);
     wgmma_wait<0>(raw_scores);
 
@@ -74,7 +75,7 @@ class ScalarGradients {
     __syncthreads();
     write_gradient(shared_.q, d_q, q_norm_, shared_.q_dots, shared_.removed[0]);
     write_gradient(shared_.k, d_k, rk_, shared_.k_dots, shared_.removed[1]);
-    fence_for_async_readers();
+    fence_proxy_async();
     __syncthreads();
     if (!is_copier()) return;
     args_.d_q.store(chunk_, k_head_, shared_.q);
@@ -84,7 +85,8 @@ class ScalarGradients {
   }
 
  private:
-  // fp16 has no room for rq and rk in dP and dA, but it has the precision to normalise Q and K in place.
+  // The factors rq and rk could take dP and dA out of fp16's range, so an fp16 call normalises Q and K in shared memory
+  // instead.
   static constexpr bool kRewritesRows = std::is_same_v<T, gpu::fp16>;
 
   __device__ void normalise_rows() const {
@@ -92,13 +94,13 @@ class ScalarGradients {
     const LaneRows norm = inverse_norms<T>(rows, warp_);
     shared_.removed[group_].set_rows(warp_, norm);
     scale_rows<T>(rows, warp_, norm);
-    fence_for_async_readers();
+    fence_proxy_async();
     __syncthreads();
   }
 
-  __device__ void add_head(int member, const Sums& raw_scores, Sums& d_q, Sums& d_k) {
+  __device__ void add_head(int member, const Accumulators& raw_scores, Accumulators& d_q, Accumulators& d_k) {
     const int head = k_head_ * in_.group + member;
-    const SweepResults& results = shared_.results;
+    const ScanResults& results = shared_.results;
     const float2 raw_g = next_g_.read<T>(in_.g), raw_beta = next_beta_.read<T>(in_.beta);
     if (is_gate_warp()) {
       shared_.log_decay.lane_pair() = summed_log_decays(raw_g, chunk_.size, in_.activations, head);
@@ -112,27 +114,27 @@ class ScalarGradients {
 
     if (is_copier()) prefetch_after(member);
 
-    Sums a, b;
+    Accumulators a, b;
     wgmma_wait<0>();  // see StateSlice::multiply
     results.start_scores<T>(a, group_);
     write_d_v(head, scales.d_z);
-    SweepResults::start_product<T>(b, results.d_o, results.state, group_);
+    ScanResults::start_mma<T>(b, results.d_o, results.state, group_);
     wgmma_wait<1>(a);
     scale(a, scales.u * (group_ == 0 ? 1 : scales.d_z));
     if (group_ == 1) shared_.d_beta.set_rows(warp_, diagonal(a, warp_));
     const float pair_scale = choose_pair_scale(a);
     const LaneRows pair_sums = write_pairs(a, raw_scores, g, beta, pair_scale);
-    SweepResults::start_product<T>(a, results.d_z, results.state, group_);
+    ScanResults::start_mma<T>(a, results.d_z, results.state, group_);
     wgmma_wait<1>(b);
     const LaneRows read =
         add_scaled(d_q, b, shared_.q,
                    for_rows([&](int e) { return scales.state * in_.scale * q_norm_[e] * gpu::fast_exp2(g[e]); }));
-    SweepResults::start_product<T>(b, results.u, results.d_state, group_);
+    ScanResults::start_mma<T>(b, results.u, results.d_state, group_);
     wgmma_wait<1>(a);
     const LaneRows erased =
         add_scaled(d_k, a, shared_.k,
                    for_rows([&](int e) { return -scales.d_z * scales.state * rk_[e] * gpu::fast_exp2(g[e]); }), beta);
-    const LaneRows kept = results.state_products<T>(group_ * kBlocks + warp_);
+    const LaneRows kept = results.state_products<T>(group_ * kFragments + warp_);
     const float kept_sum = gpu::lane_sum(kept[0] + kept[2]) / 4 * (scales.state * scales.d_state);
     wgmma_wait<0>(b);
     const LaneRows carried = add_scaled(
@@ -143,8 +145,8 @@ class ScalarGradients {
     shared_.suffix_terms[group_].set_rows(
         warp_, for_rows([&](int e) { return read[e] + beta[e] * k_d_e[e] + (group_ == 0 ? pair_sums[e] : 0); }));
     shared_.prefix_terms[group_].set_rows(warp_, carried);
-    if (lane_index() == 0) shared_.state_terms[group_ * kBlocks + warp_] = kept_sum * gpu::fast_exp2(total);
-    fence_for_async_readers();
+    if (lane_index() == 0) shared_.state_terms[group_ * kFragments + warp_] = kept_sum * gpu::fast_exp2(total);
+    fence_proxy_async();
     __syncthreads();
 
     if (member + 1 < in_.group) {
@@ -153,7 +155,7 @@ class ScalarGradients {
     }
     scale(d_q, inverse_power_of_two(pair_scale));
     scale(d_k, inverse_power_of_two(pair_scale));
-    start_pair_products(d_q, d_k);
+    start_pair_mmas(d_q, d_k);
     if (is_gate_warp()) write_gate_gradients(head, raw_g, raw_beta);
     wgmma_wait<0>(d_q, d_k);
     scale(d_q, pair_scale);
@@ -161,18 +163,18 @@ class ScalarGradients {
   }
 
   __device__ void write_d_v(int head, float d_z_scale) const {
-    const ValuePieces<T> pieces(args_, chunk_, head);
+    const ValueVectors<T> vecs(args_, chunk_, head);
 #pragma unroll
-    for (int i = 0; i < pieces.kRounds; ++i) {
+    for (int i = 0; i < vecs.kPasses; ++i) {
       Values d_z;
-      pieces.read(d_z, shared_.results.d_z, i);
-      const float factor = shared_.beta[pieces.token(i)] * d_z_scale;
-      pieces.store(args_.d_v, i, [&](int e) { return factor * d_z[e]; });
+      vecs.read(d_z, shared_.results.d_z, i);
+      const float factor = shared_.beta[vecs.token(i)] * d_z_scale;
+      vecs.store(args_.d_v, i, [&](int e) { return factor * d_z[e]; });
     }
   }
 
   // A power of two for the whole block, by which dP and dA are divided so that they fit T.
-  __device__ float choose_pair_scale(const Sums& scores) const {
+  __device__ float choose_pair_scale(const Accumulators& scores) const {
     if constexpr (!std::is_same_v<T, gpu::fp16>) return 1;
     // This leaves room for the two factors beta.
     constexpr float kScaledLargest = 0x1p11F;
@@ -181,7 +183,7 @@ class ScalarGradients {
     for (const float score : scores) largest = fmaxf(largest, fabsf(score));
     largest *= group_ == 0 ? fabsf(in_.scale) : 1;
     const uint32_t of_warp = __reduce_max_sync(gpu::kAllLanes, __float_as_uint(largest));
-    if (lane_index() == 0) shared_.largest_pairs[group_ * kBlocks + warp_] = __uint_as_float(of_warp);
+    if (lane_index() == 0) shared_.largest_pairs[group_ * kFragments + warp_] = __uint_as_float(of_warp);
     __syncthreads();
     const uint32_t of_block =
         __reduce_max_sync(gpu::kAllLanes, __float_as_uint(shared_.largest_pairs[lane_index() % kWarps]));
@@ -190,16 +192,17 @@ class ScalarGradients {
 
   // Stores this warpgroup's matrix of pairs, and the column sums of its terms of dg. Returns the row sums, without
   // beta.
-  __device__ LaneRows write_pairs(Sums& scores, const Sums& raw_scores, LaneRows g, LaneRows beta, float pair_scale) {
+  __device__ LaneRows write_pairs(Accumulators& scores, const Accumulators& raw_scores, LaneRows g, LaneRows beta,
+                                  float pair_scale) {
     const LaneRows factor = for_rows([&](int e) { return group_ == 0 ? in_.scale * q_norm_[e] : -rk_[e]; });
     const LaneRows weight = group_ == 0 ? LaneRows{1, 1} : beta;
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
+    for (int j = 0; j < kFragments; ++j) {
       const LaneColumns earlier = shared_.log_decay.columns(j), rk = shared_.rk.columns(j);
       const LaneColumns strength = shared_.beta.columns(j);
       Values pair;
       assign(pair, [&](int e) {
-        const int apart = (warp_ - j) * kBlock + row_of(e) - column_of(e);
+        const int apart = (warp_ - j) * kFragmentSize + row_of(e) - column_of(e);
         const float value = scores[8 * j + e] * factor[e] * (rk[e] * strength[e]) * gpu::fast_exp2(g[e] - earlier[e]);
         scores[8 * j + e] = apart > 0 ? value * raw_scores[8 * j + e] : 0;
         // dP has a diagonal, and dA has none.
@@ -207,34 +210,35 @@ class ScalarGradients {
       });
       store_values<T>(&shared_.pairs[group_], warp_, j, pair);
     }
-    shared_.column_terms[group_ * kBlocks + warp_].lane_pair() =
+    shared_.column_terms[group_ * kFragments + warp_].lane_pair() =
         column_sums([&](int j, int e) { return scores[8 * j + e] * weight[e]; });
     return row_sums([&](int j, int e) { return scores[8 * j + e]; });
   }
 
-  __device__ LaneRows row_dots(const Panel* rows, const Sums& sums) const {
+  __device__ LaneRows row_dots(const SmemTile* rows, const Accumulators& acc) const {
     Values x;
     return row_sums([&](int j, int e) {
       if (e == 0) load_values<T>(x, rows + group_, warp_, j);
-      return x[e] * sums[8 * j + e];
+      return x[e] * acc[8 * j + e];
     });
   }
 
-  // gradient += diag(factor weight) product. Returns the dot products of `rows` with diag(factor) product.
-  __device__ LaneRows add_scaled(Sums& gradient, const Sums& product, const Panel* rows, LaneRows factor,
-                                 LaneRows weight = {1, 1}) const {
+  // gradient += diag(factor weight) product. Returns the dot product of each of `rows` with that row of diag(factor)
+  // product.
+  __device__ LaneRows add_scaled(Accumulators& gradient, const Accumulators& product, const SmemTile* rows,
+                                 LaneRows factor, LaneRows weight = {1, 1}) const {
     const LaneRows both = for_rows([&](int e) { return factor[e] * weight[e]; });
 #pragma unroll
-    for (int i = 0; i < 8 * kBlocks; ++i) gradient[i] += both[i % 8] * product[i];
+    for (int i = 0; i < 8 * kFragments; ++i) gradient[i] += both[i % 8] * product[i];
     const LaneRows dots = row_dots(rows, product);
     return for_rows([&](int e) { return factor[e] * dots[e]; });
   }
 
-  __device__ void start_pair_products(Sums& d_q, Sums& d_k) const {
-    const Panel *q = shared_.q + group_, *k = shared_.k + group_, *d_p = shared_.pairs, *d_a = shared_.pairs + 1;
-    wgmma_begin(d_q, d_k);
+  __device__ void start_pair_mmas(Accumulators& d_q, Accumulators& d_k) const {
+    const SmemTile *q = shared_.q + group_, *k = shared_.k + group_, *d_p = shared_.pairs, *d_a = shared_.pairs + 1;
+    wgmma_fence(d_q, d_k);
 #pragma unroll
-    for (int step = 0; step < kBlocks; ++step) {
+    for (int step = 0; step < kFragments; ++step) {
       wgmma<T>(d_q, along_rows(d_p, step), across_rows(k, step));
       wgmma<T>(d_k, along_rows(d_a, step), across_rows(k, step));
       wgmma<T>(d_k, across_rows(d_p, step), across_rows(q, step));
@@ -269,13 +273,13 @@ class ScalarGradients {
   }
 
   // With y = x r, `gradient` is r dy, and dx = r dy - x r^2 (x . r dy). It replaces x.
-  __device__ void write_gradient(Panel* rows, const Sums& gradient, LaneRows r, const PerToken (&dots)[2],
+  __device__ void write_gradient(SmemTile* rows, const Accumulators& gradient, LaneRows r, const PerToken (&dots)[2],
                                  const PerToken& removed) const {
     const LaneRows outer = kRewritesRows && in_.normalise ? removed.rows(warp_) : LaneRows{1, 1};
     const LaneRows first = dots[0].rows(warp_), second = dots[1].rows(warp_);
     const LaneRows along = for_rows([&](int e) { return in_.normalise ? r[e] * r[e] * (first[e] + second[e]) : 0; });
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
+    for (int j = 0; j < kFragments; ++j) {
       Values x;
       load_values<T>(x, rows + group_, warp_, j);
       assign(x, [&](int e) { return outer[e] * (gradient[8 * j + e] - x[e] * along[e]); });
@@ -290,13 +294,13 @@ class ScalarGradients {
   // The next head of this block, or else the first of the block that is likely to follow it on this SM.
   __device__ void prefetch_after(int member) const {
     const int head = k_head_ * in_.group + member + 1;
-    if (member + 1 < in_.group) return SweepResults::prefetch(args_, chunk_, head, place(head));
+    if (member + 1 < in_.group) return ScanResults::prefetch(args_, chunk_, head, place(head));
     const ChunkTask next(in_.segments, in_.v_heads / in_.group, blockIdx.x + in_.processors);
     if (!next) return;
-    in_.q.prefetch(next.chunk, next.head, kHeadPanels);
-    in_.k.prefetch(next.chunk, next.head, kHeadPanels);
-    SweepResults::prefetch(args_, next.chunk, next.head * in_.group,
-                           int64_t{next.slot} * in_.v_heads + next.head * in_.group);
+    in_.q.prefetch(next.chunk, next.head, kHeadTiles);
+    in_.k.prefetch(next.chunk, next.head, kHeadTiles);
+    ScanResults::prefetch(args_, next.chunk, next.head * in_.group,
+                          int64_t{next.chunk_index} * in_.v_heads + next.head * in_.group);
   }
 
   __device__ void fetch_gates(int head) {
@@ -305,7 +309,7 @@ class ScalarGradients {
     next_beta_.fetch(in_.beta, chunk_, head);
   }
 
-  __device__ int64_t place(int head) const { return int64_t{slot_} * in_.v_heads + head; }
+  __device__ int64_t place(int head) const { return int64_t{chunk_index_} * in_.v_heads + head; }
   __device__ bool is_gate_warp() const { return group_ == 1 && warp_ == 0; }
   __device__ bool is_copier() const { return group_ == 0 && warp_ == 0 && elect_one(); }
 
@@ -313,7 +317,7 @@ class ScalarGradients {
   const GradientArguments& args_;
   ScalarShared& shared_;
   Chunk chunk_;
-  int slot_, k_head_, group_, warp_;
+  int chunk_index_, k_head_, group_, warp_;
   LaneRows q_norm_, rk_;
   PendingPair next_g_, next_beta_;
 };
@@ -324,14 +328,15 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   const ChunkTask task(in.segments, in.v_heads / in.group, blockIdx.x);
   if (task)
-    ScalarGradients<T>(in, args, *reinterpret_cast<ScalarShared*>(memory), task.chunk, task.slot, task.head).run();
+    ScalarGradients<T>(in, args, *reinterpret_cast<ScalarShared*>(memory), task.chunk, task.chunk_index, task.head)
+        .run();
 }
 
 }  // namespace
 
 template <class T>
-void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args, int slots, const Call& call) {
-  const gpu::Grid grid{.blocks = dim3(slots * (in.v_heads / in.group)),
+void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args, int chunk_count, const Call& call) {
+  const gpu::Grid grid{.blocks = dim3(chunk_count * (in.v_heads / in.group)),
                        .threads = kGradientThreads,
                        .shared_bytes = sizeof(ScalarShared)};
   gpu::launch(scalar_gradients<T>, grid, call, in, args);

@@ -1,4 +1,4 @@
-// In float16 the sweeps leave S, U, D and dZ with a power-of-two scale for each value channel. The gradients sum over
+// In float16 the scans leave S, U, D and dZ with a power-of-two scale for each value channel. The gradients sum over
 // those channels, so each matrix is first brought to the largest of its scales. Usually they are all the same.
 #pragma once
 
@@ -36,14 +36,14 @@ __device__ inline void rescale_pair(uint32_t& pair, float first, float second, f
 __device__ inline void rescale(ChunkState& state, const float (&scales)[kHead], float common) {
   for (int rows = warp_index(); rows < kHead / 8; rows += kGradientThreads / 32) {
     const float scale = scales[8 * rows + lane_index() / 4];
-    for (auto& tile : state.tiles[rows]) rescale_pair(tile[lane_index()], scale, scale, common);
+    for (auto& matrix : state.matrices[rows]) rescale_pair(matrix[lane_index()], scale, scale, common);
   }
 }
 
-__device__ inline void rescale(Panel (&panels)[kHeadPanels], const float (&scales)[kHead], float common) {
+__device__ inline void rescale(SmemTile (&tiles)[kHeadTiles], const float (&scales)[kHead], float common) {
   const int channel = threadIdx.x % (kHead / 2) * 2;
   for (int token = threadIdx.x / (kHead / 2); token < kChunk; token += kGradientThreads / (kHead / 2)) {
-    std::byte* pair = panels[channel / kChunk].bytes + swizzled(token, channel / 8) + channel % 8 * 2;
+    std::byte* pair = tiles[channel / kChunk].bytes + swizzled(token, channel / 8) + channel % 8 * 2;
     rescale_pair(*reinterpret_cast<uint32_t*>(pair), scales[channel], scales[channel + 1], common);
   }
 }
@@ -52,7 +52,7 @@ __device__ inline void rescale(Panel (&panels)[kHeadPanels], const float (&scale
 
 /// The whole block calls this once the results have arrived. `values` is V.
 template <class T>
-__device__ MatrixScales unify_scales(SweepResults& results, int values) {
+__device__ MatrixScales unify_scales(ScanResults& results, int values) {
   if constexpr (!std::is_same_v<T, gpu::fp16>) return {};
   bool differ = false;
   const MatrixScales common{.state = detail::largest_scale(results.scales.state, values, differ),
@@ -64,7 +64,7 @@ __device__ MatrixScales unify_scales(SweepResults& results, int values) {
   detail::rescale(results.u, results.scales.result, common.u);
   detail::rescale(results.d_state, results.d_scales.state, common.d_state);
   detail::rescale(results.d_z, results.d_scales.result, common.d_z);
-  fence_for_async_readers();
+  fence_proxy_async();
   __syncthreads();
   return common;
 }

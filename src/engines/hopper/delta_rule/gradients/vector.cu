@@ -1,8 +1,8 @@
-// The gradients of one chunk and one value head in each block, for a vector gate.
+// The gradient kernel for a vector gate, by the equations in arguments.cuh. A block takes one chunk of one value head.
 //
-// A warp has 16 channels of all 64 tokens, transposed, so the decays and the sums along the tokens stay inside it.
-// Between blocks of 16 tokens the decay is one number for each row, and the sums take it by Horner's rule: forwards for
-// dQ and dE, then backwards for X and Y.
+// A warp has 16 channels of all 64 tokens, transposed, so the decays and the sums along the tokens need no other warp.
+// Between two blocks of 16 tokens the decay is one number for each channel. The accumulators take it in by Horner's
+// rule: forwards for dQ and dE, then backwards for X and Y.
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/gradients/channel_gates.cuh"
 #include "engines/hopper/delta_rule/gradients/pair_levels.cuh"
@@ -15,12 +15,12 @@ namespace {
 
 constexpr int kWarps = kGradientThreads / 32;
 
-// The gradients of q, k, g and b replace them.
+// The gradients of q, k, g and b overwrite those inputs.
 struct VectorShared {
-  Panel q[kHeadPanels], k[kHeadPanels], b[kHeadPanels], g[2 * kHeadPanels];
+  SmemTile q[kHeadTiles], k[kHeadTiles], b[kHeadTiles], g[2 * kHeadTiles];
   union {
-    SweepResults results;
-    // Once the products have read those.
+    ScanResults results;
+    // These reuse the memory once the MMAs have read the results.
     struct {
       ThreadValues decays, d_g;
     } gates;
@@ -47,18 +47,18 @@ class VectorGradients {
     const ChannelGates<T> gates(in_, g_, task_, warp_);
     __syncthreads();
     shared_.keys_loaded.wait(0);
-    const int group = warp_ / kBlocks, rows = warp_ % kBlocks;
+    const int group = warp_ / kFragments, rows = warp_ % kFragments;
     (group == 0 ? shared_.q_norm : shared_.k_norm)
         .set_rows(rows, in_.normalise ? inverse_norms<T>(group == 0 ? shared_.q : shared_.k, rows) : LaneRows{1, 1});
 
-    const SweepResults& results = shared_.results;
-    Sums scores, d_q, d_e, d_k;
+    const ScanResults& results = shared_.results;
+    Accumulators scores, d_q, d_e, d_k;
     shared_.results_loaded.wait(0);
     const MatrixScales scales = unify_scales<T>(shared_.results, args_.values);
     results.start_scores<T>(scores, group);
-    SweepResults::start_product<T, true>(d_q, results.d_o, results.state, group);
-    SweepResults::start_product<T, true>(d_e, results.d_z, results.state, group);
-    SweepResults::start_product<T, true>(d_k, results.u, results.d_state, group);
+    ScanResults::start_mma<T, true>(d_q, results.d_o, results.state, group);
+    ScanResults::start_mma<T, true>(d_e, results.d_z, results.state, group);
+    ScanResults::start_mma<T, true>(d_k, results.u, results.d_state, group);
     value_gradients.finish(results.d_z, scales.d_z, shared_.beta, shared_.d_beta[kWarps], in_.activations);
     const LaneRows products = results.state_products<T>(warp_);
     const LaneRows kept = for_rows([&](int e) { return products[e] * (scales.state * scales.d_state); });
@@ -70,7 +70,7 @@ class VectorGradients {
     scale(d_k, scales.u * scales.d_state);
     __syncthreads();
 
-    LaneRows before[kBlocks];
+    LaneRows before[kFragments];
     gates.write_decays(shared_.gates.decays);
     walk_forwards(d_q, d_e, d_k, kept, before);
     if (is_copier()) prefetch_next();
@@ -85,7 +85,7 @@ class VectorGradients {
     __syncthreads();
     write_gradient(shared_.q, d_q, shared_.q_norm, shared_.q_dots, in_.scale);
     write_gradient(shared_.k, d_k, shared_.k_norm, shared_.k_dots, 1);
-    fence_for_async_readers();
+    fence_proxy_async();
     __syncthreads();
     if (is_copier()) store();
     if (!is_beta_warp()) return;
@@ -108,7 +108,7 @@ class VectorGradients {
     const ChunkTask next(in_.segments, in_.v_heads, blockIdx.x + in_.processors);
     if (!next) return;
     prefetch_keys<T>(in_, next);
-    SweepResults::prefetch(args_, next.chunk, next.head, blockIdx.x + in_.processors);
+    ScanResults::prefetch(args_, next.chunk, next.head, blockIdx.x + in_.processors);
   }
 
   __device__ void store() const {
@@ -130,20 +130,20 @@ class VectorGradients {
     return input;
   }
 
-  __device__ void write_pairs(const Sums& scores, int group, int rows) const {
+  __device__ void write_pairs(const Accumulators& scores, int group, int rows) const {
     if (group == 0) shared_.own.set_rows(rows, diagonal(scores, rows));
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
+    for (int j = 0; j < kFragments; ++j) {
       if (j > rows) break;
-      Block block;
-      round_pair_operand(block, [&](int e) { return group == 0 ? scores[8 * j + e] : -scores[8 * j + e]; });
-      if (j == rows) keep_lower(block, -1);
-      (group == 0 ? shared_.pairs.d_p : shared_.pairs.d_a).store(rows, j, block);
+      Fragment fragment;
+      round_pair_operand(fragment, [&](int e) { return group == 0 ? scores[8 * j + e] : -scores[8 * j + e]; });
+      if (j == rows) keep_lower(fragment, -1);
+      (group == 0 ? shared_.pairs.d_p : shared_.pairs.d_a).store(rows, j, fragment);
     }
   }
 
-  __device__ void load_scaled(Values& x, const Panel* panels, const PerToken& norms, float scale, int block) const {
-    load_values<T, true>(x, panels, block, warp_);
+  __device__ void load_scaled(Values& x, const SmemTile* tiles, const PerToken& norms, float scale, int block) const {
+    load_values<T, true>(x, tiles, block, warp_);
     const LaneColumns norm = norms.columns(block);
     assign(x, [&](int e) { return x[e] * (scale * norm[e]); });
   }
@@ -156,39 +156,42 @@ class VectorGradients {
 
   // Gives each block of dQ and dE all that comes from before it, decayed to its start. `before` receives the terms of
   // dg that come from before each block.
-  __device__ void walk_forwards(Sums& d_q, Sums& d_e, const Sums& y, LaneRows kept, LaneRows (&before)[kBlocks]) const {
+  __device__ void walk_forwards(Accumulators& d_q, Accumulators& d_e, const Accumulators& y, LaneRows kept,
+                                LaneRows (&before)[kFragments]) const {
     before[0] = kept;
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
+    for (int j = 0; j < kFragments; ++j) {
       Decays<true> decays = load_decays(j);
 #pragma unroll
       for (int level = 0; level < kLevels; ++level) decays.merge(level);
 #pragma unroll
       for (int i = 0; i <= j; ++i) before[i] = for_rows([&](int e) { return before[i][e] * decays.whole[e]; });
-      if (j + 1 == kBlocks) break;
+      if (j + 1 == kFragments) break;
 
       Values k;
       load_scaled(k, shared_.k, shared_.k_norm, 1, j);
       assign(k, [&](int e) { return k[e] * decays.after[e]; });
       const LaneRows carried = row_sums<1>([&](int, int e) { return k[e] * y[8 * j + e]; });
       before[j + 1] = for_rows([&](int e) { return before[j][e] + carried[e]; });
-      Block keys;
+      Fragment keys;
       round_pair_operand(keys, [&](int e) { return k[e]; });
 #pragma unroll
-      for (int i = j + 1; i < kBlocks; ++i) {
+      for (int i = j + 1; i < kFragments; ++i) {
         decay_block(d_q, i, decays);
         decay_block(d_e, i, decays);
-        add_block_product<false>(d_q, i, keys, shared_.pairs.d_p, i, j);
-        add_block_product<false>(d_e, i, keys, shared_.pairs.d_a, i, j);
+        add_fragment_mma<false>(d_q, i, keys, shared_.pairs.d_p, i, j);
+        add_fragment_mma<false>(d_e, i, keys, shared_.pairs.d_a, i, j);
       }
     }
   }
 
-  // Finishes the blocks from the last to the first. `d_k` comes in as U D', and `d_e` leaves as K * dE. The loop is too
-  // long to unroll, so the sums turn by one block each time, and the block at hand is always their last.
-  __device__ void walk_backwards(Sums& d_q, Sums& d_e, Sums& d_k, LaneRows (&before)[kBlocks]) const {
-    constexpr int kLast = kBlocks - 1, kAtHand = 8 * kLast;
-    Sums x = {};
+  // Finishes the blocks of 16 tokens from the last to the first. `d_k` comes in as U D', and `d_e` leaves as K * dE.
+  // The loop is too long to unroll, and registers cannot be indexed. So the accumulators are rotated by one block in
+  // each iteration, and the current block is always their last.
+  __device__ void walk_backwards(Accumulators& d_q, Accumulators& d_e, Accumulators& d_k,
+                                 LaneRows (&before)[kFragments]) const {
+    constexpr int kLast = kFragments - 1, kAtHand = 8 * kLast;
+    Accumulators x = {};
     LaneRows after = {};
 #pragma unroll 1
     for (int i = kLast; i >= 0; --i) {
@@ -200,17 +203,17 @@ class VectorGradients {
       Decays<true> decays = load_decays(i);
       const InnerPairs inner(shared_.pairs, i, q, e, k, decays);
 
-      Block queries, erasers, keys;
+      Fragment queries, erasers, keys;
       round_pair_operand(keys, [&](int n) { return k[n] * decays.after[n]; });
       round_pair_operand(queries, [&](int n) { return q[n] * decays.through[n]; });
       round_pair_operand(erasers, [&](int n) { return e[n] * decays.through[n]; });
 #pragma unroll
-      for (int distance = 1; distance < kBlocks; ++distance) {
+      for (int distance = 1; distance < kFragments; ++distance) {
         if (distance > i) break;
         decay_block(x, kLast - distance, decays);
         decay_block(d_k, kLast - distance, decays);
-        add_block_product<true>(x, kLast - distance, queries, shared_.pairs.d_p, i, i - distance);
-        add_block_product<true>(x, kLast - distance, erasers, shared_.pairs.d_a, i, i - distance);
+        add_fragment_mma<true>(x, kLast - distance, queries, shared_.pairs.d_p, i, i - distance);
+        add_fragment_mma<true>(x, kLast - distance, erasers, shared_.pairs.d_a, i, i - distance);
       }
 
       const LaneColumns own = shared_.own.columns(i);
@@ -244,9 +247,9 @@ class VectorGradients {
     for (int i = 0; i < Count; ++i) x[(i + Width) % Count] = old[i];
   }
 
-  __device__ static void decay_block(Sums& sums, int block, const Decays<true>& decays) {
+  __device__ static void decay_block(Accumulators& acc, int block, const Decays<true>& decays) {
 #pragma unroll
-    for (int e = 0; e < 8; ++e) sums[8 * block + e] *= decays.whole[e & 2];
+    for (int e = 0; e < 8; ++e) acc[8 * block + e] *= decays.whole[e & 2];
   }
 
   // b, or beta.
@@ -275,25 +278,25 @@ class VectorGradients {
     shared_.gates.d_g.store(block, d_g);
   }
 
-  __device__ float2 column_dots(const Panel* panels, const Sums& gradient) const {
-    Strip x;
-    load_strip<true>(x, panels, warp_);
+  __device__ float2 column_dots(const SmemTile* tiles, const Accumulators& gradient) const {
+    FragmentRow x;
+    load_fragment_row<true>(x, tiles, warp_);
     return column_sums([&](int j, int e) { return element<T>(x[j], e) * gradient[8 * j + e]; });
   }
 
   // With y = scale x r, dx = scale r (dy - x r^2 (x . dy)). It replaces x.
-  __device__ void write_gradient(Panel* panels, const Sums& gradient, const PerToken& norms, PerToken (&dots)[kWarps],
-                                 float scale) const {
+  __device__ void write_gradient(SmemTile* tiles, const Accumulators& gradient, const PerToken& norms,
+                                 PerToken (&dots)[kWarps], float scale) const {
     const float2 pair = total_pair(dots);
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
+    for (int j = 0; j < kFragments; ++j) {
       const LaneColumns r = norms.columns(j), dot = pair_as_columns(pair, j);
       Values x;
-      load_values<T, true>(x, panels, j, warp_);
+      load_values<T, true>(x, tiles, j, warp_);
       assign(x, [&](int e) {
         return scale * r[e] * (gradient[8 * j + e] - x[e] * (in_.normalise ? r[e] * r[e] * dot[e] : 0));
       });
-      store_values<T, true>(panels, j, warp_, x);
+      store_values<T, true>(tiles, j, warp_, x);
     }
   }
 
@@ -305,7 +308,7 @@ class VectorGradients {
   VectorShared& shared_;
   ChunkTask task_;
   int warp_;
-  GatePanels<T> g_;
+  GateTiles<T> g_;
 };
 
 template <class T>
@@ -319,9 +322,9 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
 }  // namespace
 
 template <class T>
-void launch_vector_gradients(const KeyInputs& in, const GradientArguments& args, int slots, const Call& call) {
+void launch_vector_gradients(const KeyInputs& in, const GradientArguments& args, int chunk_count, const Call& call) {
   const gpu::Grid grid{
-      .blocks = dim3(slots * in.v_heads), .threads = kGradientThreads, .shared_bytes = sizeof(VectorShared)};
+      .blocks = dim3(chunk_count * in.v_heads), .threads = kGradientThreads, .shared_bytes = sizeof(VectorShared)};
   gpu::launch(vector_gradients<T>, grid, call, in, args);
 }
 

@@ -1,12 +1,12 @@
-#include "engines/hopper/delta_rule/scalar/preparing_feed.cuh"
+#include "engines/hopper/delta_rule/scalar/preparing_producer.cuh"
 #include "engines/hopper/delta_rule/scan/kernel.cuh"
 
 namespace verglas::hopper::delta_rule {
 
 template <>
-void launch_forward_sweep<gpu::bf16, FeedKind::preparing>(const KeyInputs& in, const SweepArguments& forward,
-                                                          const SweepGrid& grid, SweepShape shape, const Call& call) {
-  launch_one_sweep<PreparingFeed, gpu::bf16>(in, forward, grid, shape, call);
+void launch_forward_scan<gpu::bf16, ProducerKind::preparing>(const KeyInputs& in, const ScanArguments& forward,
+                                                             const ScanGrid& grid, ScanShape shape, const Call& call) {
+  launch_one_scan<PreparingProducer, gpu::bf16>(in, forward, grid, shape, call);
 }
 
 }  // namespace verglas::hopper::delta_rule

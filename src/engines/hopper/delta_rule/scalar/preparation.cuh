@@ -1,19 +1,20 @@
-// What a sweep needs of one chunk with a scalar gate: all that does not depend on the state.
+// Prepares one chunk with a scalar gate: computes T, P and the diagonal factors of `ChunkOperands`, none of which
+// depends on the state.
 //
-// G is the prefix sum of a chunk's log decays, L[i][j] = exp(G[i] - G[j]), and rq and rk are the factors that scale and
-// normalise the rows of Q and K. Q and K reach the tensor cores as they are stored, and K also serves as E, so every
-// factor goes onto the products instead. With s from `balance`:
+// G is the prefix sum of the chunk's log decays, and L[i][j] = exp(G[i] - G[j]). rq and rk are the factors that scale
+// and normalise the rows of Q and K. Q and K reach the tensor cores as they are stored, and K also serves as E, so all
+// factors are applied to the MMAs' results instead. With s from `balance`:
 //
 //   T = inverse(I + diag(beta rk / s) strict_lower(K K' * L) diag(rk s))
 //   P = diag(rq) lower(Q K' * L) diag(rk s)
 //
-// The backward pass needs U without its factor beta. So its forward sweep has beta on the columns of the matrix that it
-// inverts and in `carry`, not on the rows and in `write` and `erase`, and it has 1 / s in place of s.
+// The backward pass needs U without its factor beta. So for its forward scan, beta moves from the rows of the inverted
+// matrix to the columns, and from `write` and `erase` to `carry`. s and 1 / s then change places.
 #pragma once
 
 #include "engines/hopper/delta_rule/inverse.cuh"
 #include "engines/hopper/delta_rule/norms.cuh"
-#include "engines/hopper/delta_rule/scan/sweep.cuh"
+#include "engines/hopper/delta_rule/scan/scan.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -24,7 +25,7 @@ struct ScalarFactors {
   PerToken carry;  // s rk exp(G[63] - G)
   float decay;     // exp G[63]
 
-  // Shared memory has no room for more vectors, so these take the place of one that their sweep does not use.
+  // Shared memory has no room for more vectors, so these take the place of one that their scan does not use.
   __device__ const PerToken& to_u() const { return read; }     // s
   __device__ const PerToken& to_d_z() const { return write; }  // 1 / s
 };
@@ -33,7 +34,7 @@ struct ChunkGates {
   PerToken log_decay;  // G, in base 2
   PerToken beta;
 
-  /// Warps 0 and 1 have the least of each triangle, so they take g and beta.
+  /// Warps 0 and 1 have the fewest fragments of each triangular matrix, so they load g and beta.
   __device__ static PendingPair fetch(const KeyInputs& in, Chunk chunk, int head, int warp) {
     PendingPair pair;
     if (warp < 2) pair.fetch(warp == 0 ? in.g : in.beta, chunk, head);
@@ -50,26 +51,28 @@ struct ChunkGates {
   }
 };
 
-/// A preparer's own.
+/// The shared memory that one preparing warpgroup keeps to itself.
 template <class T>
 struct PreparerScratch {
-  LowerBlocks blocks[kInverseTerms<T>];
+  LowerFragments blocks[kInverseTerms<T>];
   /// The factors of the columns of the matrix to invert and of P, each as G - log2(factor).
   PerToken n_columns, p_columns;
   PerToken rq;
 };
 
-/// P and `carry` have a factor rk, for which fp16 has no room. It has the precision to normalise K in place instead.
+/// P and `carry` have a factor rk, which could take them out of fp16's range. So an fp16 call normalises K in shared
+/// memory instead. bfloat16 lacks the precision for that.
 template <class T>
 constexpr bool kRewritesKeys = std::is_same_v<T, gpu::fp16>;
-/// The same holds for rq dO.
+/// The same holds for rq dO in a reverse scan, so there an fp16 call also normalises Q.
 template <class Config>
 constexpr bool kRewritesQueries = kRewritesKeys<typename Config::T> && Config::kReverse;
 
-/// The last warp has the longest row of the inverse and the first has none, so the first can take the norms of both,
-/// and leave the gates until the end. Beside two scans a preparer has no registers for that.
+/// Load balancing within the warpgroup. Warp 3 has the longest row of the inverse and warp 0 has none, so warp 0
+/// computes the query norms of both, and writes the next gates last. With two consumers, a producer has too few
+/// registers for this.
 template <class Config>
-constexpr bool kEvensOut = Config::kValuePanels == 1 && Config::kReadsQ;
+constexpr bool kEvensOut = Config::kValueTiles == 1 && Config::kReadsQ;
 
 /// One thread calls this. It arrives at `done`.
 template <class Config, class Keys>
@@ -83,28 +86,28 @@ __device__ void start_loading_q_and_k(const KeyInputs& in, Chunk chunk, int q_he
 /// Calls `emit(j, values)` with this warp's blocks of diag(factor) (scores * D), up to the diagonal, where
 /// D[i][j] = 2^(high[i] - low[j]). The part of the last block that is above the diagonal is garbage.
 template <class Emit>
-__device__ void decayed_blocks(const Sums& scores, int warp, LaneRows factor, LaneRows high, const PerToken& low,
-                               Emit emit) {
+__device__ void decayed_blocks(const Accumulators& scores, int warp, LaneRows factor, LaneRows high,
+                               const PerToken& low, Emit emit) {
   LaneColumns next = low.columns(0);
 #pragma unroll
-  for (int j = 0; j < kBlocks; ++j) {
+  for (int j = 0; j < kFragments; ++j) {
     if (j > warp) break;
-    // No load moves across the branch by itself.
+    // The compiler does not move a load above the branch, so the next fragment's factors are loaded early by hand.
     const LaneColumns column = next;
-    if (j + 1 < kBlocks) next = low.columns(j + 1);
+    if (j + 1 < kFragments) next = low.columns(j + 1);
     Values x;
     assign(x, [&](int e) { return scores[8 * j + e] * factor[e] * gpu::fast_exp2(high[e] - column[e]); });
     emit(j, x);
   }
 }
 
-/// One warpgroup calls `measure_keys`, `invert`, `measure_queries` if it reads Q, and `emit` in turn. The first makes
-/// its writes to `gates` visible.
+/// One warpgroup calls `measure_keys`, `invert`, `measure_queries` if the scan reads Q, and `emit`, in that order.
+/// `measure_keys` has the barrier that publishes the warpgroup's earlier writes to `gates`.
 template <class Config>
 class Preparation {
  public:
   using T = typename Config::T;
-  using Keys = Panel[Config::kKeyPanels];
+  using Keys = SmemTile[Config::kKeyTiles];
 
   /// `barrier` is a named barrier of the warpgroup.
   __device__ Preparation(const KeyInputs& in, Keys& q, Keys& k, const ChunkGates& gates, PreparerScratch<T>& scratch,
@@ -112,7 +115,7 @@ class Preparation {
       : in_(in), q_(q), k_(k), gates_(gates), scratch_(scratch), warp_(warp), barrier_(barrier) {}
 
   __device__ void measure_keys(ScalarFactors& factors) {
-    wgmma_begin();
+    wgmma_fence();
     multiply_by_transpose<T>(gram_, k_, k_);
     wgmma_commit();
     sync();
@@ -137,15 +140,15 @@ class Preparation {
     const LaneRows weight = for_rows([&](int e) { return -write(e) * norm_[e]; });
     if constexpr (kBetaLast) scale_columns(gram_, gates_.beta);
     decayed_blocks(gram_, warp_, weight, g_, scratch_.n_columns, [&](int j, const Values& n) {
-      const SplitBlock<kInverseTerms<T>> block([&](int e) { return n[e]; });
-      if (j < warp_) block.store(scratch_.blocks, warp_, j);
-      copy(inverse_[0], block.terms[0]);
+      const TwoTermFragment<kInverseTerms<T>> fragment([&](int e) { return n[e]; });
+      if (j < warp_) fragment.store(scratch_.blocks, warp_, j);
+      copy(inverse_[0], fragment.terms[0]);
     });
     invert_diagonal(inverse_[0]);
     scratch_.blocks[0].store(warp_, warp_, inverse_[0]);
     if (kRewritesKeys<T> && in_.normalise) {
       scale_rows<T>(k_, warp_, norm_);
-      fence_for_async_readers();
+      fence_proxy_async();
     }
     sync();
     invert_row(inverse_, scratch_.blocks, warp_);
@@ -154,7 +157,7 @@ class Preparation {
   __device__ void measure_queries(ScalarFactors& factors) {
     if constexpr (kEvensOut<Config>) {
 #pragma unroll 1
-      for (int block = warp_; block < kBlocks && warp_ < kBlocks - 1; block += kBlocks - 1)
+      for (int block = warp_; block < kFragments && warp_ < kFragments - 1; block += kFragments - 1)
         measure_query_rows(factors, block);
       sync();
     } else {
@@ -166,9 +169,9 @@ class Preparation {
   /// Each function is given `(j, block)` for this warp's blocks of its matrix, up to the diagonal.
   template <class StoreT, class StoreP>
   __device__ void emit(StoreT store_t, StoreP store_p) {
-    Sums scores;
+    Accumulators scores;
     if constexpr (Config::kReadsQ) {
-      wgmma_begin();
+      wgmma_fence();
       multiply_by_transpose<T>(scores, q_, k_);
       wgmma_commit();
     }
@@ -178,16 +181,16 @@ class Preparation {
       const PerToken& columns = kRewritesKeys<T> ? scratch_.p_columns : scratch_.n_columns;
       decayed_blocks(scores, warp_, scratch_.rq.rows(warp_), gates_.log_decay.rows(warp_), columns,
                      [&](int j, const Values& p) {
-                       Block block;
-                       round_block<T>(block, [&](int e) { return p[e]; });
-                       if (j == warp_) keep_lower(block, 0);
-                       store_p(j, block);
+                       Fragment fragment;
+                       round_fragment<T>(fragment, [&](int e) { return p[e]; });
+                       if (j == warp_) keep_lower(fragment, 0);
+                       store_p(j, fragment);
                      });
     }
   }
 
  private:
-  static constexpr bool kBetaLast = Config::kSweep == Sweep::states;
+  static constexpr bool kBetaLast = Config::kKind == ScanKind::states;
 
   __device__ float rk(int e) const { return kRewritesKeys<T> ? 1 : norm_[e]; }
   __device__ float write(int e) const { return kBetaLast ? grow_[e] : beta_[e] * grow_[e]; }
@@ -206,22 +209,22 @@ class Preparation {
     const LaneRows g = gates_.log_decay.rows(block);
     if (kRewritesQueries<Config> && in_.normalise) {
       scale_rows<T>(q_, block, norm);
-      fence_for_async_readers();
+      fence_proxy_async();
     }
     const LaneRows rq = for_rows([&](int e) { return kRewritesQueries<Config> ? in_.scale : in_.scale * norm[e]; });
     scratch_.rq.set_rows(block, rq);
     factors.read.set_rows(block, for_rows([&](int e) { return rq[e] * gpu::fast_exp2(g[e]); }));
   }
 
-  __device__ void sync() const { sync_threads(barrier_, kWarpgroupThreads); }
+  __device__ void sync() const { named_barrier_sync(barrier_, kWarpgroupThreads); }
 
   const KeyInputs& in_;
   Keys &q_, &k_;
   const ChunkGates& gates_;
   PreparerScratch<T>& scratch_;
   int warp_, barrier_;
-  Sums gram_;
-  Block inverse_[kBlocks] = {};
+  Accumulators gram_;
+  Fragment inverse_[kFragments] = {};
   LaneRows g_, beta_, norm_, shrink_, grow_;
 };
 

@@ -1,4 +1,4 @@
-// Where the states of a sweep come from and go to.
+// Where the states of a scan come from and go to.
 #pragma once
 
 #include "device/slots.cuh"
@@ -66,8 +66,8 @@ struct Ends {
 
   StateTensor first{}, last{};
   gpu::Slots slots{};
-  /// A sequence that is cut may end, and overwrite its slot of a pool, before its first piece starts. So the fold
-  /// copies its first state here, by the number of its first cut.
+  /// The last split of a sequence may finish, and overwrite the sequence's slot of a pool, before the first split has
+  /// read it. So the merge copies the initial state here, indexed by the sequence's first split point.
   StateTensor copies{};
   StateTensor checkpoints{};
   int checkpoint_chunks = 0;

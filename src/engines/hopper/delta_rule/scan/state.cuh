@@ -1,17 +1,17 @@
-// A warpgroup's part of a state, as wgmma sums: 64 rows of the transpose S', which is V x K.
+// A consumer's part of the state, held in wgmma accumulators: 64 rows of the transpose S', which is V x K.
 #pragma once
 
 #include "engines/hopper/delta_rule/fragments.cuh"
-#include "engines/hopper/delta_rule/scan/cuts.cuh"
+#include "engines/hopper/delta_rule/scan/merge.cuh"
 
 namespace verglas::hopper::delta_rule {
 
-template <int KeyPanels>
+template <int KeyTiles>
 class StateSlice {
  public:
-  static constexpr int kSteps = KeyPanels * kBlocks;
+  static constexpr int kSteps = KeyTiles * kFragments;
 
-  float sums[8 * kSteps];
+  float acc[8 * kSteps];
 
   /// `first_value` is this warp's first row.
   __device__ explicit StateSlice(int first_value) : first_value_(first_value) {}
@@ -19,7 +19,7 @@ class StateSlice {
   /// Zero where the matrix has no element.
   __device__ void load(const StateMatrix& matrix) {
 #pragma unroll
-    for (int i = 0; i < 8 * kSteps; ++i) sums[i] = 0;
+    for (int i = 0; i < 8 * kSteps; ++i) acc[i] = 0;
     with_elements(matrix, [](float& sum, const auto& stored) { sum = static_cast<float>(stored); });
   }
 
@@ -27,15 +27,15 @@ class StateSlice {
     with_elements(matrix, []<class Stored>(float sum, Stored& stored) { stored = static_cast<Stored>(sum); });
   }
 
-  /// [0 | I], where the identity starts at column `zeros`.
+  /// Sets the state to [0 | I], where the identity starts at value channel `zeros`.
   __device__ void set_identity(int zeros) {
 #pragma unroll
     for (int i = 0; i < 8 * kSteps; ++i)
-      sums[i] = first_value_ + row_of(i % 8) - zeros == i / 8 * kBlock + column_of(i % 8) ? 1 : 0;
+      acc[i] = first_value_ + row_of(i % 8) - zeros == i / 8 * kFragmentSize + column_of(i % 8) ? 1 : 0;
   }
 
-  /// Calls `issue(block, step)` with each 16 keys of the state, rounded to T, to start the products that read it. They
-  /// go in batches, so that only a quarter to a half of the rounded state takes up registers.
+  /// Rounds the state to T, 16 keys at a time, and calls `issue(fragment, step)` to start the MMAs that read each
+  /// fragment. They are committed in batches, so that at most half of the rounded state takes up registers.
   template <class T, class Issue>
   __device__ void multiply(Issue issue) const {
     // Nothing is in flight, but ptxas cannot see that across a loop, and would serialise the batches.
@@ -43,10 +43,10 @@ class StateSlice {
 #pragma unroll
     for (int first = 0; first < kSteps; first += 2) {
       if (first >= 4) wgmma_wait<1>();
-      Block rounded[2];
+      Fragment rounded[2];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) round_block<T>(rounded[i], [&](int e) { return sums[8 * (first + i) + e]; });
-      wgmma_begin(rounded);
+      for (int i = 0; i < 2; ++i) round_fragment<T>(rounded[i], [&](int e) { return acc[8 * (first + i) + e]; });
+      wgmma_fence(rounded);
       issue(rounded[0], first);
       issue(rounded[1], first + 1);
       wgmma_commit();
@@ -63,9 +63,9 @@ class StateSlice {
         const int keys = value < matrix.values ? matrix.keys - column_of(0) : 0;
         auto* element = data + value * matrix.value_stride + column_of(0) * matrix.key_stride;
 #pragma unroll
-        for (int key = 0; key < kSteps * kBlock; key += 8, element += 8 * matrix.key_stride) {
-          if (key < keys) visit(sums[key / 2 + 2 * row], element[0]);
-          if (key + 1 < keys) visit(sums[key / 2 + 2 * row + 1], element[matrix.key_stride]);
+        for (int key = 0; key < kSteps * kFragmentSize; key += 8, element += 8 * matrix.key_stride) {
+          if (key < keys) visit(acc[key / 2 + 2 * row], element[0]);
+          if (key + 1 < keys) visit(acc[key / 2 + 2 * row + 1], element[matrix.key_stride]);
         }
       }
     };

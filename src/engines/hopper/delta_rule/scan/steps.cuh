@@ -1,29 +1,32 @@
-// One chunk of a sweep, by the equations at `ChunkOperands`. A warpgroup computes all of them transposed, for its 64
-// rows of the state, so that each result is the register operand of the next product.
+// A consumer's work on one chunk, by the equations at `ChunkOperands`.
+//
+// Every equation is computed transposed, so that rows are value channels and columns are tokens or keys. Each result is
+// then the A operand of the next wgmma, which can come from registers, and the state never passes through shared
+// memory.
 #pragma once
 
 #include "engines/hopper/delta_rule/scan/row_scale.cuh"
 #include "engines/hopper/delta_rule/scan/state.cuh"
-#include "engines/hopper/delta_rule/scan/value_ring.cuh"
+#include "engines/hopper/delta_rule/scan/value_pipeline.cuh"
 
 namespace verglas::hopper::delta_rule {
 
-/// sums = (diag(factors) sums')', rounded.
+/// Multiplies each column of the accumulators by its factor, and rounds them to T.
 template <class T, class Factors>
-__device__ void round_scaled(Strip& x, const Sums& sums, const Factors& factors, float sign = 1) {
+__device__ void round_scaled(FragmentRow& x, const Accumulators& acc, const Factors& factors, float sign = 1) {
 #pragma unroll
-  for (int j = 0; j < kBlocks; ++j) {
+  for (int j = 0; j < kFragments; ++j) {
     const LaneColumns factor = factors.columns(j);
-    round_block<T>(x[j], [&](int e) { return sign * factor[e] * sums[8 * j + e]; });
+    round_fragment<T>(x[j], [&](int e) { return sign * factor[e] * acc[8 * j + e]; });
   }
 }
 
-/// From E S to write V - erase E S.
-template <class Ring, class Factors>
-__device__ void subtract_from_values(Sums& x, const Strip& packed, const Ring& values, unsigned step,
+/// Replaces x, which holds E S, by the residual write V - erase E S.
+template <class Pipeline, class Factors>
+__device__ void subtract_from_values(Accumulators& x, const FragmentRow& packed, const Pipeline& values, unsigned step,
                                      const Factors& factors) {
 #pragma unroll
-  for (int j = 0; j < kBlocks; ++j) {
+  for (int j = 0; j < kFragments; ++j) {
     Values v;
     values.weigh(v, packed[j], step, j);
     const LaneColumns write = factors.write.columns(j), erase = factors.erase.columns(j);
@@ -32,9 +35,9 @@ __device__ void subtract_from_values(Sums& x, const Strip& packed, const Ring& v
   }
 }
 
-/// Makes the operand of the MMA with T, which is in fp16 in every call.
+/// Rounds x to fp16 for the MMA with T, which is in fp16 in every call, scaling the rows that need it.
 template <class T>
-__device__ RowScale<T> round_for_solve(Strip& operand, Sums& x) {
+__device__ RowScale<T> round_for_solve(FragmentRow& operand, Accumulators& x) {
   // Rounding first fills the wait for the vote, and is usually all that is needed.
   round_all<gpu::fp16>(operand, x);
   const RowScale<T> scale(x);
@@ -45,10 +48,11 @@ __device__ RowScale<T> round_for_solve(Strip& operand, Sums& x) {
   return scale;
 }
 
-/// Makes that MMA's result fit T, and returns the scale that is left on it. An accumulator must have the same scale
-/// while a product of the result is added to it.
+/// Prepares that MMA's result for rounding to T, and returns the scale that is still on it. bfloat16 has the range for
+/// the true values. In fp16 they stay scaled, so an accumulator must take on the same scale while a product of them is
+/// added to it.
 template <class T>
-__device__ auto fit_solution(Sums& solution, const RowScale<T>& scale) {
+__device__ auto fit_solution(Accumulators& solution, const RowScale<T>& scale) {
   if constexpr (std::is_same_v<T, gpu::fp16>) {
     return scale;
   } else {
@@ -57,7 +61,7 @@ __device__ auto fit_solution(Sums& solution, const RowScale<T>& scale) {
   }
 }
 
-/// Where a warp of a sweep in the backward pass leaves its 16 value channels for the gradient kernel. Other sweeps
+/// Where a warp of a scan in the backward pass leaves its 16 value channels for the gradient kernel. Other scans
 /// leave nothing.
 template <class Config>
 struct SavedChunk {
@@ -66,13 +70,13 @@ struct SavedChunk {
   /// Counts blocks along V.
   int block;
 
-  __device__ void store_state(const Block& x, int key_block) const {
+  __device__ void store_state(const Fragment& x, int key_block) const {
     if constexpr (Config::kSavesStates) state->store(block, key_block, x);
   }
 
   /// Stores U or dZ, which is diag(`factors`) times the solution.
-  template <class Ring, class Scale>
-  __device__ void store_result(Ring& values, unsigned step, Sums& solution, const Scale& solution_scale,
+  template <class Pipeline, class Scale>
+  __device__ void store_result(Pipeline& values, unsigned step, Accumulators& solution, const Scale& solution_scale,
                                const PerToken& factors) const {
     solution_scale.undo(solution);
     scale_columns(solution, factors);
@@ -82,44 +86,45 @@ struct SavedChunk {
 
   template <class Scale>
   __device__ void store_scale(const Scale& scale, float (ChunkScales::*which)[kHead]) const {
-    if constexpr (Config::kSavesStates && !std::is_same_v<Scale, NoScale>) scale.store(scales->*which + block * kBlock);
+    if constexpr (Config::kSavesStates && !std::is_same_v<Scale, NoScale>)
+      scale.store(scales->*which + block * kFragmentSize);
   }
 };
 
-/// A step leaves the state's last product in flight, and returns the scale to undo on the state after that.
+/// A step leaves the state's last MMA in flight, and returns the scale to undo on the state after that.
 /// `Registers` is how many each thread has.
-template <int Registers, class Config, class Operands, class Ring>
-__device__ auto step_forwards(StateSlice<Config::kKeyPanels>& state, const Operands& x, Ring& values, unsigned step,
+template <int Registers, class Config, class Operands, class Pipeline>
+__device__ auto step_forwards(StateSlice<Config::kKeyTiles>& state, const Operands& x, Pipeline& values, unsigned step,
                               const SavedChunk<Config>& saved) {
   using T = typename Config::T;
-  constexpr bool kOutputs = Config::kSweep == Sweep::outputs;
+  constexpr bool kOutputs = Config::kKind == ScanKind::outputs;
   // Only E S is on the serial path. If the whole rounded state fits in registers, Q S runs while the residual is made.
-  constexpr bool kDefersQ = kOutputs && (Registers >= 200 || Config::kKeyPanels == 1);
-  Sums o, u;
+  constexpr bool kDefersQ = kOutputs && (Registers >= 200 || Config::kKeyTiles == 1);
+  Accumulators o, u;
 
-  const auto state_scale = fit_to_range<T>(state.sums);
+  const auto state_scale = fit_to_range<T>(state.acc);
   saved.store_scale(state_scale, &ChunkScales::state);
   if constexpr (kDefersQ) {
-    Block s[Config::kKeyPanels * kBlocks];
+    Fragment s[Config::kKeyTiles * kFragments];
     wgmma_wait<0>();  // see StateSlice::multiply
-    round_all<T>(s, state.sums);
-    wgmma_begin(s);
+    round_all<T>(s, state.acc);
+    wgmma_fence(s);
     multiply_by_transpose<T>(u, s, x.e, false);
     wgmma_commit();
     multiply_by_transpose<T>(o, s, x.q, false);
     wgmma_commit();
   } else {
-    state.template multiply<T>([&](const Block& s, int j) {
+    state.template multiply<T>([&](const Fragment& s, int j) {
       wgmma<T>(u, s, along_rows(x.e, j), j > 0);
       if constexpr (kOutputs) wgmma<T>(o, s, along_rows(x.q, j), j > 0);
       saved.store_state(s, j);
     });
   }
-  state_scale.undo(state.sums);
-  scale(state.sums, x.factors.decay);
-  pin(state.sums);
+  state_scale.undo(state.acc);
+  scale(state.acc, x.factors.decay);
+  fence_operand(state.acc);
   values.wait(step);
-  Strip residual;
+  FragmentRow residual;
   values.read(residual, step);
   wgmma_wait<kDefersQ ? 1 : 0>(u);
 
@@ -131,7 +136,7 @@ __device__ auto step_forwards(StateSlice<Config::kKeyPanels>& state, const Opera
     subtract_from_values(u, residual, values, step, x.factors);
   }
   const RowScale<T> residual_scale = round_for_solve<T>(residual, u);
-  wgmma_begin(residual);
+  wgmma_fence(residual);
   multiply_by_transpose<gpu::fp16>(u, residual, x.t, false);
   wgmma_commit();
   if constexpr (kOutputs) {
@@ -142,18 +147,18 @@ __device__ auto step_forwards(StateSlice<Config::kKeyPanels>& state, const Opera
   wgmma_wait<0>(u);
 
   const auto u_scale = fit_solution(u, residual_scale);
-  u_scale.apply(state.sums);
-  Strip update, carried;
+  u_scale.apply(state.acc);
+  FragmentRow update, carried;
   if constexpr (kOutputs) {
     u_scale.apply(o);
     round_all<T>(update, u);
-    wgmma_begin(update, o);
+    wgmma_fence(update, o);
     multiply_by_transpose<T>(o, update, x.p, true);
     wgmma_commit();
   }
   round_scaled<T>(carried, u, x.factors.carry);
-  wgmma_begin(carried, state.sums);
-  multiply<T>(state.sums, carried, x.k, true);
+  wgmma_fence(carried, state.acc);
+  multiply<T>(state.acc, carried, x.k, true);
   wgmma_commit();
   if constexpr (kOutputs) {
     wgmma_wait<1>(o);
@@ -166,55 +171,55 @@ __device__ auto step_forwards(StateSlice<Config::kKeyPanels>& state, const Opera
   return u_scale;
 }
 
-template <class Config, class Operands, class Ring>
-__device__ auto step_backwards(StateSlice<Config::kKeyPanels>& state, const Operands& x, Ring& values, unsigned step,
+template <class Config, class Operands, class Pipeline>
+__device__ auto step_backwards(StateSlice<Config::kKeyTiles>& state, const Operands& x, Pipeline& values, unsigned step,
                                const SavedChunk<Config>& saved) {
   using T = typename Config::T;
-  Sums dz;
+  Accumulators dz;
 
-  const auto state_scale = fit_to_range<T>(state.sums);
+  const auto state_scale = fit_to_range<T>(state.acc);
   saved.store_scale(state_scale, &ChunkScales::state);
-  state.template multiply<T>([&](const Block& d, int j) {
+  state.template multiply<T>([&](const Fragment& d, int j) {
     wgmma<T>(dz, d, along_rows(x.k, j), j > 0);
     saved.store_state(d, j);
   });
-  state_scale.undo(state.sums);
+  state_scale.undo(state.acc);
   values.wait(step);
-  Strip d_o, read;
+  FragmentRow d_o, read;
   values.read(d_o, step);
   wgmma_wait<0>(dz);
 
   state_scale.undo(dz);
   scale_columns(dz, x.factors.carry);
-  wgmma_begin(d_o, dz);
+  wgmma_fence(d_o, dz);
   multiply<T>(dz, d_o, x.p, true);
   wgmma_commit();
-  scale(state.sums, x.factors.decay);
+  scale(state.acc, x.factors.decay);
 #pragma unroll
-  for (int j = 0; j < kBlocks; ++j) {
+  for (int j = 0; j < kFragments; ++j) {
     const LaneColumns factor = x.factors.read.columns(j);
-    round_block<T>(read[j], [&](int e) { return factor[e] * element<T>(d_o[j], e); });
+    round_fragment<T>(read[j], [&](int e) { return factor[e] * element<T>(d_o[j], e); });
   }
   wgmma_wait<0>(dz);
 
-  Strip d_u, erased;
+  FragmentRow d_u, erased;
   const RowScale<T> d_u_scale = round_for_solve<T>(d_u, dz);
-  wgmma_begin(d_u, read, state.sums);
+  wgmma_fence(d_u, read, state.acc);
   multiply<gpu::fp16>(dz, d_u, x.t, false);
   wgmma_commit();
-  multiply<T>(state.sums, read, x.q, true);
+  multiply<T>(state.acc, read, x.q, true);
   wgmma_commit();
   wgmma_wait<1>(dz);
 
   const auto dz_scale = fit_solution(dz, d_u_scale);
   round_scaled<T>(erased, dz, x.factors.erase, -1);
   if constexpr (std::is_same_v<T, gpu::fp16>) {
-    wgmma_wait<0>(state.sums);
-    dz_scale.apply(state.sums);
-    pin(state.sums);
+    wgmma_wait<0>(state.acc);
+    dz_scale.apply(state.acc);
+    fence_operand(state.acc);
   }
-  wgmma_begin(erased);
-  multiply<T>(state.sums, erased, x.e, true);
+  wgmma_fence(erased);
+  multiply<T>(state.acc, erased, x.e, true);
   wgmma_commit();
   if constexpr (Config::kSavesStates) saved.store_result(values, step, dz, dz_scale, x.factors.to_d_z());
   values.finish(step);

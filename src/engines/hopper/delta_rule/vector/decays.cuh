@@ -6,9 +6,9 @@
 // most 1. Nothing is subtracted, so a steep gate costs no precision.
 #pragma once
 
+#include "engines/hopper/delta_rule/core_matrices.cuh"
 #include "engines/hopper/delta_rule/fragments.cuh"
 #include "engines/hopper/delta_rule/inputs.cuh"
-#include "engines/hopper/delta_rule/tiled.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -65,32 +65,32 @@ class Decays {
   }
 };
 
-/// A chunk of g in shared memory, in float32 or in T. A float32 panel has 32 channels.
+/// A chunk of g in shared memory, in float32 or in T. A float32 tile has 32 channels.
 template <class T>
-class GatePanels {
+class GateTiles {
  public:
-  __device__ GatePanels(Panel* panels, const KeyInputs& in) : panels_(panels), wide_(in.g.dtype == DType::float32) {}
+  __device__ GateTiles(SmemTile* tiles, const KeyInputs& in) : tiles_(tiles), wide_(in.g.dtype == DType::float32) {}
 
   __host__ __device__ static int count(const KeyInputs& in) {
-    return (in.g.dtype == DType::float32 ? 2 : 1) * kHeadPanels;
+    return (in.g.dtype == DType::float32 ? 2 : 1) * kHeadTiles;
   }
 
   __device__ void start_loading(const ChunkMap& map, Chunk chunk, int head, Barrier& done) const {
-    for (int i = 0; i < kHead / width(); ++i) map.load(&panels_[i], chunk, head, i * width(), done);
+    for (int i = 0; i < kHead / width(); ++i) map.load(&tiles_[i], chunk, head, i * width(), done);
   }
   __device__ void start_storing(const ChunkMap& map, Chunk chunk, int head) const {
-    for (int i = 0; i < kHead / width(); ++i) map.store(chunk, head, i * width(), &panels_[i]);
+    for (int i = 0; i < kHead / width(); ++i) map.store(chunk, head, i * width(), &tiles_[i]);
   }
 
   template <bool Transposed>
   __device__ void read(Values& x, int token_block, int channel_block) const {
-    if (!wide_) return load_values<T, Transposed>(x, panels_, token_block, channel_block);
+    if (!wide_) return load_values<T, Transposed>(x, tiles_, token_block, channel_block);
 #pragma unroll
     for (int e = 0; e < 8; ++e) x[e] = wide_element<Transposed>(token_block, channel_block, e);
   }
 
   __device__ void write_transposed(int token_block, int channel_block, const Values& x) const {
-    if (!wide_) return store_values<T, true>(panels_, token_block, channel_block, x);
+    if (!wide_) return store_values<T, true>(tiles_, token_block, channel_block, x);
 #pragma unroll
     for (int e = 0; e < 8; ++e) wide_element<true>(token_block, channel_block, e) = x[e];
   }
@@ -101,32 +101,32 @@ class GatePanels {
   template <bool Transposed>
   __device__ float& wide_element(unsigned token_block, unsigned channel_block, int e) const {
     const unsigned token = Transposed ? column_of(e) : row_of(e);
-    const unsigned channel = channel_block % 2 * kBlock + (Transposed ? row_of(e) : column_of(e));
-    std::byte* block = panels_[channel_block / 2].bytes + token_block * kBlock * 128;
+    const unsigned channel = channel_block % 2 * kFragmentSize + (Transposed ? row_of(e) : column_of(e));
+    std::byte* block = tiles_[channel_block / 2].bytes + token_block * kFragmentSize * 128;
     return reinterpret_cast<float*>(block + swizzled(token, channel / 4))[channel % 4];
   }
 
-  Panel* panels_;
+  SmemTile* tiles_;
   bool wide_;
 };
 
 /// One thread starts the loads of q, k, g and any b, and arrives at `done`.
 template <class T>
-__device__ void start_loading_keys(const KeyInputs& in, const ChunkTask& task, Panel (&q)[kHeadPanels],
-                                   Panel (&k)[kHeadPanels], const GatePanels<T>& g, Panel* b, Barrier& done) {
-  done.arrive_expecting(((in.has_b() ? 3 : 2) * kHeadPanels + g.count(in)) * sizeof(Panel));
+__device__ void start_loading_keys(const KeyInputs& in, const ChunkTask& task, SmemTile (&q)[kHeadTiles],
+                                   SmemTile (&k)[kHeadTiles], const GateTiles<T>& g, SmemTile* b, Barrier& done) {
+  done.arrive_expecting(((in.has_b() ? 3 : 2) * kHeadTiles + g.count(in)) * sizeof(SmemTile));
   in.q.load(q, task.chunk, task.head / in.group, done);
   in.k.load(k, task.chunk, task.head / in.group, done);
   g.start_loading(in.vector_g, task.chunk, task.head, done);
-  for (int i = 0; in.has_b() && i < kHeadPanels; ++i) in.b.load(b + i, task.chunk, task.head, i * kChunk, done);
+  for (int i = 0; in.has_b() && i < kHeadTiles; ++i) in.b.load(b + i, task.chunk, task.head, i * kChunk, done);
 }
 
 template <class T>
 __device__ void prefetch_keys(const KeyInputs& in, const ChunkTask& task) {
-  in.q.prefetch(task.chunk, task.head / in.group, kHeadPanels);
-  in.k.prefetch(task.chunk, task.head / in.group, kHeadPanels);
-  in.vector_g.prefetch(task.chunk, task.head, GatePanels<T>::count(in), kHead / GatePanels<T>::count(in));
-  if (in.has_b()) in.b.prefetch(task.chunk, task.head, kHeadPanels);
+  in.q.prefetch(task.chunk, task.head / in.group, kHeadTiles);
+  in.k.prefetch(task.chunk, task.head / in.group, kHeadTiles);
+  in.vector_g.prefetch(task.chunk, task.head, GateTiles<T>::count(in), kHead / GateTiles<T>::count(in));
+  if (in.has_b()) in.b.prefetch(task.chunk, task.head, kHeadTiles);
 }
 
 /// Turns gate inputs into log2 of their decays. `real(e)` is false past the end of the chunk, where nothing decays.
@@ -142,9 +142,9 @@ __device__ void to_log_decays(Values& x, const Activations& activations, float r
 
 /// A block of GDN-2's b, activated.
 template <class T, bool Transposed>
-__device__ void load_b(Values& b, const Panel* panels, int token_block, int channel_block,
+__device__ void load_b(Values& b, const SmemTile* tiles, int token_block, int channel_block,
                        const Activations& activations) {
-  load_values<T, Transposed>(b, panels, token_block, channel_block);
+  load_values<T, Transposed>(b, tiles, token_block, channel_block);
   if (activations.beta_range == 0) return;
 #pragma unroll
   for (int e = 0; e < 8; ++e) b[e] = activations.beta(b[e]);

@@ -1,13 +1,13 @@
 #include "engines/hopper/delta_rule/scan/kernel.cuh"
-#include "engines/hopper/delta_rule/vector/feed.cuh"
+#include "engines/hopper/delta_rule/vector/loading_producer.cuh"
 
 namespace verglas::hopper::delta_rule {
 
 template <>
-void launch_forward_sweep<gpu::bf16, FeedKind::vector_records>(const KeyInputs& in, const SweepArguments& forward,
-                                                               const SweepGrid& grid, SweepShape shape,
-                                                               const Call& call) {
-  launch_one_sweep<VectorFeed, gpu::bf16>(in, forward, grid, shape, call);
+void launch_forward_scan<gpu::bf16, ProducerKind::vector_loading>(const KeyInputs& in, const ScanArguments& forward,
+                                                                  const ScanGrid& grid, ScanShape shape,
+                                                                  const Call& call) {
+  launch_one_scan<VectorLoadingProducer, gpu::bf16>(in, forward, grid, shape, call);
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -7,8 +7,8 @@
 
 namespace verglas::hopper::delta_rule {
 
-/// An elementwise product of fp16 blocks.
-__device__ inline void multiply_elements(Block& product, const Block& a, const Block& b) {
+/// An elementwise product of fp16 fragments.
+__device__ inline void multiply_elements(Fragment& product, const Fragment& a, const Fragment& b) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product[i]) : "r"(a[i]), "r"(b[i]));
 }
@@ -17,9 +17,9 @@ class Scores {
  public:
   /// The unit rows, for these 16 channels.
   struct Rows {
-    Block q, e, k;
+    Fragment q, e, k;
 
-    __device__ Rows times(const Block& later, const Block& earlier) const {
+    __device__ Rows times(const Fragment& later, const Fragment& earlier) const {
       Rows x;
       multiply_elements(x.q, q, later);
       multiply_elements(x.e, e, later);
@@ -30,7 +30,7 @@ class Scores {
 
   /// The pairs inside the warp's own block, given log2 of each token's decay. Returns the decays within the block.
   __device__ Decays<false> add_own(const Rows& rows, const Values& logs) {
-    Block later, earlier;
+    Fragment later, earlier;
     Decays<false> decays;
     if (const AnchoredDecays anchored(logs); anchored.is_mild()) {
       anchored.split(later, earlier, decays);
@@ -44,7 +44,7 @@ class Scores {
     decays = Decays<false>(single);
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
-      round_block<gpu::fp16>(later, [&](int i) { return decays.side(level, i); });
+      round_fragment<gpu::fp16>(later, [&](int i) { return decays.side(level, i); });
       add_level(level, rows.times(later, later));
       decays.merge(level);
     }
@@ -53,16 +53,16 @@ class Scores {
 
   /// The pairs with the tokens of the block that is `distance` earlier. Its `keys` are decayed to its end, and `since`
   /// is the decay from there through each of this block's tokens.
-  __device__ void add_earlier(int distance, const Rows& rows, const Block& keys, const Values& since) {
-    Block side, q, e;
-    round_block<gpu::fp16>(side, [&](int i) { return since[i]; });
+  __device__ void add_earlier(int distance, const Rows& rows, const Fragment& keys, const Values& since) {
+    Fragment side, q, e;
+    round_fragment<gpu::fp16>(side, [&](int i) { return since[i]; });
     multiply_elements(q, rows.q, side);
     multiply_elements(e, rows.e, side);
     far_[0][distance - 1].add<gpu::fp16>(q, keys);
     far_[1][distance - 1].add<gpu::fp16>(e, keys);
   }
 
-  /// Sum e of P (`matrix` 0) or A (1), in the block that is `distance` left of the diagonal. On the diagonal it is
+  /// Element e of P (`matrix` 0) or A (1), in the block that is `distance` left of the diagonal. On the diagonal it is
   /// `own`, and above it garbage.
   __device__ float at(int matrix, int distance, int e, float own) const {
     if (distance > 0) return far_[matrix][distance - 1][e];
@@ -73,11 +73,11 @@ class Scores {
   }
 
  private:
-  // Eight rows of q go above the same eight of e, so that one product serves both matrices.
+  // Eight rows of q go above the same eight of e, so that one MMA serves both matrices.
   __device__ void add_level(int level, const Rows& decayed) {
-    const auto add = [&](float (&sums)[4], int later, int earlier) {
-      const Block &q = decayed.q, &e = decayed.e, &k = decayed.k;
-      gpu::mma_16x8x16<gpu::fp16>(sums, {q[later], e[later], q[later + 2], e[later + 2]}, k[earlier], k[earlier + 2]);
+    const auto add = [&](float (&acc)[4], int later, int earlier) {
+      const Fragment &q = decayed.q, &e = decayed.e, &k = decayed.k;
+      gpu::mma_16x8x16<gpu::fp16>(acc, {q[later], e[later], q[later + 2], e[later + 2]}, k[earlier], k[earlier + 2]);
     };
     if (level == kLevels - 1) return add(corner_, 1, 0);
     add(near_[level][0], 0, 0);
@@ -85,7 +85,7 @@ class Scores {
   }
 
   float near_[kLevels - 1][2][4] = {}, corner_[4] = {};
-  BlockSums far_[2][kBlocks - 1];
+  FragmentAccumulators far_[2][kFragments - 1];
 };
 
 }  // namespace verglas::hopper::delta_rule

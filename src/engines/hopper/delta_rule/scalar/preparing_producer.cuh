@@ -1,0 +1,124 @@
+// The preparing producer for a scalar gate: warpgroups of the scan kernel prepare each chunk just ahead of the
+// consumers, so T and P never reach global memory.
+#pragma once
+
+#include "engines/hopper/delta_rule/scalar/preparation.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+template <class Config>
+struct PreparingProducer {
+  /// In fp16 with K above 64, the inverse's second term needs the shared memory of a third warpgroup or of a stage of
+  /// Q.
+  static constexpr bool kIsCrowded = Config::kKeyTiles > 1 && kInverseTerms<typename Config::T> > 1;
+  /// The producer's warpgroups take the chunks in turn, because one inverse is a long chain of dependent steps.
+  static constexpr int kGroups = kIsCrowded ? 2 : 4 - Config::kValueTiles;
+  static constexpr int kRegisters = Config::kValueTiles == 1 ? 88 : Config::kReadsQ ? 72 : 96;
+  static constexpr bool kSummarises = false, kWithW = false;
+  /// The producer and the consumers both read Q and K. K is needed earlier and for longer, so it has more stages.
+  static constexpr int kKeyStages = kGroups + 2;
+  static constexpr int kQueryStages = 8 - kKeyStages - (kIsCrowded && Config::kValueTiles > 1 ? 1 : 0);
+  /// Each warpgroup has two sets of gates and of load barriers: one for its current chunk and one for its next. No
+  /// other warpgroup waits on them, so it never misses a phase.
+  static constexpr int kTwoTurns = 2 * kGroups;
+
+  SmemTile q[kQueryStages][Config::kKeyTiles], k[kKeyStages][Config::kKeyTiles];
+  SmemTile t[kGroups], p[kGroups];
+  PreparerScratch<typename Config::T> scratch[kGroups];
+  ChunkGates gates[kTwoTurns];
+  ScalarFactors factors[kKeyStages];
+  Barrier q_loaded[kTwoTurns], k_loaded[kTwoTurns];
+  /// `prepared`: a warpgroup has written its chunk's T, P and factors. `consumed`: the consumers are done with those,
+  /// and with the chunk's Q and K. Every thread arrives, so that racecheck can follow the order of their plain loads
+  /// and stores.
+  Barrier prepared[kGroups], consumed[kGroups];
+
+  __device__ void init_barriers() {
+    for (int i = 0; i < kTwoTurns; ++i) q_loaded[i].init(1), k_loaded[i].init(1);
+    for (Barrier& barrier : prepared) barrier.init(kWarpgroupThreads);
+    for (Barrier& barrier : consumed) barrier.init(kWarpgroupThreads * Config::kValueTiles);
+  }
+
+  __device__ void run(const KeyInputs& in, const ScanArguments& /*args*/, const Task<Config>& task, unsigned group,
+                      unsigned warp) {
+    if (warp == kFragments - 1) {
+      for (int step = group; step < kKeyStages; step += kGroups) start_loading_k(in, task, step);
+      for (int step = group; step < kQueryStages; step += kGroups) start_loading_q(in, task, step);
+    }
+    const PendingPair first_gates = fetch_gates(in, task, group, warp);
+    // The blocks above the diagonal are never written again.
+    clear(t[group]);
+    clear(p[group]);
+    write_gates(in, task, first_gates, group, warp);
+    for (unsigned step = group; step < task.steps(); step += kGroups) {
+      gpu::make_opaque(warp, group);
+      prepare(in, task, step, group, warp);
+    }
+  }
+
+  __device__ ChunkOperands<SmemTile, SmemTile, ScalarFactors> acquire(unsigned step) const {
+    const int stage = step % kKeyStages, preparer = step % kGroups;
+    prepared[preparer].wait(step / kGroups);
+    return {.q = q[step % kQueryStages],
+            .e = k[stage],
+            .k = k[stage],
+            .t = &t[preparer],
+            .p = &p[preparer],
+            .factors = factors[stage]};
+  }
+
+  __device__ void release(unsigned step) { consumed[step % kGroups].arrive(); }
+
+  /// Starts the loads that reuse the Q and K stages of `step`. The producer is the bottleneck, so another warp calls
+  /// this.
+  __device__ void refill(const KeyInputs& in, const Task<Config>& task, unsigned step) {
+    consumed[step % kGroups].wait(step / kGroups);
+    start_loading_q(in, task, step + kQueryStages);
+    start_loading_k(in, task, step + kKeyStages);
+  }
+
+ private:
+  __device__ void prepare(const KeyInputs& in, const Task<Config>& task, unsigned step, int group, int warp) {
+    const int stage = step % kKeyStages, turn = step % kTwoTurns;
+    Preparation<Config> chunk(in, q[step % kQueryStages], k[stage], gates[turn], scratch[group], warp, 1 + group);
+    k_loaded[turn].wait(step / kTwoTurns);
+    chunk.measure_keys(factors[stage]);
+    const PendingPair next_gates = fetch_gates(in, task, step + kGroups, warp);
+    chunk.invert();
+    if constexpr (!kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);
+    if constexpr (Config::kReadsQ) {
+      q_loaded[turn].wait(step / kTwoTurns);
+      chunk.measure_queries(factors[stage]);
+    }
+    consumed[group].wait(step / kGroups - 1);
+    chunk.emit([&](int j, const Fragment& fragment) { store_fragment(&t[group], warp, j, fragment); },
+               [&](int j, const Fragment& fragment) { store_fragment(&p[group], warp, j, fragment); });
+    fence_proxy_async();
+    prepared[group].arrive();
+    if constexpr (kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);
+  }
+
+  __device__ static PendingPair fetch_gates(const KeyInputs& in, const Task<Config>& task, unsigned step, int warp) {
+    return step < task.steps() ? ChunkGates::fetch(in, task.chunk(step), task.v_head, warp) : PendingPair{};
+  }
+
+  __device__ void write_gates(const KeyInputs& in, const Task<Config>& task, const PendingPair& pair, unsigned step,
+                              int warp) {
+    if (step < task.steps())
+      gates[step % kTwoTurns].template write<typename Config::T>(in, pair, task.chunk(step), task.v_head, warp);
+  }
+
+  __device__ void start_loading_k(const KeyInputs& in, const Task<Config>& task, unsigned step) {
+    if (step >= task.steps() || !elect_one()) return;
+    k_loaded[step % kTwoTurns].arrive_expecting(sizeof k[0]);
+    in.k.load(k[step % kKeyStages], task.chunk(step), task.k_head, k_loaded[step % kTwoTurns]);
+  }
+
+  __device__ void start_loading_q(const KeyInputs& in, const Task<Config>& task, unsigned step) {
+    if (!Config::kReadsQ || step >= task.steps() || !elect_one()) return;
+    q_loaded[step % kTwoTurns].arrive_expecting(sizeof q[0]);
+    in.q.load(q[step % kQueryStages], task.chunk(step), task.q_head, q_loaded[step % kTwoTurns]);
+  }
+};
+
+}  // namespace verglas::hopper::delta_rule

@@ -1,0 +1,149 @@
+// The merge kernel: applies S <- M S + N to each split of a sequence in order, on the tensor cores.
+#include <cuda/std/bit>
+
+#include "device/launch.cuh"
+#include "device/prefetch.cuh"
+#include "engines/hopper/delta_rule/core_matrices.cuh"
+#include "engines/hopper/delta_rule/scan/merge.cuh"
+
+namespace verglas::hopper::delta_rule {
+namespace {
+
+// A block carries this many columns of one head's state, and a warp computes 16 rows of them.
+constexpr int kColumns = 16;
+constexpr int kMmas = kColumns / 8, kThreads = 2 * kHead;
+static_assert(kMostSplitPoints <= kThreads);
+
+// A lane's share of a summary: for each of its two rows, four keys of each block of M, and four columns of N.
+using Queue = gpu::Prefetcher<gpu::Vector<float>, 3>;
+constexpr int kRowVectors = kHeadFragments + 1;
+
+// Part 0 or 1 of x as a sum of two TF32 numbers. One alone would lose a slow decay at every split point.
+__device__ uint32_t tf32_part(float x, int part) {
+  const uint32_t high = __float_as_uint(x) & 0xFFFFE000;
+  return part == 0 ? high : __float_as_uint(x - __uint_as_float(high));
+}
+
+// d += A B over two of the lane's keys. A and B may order the keys in any way, so long as they agree.
+__device__ void multiply_add(float (&d)[4], float2 upper, float2 lower, float2 b) {
+#pragma unroll
+  for (int term = 0; term < 3; ++term) {
+    const int left = term % 2, right = term / 2;
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(tf32_part(upper.x, left)), "r"(tf32_part(lower.x, left)), "r"(tf32_part(upper.y, left)),
+          "r"(tf32_part(lower.y, left)), "r"(tf32_part(b.x, right)), "r"(tf32_part(b.y, right)));
+  }
+}
+
+// Accumulator i of MMA t is at this row and column of the block's part of the state. A lane's columns are adjacent.
+__device__ int row_at(int i) {
+  return static_cast<int>(threadIdx.x / 32) * kFragmentSize + lane_index() / 4 + i / 2 * 8;
+}
+__device__ int column_at(int t, int i) { return lane_index() % 4 * 4 + 2 * t + i % 2; }
+
+// Padded so that a quarter of a warp reads 16 bytes each from different banks.
+using TransposedState = float[kColumns][kHead + 16];
+
+__device__ void request(Queue& queue, const Summaries& summaries, int split_point, int head, int first_column) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float* row = summaries.at(split_point, head) + row_at(2 * half) * summaries.width() + column_at(0, 0);
+#pragma unroll
+    for (int k = 0; k < kHeadFragments; ++k)
+      queue.request(half * kRowVectors + k, row + summaries.values + k * kFragmentSize);
+    queue.request(half * kRowVectors + kHeadFragments, row + first_column);
+  }
+}
+
+// state = M S + N
+__device__ void apply(float (&state)[kMmas][4], const Queue& queue, const TransposedState& transposed) {
+  const auto read = [&](int half, int k) { return cuda::std::bit_cast<float4>(queue.read(half * kRowVectors + k)); };
+  const float4 upper = read(0, kHeadFragments), lower = read(1, kHeadFragments);
+  // Two accumulators for each MMA halve the chain of dependent instructions.
+  float acc[kMmas][2][4] = {{{upper.x, upper.y, lower.x, lower.y}}, {{upper.z, upper.w, lower.z, lower.w}}};
+#pragma unroll
+  for (int k = 0; k < kHeadFragments; ++k) {
+    const float4 m[2] = {read(0, k), read(1, k)};
+#pragma unroll
+    for (int t = 0; t < kMmas; ++t) {
+      const int column = lane_index() / 8 * 4 + 2 * t + lane_index() / 4 % 2;
+      const float4 s = reinterpret_cast<const float4*>(transposed[column])[4 * k + lane_index() % 4];
+      multiply_add(acc[t][0], {m[0].x, m[0].y}, {m[1].x, m[1].y}, {s.x, s.y});
+      multiply_add(acc[t][1], {m[0].z, m[0].w}, {m[1].z, m[1].w}, {s.z, s.w});
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kMmas; ++i) state[i / 4][i % 4] = acc[i / 4][0][i % 4] + acc[i / 4][1][i % 4];
+}
+
+struct Merges {
+  Merge each[2];
+};
+
+__device__ void load_first(float (&state)[kMmas][4], const Ends& ends, int sequence, int split_point, int head,
+                           int first_column) {
+  const StateMatrix first = ends.first_of(sequence, head), copy = ends.copies.matrix(split_point, head);
+#pragma unroll
+  for (int i = 0; i < 4 * kMmas; ++i) {
+    const int key = row_at(i % 4), value = first_column + column_at(i / 4, i % 4);
+    state[i / 4][i % 4] = first.has(key, value) ? first.at(key, value) : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kMmas; ++i) {
+    const int key = row_at(i % 4), value = first_column + column_at(i / 4, i % 4);
+    if (copy.has(key, value)) static_cast<float*>(copy.data)[copy.offset(key, value)] = state[i / 4][i % 4];
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    merge(Segments segments, int split_points, const __grid_constant__ Merges merges) {
+  __shared__ __align__(16) TransposedState transposed;
+  // For each split point, the sequence's number if the split before it is that sequence's first, and otherwise -1.
+  __shared__ int starts[kMostSplitPoints];
+  const bool reverse = blockIdx.z == 1;
+  const auto& [summaries, ends] = merges.each[blockIdx.z];
+  const int head = blockIdx.y, first_column = blockIdx.x * kColumns;
+
+  // The split points that are in use come first.
+  const Segment segment =
+      threadIdx.x < split_points ? segments.at_split_points(reverse)[threadIdx.x] : Segment{.sequence = -1};
+  starts[threadIdx.x] = segment.entry(reverse) < 0 ? segment.sequence : -1;
+  const int used = __syncthreads_count(segment.sequence >= 0);
+  const auto split_point_at = [&](int turn) { return reverse ? used - 1 - turn : turn; };
+
+  Queue queue(kThreads, 2 * kRowVectors);
+  float state[kMmas][4];
+  for (int turn = -Queue::kAhead; turn < used; ++turn) {
+    if (turn + Queue::kAhead < used)
+      request(queue, summaries, split_point_at(turn + Queue::kAhead), head, first_column);
+    queue.commit();
+    if (turn < 0) continue;
+    const int split_point = split_point_at(turn);
+    if (starts[split_point] >= 0) load_first(state, ends, starts[split_point], split_point, head, first_column);
+#pragma unroll
+    for (int i = 0; i < 4 * kMmas; ++i) transposed[column_at(i / 4, i % 4)][row_at(i % 4)] = state[i / 4][i % 4];
+    queue.advance();
+    __syncthreads();
+    apply(state, queue, transposed);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      float* at = summaries.at(split_point, head) + row_at(i) * summaries.width() + first_column + column_at(0, 0);
+      *reinterpret_cast<float4*>(at) = {state[0][i], state[0][i + 1], state[1][i], state[1][i + 1]};
+    }
+  }
+}
+
+}  // namespace
+
+void launch_merges(const Segments& segments, int split_points, const Merge& forward, const Merge* reverse,
+                   const Call& call) {
+  const Summaries& shape = forward.summaries;
+  const gpu::Grid grid{.blocks = dim3(shape.values / kColumns, shape.heads, reverse != nullptr ? 2 : 1),
+                       .threads = kThreads,
+                       .shared_bytes = Queue::shared_bytes(kThreads, 2 * kRowVectors)};
+  gpu::launch(merge, grid, call, segments, split_points, Merges{forward, reverse != nullptr ? *reverse : Merge{}});
+}
+
+}  // namespace verglas::hopper::delta_rule

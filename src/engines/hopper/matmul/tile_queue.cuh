@@ -1,0 +1,122 @@
+// The tile scheduler's queue: which work tiles a block takes, and how its warps learn of them.
+#pragma once
+
+#include "engines/hopper/matmul/arguments.cuh"
+#include "engines/hopper/ptx/cluster.cuh"
+
+namespace verglas::hopper::gemm {
+
+/// One block's share of a tile.
+struct WorkTile : Tile {
+  /// wgmma's N. It is the same in all blocks of a cluster.
+  int tokens;
+  int k_tiles;
+};
+
+/// The share of block `rank` of a cluster. The caller fills in `k_tiles`.
+__device__ __forceinline__ WorkTile share_of(const Tile& whole, int cluster, int rank, int unit) {
+  WorkTile tile{whole};
+  tile.tokens = uniform(gpu::ceil_div((tile.rows + cluster - 1) >> (cluster - 1), unit) * unit);
+  tile.begin += rank * tile.tokens;
+  tile.rows = min(max(tile.rows - rank * tile.tokens, 0), tile.tokens);
+  return tile;
+}
+
+/// Finding a work tile takes divisions and global loads. The producer warp does that ahead of the others, and queues
+/// the result.
+class TileQueue {
+ public:
+  /// `followers` counts threads. Each arrives for itself, so that racecheck can follow the order of its reads.
+  __device__ void init(int followers) {
+    unrolled<kLength>([&](int i) {
+      full_[i].init(1);
+      empty_[i].init(followers);
+    });
+    sent_.init(1);
+    received_.init(1);
+    for (uint8_t& turn : turns_) turn = 0;
+  }
+
+  /// Finds this block's work tiles, passes them on, and calls `run(tile)` for each.
+  template <class Mainloop, class Body>
+  __device__ __forceinline__ void lead(const Arguments& args, Body run) {
+    const int shift = args.cluster - 1, rank = blockIdx.x & shift;
+    const uint32_t row_tiles = args.schedule.row_tiles();
+    int turn = 0;
+#pragma unroll 1
+    for (uint32_t index = blockIdx.x >> shift; index < row_tiles * args.schedule.column_tiles();
+         index = next_index(args, turn++)) {
+      WorkTile tile = share_of(args.schedule.at(index, row_tiles), args.cluster, rank, Mainloop::kUnit);
+      tile.k_tiles =
+          uniform(tile.has_mainloop ? gpu::ceil_div<uint32_t>(tile.k_end - tile.k_begin, Mainloop::kTileK) : 0);
+      pass_on(tile, turn);
+      run(tile);
+    }
+    pass_on({{}, 0, kEnd}, turn);
+  }
+
+  /// Waits for this warp's next work tile. Null after the last.
+  __device__ __forceinline__ const WorkTile* peek() const {
+    const uint32_t turn = uniform(turns_[own_warp()]);
+    full_[turn % kLength].wait(turn / kLength);
+    return uniform(tiles_[turn % kLength].k_tiles) == kEnd ? nullptr : &tiles_[turn % kLength];
+  }
+
+  /// Takes that work tile off the queue.
+  __device__ __forceinline__ WorkTile pop() {
+    const uint32_t turn = uniform(turns_[own_warp()]);
+    const WorkTile tile = tiles_[turn % kLength];
+    empty_[turn % kLength].arrive();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) turns_[own_warp()] = turn + 1;
+    __syncwarp();
+    return tile;
+  }
+
+ private:
+  static constexpr int kLength = 4, kEnd = -1;
+
+  // Recomputed at each use. Otherwise the compiler would keep the address of the warp's position in a register, and
+  // spill it.
+  __device__ static uint32_t own_warp() { return gpu::opaque_thread_index() / 32; }
+
+  __device__ __forceinline__ void pass_on(const WorkTile& tile, uint32_t turn) {
+    empty_[turn % kLength].wait(turn / kLength - 1);
+    if (elect_one()) {
+      tiles_[turn % kLength] = tile;
+      full_[turn % kLength].arrive();
+    }
+    __syncwarp();
+  }
+
+  // Dynamic scheduling: tiles differ in their work, so a cluster claims its next tile from an atomic counter when it is
+  // ready for it. The cluster's first block claims, and tells the second.
+  __device__ __forceinline__ uint32_t next_index(const Arguments& args, int turn) {
+    const uint32_t clusters = gridDim.x >> (args.cluster - 1);
+    const bool is_first_lane = threadIdx.x % 32 == 0;
+    if ((blockIdx.x & (args.cluster - 1)) != 0) {
+      if (is_first_lane) sent_.arrive_expecting(sizeof(message_));
+      sent_.wait(turn);
+      const uint32_t told = uniform(message_);
+      arrive_at(address_in_block(&received_, 0), is_first_lane);
+      return told;
+    }
+    const uint32_t claimed = clusters + uniform(is_first_lane ? args.schedule.claim() : 0);
+    if (args.cluster == 1) return claimed;
+    received_.wait(turn - 1);
+    // No lane may still be waiting when the next phase ends.
+    __syncwarp();
+    if (is_first_lane) send_to_block(message_, claimed, sent_, 1);
+    return claimed;
+  }
+
+  WorkTile tiles_[kLength];
+  Barrier full_[kLength], empty_[kLength], sent_, received_;
+  uint32_t message_;
+  // Each warp's position in the queue. In registers the epilogue would spill it, and the reload would wait behind all
+  // its stores.
+  uint8_t turns_[kThreads / 32];
+  static_assert(256 % (2 * kLength) == 0, "a turn must wrap at an even phase");
+};
+
+}  // namespace verglas::hopper::gemm
