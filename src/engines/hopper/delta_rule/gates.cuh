@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/tensor.cuh"
-#include "engines/hopper/delta_rule/chunk_map.cuh"
+#include "engines/hopper/tile/chunk_map.cuh"
 
 namespace verglas::hopper::delta_rule {
 

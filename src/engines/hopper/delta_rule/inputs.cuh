@@ -2,7 +2,9 @@
 #pragma once
 
 #include "engines/hopper/delta_rule/gates.cuh"
-#include "engines/hopper/delta_rule/segments.cuh"
+#include "engines/hopper/delta_rule/head.cuh"
+#include "engines/hopper/varlen/segments.cuh"
+#include "ops/delta_rule/sizes.h"
 
 namespace verglas::hopper::delta_rule {
 

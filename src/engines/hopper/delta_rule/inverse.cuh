@@ -11,7 +11,7 @@
 // cancelling, and the state can even diverge.
 #pragma once
 
-#include "engines/hopper/delta_rule/fragments.cuh"
+#include "engines/hopper/tile/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
 

@@ -1,7 +1,7 @@
 // The L2 norms of a chunk's rows.
 #pragma once
 
-#include "engines/hopper/delta_rule/fragments.cuh"
+#include "engines/hopper/tile/fragments.cuh"
 #include "ops/delta_rule/sizes.h"
 
 namespace verglas::hopper::delta_rule {

@@ -43,7 +43,7 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
 Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int scans, bool may_split)
     : op(op),
       sizes(sizes),
-      schedule(sizes, packed,
+      schedule({sizes.batch, sizes.tokens, sizes.sequences}, packed,
                static_cast<int>(scans * sizes.out_heads()) * gpu::ceil_div(tiles_for(sizes.value_size, scans), 2),
                processors, may_split && may_split_or_prepare_ahead(op, sizes)),
       key_tiles(schedule.split_points > 0 ? kHeadTiles : tiles_for(sizes.key_size, scans)),

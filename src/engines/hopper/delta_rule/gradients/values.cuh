@@ -1,8 +1,8 @@
 // What both gradient kernels do with the operands that are as wide as V.
 #pragma once
 
-#include "engines/hopper/delta_rule/fragments.cuh"
 #include "engines/hopper/delta_rule/gradients/arguments.cuh"
+#include "engines/hopper/tile/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
 

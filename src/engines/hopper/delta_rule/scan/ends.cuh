@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/slots.cuh"
-#include "engines/hopper/delta_rule/segments.cuh"
+#include "engines/hopper/varlen/segments.cuh"
 
 namespace verglas::hopper::delta_rule {
 

@@ -3,7 +3,7 @@
 
 #include "device/launch.cuh"
 #include "device/prefetch.cuh"
-#include "engines/hopper/delta_rule/core_matrices.cuh"
+#include "engines/hopper/delta_rule/head.cuh"
 #include "engines/hopper/delta_rule/scan/merge.cuh"
 
 namespace verglas::hopper::delta_rule {

@@ -4,7 +4,7 @@
 // scale. Ordinary activations need none, and then only pay for the test.
 #pragma once
 
-#include "engines/hopper/delta_rule/fragments.cuh"
+#include "engines/hopper/tile/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
 

@@ -2,7 +2,7 @@
 // chunk. kernel.cuh has the kernel, and steps.cuh the arithmetic of one chunk.
 #pragma once
 
-#include "engines/hopper/delta_rule/core_matrices.cuh"
+#include "engines/hopper/delta_rule/head.cuh"
 #include "engines/hopper/delta_rule/inputs.cuh"
 #include "engines/hopper/delta_rule/scan/merge.cuh"
 

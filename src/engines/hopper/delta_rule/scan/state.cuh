@@ -1,8 +1,8 @@
 // A consumer's part of the state, held in wgmma accumulators: 64 rows of the transpose S', which is V x K.
 #pragma once
 
-#include "engines/hopper/delta_rule/fragments.cuh"
 #include "engines/hopper/delta_rule/scan/merge.cuh"
+#include "engines/hopper/tile/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
 

@@ -2,8 +2,8 @@
 // and TMA stores them from there.
 #pragma once
 
-#include "engines/hopper/delta_rule/fragments.cuh"
 #include "engines/hopper/delta_rule/scan/scan.cuh"
+#include "engines/hopper/tile/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
 

@@ -6,9 +6,9 @@
 // most 1. Nothing is subtracted, so a steep gate costs no precision.
 #pragma once
 
-#include "engines/hopper/delta_rule/core_matrices.cuh"
-#include "engines/hopper/delta_rule/fragments.cuh"
+#include "engines/hopper/delta_rule/head.cuh"
 #include "engines/hopper/delta_rule/inputs.cuh"
+#include "engines/hopper/tile/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
 

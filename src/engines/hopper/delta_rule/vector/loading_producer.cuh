@@ -10,8 +10,8 @@
 // multiplied by it.
 #pragma once
 
-#include "engines/hopper/delta_rule/fragments.cuh"
 #include "engines/hopper/delta_rule/scan/prepared_chunks.cuh"
+#include "engines/hopper/tile/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
 

@@ -4,9 +4,9 @@
 // holds exactly one core matrix, so the writer needs no shared memory, and the reader needs one bulk copy.
 #pragma once
 
-#include "engines/hopper/delta_rule/smem_tile.cuh"
+#include "engines/hopper/tile/smem_tile.cuh"
 
-namespace verglas::hopper::delta_rule {
+namespace verglas::hopper {
 
 template <int Rows, int Columns>
 struct alignas(128) CoreMatrices {
@@ -50,11 +50,4 @@ __device__ SharedOperand<Major::mn> across_rows(const CoreMatrices<Rows, Columns
       .plus_bytes(step * 2 * sizeof x->matrices[0]);
 }
 
-/// The largest head. The backward pass pads smaller ones to it with zeros.
-constexpr int kHead = 2 * kChunk;
-constexpr int kHeadTiles = kHead / kChunk, kHeadFragments = kHead / kFragmentSize;
-
-/// A state or its gradient at the edge of a chunk, transposed: V x K.
-using ChunkState = CoreMatrices<kHead, kHead>;
-
-}  // namespace verglas::hopper::delta_rule
+}  // namespace verglas::hopper

@@ -3,7 +3,7 @@
 
 #include "engines/hopper/ptx/wgmma.cuh"
 
-namespace verglas::hopper::delta_rule {
+namespace verglas::hopper {
 
 /// Tokens in a chunk, and also the channels in a tile.
 constexpr int kChunk = 64;
@@ -76,4 +76,4 @@ __device__ void clear(Matrix& matrix) {
     vecs[i + threadIdx.x % kWarpgroupThreads] = {};
 }
 
-}  // namespace verglas::hopper::delta_rule
+}  // namespace verglas::hopper

@@ -4,9 +4,9 @@
 // and its column e % 2 + e / 4 * 2. A `Fragment` holds the same eight, rounded to 16 bits and packed in pairs.
 #pragma once
 
-#include "engines/hopper/delta_rule/smem_tile.cuh"
+#include "engines/hopper/tile/smem_tile.cuh"
 
-namespace verglas::hopper::delta_rule {
+namespace verglas::hopper {
 
 /// The row and the column of the lane's element e within its fragment.
 __device__ inline int row_of(int e) { return lane_index() / 4 + e / 2 % 2 * 8; }
@@ -241,4 +241,4 @@ __device__ void multiply_by_transpose(Accumulators& acc, const SmemTile (&a)[Cou
     wgmma<T>(acc, along_rows(a, step), along_rows(b, step), step > 0);
 }
 
-}  // namespace verglas::hopper::delta_rule
+}  // namespace verglas::hopper

@@ -1,7 +1,7 @@
 #include "device/launch.cuh"
-#include "engines/hopper/delta_rule/segments.cuh"
+#include "engines/hopper/varlen/segments.cuh"
 
-namespace verglas::hopper::delta_rule {
+namespace verglas::hopper {
 namespace {
 
 // The most sequences that are sorted by length, with a thread for each. More than this fill the GPU in any order.
@@ -110,7 +110,7 @@ PerTokenOutputs::PerTokenOutputs(const TensorView& offsets, std::initializer_lis
   }
 }
 
-Schedule::Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_split)
+Schedule::Schedule(const SequenceCounts& sizes, bool packed, int blocks_per_segment, int processors, bool may_split)
     : sequences(static_cast<int>(sizes.sequences)),
       tokens(static_cast<int>(sizes.tokens)),
       chunk_count(packed ? tokens / kChunk + sequences : sequences * gpu::ceil_div(tokens, kChunk)),
@@ -143,4 +143,4 @@ void Schedule::launch(const Segments& segments, const PerTokenOutputs& outputs, 
               *this, outputs);
 }
 
-}  // namespace verglas::hopper::delta_rule
+}  // namespace verglas::hopper

@@ -1,8 +1,8 @@
 #include <numeric>
 
-#include "engines/hopper/delta_rule/chunk_map.cuh"
+#include "engines/hopper/tile/chunk_map.cuh"
 
-namespace verglas::hopper::delta_rule {
+namespace verglas::hopper {
 namespace {
 
 // One axis serves both the batch and the token, in units of the greatest common divisor of their strides.
@@ -42,4 +42,4 @@ std::string ChunkMap::why_not(const Operand& x) {
   return concat(x.name, " has strides ", x.strides, ", whose first two share too small a factor for TMA");
 }
 
-}  // namespace verglas::hopper::delta_rule
+}  // namespace verglas::hopper

@@ -6,12 +6,11 @@
 #pragma once
 
 #include "device/tensor.cuh"
-#include "engines/hopper/delta_rule/chunk_map.cuh"
+#include "engines/hopper/tile/chunk_map.cuh"
 #include "host/workspace_allocator.h"
-#include "ops/delta_rule/sizes.h"
 #include "verglas/engine.h"
 
-namespace verglas::hopper::delta_rule {
+namespace verglas::hopper {
 
 constexpr int kMostSplitPoints = 256;
 
@@ -99,6 +98,11 @@ struct PerTokenOutputs {
   PerTokenOutputs(const TensorView& offsets, std::initializer_list<TensorView> outputs);
 };
 
+/// Of a [B,T,...] tensor. Unless it is packed, each of the B rows is a sequence.
+struct SequenceCounts {
+  int64_t batch, tokens, sequences;
+};
+
 /// The part of the schedule that follows from the shapes alone, and is decided on the host.
 struct Schedule {
   int sequences, tokens, chunk_count;
@@ -107,7 +111,7 @@ struct Schedule {
   int split_points;
 
   /// `blocks_per_segment` counts heads and slices of V.
-  Schedule(const delta::Sizes& sizes, bool packed, int blocks_per_segment, int processors, bool may_split);
+  Schedule(const SequenceCounts& sizes, bool packed, int blocks_per_segment, int processors, bool may_split);
 
   int segments() const { return sequences + split_points; }
   /// `by_chunk` is for kernels that take one chunk in each block.
@@ -116,4 +120,4 @@ struct Schedule {
   void launch(const Segments& segments, const PerTokenOutputs& outputs, const Call& call) const;
 };
 
-}  // namespace verglas::hopper::delta_rule
+}  // namespace verglas::hopper

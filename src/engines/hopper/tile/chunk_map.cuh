@@ -10,10 +10,10 @@
 // addresses wrap; docs/hopper_delta_rule.md states the assumption.
 #pragma once
 
-#include "engines/hopper/delta_rule/smem_tile.cuh"
 #include "engines/hopper/ptx/tma.cuh"
+#include "engines/hopper/tile/smem_tile.cuh"
 
-namespace verglas::hopper::delta_rule {
+namespace verglas::hopper {
 
 /// The tokens of one chunk. It has fewer than 64 only at the end of a sequence.
 struct Chunk {
@@ -65,4 +65,4 @@ class ChunkMap {
   int batch_step_, token_step_;
 };
 
-}  // namespace verglas::hopper::delta_rule
+}  // namespace verglas::hopper
