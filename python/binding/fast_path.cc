@@ -239,7 +239,7 @@ void bind_fast_path(nb::module_& module) {
       .def("run", &Runner::run_in_order, "tensors"_a,
            nb::sig("def run(self, tensors: list[typing.Any]) -> list[typing.Any]"),
            "Run on tensors that are known to match the first ports. Returns those, then the allocated ones.");
-  nb::class_<FastPath>(module, "_Replays", "Calls a function, or runs the plan that it ran on like arguments before.")
+  nb::class_<FastPath>(module, "_FastPath", "Calls a function, or runs the plan that it ran on like arguments before.")
       .def(
           "__init__",
           [](FastPath* self, nb::object function, nb::object record, Types tensors, Types constants,
