@@ -63,7 +63,8 @@ TEST(ConvPlanning, ChoosesTheTunedKernelsOnAnyGpu) {
   for (const int gpu : {90, 100, 120}) {
     EXPECT_THAT(detail({1, 999, 4096}, {0, 6144, 1}, 4, gpu), testing::StartsWith("across channels"));
     EXPECT_EQ(detail({1, 999, 4096}, {0, 1, 999}, 2, gpu), "along time");
-    EXPECT_EQ(detail({1, 999, 4096}, {0, 4096, 1}, 5, gpu), "any layout");
+    EXPECT_THAT(detail({1, 999, 4096}, {0, 4096, 1}, 8, gpu), testing::StartsWith("across channels"));
+    EXPECT_EQ(detail({1, 999, 4096}, {0, 4096, 1}, 9, gpu), "any layout");
     EXPECT_THAT(detail({1, 999, 4096}, {0, 1, 999}, 128, gpu), testing::StartsWith("windows"));
     EXPECT_EQ(detail({32, 1, 4096}, {6144, 6144, 1}, 4, gpu), "decode");
   }

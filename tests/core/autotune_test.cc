@@ -28,7 +28,7 @@ struct Autotune : testing::Test {
 };
 
 TEST_F(Autotune, PutsTheFastestFirstAndLeavesTheInputs) {
-  const std::vector<Engine> engines{slow_engine(0), toy().engines[0]};
+  const std::vector<Engine> engines{slow_engine(0), toy().engines[1]};
   const std::vector<Timing> timings = autotune(graph, bindings, {}, nullptr, {.engines = engines});
   ASSERT_EQ(timings.size(), 2);
   EXPECT_EQ(timings[0].plan.choice(), "plain/accumulate");
@@ -37,7 +37,7 @@ TEST_F(Autotune, PutsTheFastestFirstAndLeavesTheInputs) {
 }
 
 TEST_F(Autotune, LeavesOutWhatDoesNotFitTheWorkspace) {
-  const std::vector<Engine> engines{slow_engine(100), toy().engines[0]};
+  const std::vector<Engine> engines{slow_engine(100), toy().engines[1]};
   EXPECT_EQ(autotune(graph, bindings, {}, nullptr, {.engines = engines}).size(), 1);
   expect_error<NotSupported>([&] { autotune(graph, bindings, {}, nullptr, {.engine = "slow", .engines = engines}); },
                              "the ceiling is 0");
