@@ -84,7 +84,8 @@ bool can_be_joined(const GraphData& graph, const Operand& part, int axis) {
     return x.buffer != part.buffer ||
            (x.is_contiguous() && x.elements() == part.elements() && spread(x, run_of(part, axis), 0));
   };
-  return buffer.producer >= 0 && buffer.port < 0 && !buffer.is_joined &&
+  // The parts of an earlier concatenation are views of it, so it can be joined again only if it has one part.
+  return buffer.producer >= 0 && buffer.port < 0 &&
          (!buffer.has_views || std::ranges::all_of(graph.values, is_reshaping));
 }
 

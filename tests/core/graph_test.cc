@@ -68,6 +68,15 @@ TEST(Graph, JoinsReshapedResults) {
   EXPECT_EQ(graph.spec(b).strides, Dims({48, 24, 4, 1}));
 }
 
+TEST(Graph, JoinsAConcatenationAgainOnlyIfItHasOnePart) {
+  Graph graph;
+  const Value x = graph.input("x", TensorSpec::contiguous(DType::float32, {2, 3}));
+  const Value a = graph.add(Scale{}, x), b = graph.add(Scale{}, x);
+  const Value both = graph.concatenate({graph.concatenate({a}, 1), b}, 1);
+  EXPECT_EQ(graph.spec(a).strides, Dims({6, 1}));
+  expect_error([&] { graph.concatenate({both}, 1); }, "part 0 must be");
+}
+
 TEST(Graph, RefusesPartsThatCannotBeJoined) {
   Graph graph;
   const Value x = graph.input("x", TensorSpec::contiguous(DType::float32, {2, 3}));
