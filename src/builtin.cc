@@ -47,6 +47,8 @@ std::span<const Op> builtin_ops() {
       Op(DeltaRuleBackward{}),
       Op(DeltaRuleSummary{}),
       Op(DeltaRuleSummaryBackward{}),
+      Op(DeltaMixer{}),
+      Op(DeltaMixerBackward{}),
       Op(DeltaLayer{}),
       Op(DeltaLayerBackward{}),
       Op(GroupedMatmul{}),

@@ -7,6 +7,7 @@
 #include "verglas/ops/b2b_causal_conv1d.h"
 #include "verglas/ops/causal_conv1d.h"
 #include "verglas/ops/delta_layer.h"
+#include "verglas/ops/delta_mixer.h"
 #include "verglas/ops/delta_rule.h"
 #include "verglas/ops/glu.h"
 #include "verglas/ops/hadamard.h"

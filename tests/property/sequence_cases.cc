@@ -144,6 +144,57 @@ Case delta_rule(Draw& draw) {
 }
 
 template <class O>
+Case mixer(Draw& draw) {
+  DeltaMixer op{.variant = draw.among({DeltaVariant::gated_delta_net, DeltaVariant::kimi_delta_attention}),
+                .k_heads = draw.integer(1, 2),
+                .key_size = 8 * draw.integer(1, 2),
+                .eps = 0.01,
+                .output_final_state = draw.chance(),
+                .output_saved = std::is_same_v<O, DeltaMixerBackward> || draw.chance()};
+  const Sequences s(draw);
+  const int64_t heads = op.k_heads * draw.integer(1, 2), size = draw.size(16), keys = op.k_heads * op.key_size;
+  const int64_t channels = 2 * keys + heads * size, width = draw.integer(2, 4);
+  const int64_t gates = heads * (delta::has_vector_gate(op.variant) ? op.key_size : 1);
+  const DType dtype = draw.floating();
+  int64_t packed = 0;
+  const auto part = [&](bool is_separate, int64_t count) {
+    packed += is_separate ? 0 : count;
+    return is_separate ? draw.normal(dtype, {s.batch, s.tokens, count}) : Array{};
+  };
+  const bool splits_qkv = draw.chance();
+  InputArrays<DeltaMixer> in{
+      .conv_weight = draw.floats({channels, width}),
+      .A_log = draw.uniform(DType::float32, {heads}, -1, 0),
+      .dt_bias = draw.floats({gates}),
+      .norm_weight = draw.floats({size}),
+      .z = part(draw.chance(), heads * size),
+      .q = part(splits_qkv, keys),
+      .k = part(splits_qkv, keys),
+      .v = part(splits_qkv, heads * size),
+      .beta = part(draw.chance(), heads),
+      .g = part(draw.chance(), gates),
+      .conv_bias = draw.maybe(draw.floats({channels})),
+      .cu_seqlens = s.offsets,
+      .conv_state = draw.maybe(draw.normal(dtype, {s.count, channels, width - draw.integer(0, 1)})),
+      .initial_state = draw.maybe(draw.normal(DType::float32, {s.count, heads, op.key_size, size}))};
+  if (packed > 0) in.projection = draw.normal(dtype, {s.batch, s.tokens, packed});
+  if constexpr (std::is_same_v<O, DeltaMixer>) {
+    if (in.initial_state && draw.chance()) {
+      use_pool(draw, op, in);
+      in.conv_state = {};
+      in.conv_pool = draw.normal(dtype, {s.count + 1, channels, width - 1});
+    }
+    return {op, in};
+  } else {
+    const auto saved = run(reference(), op, in);
+    return {O{op},
+            {in.projection, in.conv_weight, in.A_log, in.dt_bias, in.norm_weight, in.z, in.q, in.k, in.v, in.beta, in.g,
+             in.conv_bias, in.cu_seqlens, in.conv_state, in.initial_state, saved.convolved, saved.o,
+             draw.normal(dtype, saved.y.shape)}};
+  }
+}
+
+template <class O>
 Case layer(Draw& draw) {
   DeltaLayer op{.variant = draw.among({DeltaVariant::gated_delta_net, DeltaVariant::kimi_delta_attention}),
                 .k_heads = draw.integer(1, 2),
@@ -192,6 +243,8 @@ Makers sequence_makers() {
           {DeltaRuleBackward::kName, delta_rule<DeltaRuleBackward>},
           {DeltaRuleSummary::kName, delta_rule<DeltaRuleSummary>},
           {DeltaRuleSummaryBackward::kName, delta_rule<DeltaRuleSummaryBackward>},
+          {DeltaMixer::kName, mixer<DeltaMixer>},
+          {DeltaMixerBackward::kName, mixer<DeltaMixerBackward>},
           {DeltaLayer::kName, layer<DeltaLayer>},
           {DeltaLayerBackward::kName, layer<DeltaLayerBackward>}};
 }

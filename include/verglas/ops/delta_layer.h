@@ -1,11 +1,8 @@
 // A whole GDN or KDA layer, on the tokens of one sequence or of packed ones:
 //
-//   z, qkv, beta, g = x in_proj'
-//   q, k, v         = silu(causal_conv1d(qkv))
-//   o               = delta_rule(q, k, v, g, beta), with q and k normalised, and beta and g activated, in the kernel
-//   y               = (rms_norm(o) activation(z)) out_proj'
+//   y = delta_mixer(x in_proj') out_proj'
 //
-// It expands into those ops. Each reads its channels in place, and backward writes their gradients in place.
+// It expands into those ops, with no copy between them. For a batch axis or state pools, use `DeltaMixer` itself.
 #pragma once
 
 #include "verglas/graph.h"

@@ -106,21 +106,32 @@ class _Samples:
         pool = {"state_pool": self.normal(5, 4, _HEAD, _HEAD).float(), "state_indices": torch.tensor([4, 0, 2])}
         yield Sample("delta_rule", "decode", self.rule_inputs("gated_delta_net", 3, 1) | pool, _RAW)
 
+    @staticmethod
+    def with_saved(forward: Sample) -> Iterator[Sample]:
+        forward = forward._replace(options={**forward.options, "output_saved": True})
+        saved = forward.run("cpu")
+        yield forward
+        yield forward._replace(op=f"{forward.op}_backward", inputs={"d_y": saved.pop("y"), **forward.inputs, **saved})
+
     def layers(self) -> Iterator[Sample]:
-        heads, channels = 8, 10 * _HEAD
-        inputs = {
-            "x": self.normal(_TOKENS, 64),
-            "in_proj": self.weight(heads * (_HEAD + 2) + channels, 64),
+        heads, channels, options = 8, 10 * _HEAD, {"k_heads": 1}
+        rows = heads * (_HEAD + 2) + channels
+        parameters = {
             "conv_weight": self.weight(channels, 4),
             "A_log": self.normal(heads),
             "dt_bias": self.normal(heads) - 3,
             "norm_weight": self.normal(_HEAD),
-            "out_proj": self.weight(64, heads * _HEAD),
         }
-        forward = Sample("delta_layer", "", inputs | self.packing, {"k_heads": 1, "output_saved": True})
-        saved = forward.run("cpu")
-        yield forward
-        yield forward._replace(op="delta_layer_backward", inputs={"d_y": saved.pop("y"), **forward.inputs, **saved})
+        inputs = parameters | self.packing
+        mixer = Sample("delta_mixer", "", inputs | {"projection": self.normal(1, _TOKENS, rows)}, options)
+        yield from self.with_saved(mixer)
+        step = {"projection": self.normal(3, 1, rows), "state_indices": torch.tensor([3, 0, 2])}
+        pools = {"conv_pool": self.normal(4, channels, 3), "state_pool": self.normal(4, heads, _HEAD, _HEAD).float()}
+        yield Sample("delta_mixer", "decode", parameters | step | pools, options)
+        weights = {"in_proj": self.weight(rows, 64), "out_proj": self.weight(64, heads * _HEAD)}
+        yield from self.with_saved(
+            Sample("delta_layer", "", inputs | weights | {"x": self.normal(_TOKENS, 64)}, options)
+        )
 
     def matmuls(self) -> Iterator[Sample]:
         x, w = self.normal(_TOKENS, _WIDTH), self.weight(3, _HEAD, _WIDTH)

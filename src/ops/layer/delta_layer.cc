@@ -1,10 +1,9 @@
 #include "verglas/ops/delta_layer.h"
 
-#include <utility>
-
-#include "ops/check.h"
+#include "ops/layer/channels.h"
+#include "ops/layer/sizes.h"
 #include "ops/views.h"
-#include "verglas/ops/causal_conv1d.h"
+#include "verglas/ops/delta_mixer.h"
 #include "verglas/ops/matmul.h"
 
 namespace verglas {
@@ -21,76 +20,42 @@ int64_t rows_of_gate(const Operand& projection, int64_t channels) {
 // What the layer's own shapes must be. The ops that it expands into check the rest.
 template <class Inputs>
 DeltaLayer::Outputs<TensorSpec> check_layer(const DeltaLayer& op, const Inputs& in) {
-  require(op.variant == DeltaVariant::gated_delta_net || op.variant == DeltaVariant::kimi_delta_attention,
-          "variant must be gated_delta_net or kimi_delta_attention");
+  const layer::Sizes s = layer::check_sizes(op, in);
   require_axes(in.x, "[T,D]");
-  require_axes(in.conv_weight, "[C,W]");
-  require_axes(in.A_log, "[HV]");
-  require_axes(in.norm_weight, "[V]");
-  const int64_t tokens = in.x.shape[0], hidden = in.x.shape[1], heads = in.A_log.shape[0],
-                size = in.norm_weight.shape[0];
-  require_range("the number of value heads", heads, 1, INT32_MAX);
-  require_range("k_heads", op.k_heads, 1, heads);
-  require_range("key_size", op.key_size, 1, DeltaRule::kMaxHeadSize);
-  require_range("the size of a value head", size, 1, DeltaRule::kMaxValueSize);
-  const int64_t values = heads * size, channels = 2 * op.k_heads * op.key_size + values;
-  const int64_t gates = op.variant == DeltaVariant::gated_delta_net ? heads : heads * op.key_size;
-  const int64_t rows = rows_of_gate(in.z_proj, values) + channels + heads + rows_of_gate(in.g_proj, gates);
+  const int64_t tokens = in.x.shape[0], hidden = in.x.shape[1];
+  const int64_t rows =
+      rows_of_gate(in.z_proj, s.values()) + s.channels() + s.v_heads + rows_of_gate(in.g_proj, s.gates());
   require_shape(in.in_proj, "[z + q + k + v + beta + g,D]", {rows, hidden});
-  require_shape(in.conv_weight, "[C,W]", {channels, in.conv_weight.shape[1]});
-  require_shape(in.dt_bias, "[G]", {gates});
-  require_shape(in.out_proj, "[D,HV V]", {hidden, values});
+  layer::check_parameters(in, s);
+  require_shape(in.out_proj, "[D,HV V]", {hidden, s.values()});
   for (const Operand* weight : {&in.in_proj, &in.out_proj, &in.z_proj, &in.g_proj}) require_same_dtype(*weight, in.x);
   if (in.cu_seqlens) require_axes(in.cu_seqlens, "[N+1]");
 
   const int64_t sequences = in.cu_seqlens ? std::max<int64_t>(in.cu_seqlens.shape[0] - 1, 0) : 1;
+  const Dims conv_state{sequences, s.channels(), in.conv_weight.shape[1]};
+  if (in.conv_state) require_shape(in.conv_state, "[N,C,W]", conv_state);
   const auto dense = [&](const Dims& shape, DType dtype) { return TensorSpec::contiguous(dtype, shape, in.x.device); };
   const DType dtype = in.x.dtype;
   return {.y = dense_like(in.x),
-          .final_conv_state =
-              dense({sequences, channels, in.conv_weight.shape[1]}, in.conv_state ? in.conv_state.dtype : dtype),
-          .final_state =
-              dense({sequences, heads, op.key_size, size}, in.initial_state ? in.initial_state.dtype : DType::float32),
+          .final_conv_state = dense(conv_state, in.conv_state ? in.conv_state.dtype : dtype),
+          .final_state = dense({sequences, s.v_heads, s.key_size, s.value_size},
+                               in.initial_state ? in.initial_state.dtype : DType::float32),
           .projection = dense({tokens, rows}, dtype),
-          .convolved = dense({1, tokens, channels}, dtype),
-          .o = dense({1, tokens, heads, size}, dtype)};
+          .convolved = dense({1, tokens, s.channels()}, dtype),
+          .o = dense({1, tokens, s.v_heads, s.value_size}, dtype)};
 }
 
-// Hands out the channels of a [T,*] or [1,T,*] tensor from the first to the last.
-class Channels {
- public:
-  Channels(Graph& graph, Value whole) : graph_(graph), whole_(whole), spec_(graph.spec(whole)) {}
-
-  /// [T,count].
-  Value rows(int64_t count) { return take({spec_.shape[-2], count}, {spec_.strides[-2], step()}, count); }
-  /// [1,T,count].
-  Value flat(int64_t count) {
-    return take({1, spec_.shape[-2], count}, {batch_stride(), spec_.strides[-2], step()}, count);
-  }
-  /// [1,T,count,size].
-  Value heads(int64_t count, int64_t size) {
-    return take({1, spec_.shape[-2], count, size}, {batch_stride(), spec_.strides[-2], size * step(), step()},
-                count * size);
-  }
-
- private:
-  int64_t step() const { return spec_.strides[-1]; }
-  int64_t batch_stride() const { return spec_.shape[-2] * spec_.strides[-2]; }
-  Value take(const Dims& shape, const Dims& strides, int64_t count) {
-    return graph_.view(whole_, shape, strides, std::exchange(next_, next_ + count) * step());
-  }
-
-  Graph& graph_;
-  Value whole_;
-  TensorSpec spec_;
-  int64_t next_ = 0;
-};
-
-// A dense [1,T,...] result as [T,channels].
-Value as_rows(Graph& graph, Value x) {
+// [T,channels] as [1,T,channels].
+Value as_batch(Graph& graph, Value x) {
   const TensorSpec spec = graph.spec(x);
-  const int64_t channels = spec.rank() == 3 ? spec.shape[2] : spec.shape[2] * spec.shape[3];
-  return graph.view(x, {spec.shape[1], channels}, {channels, 1});
+  return graph.view(x, {1, spec.shape[0], spec.shape[1]},
+                    {spec.shape[0] * spec.strides[0], spec.strides[0], spec.strides[1]});
+}
+
+// A dense [1,T,channels] as [T,channels].
+Value as_rows(Graph& graph, Value x) {
+  const Dims shape = graph.spec(x).shape;
+  return graph.view(x, {shape[1], shape[2]}, {shape[2], 1});
 }
 
 Value linear(Graph& graph, Value x, Value weight) { return graph.add(Matmul{}, {x, weight}); }
@@ -99,57 +64,58 @@ Value input_gradient(Graph& graph, Value d_y, Value weight) { return linear(grap
 
 Value weight_gradient(Graph& graph, Value d_y, Value x) { return graph.add(GroupedMatmulWgrad{}, {d_y, x}); }
 
-// The operands that lie in the projection. A gate of low rank is projected up, from `*_rows`.
-struct Projected {
-  Value z_rows, z, qkv, beta, g_rows, g;
+// The columns of the projection. A gate of low rank has yet to be projected up.
+struct Columns {
+  Value z, qkv, beta, g;
 };
 
 template <class Inputs>
-Projected split_projection(Graph& graph, const DeltaLayer& op, const Inputs& in, Value projection) {
-  const auto size = [&](Value x, int axis) { return graph.spec(x).shape[axis]; };
-  const auto up = [&](Value rows, Value weight) {
-    return Channels(graph, weight ? linear(graph, rows, weight) : rows);
+Columns split_projection(Graph& graph, const layer::Sizes& s, const Inputs& in, Value projection) {
+  const auto rank_or = [&](Value weight, int64_t channels) { return weight ? graph.spec(weight).shape[1] : channels; };
+  layer::Channels channels(graph, projection);
+  return {.z = channels.take(rank_or(in.z_proj, s.values())),
+          .qkv = channels.take(s.channels()),
+          .beta = channels.take(s.v_heads),
+          .g = channels.take(rank_or(in.g_proj, s.gates()))};
+}
+
+// The inputs that `DeltaMixer` and `DeltaMixerBackward` share.
+template <class Mixer, class Inputs>
+Mixer::template Inputs<Value> mixer_inputs(Graph& graph, const Inputs& in, const Columns& columns) {
+  const auto up = [&](Value gate, Value weight) {
+    return as_batch(graph, weight ? linear(graph, gate, weight) : gate);
   };
-  const int64_t heads = size(in.A_log, 0);
-  Channels channels(graph, projection);
-  Projected p;
-  p.z_rows = channels.rows(size(in.z_proj ? in.z_proj : in.out_proj, 1));
-  p.z = up(p.z_rows, in.z_proj).heads(heads, size(in.norm_weight, 0));
-  p.qkv = channels.flat(size(in.conv_weight, 0));
-  p.beta = channels.flat(heads);
-  p.g_rows = channels.rows(in.g_proj ? size(in.g_proj, 1) : size(in.dt_bias, 0));
-  Channels g = up(p.g_rows, in.g_proj);
-  p.g = op.variant == DeltaVariant::gated_delta_net ? g.flat(heads) : g.heads(heads, op.key_size);
-  return p;
-}
-
-// The inputs of `DeltaRule`, or those that `DeltaRuleBackward` shares with it.
-template <class Rule, class Inputs>
-Rule::template Inputs<Value> rule_inputs(Graph& graph, const DeltaLayer& op, const Inputs& in, const Projected& p,
-                                         Value convolved) {
-  Channels channels(graph, convolved);
-  return {.q = channels.heads(op.k_heads, op.key_size),
-          .k = channels.heads(op.k_heads, op.key_size),
-          .v = channels.heads(graph.spec(in.A_log).shape[0], graph.spec(in.norm_weight).shape[0]),
-          .g = p.g,
-          .beta = p.beta,
-          .initial_state = in.initial_state,
-          .cu_seqlens = in.cu_seqlens,
+  return {.projection = as_batch(graph, columns.qkv),
+          .conv_weight = in.conv_weight,
           .A_log = in.A_log,
-          .dt_bias = in.dt_bias};
+          .dt_bias = in.dt_bias,
+          .norm_weight = in.norm_weight,
+          .z = up(columns.z, in.z_proj),
+          .beta = as_batch(graph, columns.beta),
+          .g = up(columns.g, in.g_proj),
+          .conv_bias = in.conv_bias,
+          .cu_seqlens = in.cu_seqlens,
+          .conv_state = in.conv_state,
+          .initial_state = in.initial_state};
 }
 
-DeltaRule rule_of(const DeltaLayer& op) {
+DeltaMixer mixer_of(const DeltaLayer& op) {
   return {.variant = op.variant,
+          .k_heads = op.k_heads,
+          .key_size = op.key_size,
+          .eps = op.eps,
+          .gate_activation = op.gate_activation,
           .output_final_state = op.output_final_state,
-          .use_qk_l2norm_in_kernel = true,
-          .use_gate_in_kernel = true,
-          .use_beta_sigmoid_in_kernel = true,
+          .output_saved = op.output_saved,
           .allow_neg_eigval = op.allow_neg_eigval};
 }
 
-Value gated_norm(Graph& graph, const DeltaLayer& op, Value o, Value weight, Value z) {
-  return as_rows(graph, graph.add(RmsNorm{.eps = op.eps, .gate_activation = op.gate_activation}, {o, weight, z}));
+// The mixer's y, which is cheaper to compute again from o than to save.
+Value recomputed_y(Graph& graph, const DeltaLayer& op, const DeltaMixerBackward::Inputs<Value>& in) {
+  const Value gate = layer::as_heads(graph, in.z, graph.spec(in.norm_weight).shape[0]);
+  const Value y =
+      graph.add(RmsNorm{.eps = op.eps, .gate_activation = op.gate_activation}, {in.o, in.norm_weight, gate});
+  return as_rows(graph, layer::as_channels(graph, y));
 }
 
 template <class T>
@@ -167,12 +133,10 @@ DeltaLayer::Outputs<TensorSpec> DeltaLayer::infer(const Inputs<Operand>& in) con
 
 DeltaLayer::Outputs<Value> DeltaLayer::expand(Graph& graph, const Inputs<Value>& in) const {
   const Value projection = linear(graph, in.x, in.in_proj);
-  const Projected p = split_projection(graph, *this, in, projection);
-  const CausalConv1d convolution{ConvActivation::silu, output_final_state, graph.spec(in.conv_weight).shape[1]};
-  const auto conv = graph.add(convolution, {p.qkv, in.conv_weight, in.conv_bias, in.conv_state, in.cu_seqlens});
-  const auto rule = graph.add(rule_of(*this), rule_inputs<DeltaRule>(graph, *this, in, p, conv.y));
-  const Value y = linear(graph, gated_norm(graph, *this, rule.o, in.norm_weight, p.z), in.out_proj);
-  return only_asked<Value>(*this, {y, conv.final_state, rule.final_state, projection, conv.y, rule.o});
+  const Columns columns = split_projection(graph, layer::sizes_of(graph, *this, in), in, projection);
+  const auto mixer = graph.add(mixer_of(*this), mixer_inputs<DeltaMixer>(graph, in, columns));
+  const Value y = linear(graph, as_rows(graph, mixer.y), in.out_proj);
+  return only_asked<Value>(*this, {y, mixer.final_conv_state, mixer.final_state, projection, mixer.convolved, mixer.o});
 }
 
 DeltaLayerBackward::Outputs<TensorSpec> DeltaLayerBackward::infer(const Inputs<Operand>& in) const {
@@ -190,29 +154,24 @@ DeltaLayerBackward::Outputs<TensorSpec> DeltaLayerBackward::infer(const Inputs<O
 }
 
 DeltaLayerBackward::Outputs<Value> DeltaLayerBackward::expand(Graph& graph, const Inputs<Value>& in) const {
-  Outputs<Value> out;
-  const Projected p = split_projection(graph, *this, in, in.projection);
-  out.d_out_proj = weight_gradient(graph, in.d_y, gated_norm(graph, *this, in.o, in.norm_weight, p.z));
-  const Dims o = graph.spec(in.o).shape;
-  const Value d_normed = Channels(graph, input_gradient(graph, in.d_y, in.out_proj)).heads(o[2], o[3]);
-  const auto norm =
-      graph.add(RmsNormBackward{.eps = eps, .gate_activation = gate_activation}, {in.o, in.norm_weight, p.z, d_normed});
-
-  auto operands = rule_inputs<DeltaRuleBackward>(graph, *this, in, p, in.convolved);
-  operands.d_o = norm.d_x;
+  const Columns columns = split_projection(graph, layer::sizes_of(graph, *this, in), in, in.projection);
+  auto operands = mixer_inputs<DeltaMixerBackward>(graph, in, columns);
+  operands.convolved = in.convolved;
+  operands.o = in.o;
+  const Value d_out_proj = weight_gradient(graph, in.d_y, recomputed_y(graph, *this, operands));
+  operands.d_y = as_batch(graph, input_gradient(graph, in.d_y, in.out_proj));
+  operands.d_final_conv_state = in.d_final_conv_state;
   operands.d_final_state = in.d_final_state;
-  const auto rule = graph.add(DeltaRuleBackward{rule_of(*this)}, operands);
-  const Value d_qkv =
-      graph.concatenate({as_rows(graph, rule.d_q), as_rows(graph, rule.d_k), as_rows(graph, rule.d_v)}, 1);
-  const auto conv = graph.add(CausalConv1dBackward{ConvActivation::silu},
-                              {.x = p.qkv,
-                               .weight = in.conv_weight,
-                               .bias = in.conv_bias,
-                               .initial_state = in.conv_state,
-                               .cu_seqlens = in.cu_seqlens,
-                               .d_y = Channels(graph, d_qkv).flat(graph.spec(d_qkv).shape[1]),
-                               .d_final_state = in.d_final_conv_state});
+  const auto mixer = graph.add(DeltaMixerBackward{mixer_of(*this)}, operands);
 
+  Outputs<Value> out{.d_conv_weight = mixer.d_conv_weight,
+                     .d_A_log = mixer.d_A_log,
+                     .d_dt_bias = mixer.d_dt_bias,
+                     .d_norm_weight = mixer.d_norm_weight,
+                     .d_out_proj = d_out_proj,
+                     .d_conv_bias = mixer.d_conv_bias,
+                     .d_conv_state = mixer.d_conv_state,
+                     .d_initial_state = mixer.d_initial_state};
   const auto down = [&](Value d_gate, Value rows, Value weight, Value& d_weight) {
     d_gate = as_rows(graph, d_gate);
     if (!weight) return d_gate;
@@ -220,16 +179,11 @@ DeltaLayerBackward::Outputs<Value> DeltaLayerBackward::expand(Graph& graph, cons
     return input_gradient(graph, d_gate, weight);
   };
   const Value d_projection =
-      graph.concatenate({down(norm.d_gate, p.z_rows, in.z_proj, out.d_z_proj), as_rows(graph, conv.d_x),
-                         as_rows(graph, rule.d_beta), down(rule.d_g, p.g_rows, in.g_proj, out.d_g_proj)},
+      graph.concatenate({down(mixer.d_z, columns.z, in.z_proj, out.d_z_proj), as_rows(graph, mixer.d_projection),
+                         as_rows(graph, mixer.d_beta), down(mixer.d_g, columns.g, in.g_proj, out.d_g_proj)},
                         1);
   out.d_x = input_gradient(graph, d_projection, in.in_proj);
   out.d_in_proj = weight_gradient(graph, d_projection, in.x);
-  std::tie(out.d_conv_weight, out.d_conv_bias, out.d_conv_state) =
-      std::tie(conv.d_weight, conv.d_bias, conv.d_initial_state);
-  std::tie(out.d_A_log, out.d_dt_bias, out.d_initial_state) =
-      std::tie(rule.d_A_log, rule.d_dt_bias, rule.d_initial_state);
-  out.d_norm_weight = norm.d_weight;
   return out;
 }
 

@@ -1,0 +1,112 @@
+// The mixer's own shapes. The ops that it expands into check the rest.
+#include "ops/layer/sizes.h"
+#include "ops/serving.h"
+#include "verglas/ops/delta_mixer.h"
+
+namespace verglas {
+namespace {
+
+// Returns the projection that holds q, whose batch, tokens and dtype are those of the call.
+template <class Inputs>
+const Operand& check_projections(const Inputs& in, const layer::Sizes& s) {
+  require(in.q ? in.k && in.v : !in.k && !in.v, "q, k and v must all be given, or all lie in projection");
+  const Operand& x = in.q ? in.q : in.projection;
+  require_axes(x, "[B,T,channels]");
+  require_float(x);
+
+  int64_t remaining = 0;
+  std::string remaining_names;
+  const auto check = [&](const Operand& part, std::string_view axes, int64_t channels) {
+    if (part) return require_shape(part, axes, {x.shape[0], x.shape[1], channels});
+    remaining_names += concat(remaining == 0 ? "" : " + ", part.name);
+    remaining += channels;
+  };
+  check(in.z, "[B,T,HV V]", s.values());
+  check(in.q, "[B,T,H K]", s.keys());
+  check(in.k, "[B,T,H K]", s.keys());
+  check(in.v, "[B,T,HV V]", s.values());
+  check(in.beta, "[B,T,HV]", s.v_heads);
+  check(in.g, "[B,T,G]", s.gates());
+  if (remaining == 0) {
+    require_absent(in.projection, "with all of z, q, k, v, beta and g");
+  } else {
+    require_shape(in.projection, concat("[B,T,", remaining_names, "]"), {x.shape[0], x.shape[1], remaining});
+  }
+  for (const Operand* part : {&in.projection, &in.z, &in.k, &in.v}) require_same_dtype(*part, x);
+  for (const Operand* part : {&in.beta, &in.g}) require_float32_or_same_dtype(*part, x);
+  return x;
+}
+
+// The shape of `count` states of the convolution. Their length is that of `states`, or W if that is absent.
+Dims check_conv_states(const Operand& states, std::string_view axes, int64_t count, const Operand& conv_weight) {
+  const int64_t channels = conv_weight.shape[0], width = conv_weight.shape[1];
+  if (!states) return {count, channels, width};
+  require_axes(states, axes);
+  require_shape(states, axes, {count, channels, states.shape[2]});
+  require(states.shape[2] >= width - 1, states.name, " has shape ", states.shape, ", but it must be ", axes,
+          " with L at least W-1 = ", width - 1);
+  require_float(states);
+  return states.shape;
+}
+
+// Checks the operands that forward and backward share, and gives every output, whether it is asked for or not.
+template <class Inputs>
+DeltaMixer::Outputs<TensorSpec> check_mixer(const DeltaMixer& op, const Inputs& in) {
+  const layer::Sizes s = layer::check_sizes(op, in);
+  const Operand& x = check_projections(in, s);
+  layer::check_parameters(in, s);
+  if (in.cu_seqlens) require_packing(in.cu_seqlens, x);
+
+  const int64_t batch = x.shape[0], tokens = x.shape[1], sequences = in.cu_seqlens ? in.cu_seqlens.shape[0] - 1 : batch;
+  Dims state{sequences, s.v_heads, s.key_size, s.value_size};
+  if (op.state_v_first) std::swap(state[2], state[3]);
+  const auto dense = [&](const Dims& shape, DType dtype) { return TensorSpec::contiguous(dtype, shape, x.device); };
+  return {.y = dense({batch, tokens, s.values()}, x.dtype),
+          .final_conv_state = dense(check_conv_states(in.conv_state, "[N,C,L]", sequences, in.conv_weight),
+                                    in.conv_state ? in.conv_state.dtype : x.dtype),
+          .final_state = dense(state, in.initial_state ? in.initial_state.dtype : DType::float32),
+          .convolved = dense({batch, tokens, s.channels()}, x.dtype),
+          .o = dense({batch, tokens, s.v_heads, s.value_size}, x.dtype)};
+}
+
+void check_pools(const DeltaMixer& op, const DeltaMixer::Inputs<Operand>& in, int64_t sequences) {
+  require(!in.conv_pool == !in.state_pool, "conv_pool and state_pool must both be given, or neither");
+  if (in.state_pool) require_axes(in.state_pool, op.state_v_first ? "[slots,HV,V,K]" : "[slots,HV,K,V]");
+  check_serving(serving_of(op, in), sequences, Drafts::slot_each, in.initial_state, op.output_final_state);
+  if (!in.state_pool) return;
+  require_absent(in.conv_state, "with conv_pool, which holds the initial states");
+  // A slot past the end of a pool is padding, so it must be past the end of both or of neither.
+  check_conv_states(in.conv_pool, "[slots,C,L]", in.state_pool.shape[0], in.conv_weight);
+  if (!in.num_accepted_tokens) return;
+  const int64_t length = in.conv_weight.shape[1] - 2 + in.state_indices.shape[1];
+  require(in.conv_pool.shape[2] >= length, "conv_pool has shape ", in.conv_pool.shape, ", but for ",
+          in.state_indices.shape[1], " drafts it must be [slots,C,L] with L at least W-2+D = ", length);
+}
+
+}  // namespace
+
+DeltaMixer::Outputs<TensorSpec> DeltaMixer::infer(const Inputs<Operand>& in) const {
+  Outputs<TensorSpec> out = check_mixer(*this, in);
+  check_pools(*this, in, out.final_state.shape[0]);
+  if (!output_final_state) out.final_conv_state = out.final_state = {};
+  if (!output_saved) out.convolved = out.o = {};
+  return out;
+}
+
+DeltaMixerBackward::Outputs<TensorSpec> DeltaMixerBackward::infer(const Inputs<Operand>& in) const {
+  const DeltaMixer::Outputs<TensorSpec> forward = check_mixer(*this, in);
+  require_shape(in.convolved, "[B,T,C]", forward.convolved.shape);
+  require_shape(in.o, "[B,T,HV,V]", forward.o.shape);
+  require_shape(in.d_y, "[B,T,HV V]", forward.y.shape);
+  for (const Operand* x : {&in.convolved, &in.o, &in.d_y}) require_same_dtype(*x, in.q ? in.q : in.projection);
+  if (in.d_final_conv_state) require_shape(in.d_final_conv_state, "[N,C,L]", forward.final_conv_state.shape);
+  return {dense_like(in.projection),  dense_like(in.conv_weight),
+          dense_like(in.A_log),       dense_like(in.dt_bias),
+          dense_like(in.norm_weight), dense_like(in.z),
+          dense_like(in.q),           dense_like(in.k),
+          dense_like(in.v),           dense_like(in.beta),
+          dense_like(in.g),           dense_like(in.conv_bias),
+          dense_like(in.conv_state),  dense_like(in.initial_state)};
+}
+
+}  // namespace verglas
