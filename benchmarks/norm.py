@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import verglas.torch  # noqa: F401  (registers the operators)
+from verglas.torch._norm import norm, norm_backward
 
 from .harness import Call, Case, Inputs, relative_error
 
@@ -21,10 +21,10 @@ def _inputs(device: torch.device, width: int, dtype: torch.dtype, names: tuple[s
 def _run(engine: str | None, inputs: Inputs) -> list[Tensor]:
     """The operators are called directly, so that the backward pass is timed alone."""
     x, weight, gate, addend = (inputs.get(name) for name in ("x", "weight", "gate", "addend"))
-    options = (1e-6, False, "silu", engine)
+    shared = {"x": x, "weight": weight, "gate": gate, "engine": engine}
     if "d_y" in inputs:
-        return list(torch.ops.verglas.rms_norm_backward(x, weight, gate, inputs["d_y"], addend, *options))
-    return list(torch.ops.verglas.rms_norm(x, weight, gate, addend, *options))
+        return list(norm_backward(**shared, d_y=inputs["d_y"], d_sum=addend).values())
+    return list(norm(**shared, residual=addend).values())
 
 
 def _error(inputs: Inputs, results: list[Tensor]) -> float:

@@ -79,7 +79,7 @@ else()
   add_layer(hopper FOLDER engines/hopper USES device SOURCES engine.cc)
 endif()
 
-add_library(verglas_builtin OBJECT autotune.cc builtin.cc)
+add_library(verglas_builtin OBJECT autotune.cc builtin.cc plan_cache.cc)
 target_link_libraries(verglas_builtin PUBLIC verglas_reference verglas_cpu verglas_cuda verglas_hopper)
 target_compile_definitions(verglas_builtin PRIVATE VERGLAS_VERSION="${PROJECT_VERSION}")
 list(APPEND objects $<TARGET_OBJECTS:verglas_builtin>)

@@ -71,6 +71,14 @@ std::span<const Op> builtin_ops() {
   return ops;
 }
 
+const Op& builtin_op(std::string_view name) {
+  const std::span<const Op> ops = builtin_ops();
+  if (const auto found = std::ranges::find(ops, name, &Op::name); found != ops.end()) return *found;
+  std::vector<std::string_view> names;
+  for (const Op& op : ops) names.push_back(op.name());
+  throw InvalidArgument(concat("there is no op ", name, "; the ops are ", join(names)));
+}
+
 std::span<const Engine> builtin_engines() {
   static const std::vector<Engine> engines{gpu::with_index_checks(hopper::engine()),
                                            gpu::with_index_checks(cuda_engine::engine()), cpu::engines().front(),

@@ -9,6 +9,8 @@ std::string_view version();
 
 /// Every op, with default options.
 std::span<const Op> builtin_ops();
+/// The one called `name`. Throws `InvalidArgument` if there is none.
+const Op& builtin_op(std::string_view name);
 
 /// `hopper`, `cuda`, `cpu` and `reference`, in order of preference. All four are listed in every build.
 std::span<const Engine> builtin_engines();

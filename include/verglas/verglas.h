@@ -16,3 +16,4 @@
 #include "verglas/ops/quantize.h"
 #include "verglas/ops/rms_norm.h"
 #include "verglas/ops/route.h"
+#include "verglas/plan_cache.h"

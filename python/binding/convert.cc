@@ -5,8 +5,6 @@
 
 #include <charconv>
 
-#include "verglas/builtin.h"
-
 namespace nb = nanobind;
 
 namespace verglas::python {
@@ -127,29 +125,27 @@ Device parse_device(std::string_view name, std::string_view device) {
   return Device::cuda(index);
 }
 
-Op op_named(std::string_view name) {
-  std::string known;
-  for (const Op& op : builtin_ops()) {
-    if (op.name() == name) return op;
-    known += concat(known.empty() ? "" : ", ", op.name());
-  }
-  throw InvalidArgument(concat("there is no op ", name, "; the ops are ", known));
-}
-
 OptionValue parse_option(std::string_view name, nb::handle object) {
   if (object.is_none()) return {};
   if (nb::isinstance<nb::bool_>(object)) return nb::cast<bool>(object);
   if (nb::isinstance<nb::str>(object)) return nb::cast<std::string>(object);
+  if (PyFloat_CheckExact(object.ptr())) return nb::cast<double>(object);
   if (int64_t integer = 0; nb::hasattr(object, "__index__") && nb::try_cast(object, integer)) return integer;
   if (double number = 0; nb::try_cast(object, number)) return number;
   throw InvalidArgument(
       concat(name, " is ", nb::repr(object).c_str(), ", but an option is a number, a bool or a string"));
 }
 
+nb::object call_with(nb::handle function, nb::handle arguments, nb::handle keywords) {
+  PyObject* result = PyObject_Call(function.ptr(), arguments.ptr(), keywords.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 nb::typed<nb::tuple, int64_t, nb::ellipsis> to_tuple(const Dims& dims) {
-  nb::list sizes;
-  for (const int64_t size : dims) sizes.append(size);
-  return nb::tuple(sizes);
+  auto sizes = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
+  for (int axis = 0; axis < dims.size(); ++axis) PyTuple_SetItem(sizes.ptr(), axis, PyLong_FromLongLong(dims[axis]));
+  return sizes;
 }
 
 }  // namespace verglas::python

@@ -17,6 +17,14 @@ using Arrays = std::map<std::string, nanobind::object>;
 // NOLINTNEXTLINE(performance-no-int-to-ptr): Python passes addresses as integers
 inline void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
+/// A string that lives for ever, to name an attribute with.
+inline nanobind::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+/// A subclass does not count.
+inline bool has_type_among(nanobind::handle object, std::span<const nanobind::type_object> types) {
+  return std::ranges::any_of(types, [&](nanobind::handle type) { return type.is(object.type()); });
+}
+
 /// A DLPack array, kept alive while its view is in use.
 struct ImportedArray {
   nanobind::ndarray<nanobind::ro> owner;
@@ -42,8 +50,9 @@ DType parse_dtype(std::string_view name, std::string_view dtype);
 /// "cpu", "cuda" or "cuda:N".
 Device parse_device(std::string_view name, std::string_view device);
 OptionValue parse_option(std::string_view name, nanobind::handle object);
-/// A built-in op, with default options.
-Op op_named(std::string_view name);
+
+/// `function(*arguments, **keywords)`, with no copy of the tuple or the dict.
+nanobind::object call_with(nanobind::handle function, nanobind::handle arguments, nanobind::handle keywords);
 
 nanobind::typed<nanobind::tuple, int64_t, nanobind::ellipsis> to_tuple(const Dims& dims);
 

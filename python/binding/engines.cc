@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
@@ -56,7 +57,7 @@ Launch adapt(const ArrayLaunch& launch, const std::vector<Node>& nodes) {
 void construct_kernel(Kernel* self, const std::string& name, const std::vector<std::string>& chain,
                       const Configure& configure, bool stores_intermediates) {
   Kernel kernel{.name = name, .chain = {}, .configure = {}, .stores_intermediates = stores_intermediates};
-  for (const std::string& op : chain) kernel.chain.push_back(op_named(op).name());
+  for (const std::string& op : chain) kernel.chain.push_back(builtin_op(op).name());
   kernel.configure = [configure](const Problem& problem) -> Decision {
     const std::vector<Node> nodes(problem.nodes.begin(), problem.nodes.end());
     const auto decision = configure(nodes, problem.device);
@@ -80,10 +81,26 @@ void bind_nodes(nb::module_& module) {
     for (const OptionValue& value : op.option_values()) named.emplace(op.option_names()[named.size()], value);
     return named;
   };
+  const auto option_types = [](const Op& op) {
+    constexpr std::array<std::string_view, 5> kKinds{"boolean", "integer", "real", "dtype", "enumerator"};
+    std::map<std::string_view, std::pair<std::string_view, bool>> named;
+    for (const auto [kind, optional] : op.option_types())
+      named.emplace(op.option_names()[named.size()], std::pair(kKinds.at(static_cast<size_t>(kind)), optional));
+    return named;
+  };
+  const auto written_inputs = [](const Op& op) {
+    std::vector<std::string_view> names;
+    for (int i = 0; i < std::ssize(op.input_names()); ++i) {
+      if (op.writes(i)) names.push_back(op.input_names()[i]);
+    }
+    return names;
+  };
   const auto list = [](auto names) { return std::vector(names.begin(), names.end()); };
   nb::class_<Op>(module, "Op", "An op, with its options.")
       .def_prop_ro("name", &Op::name)
       .def_prop_ro("options", options)
+      .def_prop_ro("option_types", option_types, "The kind of each option, and whether it may be None.")
+      .def_prop_ro("written_inputs", written_inputs, "The inputs that the op updates in place.")
       .def_prop_ro("input_names", [list](const Op& op) { return list(op.input_names()); })
       .def_prop_ro("output_names", [list](const Op& op) { return list(op.output_names()); })
       .def("__repr__", [](const Op& op) { return concat("<Op ", op.name(), ">"); });

@@ -1,95 +1,18 @@
 #include "fast_path.h"
 
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 
+#include <set>
 #include <unordered_map>
 
 #include "convert.h"
+#include "runtime.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace verglas::python {
 namespace {
-
-using Tensors = std::vector<nb::object>;
-using Addresses = std::vector<void*>;
-
-void* as_pointer(nb::handle integer) { return pointer(nb::cast<uintptr_t>(integer)); }
-
-void* address_of(nb::handle tensor) {
-  static const nb::handle name = PyUnicode_InternFromString("data_ptr");
-  return as_pointer(tensor.attr(name)());
-}
-
-// First touching new host memory, 4 KB at a time, takes longer than a convolution does. The system may ignore this.
-void ask_for_huge_pages(void* address, int64_t bytes) {
-  constexpr uintptr_t kPage = 2 << 20;
-  const auto start = reinterpret_cast<uintptr_t>(address);
-  const uintptr_t begin = (start + kPage - 1) / kPage * kPage, end = (start + bytes) / kPage * kPage;
-  if (begin < end) madvise(pointer(begin), end - begin, MADV_HUGEPAGE);
-}
-
-// A plan whose first ports are given, and whose other ports and workspace are allocated for each run.
-struct Runner {
-  Plan plan;
-  std::vector<nb::object> allocate;
-  std::optional<nb::object> allocate_workspace, current_stream;
-  nb::object mark_written;
-
-  // `tensors[sources[i]]` is at `addresses[sources[i]]` and matches port i. Appends the new tensors.
-  void run(Tensors& tensors, const Addresses& addresses, std::span<const size_t> sources) const {
-    const std::span<const Port> ports = plan.ports();
-    std::vector<Binding> bindings;
-    bindings.reserve(ports.size());
-    const auto bind = [&](void* address) {
-      const Port& port = ports[bindings.size()];
-      bindings.push_back({port.name, {address, port.spec}});
-    };
-    nb::list written;
-    for (const size_t source : sources) {
-      if (ports[bindings.size()].is_written) written.append(tensors[source]);
-      bind(addresses[source]);
-    }
-    for (const nb::object& make : allocate) bind(address_of(tensors.emplace_back(make())));
-    const nb::object scratch = allocate_workspace ? (*allocate_workspace)() : nb::object();
-    const Workspace workspace{scratch.is_valid() ? address_of(scratch) : nullptr, plan.workspace_bytes()};
-    if (!current_stream) {
-      for (const auto& [name, x] : std::span(bindings).subspan(sources.size()))
-        ask_for_huge_pages(x.data, x.elements() * size_of(x.dtype));
-      ask_for_huge_pages(workspace.data, workspace.bytes);
-    }
-    const Stream stream = current_stream ? as_pointer((*current_stream)()) : nullptr;
-    {
-      const nb::gil_scoped_release unlocked;
-      plan.run(bindings, workspace, stream);
-    }
-    if (!written.empty()) mark_written(written);
-  }
-
-  Tensors run_in_order(Tensors tensors) const {
-    require(tensors.size() + allocate.size() == plan.ports().size(), "the plan needs a tensor for each port");
-    Addresses addresses;
-    std::vector<size_t> sources;
-    for (const nb::object& tensor : tensors) {
-      sources.push_back(addresses.size());
-      addresses.push_back(address_of(tensor));
-    }
-    run(tensors, addresses, sources);
-    return tensors;
-  }
-};
-
-struct Framework {
-  std::vector<nb::type_object> tensor_types;
-  /// Of objects that are immutable and live for ever.
-  std::vector<nb::type_object> constant_types;
-  nb::object to_dlpack;
-};
 
 // Everything about a call's arguments but the addresses and contents of its tensors.
 class Signature {
@@ -104,11 +27,8 @@ class Signature {
   // False if `object` holds something that a key cannot describe.
   bool add(nb::handle object) {
     PyObject* const x = object.ptr();
-    const auto is_among = [&](const auto& types) {
-      return std::ranges::any_of(types, [&](nb::handle type) { return type.is(object.type()); });
-    };
-    if (object.is_none() || PyBool_Check(x) || is_among(framework_.constant_types)) return put('c', x);
-    if (is_among(framework_.tensor_types)) return add_tensor(object);
+    if (object.is_none() || PyBool_Check(x) || object.type().is(framework_.dtype_type)) return put('c', x);
+    if (has_type_among(object, framework_.tensor_types)) return add_tensor(object);
     if (PyFloat_CheckExact(x)) return put('f', PyFloat_AsDouble(x));
     if (int64_t value = 0; PyLong_CheckExact(x)) return nb::try_cast(object, value) && put('i', value);
     if (PyUnicode_CheckExact(x)) return add_text(x);
@@ -119,7 +39,7 @@ class Signature {
 
   std::string key;
   Tensors tensors;
-  Addresses addresses;
+  std::vector<void*> addresses;
 
  private:
   // This also ends the walk of a list that holds itself.
@@ -158,8 +78,8 @@ class Signature {
   }
 
   bool add_tensor(nb::handle tensor) {
-    static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-    static const nb::handle is_negated = PyUnicode_InternFromString("is_neg");
+    static const nb::handle requires_grad = interned("requires_grad");
+    static const nb::handle is_negated = interned("is_neg");
     const auto earlier = std::ranges::find_if(tensors, [&](nb::handle x) { return x.is(tensor); });
     if (earlier != tensors.end()) return put('=', earlier - tensors.begin());
     if ((tracks_gradients_ && nb::cast<bool>(tensor.attr(requires_grad))) || nb::cast<bool>(tensor.attr(is_negated)()))
@@ -185,69 +105,112 @@ class Signature {
   bool tracks_gradients_;
 };
 
-// `pattern` with each integer replaced by the tensor of that number.
-nb::object fill(nb::handle pattern, const Tensors& tensors) {
-  if (pattern.is_none()) return nb::none();
-  if (nb::isinstance<nb::int_>(pattern)) return tensors.at(nb::cast<size_t>(pattern));
+// `tree` with `change` applied to all in it but tuples, lists, dicts and None.
+template <class Change>
+nb::object map_leaves(nb::handle tree, const Change& change) {
+  if (tree.is_none()) return nb::none();
+  if (PyDict_CheckExact(tree.ptr())) {
+    nb::dict entries;
+    for (const auto [name, value] : nb::borrow<nb::dict>(tree)) entries[name] = map_leaves(value, change);
+    return entries;
+  }
+  if (!PyTuple_CheckExact(tree.ptr()) && !PyList_CheckExact(tree.ptr())) return change(tree);
   nb::list items;
-  for (const nb::handle item : pattern) items.append(fill(item, tensors));
-  return nb::isinstance<nb::tuple>(pattern) ? nb::object(nb::tuple(items)) : nb::object(items);
+  for (const nb::handle item : tree) items.append(map_leaves(item, change));
+  return PyTuple_CheckExact(tree.ptr()) ? nb::object(nb::tuple(items)) : nb::object(items);
 }
+
+// How to repeat a call. Its tensors are numbered: those of its signature, then those of the plan's ports.
+struct CachedCall {
+  Plan plan;
+  /// The number of the tensor of each port that is given.
+  std::vector<size_t> sources;
+  /// The result, with each tensor replaced by its number.
+  nb::object pattern;
+};
+
+// Null unless the call ran one plan, on all its own tensors, and returned nothing but those and that plan's outputs.
+std::shared_ptr<const CachedCall> describe(Tensors tensors, std::span<const Run> runs, nb::handle result) {
+  if (runs.size() != 1) return nullptr;
+  const Run& run = runs[0];
+  bool is_known = true;
+  const auto number_of = [&](nb::handle tensor) -> size_t {
+    const auto found = std::ranges::find_if(tensors, [&](nb::handle x) { return x.is(tensor); });
+    is_known = is_known && found != tensors.end();
+    return found - tensors.begin();
+  };
+  CachedCall cached{.plan = run.plan, .sources = {}, .pattern = {}};
+  for (size_t port = 0; port < run.given; ++port) cached.sources.push_back(number_of(run.tensors[port]));
+  // A tensor that the plan does not read may have been read on the host, as an option.
+  if (std::set(cached.sources.begin(), cached.sources.end()).size() != tensors.size()) return nullptr;
+  tensors.insert(tensors.end(), run.tensors.begin(), run.tensors.end());
+  cached.pattern = map_leaves(result, [&](nb::handle leaf) { return nb::cast(number_of(leaf)); });
+  return is_known ? std::make_shared<CachedCall>(std::move(cached)) : nullptr;
+}
+
+// Collects this thread's runs while it lives.
+struct Recording {
+  Recording() { Runtime::recording = &runs; }
+  Recording(const Recording&) = delete;
+  ~Recording() { Runtime::recording = nullptr; }
+
+  std::vector<Run> runs;
+};
 
 class FastPath {
  public:
-  FastPath(nb::object function, nb::object record, Framework framework)
-      : function_(std::move(function)), record_(std::move(record)), framework_(std::move(framework)) {}
+  FastPath(Runtime& runtime, nb::object function) : runtime_(runtime), function_(std::move(function)) {}
 
   nb::object call(bool tracks_gradients, int threads, const nb::tuple& arguments, const nb::dict& keywords) {
-    Signature signature(framework_, tracks_gradients);
-    if (!signature.add(arguments) || !signature.add(keywords)) return function_(*arguments, **keywords);
+    const auto call_function = [&] { return call_with(function_, arguments, keywords); };
+    if (Runtime::recording != nullptr) return call_function();
+    Signature signature(runtime_.framework(), tracks_gradients);
+    if (!signature.add(arguments) || !signature.add(keywords)) return call_function();
     signature.add(nb::int_(2 * threads + int{tracks_gradients}));
-    const auto found = known_.find(signature.key);
-    if (found == known_.end()) {
-      auto [result, cached] = nb::cast<std::tuple<nb::object, std::optional<CachedCall>>>(
-          record_(function_, signature.tensors, arguments, keywords));
-      if (known_.size() >= kMostSignatures) known_.clear();
-      known_[signature.key] = cached ? std::make_shared<CachedCall>(std::move(*cached)) : nullptr;
-      return result;
+    if (const auto found = known_.find(signature.key); found != known_.end()) {
+      // Another thread may clear the table during the run.
+      const std::shared_ptr<const CachedCall> cached = found->second;
+      return cached ? repeat(*cached, signature) : call_function();
     }
-    // Another thread may clear the table during the run.
-    const std::shared_ptr<const CachedCall> cached = found->second;
-    if (!cached) return function_(*arguments, **keywords);
-    const auto& [runner, sources, pattern] = *cached;
-    runner.run(signature.tensors, signature.addresses, sources);
-    return fill(pattern, signature.tensors);
+    Recording recording;  // NOLINT(misc-const-correctness): the runtime writes it
+    nb::object result = call_function();
+    if (known_.size() >= kMostSignatures) known_.clear();
+    known_[signature.key] = describe(std::move(signature.tensors), recording.runs, result);
+    return result;
   }
 
  private:
-  using CachedCall = std::tuple<Runner, std::vector<size_t>, nb::object>;
   static constexpr size_t kMostSignatures = 4096;
 
-  nb::object function_, record_;
-  Framework framework_;
+  nb::object repeat(const CachedCall& cached, const Signature& signature) const {
+    const std::span<const Port> ports = cached.plan.ports();
+    Tensors tensors;
+    std::vector<Binding> bindings;
+    tensors.reserve(ports.size());
+    bindings.reserve(ports.size());
+    for (const size_t source : cached.sources) {
+      const Port& port = ports[bindings.size()];
+      bindings.push_back({port.name, {signature.addresses[source], port.spec}});
+      tensors.push_back(signature.tensors[source]);
+    }
+    runtime_.run(cached.plan, tensors, bindings);
+    const size_t arguments = signature.tensors.size();
+    return map_leaves(cached.pattern, [&](nb::handle leaf) {
+      const auto number = nb::cast<size_t>(leaf);
+      return number < arguments ? signature.tensors[number] : tensors[number - arguments];
+    });
+  }
+
+  Runtime& runtime_;
+  nb::object function_;
   std::unordered_map<std::string, std::shared_ptr<const CachedCall>> known_;
 };
 
 }  // namespace
 
 void bind_fast_path(nb::module_& module) {
-  using Types = std::vector<nb::type_object>;
-  using Optional = std::optional<nb::object>;
-  nb::class_<Runner>(module, "_Runner", "A plan whose first ports are given, and whose others are allocated.")
-      .def(nb::init<Plan, Tensors, Optional, Optional, nb::object>(), "plan"_a, "allocate"_a,
-           "allocate_workspace"_a.none(), "current_stream"_a.none(), "mark_written"_a)
-      .def("run", &Runner::run_in_order, "tensors"_a,
-           nb::sig("def run(self, tensors: list[typing.Any]) -> list[typing.Any]"),
-           "Run on tensors that are known to match the first ports. Returns those, then the allocated ones.");
   nb::class_<FastPath>(module, "_FastPath", "Calls a function, or runs the plan that it ran on like arguments before.")
-      .def(
-          "__init__",
-          [](FastPath* self, nb::object function, nb::object record, Types tensors, Types constants,
-             nb::object to_dlpack) {
-            new (self) FastPath(std::move(function), std::move(record),
-                                {std::move(tensors), std::move(constants), std::move(to_dlpack)});
-          },
-          "function"_a, "record"_a, "tensor_types"_a, "constant_types"_a, "to_dlpack"_a)
+      .def(nb::init<Runtime&, nb::object>(), "runtime"_a, "function"_a, nb::keep_alive<1, 2>())
       .def("call", &FastPath::call,
            nb::sig("def call(self, tracks_gradients: bool, threads: int, arguments: object, keywords: object, /)"
                    " -> typing.Any"));

@@ -25,7 +25,7 @@ TensorSpec spec_of(std::string_view name, nb::handle like) {
 }
 
 std::map<std::string_view, Value> add_node(Graph& graph, std::string_view name, const nb::kwargs& arguments) {
-  Op op = op_named(name);
+  Op op = builtin_op(name);
   const std::span<const std::string_view> names = op.input_names();
   std::vector<Value> inputs(names.size());
   for (const auto [key, object] : arguments) {

@@ -9,6 +9,7 @@
 #include "engines.h"
 #include "fast_path.h"
 #include "graph.h"
+#include "runtime.h"
 #include "verglas/builtin.h"
 
 namespace nb = nanobind;
@@ -133,18 +134,12 @@ NB_MODULE(_core, module) {
   // This readies OpenMP for `fork`. A child may be the first to call us, after its parent has run PyTorch's threads.
   verglas::builtin_engines();
   module.def("version", &verglas::version);
-  module.def(
-      "check_tensor",
-      [](std::string_view name, std::string_view dtype, std::string_view device) {
-        parse_dtype(name, dtype);
-        parse_device(name, device);
-      },
-      "name"_a, "dtype"_a, "device"_a, "Raise, naming the tensor, unless Verglas knows its dtype and device.");
   bind_errors(module);
   bind_tensor_spec(module);
   bind_devices(module);
   bind_plan(module);
   bind_engines(module);
   bind_graph(module);
+  bind_runtime(module);
   bind_fast_path(module);
 }

@@ -6,11 +6,11 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from torch_checks import assert_same_with_gradients, leaves, normal  # noqa: E402
+from torch_checks import assert_same_with_gradients, leaves, normal, opcheck  # noqa: E402
 
 from verglas.compat import causal_conv1d as compat  # noqa: E402
 from verglas.compat import fla  # noqa: E402
-from verglas.torch import b2b_causal_conv1d, causal_conv1d  # noqa: E402
+from verglas.torch import _conv, b2b_causal_conv1d, causal_conv1d  # noqa: E402
 
 F = torch.nn.functional
 
@@ -95,7 +95,7 @@ def test_a_width_out_of_range_is_named(device, width):
     with pytest.raises(ValueError, match=f"causal_conv1d: weight's width W is {width}, but it must be from 2 to 256"):
         causal_conv1d(x, weight)
     with pytest.raises(ValueError, match=f"causal_conv1d_backward: weight's width W is {width}, .* from 2 to 256"):
-        torch.ops.verglas.causal_conv1d_backward(x, weight, None, None, None, None, x, None, "none", True, None)
+        _conv.conv_backward(x=x, weight=weight, d_y=x)
 
 
 def test_misuse_is_named():
@@ -120,11 +120,12 @@ def test_follows_autocast(device):
 
 def test_operators_pass_pytorchs_checks():
     x, weight, bias, state = normal("cpu", (2, 8, 9), (8, 4), (8,), (2, 8, 4))
-    check = torch.library.opcheck
-    check(torch.ops.verglas.causal_conv1d, (*leaves([x.mT, weight, bias, state]), None, None, "silu", True, None, None))
-    check(torch.ops.verglas.causal_conv1d, (x.mT.contiguous(), weight, *[None] * 4, "none", True, 4, None))
-    check(torch.ops.verglas.causal_conv1d_update, (x.mT, weight, *[None] * 4, state, *[None] * 4, "none", *[None] * 3))
-    check(torch.ops.verglas.b2b_causal_conv1d, (*leaves(normal("cpu", (2, 6, 9), (6, 3), (2, 5), (2,))), None))
+    trained = dict(zip(("x", "weight", "bias", "initial_state"), leaves([x.mT, weight, bias, state]), strict=True))
+    opcheck(_conv.conv, **trained, activation="silu", output_final_state=True)
+    opcheck(_conv.conv, x=x.mT.contiguous(), weight=weight, output_final_state=True, state_length=4)
+    opcheck(_conv.conv, x=x.mT, weight=weight, state_pool=state)
+    x, proj, mixer, skip = leaves(normal("cpu", (2, 6, 9), (6, 3), (2, 5), (2,)))
+    opcheck(_conv.b2b, x=x, weights_proj=proj, weights_mixer=mixer, skip_bias=skip)
 
 
 def test_compiles_to_one_graph_for_any_number_of_sequences(device, compile_once):

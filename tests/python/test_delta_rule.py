@@ -81,22 +81,22 @@ def test_autocast_casts_qkv_and_keeps_float32_gates(device):
 
 @pytest.mark.parametrize("variant", ["gated_delta_net_v2", "gated_delta_product"])
 def test_opcheck(variant, device):
+    from torch_checks import opcheck
+
     from verglas.torch import _delta_operators as operators
 
     x = make_inputs(variant, device=device, batch=1, offsets=[0, 4, 21], raw=True)
     given = {**x, **RAW, "variant": variant}
-    arguments = [given.get(name, default) for name, default in operators.DEFAULTS]
-    o, state = operators.forward(*arguments)
-    torch.library.opcheck(operators.backward, (o, state, *arguments))
-    serving = operators.Serving(checkpoints=state.clone(), checkpoint_every_n_tokens=64)
-    torch.library.opcheck(operators.inference, (*serving, *arguments))
-    stateless = [None if a is x["initial_state"] else a for a in arguments]
-    torch.library.opcheck(operators.summary, stateless)
-    torch.library.opcheck(operators.summary_backward, (o, *stateless))
-    for a in arguments:
+    o, state = operators.forward(**given).values()
+    opcheck(operators.backward, **given, d_o=o, d_final_state=state)
+    opcheck(operators.forward, **given, checkpoints=state.clone(), checkpoint_every_n_tokens=64)
+    stateless = {name: a for name, a in given.items() if name != "initial_state"}
+    opcheck(operators.summary, **stateless)
+    opcheck(operators.summary_backward, **stateless, d_o=o)
+    for a in given.values():
         if isinstance(a, torch.Tensor) and a.is_floating_point():
             a.requires_grad_()
-    torch.library.opcheck(operators.forward, arguments)
+    opcheck(operators.forward, **given)
 
 
 def test_compiles_to_one_graph_for_any_number_of_sequences(device):

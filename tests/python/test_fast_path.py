@@ -23,8 +23,7 @@ def plain_norm(x, weight, eps=1e-6):
 
 
 def plans_looked_up():
-    info = _runtime._prepare.cache_info()
-    return info.hits + info.misses
+    return _runtime.runtime.lookups
 
 
 def exports_fp8():

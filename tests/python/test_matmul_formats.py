@@ -3,6 +3,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import verglas.torch as vt  # noqa: E402
+from verglas.torch import _format_operators  # noqa: E402
 
 FORMATS = {
     "nvfp4": ("float4_e2m1fn", "float8_e4m3fn", 16),
@@ -93,13 +94,14 @@ def test_rotating_both_operands_along_tokens_keeps_the_weight_gradient(format, d
 @pytest.mark.parametrize("layout", ["row_major", "swizzled"])
 def test_fake_results_have_the_real_layout(format, layout):
     x, offsets = torch.randn(2, 130, 288), torch.tensor([3, 100])
-    for arguments in (
-        (x, None, None, None, format, layout, None, None),
-        (x[0], None, offsets, None, format, layout, 64, None),
-    ):
-        real = torch.ops.verglas.quantize(*arguments)
-        fake = torch.ops.verglas.quantize(*(a.to("meta") if isinstance(a, torch.Tensor) else a for a in arguments))
-        assert [(a.shape, a.stride(), a.dtype) for a in fake] == [(a.shape, a.stride(), a.dtype) for a in real]
+    for arguments in ({"x": x}, {"x": x[0], "offsets": offsets, "axis": "tokens", "hadamard": 64}):
+        arguments |= {"format": format, "scale_layout": layout}
+        real = _format_operators.quantize(**arguments)
+        fake = _format_operators.quantize(
+            **{k: a.to("meta") if torch.is_tensor(a) else a for k, a in arguments.items()}
+        )
+        layouts = [{name: (a.shape, a.stride(), a.dtype) for name, a in parts.items()} for parts in (fake, real)]
+        assert layouts[0] == layouts[1]
 
 
 X = torch.zeros(4, 32)

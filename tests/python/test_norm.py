@@ -4,9 +4,9 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from torch_checks import assert_same_with_gradients, leaves, normal  # noqa: E402
+from torch_checks import assert_same_with_gradients, leaves, normal, opcheck  # noqa: E402
 
-from verglas.torch import add_rms_norm, rms_norm  # noqa: E402
+from verglas.torch import _norm, add_rms_norm, rms_norm  # noqa: E402
 
 
 def unit(x, eps=1e-6):
@@ -60,8 +60,9 @@ def test_dtypes_mix_only_under_autocast(device):
 
 
 def test_operator_passes_pytorchs_checks():
-    tensors = leaves(normal("cpu", (3, 8), (8,), (3, 8), (3, 8)))
-    torch.library.opcheck(torch.ops.verglas.rms_norm, (*tensors, 1e-6, True, "silu", None))
+    x, weight, gate, residual = leaves(normal("cpu", (3, 8), (8,), (3, 8), (3, 8)))
+    opcheck(_norm.norm, x=x, weight=weight, gate=gate, residual=residual, zero_centered=True)
+    opcheck(_norm.norm, x=x)
 
 
 def test_compiles_to_one_graph(device, compile_once):

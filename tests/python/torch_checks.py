@@ -29,3 +29,8 @@ def assert_same_with_gradients(function, expression, *tensors, tolerance=1e-5):
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         assert got.shape == wanted.shape
         assert (got - wanted).norm() <= tolerance * wanted.norm(), f"result {number}"
+
+
+def opcheck(operator, **arguments):
+    """PyTorch's checks of the schema, the fake, autograd and tracing, for one call of an `Operator`."""
+    torch.library.opcheck(*operator.pack(**arguments))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import verglas
+from verglas.torch._private import version_of
 from verglas.torch._runtime import dtype_name, run_op
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -38,9 +39,9 @@ class Sample(NamedTuple):
         """The outputs, and the inputs that are updated in place."""
         # As bytes, since PyTorch 2.8 cannot copy 4-bit tensors.
         inputs = {name: x.view(torch.uint8).to(device, copy=True).view(x.dtype) for name, x in self.inputs.items()}
-        versions = {name: x._version for name, x in inputs.items()}
+        versions = {name: version_of(x) for name, x in inputs.items()}
         outputs = run_op(self.op, self._operands(inputs), self.options, engine)
-        return outputs | {name: x for name, x in inputs.items() if x._version != versions[name]}
+        return outputs | {name: x for name, x in inputs.items() if version_of(x) != versions[name]}
 
     def engines_used(self, engines: list[str], device: verglas.DeviceInfo) -> set[str]:
         """Which of `engines` the planner takes. Empty if they are not enough."""

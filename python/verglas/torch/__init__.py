@@ -1,6 +1,7 @@
 """Verglas's ops on PyTorch tensors, with autograd, autocast, `torch.compile` and CUDA graphs.
 
-Each function takes `engine`, the name of the one engine to use. By default the fastest that applies is chosen.
+Each function takes `engine`, the name of the one engine to use, or a list of names in order of preference. By default
+the fastest that applies is chosen.
 """
 
 from verglas.torch._context_parallel import ContextParallel

@@ -10,6 +10,7 @@ from torch import Tensor
 from verglas.torch._conv import causal_conv1d
 from verglas.torch._delta_rule import delta_rule_summary, delta_rule_summary_backward, gated_delta_net_v2
 from verglas.torch._library import autocast
+from verglas.torch._runtime import Engines
 
 
 def _all_gather(x: Tensor, group: Any) -> Tensor:
@@ -93,7 +94,7 @@ class ContextParallel:
         bias: Tensor | None = None,
         *,
         activation: str | None = None,
-        engine: str | None = None,
+        engine: Engines = None,
     ) -> Tensor:
         """This rank's slice of `causal_conv1d`'s output. Each rank sends its last W-1 tokens."""
         self._check_tokens("x", x)

@@ -5,7 +5,9 @@ S <- S + k_t (w_t * v_t - S' (b_t * k_t))'
 o_t = scale S' q_t
 """
 
-from typing import TYPE_CHECKING, Any, TypedDict
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,11 +15,15 @@ from torch import Tensor
 from verglas.torch import _delta_operators as operators
 from verglas.torch._fast_path import fast_path
 from verglas.torch._library import autocast
+from verglas.torch._operator import needs_gradient
+from verglas.torch._private import is_autocasting
+from verglas.torch._runtime import Engines
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Result = tuple[Tensor, Tensor | None]
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class SegmentKeywords(TypedDict, total=False):
@@ -34,7 +40,7 @@ class SegmentKeywords(TypedDict, total=False):
     use_beta_sigmoid_in_kernel: bool
     allow_neg_eigval: bool
     batch_invariant: bool
-    engine: str | None
+    engine: Engines
 
 
 class Keywords(SegmentKeywords, total=False):
@@ -56,34 +62,47 @@ _SEGMENT_KEYWORDS = frozenset(SegmentKeywords.__optional_keys__)
 _KEYWORDS = frozenset(Keywords.__optional_keys__)
 
 
-def _arguments(
-    variant: str, tensors: dict[str, Tensor | None], keywords: Any, known: frozenset[str], num_householder: int = 1
-) -> tuple[Any, ...]:
+def _spelled_out(keywords: type) -> Callable[[_F], _F]:
+    """Show `help` and `inspect` each keyword, with the op's default, in place of `**keywords`."""
+    defaults = operators.forward.defaults | {"recompute": False}
+    spelled = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation)
+        for name, annotation in keywords.__annotations__.items()
+    ]
+
+    def decorate(function: _F) -> _F:
+        signature = inspect.signature(function)
+        own = [x for x in signature.parameters.values() if x.kind is not x.VAR_KEYWORD]
+        function.__signature__ = signature.replace(parameters=own + spelled)  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+def _arguments(variant: str, tensors: dict[str, Any], keywords: Any, known: frozenset[str]) -> dict[str, Any]:
     """What the operators take. Under autocast q, k and v are cast, and gates stay in float32 or follow them."""
     for name in keywords:
         if name not in known:
             raise TypeError(f"{variant}: there is no keyword {name}; the keywords are {', '.join(sorted(known))}")
-    given = {**keywords, "variant": variant, "num_householder": num_householder}
-    for name, x in tensors.items():
-        if x is not None:
-            given[name] = x if name not in ("q", "k", "v") and x.dtype == torch.float32 else autocast(x)
-    return tuple(given.get(name, default) for name, default in operators.DEFAULTS)
+    arguments = {**tensors, **keywords, "variant": variant}
+    arguments.pop("recompute", None)
+    if is_autocasting():
+        for name, x in tensors.items():
+            if x is not None and (name in ("q", "k", "v") or x.dtype != torch.float32):
+                arguments[name] = autocast(x)
+    return arguments
 
 
-def _attend(variant: str, tensors: dict[str, Tensor | None], keywords: Any, num_householder: int = 1) -> Result:
-    arguments = _arguments(variant, tensors, keywords, _KEYWORDS, num_householder)
-    serving = [keywords.get(name) for name in operators.Serving._fields]
-    serves = any(x is not None for x in serving)
-    training = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
-    if training and serves:
+def _attend(variant: str, tensors: dict[str, Any], keywords: Any, num_householder: int = 1) -> Result:
+    arguments = _arguments(variant, tensors, keywords, _KEYWORDS)
+    writes = keywords.get("state_pool") is not None or keywords.get("checkpoints") is not None
+    if writes and needs_gradient(*arguments.values()):
         raise ValueError(f"{variant}: an input requires a gradient, but state_pool and checkpoints are forward only")
-    if training or (not serves and torch.compiler.is_compiling()):
-        o, *states = operators.forward(*arguments)
-        return o, states[0] if states else None
-    o, state = operators.inference(*serving, *arguments)
-    return o, state if keywords.get("output_final_state") else None
+    outputs = operators.forward(**arguments, num_householder=num_householder)
+    return outputs["o"], outputs.get("final_state")
 
 
+@_spelled_out(Keywords)
 @fast_path
 def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]") -> Result:
     """Gated DeltaNet: one decay for each head, with b = w = beta. Returns o and the final state or None.
@@ -111,7 +130,7 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **
         allow_neg_eigval: then double beta, or b.
         batch_invariant: the bits of a sequence's results depend on that sequence alone.
         recompute: keep nothing but the inputs for the backward pass. Every engine does so today in any case.
-        engine: the one engine to use.
+        engine: the engine to use, or a list of engines in order of preference.
 
     For serving, forward only:
         state_pool: [slots,HV,K,V], updated in place, instead of the initial and the final state.
@@ -127,6 +146,7 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **
     return _attend("gated_delta_net", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 
 
+@_spelled_out(Keywords)
 @fast_path
 def kimi_delta_attention(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]"
@@ -135,6 +155,7 @@ def kimi_delta_attention(
     return _attend("kimi_delta_attention", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 
 
+@_spelled_out(Keywords)
 @fast_path
 def gated_delta_net_v2(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, **keywords: "Unpack[Keywords]"
@@ -143,6 +164,7 @@ def gated_delta_net_v2(
     return _attend("gated_delta_net_v2", {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w}, keywords)
 
 
+@_spelled_out(Keywords)
 @fast_path
 def gated_delta_product(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, num_householder: int, **keywords: "Unpack[Keywords]"
@@ -154,16 +176,17 @@ def gated_delta_product(
     return _attend("gated_delta_product", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords, num_householder)
 
 
-def _segment_arguments(tensors: dict[str, Any], num_householder: int, keywords: SegmentKeywords) -> tuple[Any, ...]:
+def _segment_arguments(tensors: dict[str, Any], num_householder: int, keywords: SegmentKeywords) -> dict[str, Any]:
     if tensors["b"] is not None:
         variant = "gated_delta_net_v2"
     elif tensors["g"].dim() == 4:
         variant = "kimi_delta_attention"
     else:
         variant = "gated_delta_net" if num_householder == 1 else "gated_delta_product"
-    return _arguments(variant, tensors, keywords, _SEGMENT_KEYWORDS, num_householder)
+    return _arguments(variant, tensors, keywords, _SEGMENT_KEYWORDS) | {"num_householder": num_householder}
 
 
+@_spelled_out(SegmentKeywords)
 @torch.no_grad()
 def delta_rule_summary(
     q: Tensor,
@@ -183,10 +206,11 @@ def delta_rule_summary(
     `state_v_first` both are transposed, and S goes to S @ M + N.
     """
     tensors = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "b": b, "w": w}
-    transition, state = operators.summary(*_segment_arguments(tensors, num_householder, keywords))
-    return transition, state
+    outputs = operators.summary(**_segment_arguments(tensors, num_householder, keywords))
+    return outputs["transition"], outputs["state"]
 
 
+@_spelled_out(SegmentKeywords)
 @torch.no_grad()
 def delta_rule_summary_backward(
     d_o: Tensor,
@@ -207,7 +231,5 @@ def delta_rule_summary_backward(
     M.mT @ D, or plus D @ M.mT with `state_v_first`.
     """
     tensors = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "b": b, "w": w}
-    d_state: Tensor = operators.summary_backward(
-        autocast(d_o), *_segment_arguments(tensors, num_householder, keywords)
-    )[0]
-    return d_state
+    arguments = _segment_arguments(tensors, num_householder, keywords)
+    return operators.summary_backward(d_o=autocast(d_o), **arguments)["d_state"]

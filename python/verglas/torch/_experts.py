@@ -1,12 +1,15 @@
 """The mixture-of-experts layer."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
 from verglas.torch import _moe_operators as operators
 from verglas.torch._fast_path import fast_path
 from verglas.torch._library import autocast
 from verglas.torch._matmul import Operand, _parts
+from verglas.torch._operator import needs_gradient
+from verglas.torch._runtime import Engines
 
 
 @fast_path
@@ -24,7 +27,7 @@ def moe(
     limit: float | None = None,
     offset: float | None = None,
     slope: float | None = None,
-    engine: str | None = None,
+    engine: Engines = None,
 ) -> Tensor:
     """The sum over each token's experts e of `weight * (activation(x @ gate_up[e].T + bias) @ down[e].T + bias)`.
 
@@ -42,10 +45,11 @@ def moe(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"moe: x is a {type(x).__name__}, but it must be a Tensor")
-    *up_parts, up_format = _parts("gate_up", gate_up)
-    *down_parts, down_format = _parts("down", down)
-    tensors = autocast(x), topk_indices, topk_weights, *up_parts, *down_parts, gate_up_bias, down_bias
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    glu = activation, glu_layout, limit, offset, slope
-    y: Tensor = operators.moe(*tensors, *glu, up_format or "none", down_format or "none", trains, engine)[0]
-    return y
+    arguments: dict[str, Any] = {"x": autocast(x), "topk_weights": topk_weights}
+    arguments |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+    for name, weights in (("gate_up", gate_up), ("down", down)):
+        arguments[name], arguments[f"{name}_scales"], arguments[f"{name}_norm"], format = _parts(name, weights)
+        arguments[f"{name}_format"] = format or "none"
+    glu = {"activation": activation, "glu_layout": glu_layout, "limit": limit, "offset": offset, "slope": slope}
+    trains = needs_gradient(*arguments.values())
+    return operators.moe(**arguments, **glu, topk_indices=topk_indices, output_c=trains, engine=engine)["y"]

@@ -1,17 +1,18 @@
 """The `verglas::` operators of the block-scaled formats and the Hadamard transform."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from verglas import _core
-from verglas.torch._fast_path import fast_path
-from verglas.torch._library import define
-from verglas.torch._runtime import dtype_name, run_graph, run_op
+from verglas.torch._autograd import Arguments, Results
+from verglas.torch._operator import Operator, empty_like_each
+from verglas.torch._runtime import Engines, run_graph
 
 Values = Mapping[str, _core.Value]
+_QUANTIZED = ("data", "scales", "found_norm")
 
 
 class Encoding(NamedTuple):
@@ -96,75 +97,45 @@ def _build_quantize(graph: _core.Graph, values: Values, hadamard: int | None, **
     return add_quantize(graph, rotated.pop("y"), values, **options) | rotated
 
 
-def _quantize(
-    x: Tensor,
-    norm: Tensor | None,
-    offsets: Tensor | None,
-    signs: Tensor | None,
-    format: str,
-    scale_layout: str,
-    hadamard: int | None,
-    engine: str | None,
-) -> list[Tensor]:
-    """Along tokens if there are offsets."""
-    axis = "features" if offsets is None else "tokens"
-    inputs = {"x": x, "norm": norm, "offsets": offsets, "signs": signs}
-    options = {"format": format, "scale_layout": scale_layout, "axis": axis, "hadamard": hadamard}
-    return in_order(run_graph(_build_quantize, inputs, options, engine))
+def _quantize(given: Arguments) -> dict[str, Tensor]:
+    inputs = {name: given[name] for name in ("x", "norm", "offsets", "signs")}
+    options = {name: given[name] for name in ("format", "scale_layout", "axis", "hadamard")}
+    return run_graph(_build_quantize, inputs, options, given["engine"])
 
 
-def _fake_quantize(
-    x: Tensor,
-    norm: Tensor | None,
-    offsets: Tensor | None,
-    signs: Tensor | None,
-    format: str,
-    scale_layout: str,
-    hadamard: int | None,
-    engine: str | None,
-) -> list[Tensor]:
-    if offsets is None:
-        return empty_quantized(x, list(x.shape), format, scale_layout, norm)
-    block = max(encoding_of(format).block, hadamard or 0)
+def _fake_quantize(x: Tensor, offsets: Tensor, axis: str, hadamard: int | None, **others: Any) -> Results:
+    encoded = others["format"], others["scale_layout"], others["norm"]
+    if axis == "features":
+        return dict(zip(_QUANTIZED, empty_quantized(x, list(x.shape), *encoded), strict=False))
+    block = max(encoding_of(others["format"]).block, hadamard or 0)
     rows = _blocks(x.shape[0] + offsets.shape[0] * (block - 1), block) * block
-    data, scales, *found = empty_quantized(x, [x.shape[1], rows], format, scale_layout, norm)
-    return [data.T, scales if scale_layout == "swizzled" else scales.T, *found, offsets.new_empty(offsets.shape)]
+    data, scales, *found = empty_quantized(x, [x.shape[1], rows], *encoded)
+    parts = data.T, scales if others["scale_layout"] == "swizzled" else scales.T, *found
+    return dict(zip(_QUANTIZED, parts, strict=False)) | empty_like_each(padded_offsets=offsets)
 
 
-def _dequantize(
-    data: Tensor, scales: Tensor, norm: Tensor | None, format: str, axis: str, dtype: torch.dtype, engine: str | None
-) -> Tensor:
-    options = {"format": format, "axis": axis, "out_dtype": dtype_name(dtype)}
-    return run_op("dequantize", {"data": data, "scales": scales, "norm": norm}, options, engine)["y"]
+def _fake_dequantize(data: Tensor, format: str, axis: str, out_dtype: torch.dtype, **_: Any) -> Results:
+    return {"y": data.new_empty(values_shape(data, format, axis), dtype=out_dtype)}
 
 
-def _fake_dequantize(
-    data: Tensor, scales: Tensor, norm: Tensor | None, format: str, axis: str, dtype: torch.dtype, engine: str | None
-) -> Tensor:
-    return data.new_empty(values_shape(data, format, axis), dtype=dtype)
-
-
-def _hadamard(x: Tensor, signs: Tensor | None, size: int, engine: str | None) -> Tensor:
-    return run_op("hadamard", {"x": x, "signs": signs}, {"size": size}, engine)["y"]
-
-
-def inverse_hadamard(y: Tensor, signs: Tensor | None, size: int, engine: str | None) -> Tensor:
+def inverse_hadamard(y: Tensor, signs: Tensor | None, size: int, engine: Engines) -> Tensor:
     """The transform is orthogonal, so this is its transpose too."""
-    x: Tensor = hadamard(y, None, size, engine)
+    x = hadamard(x=y, size=size, engine=engine)["y"]
     return x if signs is None else torch.where((signs < 0).repeat(x.shape[1] // size), -x, x)
 
 
-def _save_signs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.options = inputs[2:]
+def _differentiate_hadamard(given: Arguments, _: Collection[str]) -> Results:
+    return {"d_x": inverse_hadamard(given["d_y"], given.get("signs"), given["size"], given["engine"])}
 
 
-def _differentiate_hadamard(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return inverse_hadamard(dy, *ctx.saved_tensors, *ctx.options), None, None, None
-
-
-quantize = fast_path(define(_quantize, _fake_quantize))
-dequantize = fast_path(define(_dequantize, _fake_dequantize))
-hadamard = fast_path(
-    define(_hadamard, lambda x, *_: x.new_empty(x.shape), backward=_differentiate_hadamard, setup_context=_save_signs)
+quantize = Operator(
+    "quantize",
+    _fake_quantize,
+    run=_quantize,
+    extra={"signs": Tensor | None, "hadamard": int | None},
+    outputs=(*_QUANTIZED, "padded_offsets"),
 )
+"""Along tokens it needs offsets, and takes the size of a Hadamard transform to apply first."""
+dequantize = Operator("dequantize", _fake_dequantize)
+hadamard = Operator("hadamard", lambda x, **_: empty_like_each(y=x), saves=("signs",), backward=_differentiate_hadamard)
+"""Along features, without offsets."""

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from verglas.torch import _format_operators as operators
+from verglas.torch._fast_path import fast_path
+from verglas.torch._runtime import Engines
 
 _FLOAT32 = torch.finfo(torch.float32)
+_quantize, _dequantize, _hadamard = map(fast_path, (operators.quantize, operators.dequantize, operators.hadamard))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,7 @@ def quantize(
     *,
     norm: float | Tensor | None = None,
     scale_layout: str = "row_major",
-    engine: str | None = None,
+    engine: Engines = None,
 ) -> QuantizedTensor:
     """Quantise `[M,K]`, or expert weights `[E,N,K]`, in blocks along K. The result carries no gradient.
 
@@ -79,7 +82,8 @@ def quantize(
         scale_layout: "row_major", or "swizzled" as Blackwell libraries store scales.
     """
     norm = _own_norm(norm, x)
-    return _wrap(operators.quantize(x.detach(), norm, None, None, format, scale_layout, None, engine), format, norm)
+    parts = _quantize(x=x.detach(), norm=norm, format=format, scale_layout=scale_layout, engine=engine)
+    return QuantizedTensor(parts["data"], parts["scales"], format, parts.get("found_norm", norm))
 
 
 def quantize_tokens(
@@ -91,7 +95,7 @@ def quantize_tokens(
     signs: Tensor | None = None,
     norm: float | Tensor | None = None,
     scale_layout: str = "row_major",
-    engine: str | None = None,
+    engine: Engines = None,
 ) -> tuple[QuantizedTensor, Tensor]:
     """Quantise `[M,K]` in blocks along tokens, after an optional Hadamard transform of that size along them.
 
@@ -102,22 +106,25 @@ def quantize_tokens(
     if offsets is None:
         raise ValueError("quantize_tokens: offsets is missing")
     norm = _own_norm(norm, x)
-    results = operators.quantize(x.detach(), norm, offsets, signs, format, scale_layout, hadamard, engine)
-    return _wrap(results[:-1], format, norm, "tokens"), results[-1]
+    options = {"format": format, "scale_layout": scale_layout, "axis": "tokens", "hadamard": hadamard, "engine": engine}
+    parts = _quantize(x=x.detach(), norm=norm, offsets=offsets, signs=signs, **options)
+    quantized = QuantizedTensor(parts["data"], parts["scales"], format, parts.get("found_norm", norm), "tokens")
+    return quantized, parts["padded_offsets"]
 
 
-def dequantize(q: QuantizedTensor, dtype: torch.dtype, *, engine: str | None = None) -> Tensor:
+def dequantize(q: QuantizedTensor, dtype: torch.dtype, *, engine: Engines = None) -> Tensor:
     """The values of `q`, in bfloat16, float16 or float32. They carry no gradient."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"q is a {type(q).__name__}, but it must be a QuantizedTensor")
-    y: Tensor = operators.dequantize(*_constant_parts(q), q.format, q.axis, dtype, engine)
-    return y
+    data, scales, norm = _constant_parts(q)
+    options = {"format": q.format, "axis": q.axis, "out_dtype": dtype, "engine": engine}
+    return _dequantize(data=data, scales=scales, norm=norm, **options)["y"]
 
 
-def hadamard(x: Tensor, size: int = 16, *, signs: Tensor | None = None, engine: str | None = None) -> Tensor:
+def hadamard(x: Tensor, size: int = 16, *, signs: Tensor | None = None, engine: Engines = None) -> Tensor:
     """Multiply each block of `size` (16, 32, 64 or 128) along the last axis by the orthonormal Hadamard matrix.
 
     First, elements change sign where `signs`, a float `[size]`, is negative.
     """
-    y: Tensor = operators.hadamard(x.reshape(math.prod(x.shape[:-1]), *x.shape[-1:]), signs, size, engine)
-    return y.view(x.shape)
+    rows = x.reshape(math.prod(x.shape[:-1]), *x.shape[-1:])
+    return _hadamard(x=rows, signs=signs, size=size, engine=engine)["y"].view(x.shape)

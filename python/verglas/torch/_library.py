@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from verglas.torch._private import in_forward_mode
+
 _library = torch.library.Library("verglas", "FRAGMENT")
 
 
@@ -22,6 +24,15 @@ def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
                 first = f"{tensors[0][0]} is on {tensors[0][1].device}"
                 raise ValueError(f"{name}: {key} is on {x.device}, but {first}; all operands must be on one device")
         return fake(*arguments, **keywords)
+
+    return checked
+
+
+def _without_tangents(run: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*arguments: Any) -> Any:
+        if in_forward_mode():
+            raise NotImplementedError("Verglas's ops have no forward-mode derivative")
+        return run(*arguments)
 
     return checked
 
@@ -42,7 +53,7 @@ def define(
     name = run.__name__.lstrip("_")
     schema = schema or torch.library.infer_schema(run, mutates_args=mutates)
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, _without_tangents(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"verglas::{name}", _on_one_device(name, fake), lib=_library)
     if backward is not None:
         torch.library.register_autograd(f"verglas::{name}", backward, setup_context=setup_context, lib=_library)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from verglas.torch import _format_operators as formats
+from verglas.torch._formats import QuantizedTensor, dequantize
 from verglas.torch._matmul_operators import (
     Call,
     Glu,
@@ -52,7 +53,7 @@ class _Linear:
         return (
             data
             if format is None
-            else formats.dequantize(data, scales, norm, format, "features", self.dy.dtype, self.engine)
+            else dequantize(QuantizedTensor(data, scales, format, norm), self.dy.dtype, engine=self.engine)  # type: ignore[arg-type]
         )
 
     def _x(self) -> Tensor:
@@ -182,7 +183,9 @@ def _differentiate_wgrad(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
     def times(
         w: Tensor, dtype: torch.dtype, other: Tensor, scales: Tensor | None, norm: Tensor | None, format: str | None
     ) -> Tensor:
-        values = other if format is None else formats.dequantize(other, scales, norm, format, "tokens", dtype, engine)
+        values = other
+        if format is not None and scales is not None:
+            values = dequantize(QuantizedTensor(other, scales, format, norm, "tokens"), dtype, engine=engine)
         return _multiply([w.to(dtype)], Operands(values, offsets), Options(engine=engine))
 
     d_dy = times(gradient, dy.dtype, x, x_scales, x_norm, x_format) if ctx.needs_input_grad[0] else None

@@ -7,6 +7,8 @@ blocks. They come in that order in a tensor of any rank, or as a view of it with
 import torch
 from torch import Tensor
 
+from verglas.torch._private import assert_async
+
 
 def matrix(x: Tensor) -> Tensor:
     return x.squeeze(2) if x.dim() == 3 else x
@@ -45,7 +47,7 @@ def _places(rows: int, columns: int, offsets: Tensor, tokens: int) -> Tensor:
 
     A column spans `tokens`. Those past the last offset form one more matrix.
     """
-    torch._assert_async((offsets % tokens == 0).all(), f"this layout needs offsets that are multiples of {tokens}")
+    assert_async((offsets % tokens == 0).all(), f"this layout needs offsets that are multiples of {tokens}")
     bounds = torch.cat([offsets.new_zeros(1), offsets // tokens, offsets.new_full((1,), columns)]).long()
     row, column = (torch.arange(size, device=offsets.device) for size in (rows, columns))
     expert = torch.searchsorted(bounds[1:-1], column, right=True)

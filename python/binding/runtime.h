@@ -1,0 +1,71 @@
+// Runs ops by name on a framework's tensors, with outputs and workspace from that framework.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <map>
+
+#include "verglas/plan_cache.h"
+
+namespace verglas::python {
+
+using Tensors = std::vector<nanobind::object>;
+
+/// The framework's types and functions. Its tensors have the attributes of PyTorch's.
+struct Framework {
+  /// Those whose calls need not be shown to the framework.
+  std::vector<nanobind::type_object> tensor_types;
+  nanobind::type_object dtype_type;
+  /// `placement(dtype, device)` turns two names into the keywords of `empty` and `empty_strided`, and the dtype as
+  /// which their result is then viewed, or None.
+  nanobind::object placement, empty, empty_strided;
+  nanobind::object current_stream, threads, mark_written, to_dlpack;
+};
+
+/// A run of a plan, with the tensor of each port. The first `given` were not allocated by it.
+struct Run {
+  Plan plan;
+  Tensors tensors;
+  size_t given = 0;
+};
+
+class Runtime {
+ public:
+  explicit Runtime(Framework framework) : framework_(std::move(framework)) {}
+
+  const Framework& framework() const { return framework_; }
+
+  /// `arguments` holds the inputs, the options and `engine`, and `into` the outputs that have memory. `build` is None,
+  /// or adds the ops to the graph. Returns the outputs by name.
+  nanobind::dict call(std::string_view op, const nanobind::dict& arguments, const nanobind::dict& into,
+                      nanobind::handle build);
+
+  /// `tensors` and `bindings` are those of the plan's first ports. The others are allocated and appended.
+  void run(const Plan& plan, Tensors& tensors, std::vector<Binding>& bindings);
+
+  /// The number of times that `call` has looked for a plan.
+  int64_t lookups() const { return lookups_; }
+
+  /// While this is set, the thread's runs are appended to it.
+  static thread_local std::vector<Run>* recording;
+
+ private:
+  struct Placement {
+    nanobind::object keywords, viewed_as;
+  };
+
+  DType dtype_of(std::string_view name, nanobind::handle dtype);
+  TensorView view_of(std::string_view name, nanobind::handle tensor);
+  nanobind::object allocate(const TensorSpec& spec);
+
+  Framework framework_;
+  PlanCache plans_;
+  int64_t lookups_ = 0;
+  /// The framework's dtype objects live for ever.
+  std::map<PyObject*, DType> dtypes_;
+  std::map<std::tuple<DType, DeviceType, int>, Placement> placements_;
+};
+
+void bind_runtime(nanobind::module_& module);
+
+}  // namespace verglas::python

@@ -1,0 +1,145 @@
+"""A C++ op as a `verglas::` operator of PyTorch's dispatcher, with a fast path for eager calls."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verglas.torch import _private
+from verglas.torch._autograd import Arguments, Backward, Derivative, Results, Saves, tensors_in
+from verglas.torch._runtime import engine_names, runtime
+from verglas.torch._signature import Argument, arguments_of, outputs_of, schema_of
+
+_library = torch.library.Library("verglas", "FRAGMENT")
+
+
+class Operator:
+    """Takes an op's inputs, its options and `engine` as keywords, and returns the outputs that it has, by name.
+
+    An op that can write inputs is registered twice, since autograd takes only operators that write nothing: without
+    those inputs, and with them as `<name>_update`.
+
+    Args:
+        op: the name of the C++ op.
+        fake: takes every argument as a keyword, and returns empty outputs by name, keeping sizes symbolic.
+        saves: the inputs and outputs that `backward` needs, or a function that picks them from a dict of all.
+        backward: `backward(given, needed)` returns `d_<input>` for at least the inputs in `needed`. `given` has the
+            saved tensors, the options, `engine` and `d_<output>`. The `gradients` of a backward op's operator is one.
+        intermediates: the outputs that have no gradient, since only `backward` reads them.
+
+    An operator that is more than one op also takes these:
+        run: computes the outputs from a dict of the arguments, with `run_graph` or `run_op`.
+        name: the operator's.
+        also: more ops whose inputs, options and outputs it has.
+        extra: the annotations of more arguments, such as `int | None` or `list[Tensor]`.
+        outputs: their names, if they are not those of the ops.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        fake: Callable[..., Results],
+        *,
+        saves: Saves = (),
+        backward: Backward | None = None,
+        intermediates: Collection[str] = (),
+        run: Callable[[Arguments], dict[str, Tensor]] | None = None,
+        name: str | None = None,
+        also: Sequence[str] = (),
+        extra: Mapping[str, Any] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> None:
+        arguments = arguments_of((op, *also), extra or {})
+        self.__name__ = name or op
+        self.outputs = tuple(outputs_of((op, *also)) if outputs is None else outputs)
+        self.defaults = {name: x.default for name, x in arguments.items()}
+        self.fake = fake
+        self._run = run or (lambda given: runtime.call(op, given, {}, None))
+        self._plain_types = {name: x.plain_types() for name, x in arguments.items()}
+        self._written = tuple(name for name, x in arguments.items() if x.is_written)
+        self._on_request = tuple(name.removeprefix("output_d_") for name in arguments if name.startswith("output_d_"))
+        options = {name: x.default for name, x in arguments.items() if x.kind not in (Tensor, list[Tensor])}
+        self._derivative = Derivative(self.__name__, options, saves, backward, intermediates)
+        self._apply = self._derivative.eager_function(self._run_eagerly)
+        self._has_own_run = run is not None
+
+        self._functional = self._register(self.__name__, {k: x for k, x in arguments.items() if not x.is_written})
+        self._derivative.register(_library, self._functional[1], self.outputs)
+        self._update = self._register(f"{self.__name__}_update", arguments) if self._written else self._functional
+
+    def __call__(self, **arguments: Any) -> dict[str, Tensor]:
+        if not _private.is_observed():
+            needed = runtime.inspect(arguments, self._plain_types, torch.is_grad_enabled())
+            if needed == []:
+                return self._run_eagerly(arguments)
+            if needed and not self._writes(arguments):
+                return self._apply(arguments, needed)
+        operator, flat = self.pack(**arguments)
+        results = operator(*flat)
+        results = (results,) if len(self.outputs) == 1 else results or ()
+        return {name: x for name, x in zip(self.outputs, results, strict=True) if x is not None}
+
+    def pack(self, **arguments: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The dispatcher's operator for a call, and its positional arguments."""
+        given = {**self.defaults, **arguments, "engine": engine_names(arguments.get("engine"))}
+        if len(given) != len(self.defaults):
+            raise TypeError(f"{self.__name__}: there is no argument {', '.join(given.keys() - self.defaults.keys())}")
+        writes = self._writes(given)
+        if writes and needs_gradient(*given.values()):
+            raise ValueError(f"{self.__name__}: an input requires a gradient, but a call that writes inputs has none")
+        operator, names = self._update if writes else self._functional
+        return operator, tuple([given[name] for name in names])
+
+    def gradients(self, given: Arguments, needed: Collection[str]) -> dict[str, Tensor]:
+        """Call a backward op on those of `given` that it takes. An option `output_d_<input>` follows `needed`."""
+        arguments = {name: x for name, x in given.items() if name in self.defaults}
+        for name in self._on_request:
+            arguments.setdefault(f"output_d_{name}", name in needed)
+        return self(**arguments)
+
+    def _writes(self, arguments: Arguments) -> bool:
+        return any([arguments.get(name) is not None for name in self._written])  # noqa: C419 (a list is faster)
+
+    def _run_eagerly(self, arguments: Arguments) -> dict[str, Tensor]:
+        return self._run(self.defaults | arguments if self._has_own_run else arguments)
+
+    def _register(self, name: str, arguments: Mapping[str, Argument]) -> tuple[Any, tuple[str, ...]]:
+        names = tuple(arguments)
+        _library.define(name + schema_of(arguments, len(self.outputs)), tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, partial(self._unpacked, self._run_dispatched, names), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"verglas::{name}", partial(self._unpacked, self._run_fake, names), lib=_library)
+        return getattr(torch.ops.verglas, name).default, names
+
+    def _unpacked(
+        self, function: Callable[[Arguments], Results], names: Sequence[str], *flat: Any, **named: Any
+    ) -> Any:
+        outputs = function(self.defaults | dict(zip(names, flat, strict=False)) | named)
+        results = tuple(outputs.get(name) for name in self.outputs)
+        return results[0] if len(results) == 1 else results or None
+
+    def _run_dispatched(self, arguments: Arguments) -> Results:
+        # PyTorch has dropped any tangents by now, and would take the derivative to be zero.
+        if _private.in_forward_mode():
+            raise NotImplementedError("Verglas's ops have no forward-mode derivative")
+        return self._run(arguments)
+
+    def _run_fake(self, arguments: Arguments) -> Results:
+        """One operand on the meta device is enough to send a call here, and its outputs would be uninitialised."""
+        (first, device), *others = [(name, x.device) for name, value in arguments.items() for x in tensors_in(value)]
+        for name, other in others:
+            if other != device:
+                problem = f"{name} is on {other}, but {first} is on {device}"
+                raise ValueError(f"{self.__name__}: {problem}; all operands must be on one device")
+        return self.fake(**arguments)
+
+
+def needs_gradient(*values: Any) -> bool:
+    """Whether autograd would record a call with these arguments."""
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
+
+
+def empty_like_each(**tensors: Tensor | None) -> dict[str, Tensor]:
+    """For a fake: a dense tensor like each that is present."""
+    return {name: x.new_empty(x.shape) for name, x in tensors.items() if x is not None}
