@@ -1,14 +1,12 @@
-"""One token of a Qwen3.5 layer between its projections, on V-first states in a pool: as a graph, and op by op."""
+"""One token of a Qwen3.5 layer between its projections, on V-first states in a pool: as one op, and op by op."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
-import verglas
 import verglas.torch
-from verglas.torch._runtime import run_graph
 
 from .harness import Case, Inputs, relative_error
 
@@ -26,7 +24,8 @@ def _make_inputs(batch: int, device: torch.device) -> Inputs:
     x, z, beta, g = normal(batch, 1, _CHANNELS + 4096 + 64).split([_CHANNELS, 4096, 32, 32], 2)
     return {
         "x": x,
-        "z": z.unflatten(2, (32, 128)),
+        "z": z,
+        "gate": z.unflatten(2, (32, 128)),
         "beta": beta,
         "g": g,
         "conv_weight": normal(_CHANNELS, 4),
@@ -39,17 +38,22 @@ def _make_inputs(batch: int, device: torch.device) -> Inputs:
     }
 
 
-def _build(graph: verglas.Graph, x: Mapping[str, verglas.Value]) -> dict[str, verglas.Value]:
-    pool = {"state_pool": x["conv_pool"], "state_indices": x["state_indices"]}
-    y = graph.add("causal_conv1d", x=x["x"], weight=x["conv_weight"], activation="silu", **pool)["y"]
-    rows, strides = graph.spec(y).shape[:2], (*graph.spec(y).strides[:2], 128, 1)
-    qkv = {name: graph.view(y, (*rows, count, 128), strides, 128 * first) for name, (first, count) in _HEADS.items()}
-    o = graph.add("delta_rule", **qkv, **{name: x[name] for name in _OF_DELTA_RULE}, **_OPTIONS)["o"]
-    return graph.add("rms_norm", x=o, weight=x["norm_weight"], gate=x["z"])
-
-
 def _fused(x: Inputs, engine: str | None) -> Tensor:
-    return run_graph(_build, x, {}, engine)["y"]
+    return verglas.torch.delta_mixer(
+        x["x"],
+        x["conv_weight"],
+        x["A_log"],
+        x["dt_bias"],
+        x["norm_weight"],
+        z=x["z"],
+        beta=x["beta"],
+        g=x["g"],
+        k_heads=16,
+        state_v_first=True,
+        state_pool=(x["conv_pool"], x["state_pool"]),
+        state_indices=x["state_indices"],
+        engine=engine,
+    )[0]
 
 
 def _op_by_op(x: Inputs, engine: str | None) -> Tensor:
@@ -59,7 +63,7 @@ def _op_by_op(x: Inputs, engine: str | None) -> Tensor:
     operands |= {name: x[name] for name in _OF_DELTA_RULE}
     keywords: Inputs = {**operands, **_OPTIONS, "engine": engine}
     o, _ = verglas.torch.gated_delta_net(**keywords)
-    return verglas.torch.rms_norm(o, x["norm_weight"], gate=x["z"], engine=engine)
+    return verglas.torch.rms_norm(o, x["norm_weight"], gate=x["gate"], engine=engine)
 
 
 def _error(inputs: Inputs, y: Tensor) -> float:
@@ -67,7 +71,8 @@ def _error(inputs: Inputs, y: Tensor) -> float:
     slot = int(inputs["state_indices"][-1])
     one = {name: x[slot : slot + 1] if "pool" in name else x[-1:] if x.dim() > 2 else x for name, x in inputs.items()}
     one["state_indices"] = torch.zeros(1, dtype=torch.int32)
-    return relative_error(y[-1:], _op_by_op({name: x.cpu() for name, x in one.items()}, "reference"))
+    expected = _op_by_op({name: x.cpu() for name, x in one.items()}, "reference")
+    return relative_error(y[-1:].view_as(expected), expected)
 
 
 def cases(device: torch.device, engine: str | None) -> Iterator[Case]:

@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch_checks import normal  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
-from verglas.torch import _mixer, _runtime  # noqa: E402
-from verglas.torch._mixer_layout import Config  # noqa: E402
+from verglas.torch import _runtime  # noqa: E402
 
 
 def plain_norm(x, weight, eps=1e-6):
@@ -37,8 +36,7 @@ def decode(q, k, v, g, beta, pool):
 
 
 def advance(projection, *others):
-    config = Config("gated_delta_net", 1, 2, 8, 8, 1e-6, "silu")
-    return _mixer.advance([projection], _mixer.Parameters(others[0], None, *others[1:4]), config, others[4:])
+    return vt.delta_mixer(projection, *others[:4], k_heads=1, key_size=8, state_pool=others[4:])
 
 
 CALLS = {

@@ -19,6 +19,7 @@ from verglas.torch._experts import moe
 from verglas.torch._formats import QuantizedTensor, dequantize, hadamard, quantize, quantize_tokens
 from verglas.torch._layers import GatedDeltaNet, KimiDeltaAttention
 from verglas.torch._matmul import grouped_matmul, grouped_matmul_glu, grouped_matmul_wgrad
+from verglas.torch._mixer import delta_mixer
 from verglas.torch._norm import add_rms_norm, rms_norm
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "add_rms_norm",
     "b2b_causal_conv1d",
     "causal_conv1d",
+    "delta_mixer",
     "delta_rule_summary",
     "delta_rule_summary_backward",
     "dequantize",

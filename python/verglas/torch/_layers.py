@@ -1,28 +1,27 @@
 """Whole linear-attention layers: projection, convolution, delta rule, gated norm and output projection."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from verglas.torch._mixer import Parameters, mix
-from verglas.torch._mixer_layout import Config
-
-State = tuple[Tensor, Tensor]
+from verglas.torch._mixer import State, delta_mixer
+from verglas.torch._runtime import Engines
 
 
 class _DeltaLayer(nn.Module):
-    def __init__(self, hidden_size: int, conv_size: int, config: Config) -> None:
+    def __init__(self, hidden_size: int, conv_size: int, v_heads: int, value_size: int, **options: Any) -> None:
+        """`options` are keywords of `delta_mixer`."""
         super().__init__()
-        self._config = config
-        self._values = config.v_heads * config.value_size
-        self._channels = 2 * config.k_heads * config.key_size + self._values
-        self._gates = config.v_heads * (1 if config.variant == "gated_delta_net" else config.key_size)
+        self._options = options
+        self._values = v_heads * value_size
+        self._channels = 2 * options["k_heads"] * options["key_size"] + self._values
+        gates = v_heads * (1 if options["variant"] == "gated_delta_net" else options["key_size"])
         self.conv_weight = nn.Parameter(torch.empty(self._channels, conv_size))
-        self.A_log = nn.Parameter(torch.empty(config.v_heads))
-        self.dt_bias = nn.Parameter(torch.empty(self._gates))
-        self.norm_weight = nn.Parameter(torch.empty(config.value_size))
+        self.A_log = nn.Parameter(torch.empty(v_heads))
+        self.dt_bias = nn.Parameter(torch.empty(gates))
+        self.norm_weight = nn.Parameter(torch.empty(value_size))
         self.out_proj = nn.Linear(self._values, hidden_size, bias=False)
         self.reset_parameters()
 
@@ -35,7 +34,8 @@ class _DeltaLayer(nn.Module):
         self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
         self.norm_weight.fill_(1)
 
-    def _project(self, x: Tensor) -> Sequence[Tensor]:
+    def _project(self, x: Tensor) -> dict[str, Any]:
+        """The projections, by their names in `delta_mixer`."""
         raise NotImplementedError
 
     def forward(
@@ -56,11 +56,13 @@ class _DeltaLayer(nn.Module):
         """
         if x.dim() != 3:
             raise ValueError(f"{type(self).__name__}: x has shape {list(x.shape)}, but it must be [B,T,hidden_size]")
-        parameters = Parameters(self.conv_weight, None, self.A_log, self.dt_bias, self.norm_weight)
-        y, final = mix(
-            self._project(x),
-            parameters,
-            self._config,
+        y, final = delta_mixer(
+            **self._project(x),
+            conv_weight=self.conv_weight,
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            norm_weight=self.norm_weight,
+            **self._options,
             initial_state=initial_state,
             output_final_state=output_final_state,
             cu_seqlens=cu_seqlens,
@@ -85,16 +87,24 @@ class GatedDeltaNet(_DeltaLayer):
         conv_size: int = 4,
         eps: float = 1e-6,
         allow_neg_eigval: bool = False,
-        engine: str | None = None,
+        engine: Engines = None,
     ) -> None:
-        sizes = (num_k_heads, num_v_heads, head_k_dim, head_v_dim)
         super().__init__(
-            hidden_size, conv_size, Config("gated_delta_net", *sizes, eps, "silu", allow_neg_eigval, engine)
+            hidden_size,
+            conv_size,
+            num_v_heads,
+            head_v_dim,
+            variant="gated_delta_net",
+            k_heads=num_k_heads,
+            key_size=head_k_dim,
+            eps=eps,
+            allow_neg_eigval=allow_neg_eigval,
+            engine=engine,
         )
         self.in_proj = nn.Linear(hidden_size, self._values + self._channels + 2 * num_v_heads, bias=False)
 
-    def _project(self, x: Tensor) -> Sequence[Tensor]:
-        return [self.in_proj(x)]
+    def _project(self, x: Tensor) -> dict[str, Any]:
+        return {"projection": self.in_proj(x)}
 
 
 class KimiDeltaAttention(_DeltaLayer):
@@ -111,15 +121,25 @@ class KimiDeltaAttention(_DeltaLayer):
         *,
         conv_size: int = 4,
         eps: float = 1e-6,
-        engine: str | None = None,
+        engine: Engines = None,
     ) -> None:
-        sizes = (num_heads, num_heads, head_dim, head_dim)
-        super().__init__(hidden_size, conv_size, Config("kimi_delta_attention", *sizes, eps, "sigmoid", False, engine))
+        super().__init__(
+            hidden_size,
+            conv_size,
+            num_heads,
+            head_dim,
+            variant="kimi_delta_attention",
+            k_heads=num_heads,
+            key_size=head_dim,
+            eps=eps,
+            gate_activation="sigmoid",
+            engine=engine,
+        )
         self.in_proj = nn.Linear(hidden_size, self._channels + num_heads, bias=False)
         self.gate_proj, self.decay_proj = (
             nn.Sequential(nn.Linear(hidden_size, head_dim, bias=False), nn.Linear(head_dim, self._values, bias=False))
             for _ in range(2)
         )
 
-    def _project(self, x: Tensor) -> Sequence[Tensor]:
-        return [self.gate_proj(x), self.in_proj(x), self.decay_proj(x)]
+    def _project(self, x: Tensor) -> dict[str, Any]:
+        return {"z": self.gate_proj(x), "projection": self.in_proj(x), "g": self.decay_proj(x)}

@@ -7,50 +7,51 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from verglas.torch._mixer import Parameters, advance, mix
-from verglas.torch._mixer_layout import Config
+from verglas.torch._mixer import State, delta_mixer
+
+_SEPARATE = ("z", "q", "k", "v", "beta", "g")
 
 
 class _Parts(NamedTuple):
-    """A layer in Verglas's terms. The projections' channels are z, q, k, v, beta and g."""
+    """A layer as keywords of `delta_mixer`, but for its convolution and its norm."""
 
-    projections: list[Tensor]
-    config: Config
-    A_log: Tensor
-    dt_bias: Tensor
+    projections: dict[str, Tensor]
+    others: dict[str, Any]
     norm: Any
     out_proj: nn.Module
 
 
-def _gdn(layer: Any, projections: list[Tensor], norm: Any, out_proj: nn.Module, doubled: bool = False) -> _Parts:
-    sizes = (layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
-    config = Config("gated_delta_net", *sizes, norm.variance_epsilon, norm.activation, doubled)
-    return _Parts(projections, config, layer.A_log, layer.dt_bias, norm, out_proj)
+def _of_gdn(layer: Any) -> dict[str, Any]:
+    return {"A_log": layer.A_log, "dt_bias": layer.dt_bias, "k_heads": layer.num_k_heads, "key_size": layer.head_k_dim}
 
 
 def _qwen3_5(layer: Any, x: Tensor) -> _Parts:
-    projections = [layer.in_proj_z(x), layer.in_proj_qkv(x), layer.in_proj_b(x), layer.in_proj_a(x)]
-    return _gdn(layer, projections, layer.norm, layer.out_proj)
+    linears = {"z": layer.in_proj_z, "projection": layer.in_proj_qkv, "beta": layer.in_proj_b, "g": layer.in_proj_a}
+    return _Parts({name: linear(x) for name, linear in linears.items()}, _of_gdn(layer), layer.norm, layer.out_proj)
 
 
 def _qwen3_next(layer: Any, x: Tensor) -> _Parts:
     # Each key head's q, k, v and z lie together, so they are gathered: one pass over the projection.
     q, k, v, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
-    return _gdn(layer, [part.flatten(2) for part in (z, q, k, v, b, a)], layer.norm, layer.out_proj)
+    projections = {name: part.flatten(2) for name, part in zip(_SEPARATE, (z, q, k, v, b, a), strict=True)}
+    return _Parts(projections, _of_gdn(layer), layer.norm, layer.out_proj)
 
 
 def _olmo_hybrid(layer: Any, x: Tensor) -> _Parts:
     linears = (layer.g_proj, layer.q_proj, layer.k_proj, layer.v_proj, layer.b_proj, layer.a_proj)
-    return _gdn(layer, [linear(x) for linear in linears], layer.o_norm, layer.o_proj, layer.allow_neg_eigval)
+    projections = {name: linear(x) for name, linear in zip(_SEPARATE, linears, strict=True)}
+    return _Parts(
+        projections, _of_gdn(layer) | {"allow_neg_eigval": layer.allow_neg_eigval}, layer.o_norm, layer.o_proj
+    )
 
 
 def _kimi_linear(layer: Any, x: Tensor) -> _Parts:
-    decay, norm = layer.forget_gate, layer.o_norm
+    decay = layer.forget_gate
     z, g = layer.g_b_proj(layer.g_a_proj(x)), decay.f_b_proj(decay.f_a_proj(x))
-    projections = [z, layer.q_proj(x), layer.k_proj(x), layer.v_proj(x), layer.b_proj(x), g]
-    sizes = (layer.num_heads, layer.num_heads, layer.head_dim, layer.head_dim)
-    config = Config("kimi_delta_attention", *sizes, norm.variance_epsilon, norm.activation)
-    return _Parts(projections, config, decay.A_log.flatten(), decay.dt_bias, norm, layer.o_proj)
+    parts = (z, layer.q_proj(x), layer.k_proj(x), layer.v_proj(x), layer.b_proj(x), g)
+    options = {"variant": "kimi_delta_attention", "k_heads": layer.num_heads, "key_size": layer.head_dim}
+    others = {"A_log": decay.A_log.flatten(), "dt_bias": decay.dt_bias, **options}
+    return _Parts(dict(zip(_SEPARATE, parts, strict=True)), others, layer.o_norm, layer.o_proj)
 
 
 _FAMILIES = {
@@ -72,7 +73,7 @@ def _offsets(keywords: dict[str, Any]) -> Tensor | None:
     return nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
 
 
-def _cached_state(cache: Any, index: int, width: int) -> tuple[Tensor, Tensor] | None:
+def _cached_state(cache: Any, index: int, width: int) -> State | None:
     if not cache.has_previous_state(index, state_idx=0):
         return None
     entry = cache.layers[index]
@@ -83,7 +84,8 @@ def _cached_state(cache: Any, index: int, width: int) -> tuple[Tensor, Tensor] |
     return (conv.clone(), recurrent.clone()) if torch.is_grad_enabled() else (conv, recurrent)
 
 
-def _update_cache(cache: Any, index: int, state: tuple[Tensor, Tensor], qkv: list[Tensor]) -> None:
+def _update_cache(cache: Any, index: int, state: State, projections: dict[str, Tensor]) -> None:
+    qkv = [projections[name] for name in ("projection", "q", "k", "v") if name in projections]
     conv, recurrent = state
     entry = cache.layers[index]
     # Later versions count the tokens that pass through update_conv_state, which is not given all of them here.
@@ -100,12 +102,21 @@ def _update_cache(cache: Any, index: int, state: tuple[Tensor, Tensor], qkv: lis
         entry.cumulative_length_linear.copy_(tokens)
 
 
-def _advance_cache(entry: Any, parts: _Parts, parameters: Parameters, state: tuple[Tensor, Tensor]) -> Tensor:
-    """One generated token, with the cache's states updated where they lie."""
-    y = advance(parts.projections, parameters, parts.config, state)
+def _mix(layer: Any, parts: _Parts, conv_weight: Tensor, **keywords: Any) -> tuple[Tensor, State | None]:
+    arguments: dict[str, Any] = {"projection": None, **parts.projections, **parts.others, **keywords}
+    return delta_mixer(
+        conv_weight=conv_weight,
+        conv_bias=layer.conv1d.bias,
+        norm_weight=parts.norm.weight,
+        eps=parts.norm.variance_epsilon,
+        gate_activation=parts.norm.activation,
+        **arguments,
+    )
+
+
+def _count_token(entry: Any) -> None:
     if hasattr(entry, "cumulative_length_linear"):
         entry.cumulative_length_linear.add_(1)
-    return y
 
 
 def forward(
@@ -134,24 +145,21 @@ def forward(
                 f"a cache holds {batch} sequences, so {offsets.shape[0] - 1} packed ones cannot continue it"
             )
         offsets = None
-    parameters = Parameters(weight, self.conv1d.bias, parts.A_log, parts.dt_bias, parts.norm.weight)
     out_proj: Callable[[Tensor], Tensor] = parts.out_proj
     if state is not None and tokens == 1 and not (torch.is_grad_enabled() or cache.layers[self.layer_idx].record_past):
-        return out_proj(_advance_cache(cache.layers[self.layer_idx], parts, parameters, state).flatten(2))
-    y, final = mix(
-        parts.projections if offsets is None else [part.flatten(0, 1)[None] for part in parts.projections],
-        parameters,
-        parts.config,
-        initial_state=state,
-        output_final_state=cache is not None,
-        cu_seqlens=offsets,
+        y, _ = _mix(self, parts, weight, state_pool=state)  # The cache's states are updated where they lie.
+        _count_token(cache.layers[self.layer_idx])
+        return out_proj(y)
+    packed = {} if offsets is None else {name: part.flatten(0, 1)[None] for name, part in parts.projections.items()}
+    y, final = _mix(
+        self, parts, weight, **packed, initial_state=state, output_final_state=cache is not None, cu_seqlens=offsets
     )
     if final is not None:
         if offsets is not None:  # The cache continues each row's last sample.
             row_ends = tokens * torch.arange(1, batch + 1, device=x.device)
             last = (torch.searchsorted(offsets, row_ends) - 1).clamp(0, offsets.shape[0] - 2)
             final = final[0][last], final[1][last]
-        _update_cache(cache, self.layer_idx, final, parts.projections[1:-2])
+        _update_cache(cache, self.layer_idx, final, parts.projections)
     return out_proj(y.view(batch, tokens, -1))
 
 
