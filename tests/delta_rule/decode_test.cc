@@ -142,6 +142,7 @@ const Layer kLayers[] = {
 };
 
 TEST_P(DeltaRuleDecode, TheFusedStepEqualsItsThreeOps) {
+  allow_fallback({kConvolution, kDecodeCall, kDraftTokens, kNorm});
   for (const Layer& layer : kLayers) {
     SCOPED_TRACE(concat("layer ", &layer - kLayers));
     Arrays actual = layer.inputs(), expected = layer.inputs();
@@ -161,6 +162,7 @@ TEST_P(DeltaRuleDecode, TheFusedStepEqualsItsThreeOps) {
 }
 
 TEST_P(DeltaRuleDecode, ANormAfterItLeavesItsResultsWhole) {
+  allow_fallback({kDecodeCall, kNorm});
   const Sample s({}, {.batch = 3, .tokens = 2});
   for (const bool gated_by_o : {false, true}) {
     const auto build = [&](Graph& graph, Values& in) -> Values {

@@ -73,7 +73,7 @@ TEST_P(HopperSchedule, DecidesOnSplitsAgainInEachReplay) {
     }
     // The run checks that nothing outside the outputs changes.
     s.in.cu_seqlens.assign(Array::of(DType::int32, {0, 3400, 0, 9000, -1}));
-    execution->run();
+    EXPECT_THROW(execution->run(), InvalidArgument);
   }
 }
 

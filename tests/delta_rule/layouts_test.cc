@@ -15,6 +15,7 @@ void poison(const Array& x) {
 }
 
 TEST_P(DeltaRulePass, NothingToDo) {
+  allow_fallback({"there are no tokens", kDecodeCall});
   for (const Flavour flavour : kFlavours) {
     for (const Shape& shape :
          {Shape{.batch = 2, .tokens = 0}, Shape{.batch = 0}, Shape{.tokens = 0, .offsets = {0, 0, 0}},
@@ -107,6 +108,7 @@ TEST_P(DeltaRulePass, OffsetsPastThirtyTwoBits) {
 }
 
 TEST_P(DeltaRulePass, MoreHeadsThanAGridAxisHolds) {
+  allow_fallback({kDecodeCall});
   Shape shape{.tokens = 2050, .k_heads = 16, .v_heads = 32, .key_size = 4, .value_size = 2};
   for (int n = 0; n <= 2050; ++n) shape.offsets.push_back(n);
   Sample s({kGdn, DType::float32}, shape);
@@ -135,7 +137,7 @@ TEST_P(DeltaRulePass, SplitsCarryNeitherGarbageNorChance) {
     // The run itself checks that no byte outside the outputs changes.
     for (const auto& offsets : {std::vector<double>{0, 6200, 0, 6200}, {6200, -5, 9000, 17}}) {
       s.in.cu_seqlens.assign(Array::of(DType::int32, offsets));
-      execution->run();
+      EXPECT_THROW(execution->run(), InvalidArgument);
     }
   }
 }

@@ -19,7 +19,10 @@ std::unique_ptr<Execution> execute(const Target& target, Pass pass, const Sample
 
 class DeltaRulePass : public testing::TestWithParam<std::tuple<Pass, Target>> {
  protected:
-  void SetUp() override { skip_if_unavailable(target()); }
+  void SetUp() override {
+    skip_if_unavailable(target());
+    allow_fallback({"q is float32", "num_householder is"});
+  }
   static Pass pass() { return std::get<0>(GetParam()); }
   static const Target& target() { return std::get<1>(GetParam()); }
 

@@ -30,6 +30,7 @@ Sample one_key(Flavour flavour, double beta) {
 Sample equal_tokens(Flavour flavour, int64_t run) {
   Sample s = slowly_decaying(flavour, 1.9);
   for (Array* x : {&s.in.q, &s.in.k, &s.in.v, &s.in.g}) repeat(*x, run);
+  if (s.in.w) repeat(s.in.w, run);
   return s;
 }
 

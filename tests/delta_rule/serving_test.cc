@@ -49,6 +49,7 @@ class DeltaRuleServing : public TargetTest {
 };
 
 TEST_P(DeltaRuleServing, APoolChangesInTheNamedSlotsAlone) {
+  allow_fallback({"q is float32", "num_householder is", kDecodeCall});
   const std::vector<double> decode{0, 1, 2, 3, 4, 5, 5, 8}, mixed{0, 1, 40, 41, 75, 76, 76, 146};
   const std::vector<double> slots{4, 0, -1, 2, 6, 1, 5};
   int variation = 0;
@@ -83,6 +84,7 @@ TEST_P(DeltaRuleServing, APoolChangesInTheNamedSlotsAlone) {
 }
 
 TEST_P(DeltaRuleServing, PrefillThenDecodeEqualsOnePrefill) {
+  allow_fallback({"q is float32", "num_householder is", kDecodeCall});
   for (const Flavour flavour : kServed) {
     Sample s(flavour, {.batch = 2, .tokens = 74, .with_states = false});
     s.in.state_pool = random_states(s, 2);
@@ -98,6 +100,7 @@ TEST_P(DeltaRuleServing, PrefillThenDecodeEqualsOnePrefill) {
 }
 
 TEST_P(DeltaRuleServing, ADecodeCallComputesInFloat32) {
+  allow_fallback({kDecodeCall});
   for (const Flavour flavour : kFlavours) {
     const Sample s(flavour, {.batch = 2, .tokens = 8});
     EXPECT_LE(relative_error(run(target(), s.op, s.in).final_state, run(reference(), s.op, s.in).final_state), 2e-6)
@@ -106,6 +109,7 @@ TEST_P(DeltaRuleServing, ADecodeCallComputesInFloat32) {
 }
 
 TEST_P(DeltaRuleServing, EachDraftTokenLeavesItsState) {
+  allow_fallback({kDraftTokens});
   for (const Flavour flavour : kServed) {
     Sample s(flavour,
              {.tokens = 60, .offsets = {0, 4, 8, 10, 56, 60}, .key_size = 64, .value_size = 40, .with_states = false});
@@ -132,6 +136,7 @@ TEST_P(DeltaRuleServing, EachDraftTokenLeavesItsState) {
 }
 
 TEST_P(DeltaRuleServing, CheckpointsHoldTheStateAfterEachFullBlock) {
+  allow_fallback({"q is float32", "num_householder is", kDecodeCall});
   for (const Flavour flavour : kServed) {
     // Enough empty sequences make it a decode call.
     for (const size_t sequences : {3, 40}) {
@@ -186,6 +191,7 @@ TEST_P(DeltaRuleServing, ALongPrefillUpdatesItsSlotAndLeavesCheckpoints) {
 }
 
 TEST_P(DeltaRuleServing, ASlotPastThirtyTwoBits) {
+  allow_fallback({kDecodeCall});
   for (const double tokens : {1, 40}) {
     Sample s({}, {.tokens = 40, .offsets = {0, tokens}, .v_heads = 1, .with_states = false});
     for (Array* x : s.by_token()) *x = token_slice(*x, 0, static_cast<int64_t>(tokens), 40);

@@ -96,6 +96,7 @@ TEST_P(DeltaRulePass, EachFormOfTheGateParameters) {
 }
 
 TEST_P(DeltaRulePass, HeadsOfQThatShareAState) {
+  allow_fallback({"q has more heads than k"});
   for (const Flavour flavour : kFlavours) {
     expect_right(
         Sample(flavour, {.tokens = 45, .k_heads = 2, .v_heads = 4, .q_heads = 12, .key_size = 32, .value_size = 24}));
@@ -105,6 +106,7 @@ TEST_P(DeltaRulePass, HeadsOfQThatShareAState) {
 }
 
 TEST_P(DeltaRulePass, OddLengths) {
+  allow_fallback({kDecodeCall});
   for (const int64_t tokens : {1, 15, 16, 17, 31, 33, 63, 64, 65, 129}) {
     for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kKda, DType::float32}}) {
       expect_right(Sample(flavour, {.tokens = tokens, .v_heads = 1}), kHard);
@@ -115,6 +117,7 @@ TEST_P(DeltaRulePass, OddLengths) {
 
 // The GPU engines split point these into splits.
 TEST_P(DeltaRulePass, LongSequencesWithFewHeads) {
+  allow_fallback({kOddHeadSize});
   for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kGdp, DType::float16}}) {
     for (Shape shape : {Shape{.batch = 2}, Shape{.offsets = {3, 3, 6100, 6500}}}) {
       shape.tokens = shape.batch == 2 ? 2200 : 6600, shape.v_heads = 1, shape.key_size = 24, shape.value_size = 38;
@@ -137,6 +140,7 @@ TEST_P(DeltaRulePass, ASlowDecayCrossesEverySplitPoint) {
 }
 
 TEST_P(DeltaRulePass, OddHeadSizes) {
+  allow_fallback({kOddHeadSize, "and it takes at most 128", "it takes multiples of 8"});
   for (const auto& [keys, values] :
        {std::pair(1, 1), {32, 60}, {60, 100}, {64, 64}, {100, 32}, {7, 256}, {192, 3}, {256, 256}}) {
     for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kGdn2}}) {
@@ -153,6 +157,7 @@ TEST_P(DeltaRulePass, OddHeadSizes) {
 
 // With K = 128 `hopper` takes the forward pass. The offsets leave tokens in no sequence at both ends.
 TEST_P(DeltaRulePass, TheWidestValues) {
+  allow_fallback({kOddHeadSize, "and it takes at most 128", "it takes multiples of 8 up to 128"});
   for (const auto& [keys, values] : {std::pair(256, 512), {128, 512}, {24, 301}}) {
     for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kKda}, {kGdn2, DType::float16}, {kGdp}})
       expect_right(Sample(flavour, {.tokens = 76, .offsets = {2, 7, 73}, .key_size = keys, .value_size = values}));
@@ -161,6 +166,7 @@ TEST_P(DeltaRulePass, TheWidestValues) {
 
 // Few heads and many tokens: the GPU engines split the sequence.
 TEST_P(DeltaRulePass, TheWidestValuesOfALongSequence) {
+  allow_fallback({"it takes multiples of 8 up to 128"});
   expect_right(Sample({}, {.tokens = 2200, .v_heads = 1, .key_size = 16, .value_size = 512}));
 }
 
@@ -233,6 +239,7 @@ TEST_P(DeltaRulePass, HugeGateLogits) {
 }
 
 TEST_P(DeltaRulePass, SeededShapesOptionsAndStrides) {
+  allow_fallback({kDecodeCall});
   Random random(7);
   for (int seed = 0; seed < 40; ++seed) {
     Shape shape{.batch = random.integer(1, 2), .tokens = random.integer(20, 90), .k_heads = random.integer(1, 2)};

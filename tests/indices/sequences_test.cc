@@ -192,6 +192,7 @@ class Trial {
 class Sequences : public TargetTest {};
 
 TEST_P(Sequences, BadOffsets) {
+  allow_fallback({kConvolution, kDecodeCall, kDraftTokens});
   for (const Workload& c : workloads()) {
     if (!c.is_packed) continue;
     SCOPED_TRACE(c.name);
@@ -218,6 +219,7 @@ TEST_P(Sequences, BadOffsets) {
 }
 
 TEST_P(Sequences, SharedSlots) {
+  allow_fallback({kConvolution, kDecodeCall, kDraftTokens});
   for (const Workload& c : workloads()) {
     if (!c.has_pool) continue;
     SCOPED_TRACE(c.name);
@@ -233,6 +235,7 @@ TEST_P(Sequences, SharedSlots) {
 }
 
 TEST_P(Sequences, PaddingAndASequencesOwnSlotMayRepeat) {
+  allow_fallback({kConvolution, kDecodeCall, kDraftTokens});
   for (const Workload& c : workloads()) {
     if (!c.has_pool) continue;
     SCOPED_TRACE(c.name);
@@ -247,6 +250,7 @@ TEST_P(Sequences, PaddingAndASequencesOwnSlotMayRepeat) {
 }
 
 TEST_P(Sequences, AcceptedTokens) {
+  allow_fallback({kConvolution, kDraftTokens});
   for (const Workload& c : workloads()) {
     if (c.drafts == 0) continue;
     SCOPED_TRACE(c.name);
@@ -266,6 +270,7 @@ TEST_P(Sequences, AcceptedTokens) {
 }
 
 TEST_P(Sequences, ASlotIsFoundSharedInAPoolOfAnySize) {
+  allow_fallback({kConvolution});
   Random random(2);
   const int64_t slots = 200'000;
   const InputArrays<CausalConv1d> in{.x = random.normal(kBf16, {3, 20, 1}),
@@ -279,6 +284,7 @@ TEST_P(Sequences, ASlotIsFoundSharedInAPoolOfAnySize) {
 }
 
 TEST_P(Sequences, TheOffsetsOfNoSequenceAreCheckedToo) {
+  allow_fallback({"there are no tokens"});
   Random random(3);
   const Array x = random.normal(kBf16, {1, 4, 1, 8}), gate = random.uniform(kBf16, {1, 4, 1}, -1, 0);
   const auto execution =

@@ -45,6 +45,7 @@ void expect_same_as_unfused(const Target& target, const Builder& build, const Ar
 const std::vector<double> kFew{37, 0, 2}, kMany{330, 0, 180};
 
 TEST_P(Fusion, OfEveryGlu) {
+  allow_fallback({kOddResult});
   Random random(1);
   int turn = 0;
   for (const Activation activation : kActivations) {

@@ -46,6 +46,7 @@ void expect_gemm(const Target& target, O op, const InputArrays<O>& in, double bo
 }
 
 TEST_P(Gemm, MatchesTheReference) {
+  allow_fallback({kFloat32Gemm, kOddResult});
   Random random(1);
   for (const Case* c : {&kTall, &kShort, &kDeep, &kOdd}) {
     for (const DType dtype : {kBf16, kF16, kF32}) {
@@ -91,6 +92,7 @@ TEST_P(Gemm, DenseIsOneGroup) {
 
 // A matrix is quantised in blocks of 1 x 128, which `hopper` leaves to `cuda`, and an expert in blocks of 128 x 128.
 TEST_P(Gemm, DenseTakesFp8Blocks) {
+  allow_fallback({"128 x 128 scales for w"});
   Random random(16);
   const Matmul op{Format::fp8_block, Format::fp8_block, kF32};
   for (const int64_t rows : {1, 333}) {
@@ -129,6 +131,7 @@ void expect_scaled_gemm(const Target& target, Inputs in, Format x_format, Format
 }
 
 TEST_P(Gemm, OfBlockScaledOperandsIsThatOfTheirValues) {
+  allow_fallback({kOddResult});
   Random random(4);
   for (const Format format : kFormats) {
     for (const Case* c : {&kTall, &kShort, &kDeep, &kOdd}) {
@@ -142,7 +145,7 @@ TEST_P(Gemm, OfFp8BlocksWithManyRowsForEachExpert) {
   Random random(10);
   expect_scaled_gemm(target(), inputs_for(random, {{1100, 31}, 136, 272}, kBf16), Format::fp8_block, Format::fp8_block,
                      ScaleLayout::row_major, true);
-  // `hopper` epilogue ops 16-bit results in another way. float16 leaves the bound as it is.
+  // `hopper` stages 16-bit results in another way. float16 leaves the bound as it is.
   Inputs in = inputs_for(random, {{1100, 31}, 136, 1296}, kBf16);
   const auto x = encoded(in.x, Format::fp8_block, ScaleLayout::row_major),
              w = encoded(in.w, Format::fp8_block, ScaleLayout::row_major);
@@ -178,6 +181,7 @@ Array random_rows(Random& random, DType dtype, int64_t count, int64_t tokens) {
 }
 
 TEST_P(Gemm, GathersItsRows) {
+  allow_fallback({kOddResult});
   Random random(12);
   const Case few{{1, 0, 20, 2, 0}, 136, 576}, many{{1100, 31}, 136, 272};
   for (const Case* c : {&kTall, &kShort, &kOdd, &few, &many}) {
@@ -195,6 +199,7 @@ TEST_P(Gemm, GathersItsRows) {
 }
 
 TEST_P(Gemm, WeightGradientGathersEitherOperand) {
+  allow_fallback({kFloat32Gemm, kOddResult});
   Random random(13);
   for (const auto& [n, k] : {std::pair(328, 136), {40, 576}, {67, 46}}) {
     for (const DType dtype : {kBf16, kF16, kF32}) {
@@ -211,6 +216,7 @@ TEST_P(Gemm, WeightGradientGathersEitherOperand) {
 }
 
 TEST_P(Gemm, TakesAnyPairing) {
+  allow_fallback({kFloat32Gemm, "it pairs block-scaled operands only", "it takes fp8_block only"});
   Random random(5);
   for (const Format format : kFormats) {
     for (const DType dtype : {kBf16, kF16, kF32}) {
@@ -225,6 +231,7 @@ TEST_P(Gemm, TakesAnyPairing) {
 }
 
 TEST_P(Gemm, ReadsAndWritesViews) {
+  allow_fallback({"TMA needs operands", kOddResult});
   Random random(6);
   for (int round = 0; round < 14; ++round) {
     const Format format = round % 7 == 6 ? Format::none : kFormats[round % 7];
@@ -249,6 +256,7 @@ InputArrays<GroupedMatmulWgrad> wgrad_inputs(Random& random, const Case& c, DTyp
 }
 
 TEST_P(Gemm, WeightGradientMatchesTheReference) {
+  allow_fallback({kFloat32Gemm, kOddResult});
   Random random(7);
   const Case wide{{70, 9}, 2312, 264};
   for (const Case* c : {&kTall, &kShort, &wide, &kOdd}) {
@@ -273,6 +281,7 @@ TEST_P(Gemm, WeightGradientAccumulates) {
 }
 
 TEST_P(Gemm, WeightGradientTakesOperandsQuantisedAlongTokens) {
+  allow_fallback({"it takes fp8_block only"});
   Random random(9);
   const auto in = wgrad_inputs(random, {{70, 0, 5, 129}, 72, 40}, kBf16);
   for (const Format format : kFormats) {

@@ -20,6 +20,7 @@ void expect_both_gemms(const Target& target, const Array& x, const Array& w, con
 }
 
 TEST_P(HardGemm, NothingToDo) {
+  allow_fallback({kEmptyGemm});
   Random random(1);
   for (const auto& [rows, n, k, middle] :
        {std::array{8, 16, 32, 8}, {8, 16, 32, 0}, {0, 16, 32, 0}, {8, 0, 32, 8}, {8, 16, 0, 8}}) {
@@ -57,6 +58,7 @@ TEST_P(HardGemm, NanInOneExpertStaysThere) {
 }
 
 TEST_P(HardGemm, AnInfinityStaysOne) {
+  allow_fallback({kFloat32Gemm});
   for (const DType dtype : {kBf16, kF32}) {
     const Array x = Array::generate(dtype, {2, 8}, [](int64_t i) { return i == 3 ? -kInf : 1; });
     const Array w = Array::generate(dtype, {1, 8, 8}, [](int64_t /*i*/) { return 0.5; });

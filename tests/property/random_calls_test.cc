@@ -83,7 +83,11 @@ std::string describe(const Case& call, int64_t seed) {
   return text;
 }
 
-class RandomCalls : public TargetTest {};
+class RandomCalls : public TargetTest {
+ protected:
+  // These tests draw from every op, dtype and layout, and so expect any of hopper's refusals.
+  RandomCalls() { allow_fallback({"hopper/", "no kernel for"}); }
+};
 
 TEST_P(RandomCalls, ValidOnesMatchTheReference) {
   for (const Op& op : builtin_ops()) {

@@ -32,7 +32,7 @@ def test_a_fused_kernel_sees_options_layouts_and_memory():
 
     x, y = np.arange(6, dtype=np.float32).reshape(2, 3)[::-1], np.empty((2, 3), np.float32)
     graph = two_norms(x, eps=0.5, gate_activation="sigmoid")
-    plan = graph.plan(engines=["cpu", engine_of(configure, ["rms_norm"] * 2)])
+    plan = graph.plan(engines=[engine_of(configure, ["rms_norm"] * 2), "cpu"])
     plan.run({"x": x, "y": y}, np.empty(plan.workspace_bytes, np.uint8))
     assert "mine/kernel (doubled)" in plan.explain()
     np.testing.assert_array_equal(y, 2 * x)

@@ -126,6 +126,7 @@ class Views : public TargetTest {
 
 // With a residual of zeros, the sum is x itself.
 TEST_P(Views, ACopyHasEveryBitOfItsSource) {
+  allow_fallback({kNorm});
   for (const DType dtype : {kBf16, DType::float32}) {
     for (const Dims& shape : {Dims{128, 576}, {3, 171, 131}, {2, 9, 3, 70, 24}, {5, 8}, {66001, 1}}) {
       for (const Array& x : views_of(random.normal(dtype, shape))) {
@@ -137,6 +138,7 @@ TEST_P(Views, ACopyHasEveryBitOfItsSource) {
 }
 
 TEST_P(Views, AConvolutionTakesAnyGradientInBothOrders) {
+  allow_fallback({kConvolution});
   const Array x = random.normal(kBf16, {2, 264, 136}), weight = random.normal(kBf16, {136, 4});
   for (const Array& ordered : {x, x.transposed(1, 2).to(kBf16).transposed(1, 2)}) {
     for (const Array& d_y : views_of(random.normal(kBf16, x.shape))) {
