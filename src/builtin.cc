@@ -67,6 +67,9 @@ std::span<const Op> builtin_ops() {
       Op(MoeDownBackward{}),
       Op(MoeUpBackward{}),
       Op(ScaleRows{}),
+      Op(GroupedMatmulBackward{}),
+      Op(MatmulFactorsBackward{}),
+      Op(ScaleExperts{}),
   };
   return ops;
 }

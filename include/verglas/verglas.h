@@ -12,6 +12,7 @@
 #include "verglas/ops/glu.h"
 #include "verglas/ops/hadamard.h"
 #include "verglas/ops/matmul.h"
+#include "verglas/ops/matmul_backward.h"
 #include "verglas/ops/moe.h"
 #include "verglas/ops/quantize.h"
 #include "verglas/ops/rms_norm.h"

@@ -6,6 +6,7 @@
 #include "verglas/ops/glu.h"
 #include "verglas/ops/hadamard.h"
 #include "verglas/ops/matmul.h"
+#include "verglas/ops/matmul_backward.h"
 #include "verglas/ops/rms_norm.h"
 #include "verglas/ops/route.h"
 
@@ -50,7 +51,8 @@ constexpr Activations kActivations[] = {{DeltaRule::kName, kDeltaNames},
                                         {Hadamard::kName, "x", Wants::adjacent_elements},
                                         {Combine::kName, "x", Wants::adjacent_elements},
                                         {RouteBackward::kName, "d_y", Wants::adjacent_elements},
-                                        {ScaleRows::kName, "x, other", Wants::adjacent_elements}};
+                                        {ScaleRows::kName, "x, other", Wants::adjacent_elements},
+                                        {MatmulFactorsBackward::kName, "dgrad, x, d_y", Wants::adjacent_elements}};
 
 const Activations* activations_with(const Node& node, const Operand& input) {
   const auto* found = std::ranges::find(kActivations, node.op.name(), &Activations::op);

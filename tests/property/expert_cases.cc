@@ -56,6 +56,48 @@ Case weight_gradient(Draw& draw) {
           {dy.data, x.data, x.padded_offsets, dy.scales, dy.norm, x.scales, x.norm, in.accumulator}};
 }
 
+Case product_backward(Draw& draw) {
+  GroupedMatmulBackward op{.x_format = maybe_format(draw), .w_format = maybe_format(draw), .output_d_x = draw.chance()};
+  const int64_t m = draw.count(40), n = draw.size(40), experts = draw.integer(1, 4);
+  const bool blocked = op.x_format != Format::none || op.w_format != Format::none;
+  const int64_t k = depth(draw, blocked);
+  const DType dtype = draw.floating();
+  const auto x = encoded(draw.normal(dtype, {m, k}), op.x_format, draw.enumerator<ScaleLayout>());
+  const auto w = encoded(draw.normal(dtype, {experts, n, k}, 0.2), op.w_format);
+  InputArrays<GroupedMatmulBackward> in{
+      draw.floats({m, n}), x.data, w.data, draw.offsets(experts, m), x.scales, x.norm, w.scales, w.norm};
+  const auto maybe_differentiate = [&](Array& operand, bool& asked, const Dims& shape) {
+    operand = draw.maybe(draw.floats(shape));
+    asked = operand && draw.chance();
+  };
+  maybe_differentiate(in.prob, op.output_d_prob, {m});
+  maybe_differentiate(in.alpha, op.output_d_alpha, {experts});
+  maybe_differentiate(in.row_scale, op.output_d_row_scale, {m});
+  maybe_differentiate(in.bias, op.output_d_bias, {experts, n});
+  if (in.bias) maybe_differentiate(in.bias_scale, op.output_d_bias_scale, {m});
+  // Engines may round a dequantised value differently, which would move it by a whole step of the next format.
+  if (!blocked && n % 2 == 0) op.dgrad_format = maybe_format(draw);
+  if (!blocked) op.wgrad_format = maybe_format(draw);
+  return {op, in};
+}
+
+Case factors_backward(Draw& draw) {
+  const int64_t m = draw.count(80), n = draw.size(40), k = draw.size(40), experts = draw.integer(1, 4);
+  const bool has_bias = draw.chance(), has_dgrad = !has_bias || draw.chance();
+  const auto maybe = [&](bool present, const Dims& shape) { return present ? draw.floats(shape) : Array{}; };
+  return {MatmulFactorsBackward{has_dgrad && draw.chance(), has_dgrad, has_dgrad && draw.chance(),
+                                has_dgrad && draw.chance(), has_bias, has_bias && draw.chance()},
+          {draw.offsets(experts, m), maybe(has_dgrad, {m, k}), maybe(has_dgrad, {m, k}), maybe(has_bias, {m, n}),
+           maybe(has_bias, {experts, n}), maybe(draw.chance(), {m}), maybe(draw.chance(), {experts}),
+           maybe(draw.chance(), {m}), maybe(has_bias && draw.chance(), {m})}};
+}
+
+Case scale_experts(Draw& draw) {
+  const int64_t experts = draw.integer(1, 4);
+  return {ScaleExperts{draw.floating()},
+          {draw.floats({experts, draw.count(9), draw.size(80)}), draw.floats({experts})}};
+}
+
 // An op with the options of `Glu`, and the widths of y and c.
 template <class O>
 std::tuple<O, int64_t, int64_t> gated(Draw& draw, bool blocked = false) {
@@ -188,6 +230,9 @@ Makers expert_makers() {
   return {{GroupedMatmul::kName, product<GroupedMatmul>},
           {Matmul::kName, product<Matmul>},
           {GroupedMatmulWgrad::kName, weight_gradient},
+          {GroupedMatmulBackward::kName, product_backward},
+          {MatmulFactorsBackward::kName, factors_backward},
+          {ScaleExperts::kName, scale_experts},
           {Glu::kName, glu<Glu>},
           {GluBackward::kName, glu<GluBackward>},
           {Hadamard::kName, hadamard},

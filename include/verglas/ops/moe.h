@@ -57,7 +57,10 @@ struct MoeDownBackward {
   std::optional<double> limit{}, offset{}, slope{};
   Format down_format = Format::none;
   bool output_d_down = false, output_d_gate_up_bias = false;
-  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, down_format, output_d_down, output_d_gate_up_bias)
+  /// As in `GroupedMatmulBackward`, for the GEMM with `down` and for d_down. A 4-bit dgrad needs an even H.
+  Format dgrad_format = Format::none, wgrad_format = Format::none;
+  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, down_format, output_d_down, output_d_gate_up_bias,
+                 dgrad_format, wgrad_format)
 
   template <class T>
   struct Inputs {
@@ -85,7 +88,9 @@ struct MoeUpBackward {
 
   Format gate_up_format = Format::none;
   bool output_d_x = true, output_d_gate_up = false;
-  VERGLAS_FIELDS(gate_up_format, output_d_x, output_d_gate_up)
+  /// As in `GroupedMatmulBackward`, for d_x and for d_gate_up. A 4-bit dgrad needs an even number of columns in d_c.
+  Format dgrad_format = Format::none, wgrad_format = Format::none;
+  VERGLAS_FIELDS(gate_up_format, output_d_x, output_d_gate_up, dgrad_format, wgrad_format)
 
   template <class T>
   struct Inputs {

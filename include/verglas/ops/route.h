@@ -94,7 +94,7 @@ struct ScaleRows {
   std::optional<DType> out_dtype{};
   VERGLAS_FIELDS(out_dtype)
 
-  /// Each float has any float dtype. At least one of `scale` and `other` is given.
+  /// Each float has any float dtype. Without `scale` and `other`, y is x converted to `out_dtype`, which must be given.
   template <class T>
   struct Inputs {
     T x{};      ///< [M,N]
@@ -107,7 +107,7 @@ struct ScaleRows {
 
   template <class T>
   struct Outputs {
-    T y{};     ///< with `scale`: [M,N]
+    T y{};     ///< unless there is an `other` and no `scale`: [M,N]
     T dots{};  ///< with `other`: [M], float32
     VERGLAS_FIELDS(y, dots)
   };

@@ -140,6 +140,7 @@ class _Samples:
         yield Sample("grouped_matmul", "", {"x": x, "w": w, **self.experts})
         yield Sample("grouped_matmul", "separate experts", {"x": x, "w": w, **self.experts}, separates_experts=True)
         yield Sample("grouped_matmul_wgrad", "", {"dy": self.normal(_TOKENS, _HEAD), "x": x, **self.experts})
+        yield from self.matmul_gradients(x, w)
         yield from self.with_backward(Sample("glu", "", {"c": x, "prob": self.normal(_TOKENS)}))
         yield Sample("hadamard", "", {"x": x})
         yield Sample("amax", "", {"x": x, **self.experts})
@@ -152,6 +153,17 @@ class _Samples:
             operands = {f"{t}_{name}".removesuffix("_data"): part for t in parts for name, part in parts[t].items()}
             formats = {"x_format": format, "w_format": format, "out_dtype": options["out_dtype"]}
             yield Sample("grouped_matmul", format, operands | self.experts, formats)
+
+    def matmul_gradients(self, x: Tensor, w: Tensor) -> Iterator[Sample]:
+        shared = {"d_y": self.normal(_TOKENS, _HEAD), "x": x, **self.experts}
+        factors = {"prob": self.normal(_TOKENS), "alpha": self.normal(3), "bias": self.normal(3, _HEAD)}
+        asked = {f"output_d_{name}": True for name in factors}
+        yield Sample("grouped_matmul_backward", "", shared | factors | {"w": w}, asked)
+        for format in ("mxfp8", "fp8_block"):
+            formats = {"dgrad_format": format, "wgrad_format": format}
+            yield Sample("grouped_matmul_backward", format, shared | {"w": w}, formats)
+        yield Sample("matmul_factors_backward", "", shared | factors | {"dgrad": self.normal(*x.shape)}, asked)
+        yield Sample("scale_experts", "", {"x": w, "scale": factors["alpha"]})
 
     def mixtures(self) -> Iterator[Sample]:
         indices = torch.randint(4, (_TOKENS, 2), generator=self.generator)

@@ -48,7 +48,8 @@ void add_standalone_kernels(std::vector<Kernel>& kernels) {
   add_epilogue_chains(kernels, configure_epilogue);
   kernels.push_back({.name = "amax", .chain = {Amax::kName}, .configure = configure_amax});
   kernels.insert(kernels.end(),
-                 {moe::route_kernel(), moe::combine_kernel(), moe::route_backward_kernel(), moe::scale_rows_kernel()});
+                 {moe::route_kernel(), moe::combine_kernel(), moe::route_backward_kernel(), moe::scale_rows_kernel(),
+                  moe::factors_backward_kernel(), moe::scale_experts_kernel()});
 }
 
 }  // namespace verglas::matmul

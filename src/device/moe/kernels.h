@@ -9,5 +9,7 @@ Kernel route_kernel();
 Kernel combine_kernel();
 Kernel route_backward_kernel();
 Kernel scale_rows_kernel();
+Kernel factors_backward_kernel();
+Kernel scale_experts_kernel();
 
 }  // namespace verglas::moe

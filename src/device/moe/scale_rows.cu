@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(gpu::kFlatThreads) scale_rows(const __grid_con
   const int64_t row = gpu::thread_index() / 32;
   if (row >= a.x.rows) return;
   const int64_t other_row = !a.other ? kNone : a.other_rows ? a.other_rows.at(row) : row;
-  const float scale = a.scale ? a.scale.at(row) : 0;
+  const float scale = a.scale ? a.scale.at(row) : 1;
   float dot = 0;
 #pragma unroll 1
   for (int64_t column = threadIdx.x % 32 * kRun; column < a.x.columns; column += 32 * kRun) {

@@ -1,20 +1,14 @@
 #include "verglas/ops/moe.h"
 
+#include "ops/matmul/gradient_gemms.h"
 #include "ops/matmul/operands.h"
 #include "ops/moe/choices.h"
-#include "ops/views.h"
-#include "verglas/ops/matmul.h"
 #include "verglas/ops/route.h"
 
 namespace verglas {
 namespace {
 
-// A tensor that may be block-scaled.
-template <class T>
-struct Encoded {
-  T data{}, scales{}, norm{};
-  Format format = Format::none;
-};
+using matmul::add_dgrad, matmul::add_wgrad, matmul::Encoded, matmul::if_asked, matmul::values_of;
 
 // Gives M.
 int64_t check_tokens(const Operand& x, const Operand& indices, const Operand& weights = {}) {
@@ -42,10 +36,6 @@ int64_t columns_of_c(Activation activation, int64_t intermediate) {
   return activation == Activation::srelu ? intermediate : 2 * intermediate;
 }
 
-TensorSpec if_asked(bool asked, DType dtype, const Dims& shape, const Operand& beside) {
-  return asked ? TensorSpec::contiguous(dtype, shape, beside.device) : TensorSpec{};
-}
-
 // The op multiplies x by w'. FP8 tensor cores need both in that format.
 Value multiply(Graph& graph, GroupedMatmul::Inputs<Value> in, const Encoded<Value>& w) {
   GroupedMatmul gemm{.w_format = w.format, .out_dtype = graph.spec(in.x).dtype};
@@ -59,11 +49,6 @@ Value multiply(Graph& graph, GroupedMatmul::Inputs<Value> in, const Encoded<Valu
   in.w_scales = w.scales;
   in.w_norm = w.norm;
   return graph.add(gemm, in);
-}
-
-// Backward sums over the axis that blocks do not run along, so block-scaled weights are expanded.
-Value values_of(Graph& graph, const Encoded<Value>& w, DType dtype) {
-  return w.format == Format::none ? w.data : graph.add(Dequantize{w.format, dtype}, {w.data, w.scales, w.norm}).y;
 }
 
 Results<Route> route(Graph& graph, Value expert_weights, const Route::Inputs<Value>& choices) {
@@ -104,6 +89,7 @@ MoeDownBackward::Outputs<TensorSpec> MoeDownBackward::infer(const Inputs<Operand
   const Dims down = check_weights({in.down, in.down_scales, in.down_norm, down_format}, "[E,H,I]", 1, in.d_y);
   require_shape(in.c, "[T k,2I]", {rows, columns_of_c(activation, down[2])});
   require_same_dtype(in.c, in.d_y);
+  matmul::check_dgrad_format(dgrad_format, in.d_y);
   matmul::check_factor(in.down_bias, "[E,H]", {down[0], down[1]});
   return {.d_c = dense_like(in.c),
           .d_topk_weights = TensorSpec::contiguous(DType::float32, in.topk_weights.shape, in.d_y.device),
@@ -114,9 +100,9 @@ MoeDownBackward::Outputs<TensorSpec> MoeDownBackward::infer(const Inputs<Operand
 
 MoeDownBackward::Outputs<Value> MoeDownBackward::expand(Graph& graph, const Inputs<Value>& in) const {
   const auto [offsets, tokens, rows, prob] = route(graph, in.down, {in.topk_indices, in.topk_weights});
-  const Value w = values_of(graph, {in.down, in.down_scales, in.down_norm, down_format}, graph.spec(in.d_y).dtype);
-  const Value dh =
-      graph.add(GroupedMatmul{}, {.x = in.d_y, .w = transposed(graph, w), .offsets = offsets, .x_rows = tokens});
+  const DType dtype = graph.spec(in.d_y).dtype;
+  const Value w = values_of(graph, {in.down, in.down_scales, in.down_norm, down_format}, dtype);
+  const Value dh = add_dgrad(graph, {.x = in.d_y, .w = w, .offsets = offsets, .x_rows = tokens}, dgrad_format, dtype);
   GluBackward derivative{activation, glu_layout, limit, offset, slope};
   derivative.output_d_bias = output_d_gate_up_bias;
   derivative.output_y = output_d_down;
@@ -126,7 +112,7 @@ MoeDownBackward::Outputs<Value> MoeDownBackward::expand(Graph& graph, const Inpu
   if (in.down_bias) routing = {d_prob, rows, in.down_bias, in.d_y, in.topk_indices, offsets, tokens, prob};
   const auto [d_topk_weights, d_down_bias] = graph.add(RouteBackward{}, routing);
   Value d_down;
-  if (h) d_down = graph.add(GroupedMatmulWgrad{}, {.dy = in.d_y, .x = h, .offsets = offsets, .dy_rows = tokens});
+  if (h) d_down = add_wgrad(graph, {.dy = in.d_y, .x = h, .offsets = offsets, .dy_rows = tokens}, wgrad_format, dtype);
   return {d_c, d_topk_weights, d_down, d_gate_up_bias, d_down_bias};
 }
 
@@ -136,20 +122,22 @@ MoeUpBackward::Outputs<TensorSpec> MoeUpBackward::infer(const Inputs<Operand>& i
   require_shape(in.d_c, "[T k,2I]", {rows, up[1]});
   require_same_dtype(in.d_c, in.x);
   require(output_d_x || output_d_gate_up, "output_d_x and output_d_gate_up are both false");
+  if (output_d_x) matmul::check_dgrad_format(dgrad_format, in.d_c);
   return {.d_x = if_asked(output_d_x, in.x.dtype, in.x.shape, in.x),
           .d_gate_up = if_asked(output_d_gate_up, in.x.dtype, up, in.x)};
 }
 
 MoeUpBackward::Outputs<Value> MoeUpBackward::expand(Graph& graph, const Inputs<Value>& in) const {
   const auto [offsets, tokens, rows, prob] = route(graph, in.gate_up, {in.topk_indices});
+  const DType dtype = graph.spec(in.x).dtype;
   Outputs<Value> out;
   if (output_d_x) {
-    const Value w =
-        values_of(graph, {in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, graph.spec(in.x).dtype);
-    out.d_x = graph.add(Combine{}, {graph.add(GroupedMatmul{}, {in.d_c, transposed(graph, w), offsets}), rows});
+    const Value w = values_of(graph, {in.gate_up, in.gate_up_scales, in.gate_up_norm, gate_up_format}, dtype);
+    out.d_x = graph.add(Combine{}, {add_dgrad(graph, {in.d_c, w, offsets}, dgrad_format, dtype), rows});
   }
   if (output_d_gate_up) {
-    out.d_gate_up = graph.add(GroupedMatmulWgrad{}, {.dy = in.d_c, .x = in.x, .offsets = offsets, .x_rows = tokens});
+    out.d_gate_up =
+        add_wgrad(graph, {.dy = in.d_c, .x = in.x, .offsets = offsets, .x_rows = tokens}, wgrad_format, dtype);
   }
   return out;
 }

@@ -66,7 +66,7 @@ ScaleRows::Outputs<TensorSpec> ScaleRows::infer(const Inputs<Operand>& in) const
   const int64_t rows = in.x.shape[0];
   const DType dtype = out_dtype.value_or(in.x.dtype);
   matmul::check_out_dtype(dtype);
-  require(in.scale || in.other, "scale and other are both missing");
+  require(in.scale || in.other || out_dtype, "scale and other are both missing, and there is no out_dtype");
   matmul::check_factor(in.scale, "[M]", {rows});
   if (in.other_rows) {
     require_shape(in.other_rows, "[M]", {rows});
@@ -77,7 +77,7 @@ ScaleRows::Outputs<TensorSpec> ScaleRows::infer(const Inputs<Operand>& in) const
   } else {
     matmul::check_factor(in.other, "[M,N]", in.x.shape);
   }
-  return {.y = in.scale ? TensorSpec::contiguous(dtype, in.x.shape, in.x.device) : TensorSpec{},
+  return {.y = in.scale || !in.other ? TensorSpec::contiguous(dtype, in.x.shape, in.x.device) : TensorSpec{},
           .dots = in.other ? TensorSpec::contiguous(DType::float32, {rows}, in.x.device) : TensorSpec{}};
 }
 

@@ -3,10 +3,7 @@
 
 #include <numeric>
 
-#include "engines/cpu/matmul/segment.h"
-#include "engines/cpu/simd/kernels.h"
-#include "engines/cpu/simd/parallel.h"
-#include "engines/cpu/simd/vector.h"
+#include "engines/cpu/moe/row_sums.h"
 #include "host/indices.h"
 
 namespace verglas::cpu::VERGLAS_ISA::gemm {
@@ -34,39 +31,11 @@ void route(const Call& call, int /*threads*/) {
   for (int64_t e = 0; e < experts; ++e) host::put(out.offsets, next[e], e);
 }
 
-// Row i of y is the sum of the multiples of x's rows that `terms(i, add)` names by calling `add(row, factor)`.
-template <class Terms>
-void sum_rows(const Matrix& y, const Matrix& x, int threads, const Terms& terms) {
-  const int64_t segments = blocks_of(y.columns, kSegment);
-  parallel_for(y.rows * segments, threads, [&](int64_t task, int) {
-    const int64_t column = task % segments * kSegment, count = std::min<int64_t>(kSegment, y.columns - column);
-    Segment sums{}, values;
-    terms(task / segments, [&](std::optional<int64_t> row, float factor) {
-      if (!row) return;
-      load_span(values.data(), x, {0, *row, column, count});
-      for (int64_t i = 0; i < count; ++i) sums[i] += factor * values[i];
-    });
-    store_span(sums.data(), y, {0, task / segments, column, count});
-  });
-}
-
 void combine(const Call& call, int threads) {
   const auto in = call.inputs<Combine>();
   sum_rows(matrix_of({call.outputs<Combine>().y}), matrix_of({in.x}), threads, [&](int64_t t, auto add) {
     for (int64_t j = 0; j < in.rows.shape[1]; ++j) add(host::index_below(in.x.shape[0], in.rows, t, j), 1);
   });
-}
-
-float dot(const Matrix& a, int64_t a_row, const Matrix& b, int64_t b_row) {
-  Vec total{};
-  for (int64_t column = 0; column < a.columns; column += kSegment) {
-    const int64_t count = std::min<int64_t>(kSegment, a.columns - column);
-    Segment x{}, y{};
-    load_span(x.data(), a, {0, a_row, column, count});
-    load_span(y.data(), b, {0, b_row, column, count});
-    for (int64_t i = 0; i < count; i += kLanes) total += load(&x[i]) * load(&y[i]);
-  }
-  return sum(total);
 }
 
 void route_backward(const Call& call, int threads) {
@@ -96,16 +65,7 @@ void scale_rows(const Call& call, int threads) {
     const auto row = in.other_rows ? host::index_below(other.rows, in.other_rows, m) : m;
     host::put(out.dots, row ? dot(x, m, other, *row) : 0, m);
   });
-  sum_rows(matrix_of({out.y}), x, threads,
-           [&](int64_t m, auto add) { add(m, static_cast<float>(host::at(in.scale, m))); });
-}
-
-Kernel kernel_of(std::string_view op, void (*run)(const Call&, int threads)) {
-  const auto configure = [run](const Problem& problem) -> Decision {
-    return Launch{[run, threads = problem.device.processors](const Call& call) { run(call, threads); }, 0,
-                  std::string(kIsaName)};
-  };
-  return {.name = std::string(op), .chain = {op}, .configure = configure};
+  sum_rows(matrix_of({out.y}), x, threads, [&](int64_t m, auto add) { add(m, factor_at(in.scale, m)); });
 }
 
 }  // namespace
@@ -116,4 +76,5 @@ void verglas::cpu::VERGLAS_ISA::add_routing(std::vector<Kernel>& kernels) {
   kernels.push_back(gemm::kernel_of(Combine::kName, gemm::combine));
   kernels.push_back(gemm::kernel_of(RouteBackward::kName, gemm::route_backward));
   kernels.push_back(gemm::kernel_of(ScaleRows::kName, gemm::scale_rows));
+  gemm::add_factor_kernels(kernels);
 }

@@ -81,6 +81,7 @@ void add_matmul(std::vector<Kernel>& kernels) {
   kernels.push_back(kernel_of<GroupedMatmulWgrad>(wgrad));
   add_glu(kernels);
   add_formats(kernels);
+  add_factors(kernels);
 }
 
 }  // namespace verglas::reference

@@ -27,6 +27,7 @@ double factor_at(const TensorView& x, Index... index) {
   return x ? host::at(x, index...) : 1;
 }
 
+void add_factors(std::vector<Kernel>& kernels);
 void add_formats(std::vector<Kernel>& kernels);
 void add_glu(std::vector<Kernel>& kernels);
 

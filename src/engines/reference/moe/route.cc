@@ -67,7 +67,7 @@ void scale_rows(const ScaleRows& /*op*/, const ScaleRows::Inputs<TensorView>& in
     double dot = 0;
     for (int64_t n = 0; n < in.x.shape[1]; ++n) {
       if (in.other && row) dot += host::at(in.x, m, n) * host::at(in.other, *row, n);
-      if (out.y) host::put(out.y, host::at(in.scale, m) * host::at(in.x, m, n), m, n);
+      if (out.y) host::put(out.y, factor_at(in.scale, m) * host::at(in.x, m, n), m, n);
     }
     if (out.dots) host::put(out.dots, dot, m);
   }
