@@ -2,9 +2,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch_checks import opcheck  # noqa: E402
+
+import verglas  # noqa: E402
 import verglas.torch as vt  # noqa: E402
-from verglas.torch import _matmul_autograd  # noqa: E402
 from verglas.torch import _matmul_operators as operators  # noqa: E402
+from verglas.torch._runtime import run_op  # noqa: E402
 
 ENDS = [0, 37, 37, 90]
 ROWS, N, K = 96, 128, 64
@@ -71,26 +74,26 @@ FACTORS = ("prob", "alpha", "row_scale", "bias", "bias_scale")
 
 
 @pytest.mark.parametrize(
-    ("asked", "products"),
-    [(("prob",), 1), (("x", "prob"), 1), (("x", *FACTORS), 1), (("x", "bias_scale"), 1), (("bias_scale",), 0)]
-    + [((name,), 1) for name in ("alpha", "row_scale")],
+    "asked", [("x", "prob"), ("x", *FACTORS), ("x", "bias_scale"), *((name,) for name in ("x", "w", *FACTORS))]
 )
-def test_gradients_of_factors_share_one_product(device, asked, products, monkeypatch):
+def test_only_the_gradients_that_are_asked_for_are_computed(device, asked, monkeypatch):
     tensors, offsets = make(device, torch.float32, *FACTORS)
     tensors["prob"][::3] = 0
     wide = {name: x.double().requires_grad_() for name, x in tensors.items()}
     inputs = [tensors[name].requires_grad_() for name in asked]
     y = vt.grouped_matmul(**tensors, offsets=offsets)
     dy, calls = torch.randn_like(y), []
-    monkeypatch.setattr(_matmul_autograd, "chain", lambda *given: calls.append(given) or operators.chain(*given))
+    monkeypatch.setattr(operators, "run_op", lambda *given: calls.append(run_op(*given)) or calls[-1])
     expected = torch.autograd.grad(linear(**wide), [wide[name] for name in asked], dy.double())
     for name, actual, wanted in zip(asked, torch.autograd.grad(y, inputs, dy), expected, strict=True):
         assert error(actual, wanted) < 4e-6, name
-    assert len(calls) == products
+    assert [set(results) for results in calls] == [{f"d_{name}" for name in asked}]
 
 
-def test_second_derivatives_through_the_factors(device):
-    tensors, offsets = make(device, torch.float32, *FACTORS)
+@pytest.mark.parametrize("factors", [FACTORS, ("bias",), ("prob", "row_scale")])
+@pytest.mark.parametrize("weights", [lambda w: w, list], ids=["stacked", "list"])
+def test_second_derivatives_through_the_factors(device, factors, weights):
+    tensors, offsets = make(device, torch.float32, *factors)
 
     def penalty_gradients(function, given):
         inputs = [x.requires_grad_() for x in given.values()]
@@ -98,9 +101,71 @@ def test_second_derivatives_through_the_factors(device):
         return torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
 
     expected = penalty_gradients(linear, {name: x.double() for name, x in tensors.items()})
-    actual = penalty_gradients(lambda **given: vt.grouped_matmul(**given, offsets=offsets), tensors)
+    actual = penalty_gradients(lambda w, **given: vt.grouped_matmul(**given, w=weights(w), offsets=offsets), tensors)
     for name, got, wanted in zip(tensors, actual, expected, strict=True):
         assert error(got, wanted) < 1e-5, name
+
+
+@pytest.mark.parametrize("trained", ["x", "w"])
+def test_a_second_derivative_through_an_activation_is_refused(trained):
+    tensors, offsets = make("cpu", torch.float32)
+    leaf = tensors[trained].requires_grad_()
+    (first,) = torch.autograd.grad(vt.grouped_matmul_glu(**tensors, offsets=offsets).sum(), leaf, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        (first.square().sum() + leaf.sum()).backward()
+
+
+def test_a_pinned_engine_computes_every_gradient(gpu):
+    if not any(engine.name == "hopper" and engine.available for engine in verglas.engines()):
+        pytest.skip("the hopper engine cannot run here")
+    tensors, offsets = make(gpu, torch.bfloat16, *FACTORS)
+    compare_with_float64(lambda **x: vt.grouped_matmul(**x, offsets=offsets, engine="hopper"), linear, tensors, 4e-3)
+
+    tensors, offsets = make(gpu, torch.float16, "row_scale")
+    y = vt.grouped_matmul(**tensors | {"w": tensors["w"].clone().requires_grad_()}, offsets=offsets, engine="hopper")
+    with pytest.raises(verglas.NotSupported, match="no float32 operands"):
+        y.sum().backward()
+    engines = ["hopper", "cuda"]
+    compare_with_float64(lambda **x: vt.grouped_matmul(**x, offsets=offsets, engine=engines), linear, tensors, 5e-4)
+
+
+def test_backward_is_given_the_list_of_engines(monkeypatch):
+    tensors, offsets = make("cpu", torch.float32)
+    y = vt.grouped_matmul(tensors["x"].requires_grad_(), tensors["w"], offsets, engine=["hopper", "reference"])
+    engines = []
+    monkeypatch.setattr(operators, "run_op", lambda *given: engines.append(given[3]) or run_op(*given))
+    y.sum().backward()
+    assert engines == ["hopper, reference"]
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8_block"])
+def test_dgrad_and_wgrad_multiply_operands_in_their_formats(device, format):
+    tensors, offsets = make(device, torch.bfloat16)
+    x, w, dy = tensors["x"], tensors["w"], torch.randn(ROWS, N, device=device, dtype=torch.bfloat16)
+    dy[ENDS[-1] :] = 0
+    results = operators.backward(d_y=dy, x=x, w=w, offsets=offsets, dgrad_format=format, wgrad_format=format)
+
+    def values(q):
+        return vt.dequantize(q, torch.float32).double()
+
+    assert error(results["d_x"], linear(values(vt.quantize(dy, format)), values(vt.quantize(w.mT, format)))) < 2.5e-3
+    (a, ends), (b, _) = (vt.quantize_tokens(t, offsets, format) for t in (dy, x))
+    pairs = zip(*(values(q).tensor_split(ends.tolist())[:-1] for q in (a, b)), strict=True)
+    assert error(results["d_w"], torch.stack([left.T @ right for left, right in pairs])) < 2.5e-3
+
+
+def test_the_operators_pass_pytorchs_checks(device):
+    tensors, offsets = make(device, torch.bfloat16, *FACTORS)
+    x, w, dy = tensors["x"], tensors["w"], torch.randn(ROWS, N, device=device, dtype=torch.bfloat16)
+    q = vt.quantize(x, "nvfp4")
+    quantized = {"x": q.data.view(torch.uint8), "x_scales": q.scales.view(torch.uint8), "x_format": "nvfp4"}
+    asked = {f"output_d_{name}": True for name in FACTORS}
+    opcheck(operators.backward, d_y=dy.float(), **tensors, offsets=offsets, **asked)
+    opcheck(operators.backward, d_y=dy, **quantized, w_list=[expert.clone() for expert in w], offsets=offsets)
+    opcheck(operators.chain, x=x, w=w, offsets=offsets, activation="swiglu", output_c=True)
+    opcheck(operators.glu_backward, d_y=x, c=dy, prob=tensors["prob"])
+    opcheck(operators.wgrad, dy=dy, x=x, offsets=offsets)
+    opcheck(operators.wgrad, dy=dy, x=x, offsets=offsets, accumulator=w, overwrite=True)
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "clamped_swiglu", "geglu", "srelu"])
@@ -201,10 +266,15 @@ def test_each_separate_expert_gets_its_gradient(device):
     )
 
 
-def test_the_input_has_a_gradient_through_quantised_weights(device):
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_block"])
+@pytest.mark.parametrize("separate", [False, True])
+def test_the_input_has_a_gradient_through_quantised_weights(device, format, separate):
     tensors, offsets = make(device, torch.bfloat16)
-    w = vt.quantize(tensors.pop("w"), "nvfp4")
+    w = vt.quantize(tensors.pop("w"), format)
     values = vt.dequantize(w, torch.float32).double()
+    if separate:
+        norms = [None] * len(ENDS) if w.norm is None else w.norm
+        w = [vt.QuantizedTensor(w.data[e], w.scales[e], format, norms[e]) for e in range(len(ENDS))]
     compare_with_float64(lambda x: vt.grouped_matmul(x, w, offsets), lambda x: linear(x, values), tensors, 3e-3)
 
 
@@ -226,6 +296,26 @@ def test_wgrad_writes_or_adds_to_out(device):
     version = out._version
     assert torch.equal(vt.grouped_matmul_wgrad(x, x, offsets, out=out, accumulate=True), 2 * once)
     assert out._version > version
+
+
+def test_wgrad_has_gradients(device):
+    tensors, offsets = make(device, torch.float32)
+    x, dy = tensors["x"].requires_grad_(), torch.randn(ROWS, N, device=device, requires_grad=True)
+    actual = torch.autograd.grad(vt.grouped_matmul_wgrad(dy, x, offsets), (dy, x), tensors["w"])
+    expected = torch.autograd.grad((linear(x.double(), tensors["w"].double()) * dy).sum(), (dy, x))
+    assert all(error(got, wanted) < 2e-6 for got, wanted in zip(actual, expected, strict=True))
+
+
+def test_wgrad_into_out_compiles(device):
+    tensors, offsets = make(device, torch.float32)
+    x, out = tensors["x"], torch.full((len(ENDS), K, K), torch.nan, device=device)
+
+    def twice(x, out):
+        vt.grouped_matmul_wgrad(x, x, offsets, out=out)
+        vt.grouped_matmul_wgrad(x, x, offsets, out=out, accumulate=True)
+
+    torch.compile(twice, backend="aot_eager", fullgraph=True)(x, out)
+    assert torch.equal(out, 2 * vt.grouped_matmul_wgrad(x, x, offsets))
 
 
 def test_autocast(device):

@@ -1,12 +1,9 @@
 """The mixture-of-experts layer."""
 
-from typing import Any
-
 from torch import Tensor
 
 from verglas.torch import _moe_operators as operators
 from verglas.torch._fast_path import fast_path
-from verglas.torch._library import autocast
 from verglas.torch._matmul import Operand, _parts
 from verglas.torch._operator import needs_gradient
 from verglas.torch._runtime import Engines
@@ -31,7 +28,7 @@ def moe(
 ) -> Tensor:
     """The sum over each token's experts e of `weight * (activation(x @ gate_up[e].T + bias) @ down[e].T + bias)`.
 
-    Nothing is read on the host, so a call can be captured in a CUDA graph and fast_path with other routing. Every float
+    Nothing is read on the host, so a call can be captured in a CUDA graph and replayed with other routing. Every float
     tensor gets a gradient. Backward keeps only the inputs and the pre-activation.
 
     Args:
@@ -45,11 +42,8 @@ def moe(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"moe: x is a {type(x).__name__}, but it must be a Tensor")
-    arguments: dict[str, Any] = {"x": autocast(x), "topk_weights": topk_weights}
-    arguments |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    for name, weights in (("gate_up", gate_up), ("down", down)):
-        arguments[name], arguments[f"{name}_scales"], arguments[f"{name}_norm"], format = _parts(name, weights)
-        arguments[f"{name}_format"] = format or "none"
+    arguments = _parts("x", x) | _parts("gate_up", gate_up) | _parts("down", down)
+    arguments |= {"topk_weights": topk_weights, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
     glu = {"activation": activation, "glu_layout": glu_layout, "limit": limit, "offset": offset, "slope": slope}
     trains = needs_gradient(*arguments.values())
     return operators.moe(**arguments, **glu, topk_indices=topk_indices, output_c=trains, engine=engine)["y"]

@@ -61,7 +61,7 @@ def tiles_of(rows: int, blocks: int) -> tuple[int, int, int]:
 
 def empty_quantized(
     like: Tensor, shape: list[int], format: str, scale_layout: str, norm: Tensor | None
-) -> list[Tensor]:
+) -> dict[str, Tensor]:
     """The data, scales and found norm of a tensor of `shape` that is quantised along its last axis."""
     encoding = encoding_of(format)
     *batch, rows, columns = shape
@@ -74,18 +74,13 @@ def empty_quantized(
     ]
     if encoding.has_norm and norm is None:
         results.append(like.new_empty(batch or (1,), dtype=torch.float32))
-    return results
+    return dict(zip(_QUANTIZED, results, strict=False))
 
 
 def add_quantize(graph: _core.Graph, x: _core.Value, values: Values, **arguments: object) -> dict[str, _core.Value]:
     """Append `quantize`. A norm that it finds is called found_norm, since `norm` names the graph's input."""
     results = graph.add("quantize", x=x, norm=values.get("norm"), **arguments)
     return {"found_norm" if name == "norm" else name: value for name, value in results.items()}
-
-
-def in_order(outputs: Mapping[str, Tensor]) -> list[Tensor]:
-    names = ("y", "c", "data", "scales", "found_norm", "padded_offsets")
-    return [outputs[name] for name in names if name in outputs]
 
 
 def _build_quantize(graph: _core.Graph, values: Values, hadamard: int | None, **options: str) -> Values:
@@ -106,10 +101,10 @@ def _quantize(given: Arguments) -> dict[str, Tensor]:
 def _fake_quantize(x: Tensor, offsets: Tensor, axis: str, hadamard: int | None, **others: Any) -> Results:
     encoded = others["format"], others["scale_layout"], others["norm"]
     if axis == "features":
-        return dict(zip(_QUANTIZED, empty_quantized(x, list(x.shape), *encoded), strict=False))
+        return empty_quantized(x, list(x.shape), *encoded)
     block = max(encoding_of(others["format"]).block, hadamard or 0)
     rows = _blocks(x.shape[0] + offsets.shape[0] * (block - 1), block) * block
-    data, scales, *found = empty_quantized(x, [x.shape[1], rows], *encoded)
+    data, scales, *found = empty_quantized(x, [x.shape[1], rows], *encoded).values()
     parts = data.T, scales if others["scale_layout"] == "swizzled" else scales.T, *found
     return dict(zip(_QUANTIZED, parts, strict=False)) | empty_like_each(padded_offsets=offsets)
 

@@ -58,10 +58,6 @@ def _own_norm(norm: float | Tensor | None, like: Tensor) -> Tensor | None:
     return None if norm is None else like.new_full((1,), norm, dtype=torch.float32)
 
 
-def _wrap(results: list[Tensor], format: str, norm: Tensor | None, axis: str = "features") -> QuantizedTensor:
-    return QuantizedTensor(results[0], results[1], format, results[2] if len(results) > 2 else norm, axis)
-
-
 def _check_signs(signs: Tensor | None, hadamard: int | None) -> None:
     if signs is not None and hadamard is None:
         raise ValueError("signs must not be given without hadamard")

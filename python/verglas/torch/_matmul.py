@@ -10,66 +10,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verglas.torch import _matmul_autograd
 from verglas.torch import _matmul_operators as operators
 from verglas.torch._fast_path import fast_path
-from verglas.torch._formats import QuantizedTensor, _check_signs, _constant_parts, _own_norm, _wrap
+from verglas.torch._format_operators import encoding_of
+from verglas.torch._formats import QuantizedTensor, _check_signs, _constant_parts, _own_norm
 from verglas.torch._library import autocast
+from verglas.torch._operator import needs_gradient
+from verglas.torch._runtime import Engines
 
-_matmul_autograd.register()
+_chain = fast_path(operators.chain)
 
 Operand = Tensor | QuantizedTensor
 Weights = Operand | Sequence[Tensor] | Sequence[QuantizedTensor]
 
 
-def _parts(name: str, x: Operand, axis: str = "features") -> tuple[Tensor, Tensor | None, Tensor | None, str | None]:
+def _parts(name: str, x: Operand, axis: str = "features") -> dict[str, Any]:
+    """The arguments of an operator that stand for its operand `name`."""
     if isinstance(x, Tensor):
-        return autocast(x), None, None, None
+        return {name: autocast(x)}
     if not isinstance(x, QuantizedTensor):
         raise TypeError(f"{name} is a {type(x).__name__}, but it must be a Tensor or a QuantizedTensor")
     if x.axis != axis:
         raise ValueError(f"{name} is quantised along {x.axis}, but this GEMM sums along {axis}")
-    return *_constant_parts(x), x.format
+    data, scales, norm = _constant_parts(x)
+    return {name: data, f"{name}_scales": scales, f"{name}_norm": norm, f"{name}_format": x.format}
 
 
-def _weight_parts(w: Weights) -> tuple[list[Tensor], list[Tensor], Tensor | None, str | None]:
-    experts = [_parts("w", x) for x in (w if isinstance(w, Sequence) else [w])]
-    if len({(norm is None, format) for _, _, norm, format in experts}) != 1:
+def _weight_parts(w: Weights) -> dict[str, Any]:
+    if not isinstance(w, Sequence):
+        return _parts("w", w)
+    experts = [_parts("w", x) for x in w]
+    if len({(x.get("w_norm") is None, x.get("w_format")) for x in experts}) != 1:
         raise ValueError("w must have at least one expert, all in one format, and each with a norm or none")
-    norms = [norm for _, _, norm, _ in experts if norm is not None]
-    norm = torch.stack([x.reshape(()) for x in norms]) if norms and isinstance(w, Sequence) else experts[0][2]
-    return [x[0] for x in experts], [x[1] for x in experts if x[1] is not None], norm, experts[0][3]
+    parts: dict[str, Any] = {"w_list": [x["w"] for x in experts]}
+    if "w_format" in experts[0]:
+        parts |= {"w_scales_list": [x["w_scales"] for x in experts], "w_format": experts[0]["w_format"]}
+    if experts[0].get("w_norm") is not None:
+        parts["w_norm"] = torch.stack([x["w_norm"].reshape(()) for x in experts])
+    return parts
 
 
-def _run_chain(
-    x: Operand,
-    w: Weights,
-    offsets: Tensor,
-    factors: dict[str, Tensor | None],
-    norm: float | Tensor | None,
-    glu: operators.Glu,
-    out_format: str | None,
-    **options: Any,
-) -> Operand:
+def _run_chain(x: Operand, w: Weights, norm: float | Tensor | None, out_format: str | None, **given: Any) -> Operand:
     if norm is not None and out_format is None:
         raise ValueError("norm must not be given without out_format")
-    if options["scale_layout"] != "row_major" and out_format is None:
+    if given["scale_layout"] != "row_major" and out_format is None:
         raise ValueError("scale_layout must not be given without out_format")
-    data, x_scales, x_norm, x_format = _parts("x", x)
-    weights, w_scales, w_norm, w_format = _weight_parts(w)
-    norm = _own_norm(norm, data)
-    operands = operators.Operands(data, offsets, x_scales, x_norm, w_norm, norm=norm, **factors)
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*weights, *operands))
-    keeps_c = trains and glu.activation is not None and out_format is None
-    chosen = operators.Options(
-        x_format, w_format, isinstance(w, Sequence), keeps_c=keeps_c, out_format=out_format, **options
-    )
-    arguments = operators.Call(weights, w_scales, operands, glu, chosen).flat()
+    given |= _parts("x", x) | _weight_parts(w)
     if out_format is None:
-        y: Tensor = operators.chain(*arguments)[0]
-        return y
+        output_c = "activation" in given and needs_gradient(*given.values(), *given.get("w_list", ()))
+        return _chain(**given, output_c=output_c)["y"]
+    encoding_of(out_format)  # It refuses "none", which the operator would take for no quantisation.
+    norm = _own_norm(norm, given["x"])
     with torch.no_grad():
-        return _wrap(operators.chain(*arguments), out_format, norm)
+        parts = _chain(**given, format=out_format, norm=norm)
+    return QuantizedTensor(parts["data"], parts["scales"], out_format, parts.get("found_norm", norm))
 
 
 @fast_path
@@ -87,11 +81,11 @@ def grouped_matmul(
     out_format: str | None = None,
     norm: float | Tensor | None = None,
     scale_layout: str = "row_major",
-    engine: str | None = None,
+    engine: Engines = None,
 ) -> Operand:
     """`y[m] = prob[m] * (alpha[e] * row_scale[m] * x[m] @ w[e].T + bias_scale[m] * bias[e])` for row m of expert e.
 
-    Every float tensor gets a gradient, unless the result is quantised.
+    Every float tensor gets a gradient, unless the result is quantised. `engine` also computes the gradients.
 
     Args:
         x: `[M,K]`, float or block-scaled.
@@ -103,7 +97,7 @@ def grouped_matmul(
     """
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "bias_scale": bias_scale}
     options = {"out_dtype": out_dtype, "scale_layout": scale_layout, "engine": engine}
-    return _run_chain(x, w, offsets, factors, norm, operators.Glu(), out_format, **options)
+    return _run_chain(x, w, norm, out_format, offsets=offsets, **factors, **options)
 
 
 @fast_path
@@ -127,7 +121,7 @@ def grouped_matmul_glu(
     out_format: str | None = None,
     norm: float | Tensor | None = None,
     scale_layout: str = "row_major",
-    engine: str | None = None,
+    engine: Engines = None,
 ) -> Operand:
     """`prob * activation(c)`, where c is `grouped_matmul` with 2I columns; then optional Hadamard and quantisation.
 
@@ -144,8 +138,8 @@ def grouped_matmul_glu(
         raise ValueError("grouped_matmul_glu: activation is missing")
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "signs": signs}
     options = {"out_dtype": out_dtype, "hadamard": hadamard, "scale_layout": scale_layout, "engine": engine}
-    glu = operators.Glu(activation, glu_layout, limit, offset, slope)
-    return _run_chain(x, w, offsets, factors, norm, glu, out_format, **options)
+    glu = {"activation": activation, "glu_layout": glu_layout, "limit": limit, "offset": offset, "slope": slope}
+    return _run_chain(x, w, norm, out_format, offsets=offsets, **factors, **glu, **options)
 
 
 def grouped_matmul_wgrad(
@@ -156,7 +150,7 @@ def grouped_matmul_wgrad(
     out: Tensor | None = None,
     accumulate: bool = False,
     out_dtype: torch.dtype | None = None,
-    engine: str | None = None,
+    engine: Engines = None,
 ) -> Tensor:
     """`dw[e] = dy[rows of e].T @ x[rows of e]`, which is exactly zero for an empty expert.
 
@@ -167,13 +161,11 @@ def grouped_matmul_wgrad(
     """
     if offsets is None:
         raise ValueError("grouped_matmul_wgrad: offsets is missing")
-    dy_parts, x_parts = _parts("dy", dy, "tokens"), _parts("x", x, "tokens")
-    arguments = (*dy_parts[:3], *x_parts[:3], offsets, dy_parts[3], x_parts[3])
+    given = _parts("dy", dy, "tokens") | _parts("x", x, "tokens") | {"offsets": offsets, "engine": engine}
     if out is None:
         if accumulate:
             raise ValueError("grouped_matmul_wgrad: accumulate is true, but it needs out")
-        dw: Tensor = operators.wgrad(*arguments, out_dtype, engine)
-        return dw
+        return operators.wgrad(**given, out_dtype=out_dtype)["dw"]
     with torch.no_grad():
-        operators.wgrad_into(out, accumulate, *arguments, out_dtype or out.dtype, engine)
+        operators.wgrad(**given, accumulator=out, overwrite=not accumulate, out_dtype=out_dtype or out.dtype)
     return out

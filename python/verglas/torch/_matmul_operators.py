@@ -1,89 +1,25 @@
 """The `verglas::` operators of the grouped matmuls. One operator serves every chain that starts with a GEMM."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from verglas import _core
-from verglas.torch._fast_path import fast_path
-from verglas.torch._format_operators import Values, add_quantize, empty_quantized, in_order
-from verglas.torch._library import define
+from verglas.torch import _format_operators as formats
+from verglas.torch._autograd import Arguments, Results
+from verglas.torch._operator import Operator, empty_like_each
 from verglas.torch._runtime import dtype_name, run_graph, run_op
 
-
-class Operands(NamedTuple):
-    x: Tensor
-    offsets: Tensor
-    x_scales: Tensor | None = None
-    x_norm: Tensor | None = None
-    w_norm: Tensor | None = None
-    prob: Tensor | None = None
-    alpha: Tensor | None = None
-    row_scale: Tensor | None = None
-    bias: Tensor | None = None
-    bias_scale: Tensor | None = None
-    signs: Tensor | None = None
-    norm: Tensor | None = None
-
-
-class Glu(NamedTuple):
-    activation: str | None = None
-    glu_layout: str = "halves"
-    limit: float | None = None
-    offset: float | None = None
-    slope: float | None = None
-
-
-class Options(NamedTuple):
-    x_format: str | None = None
-    w_format: str | None = None
-    w_is_list: bool = False
-    out_dtype: torch.dtype | None = None
-    keeps_c: bool = False
-    hadamard: int | None = None
-    out_format: str | None = None
-    scale_layout: str = "row_major"
-    engine: str | None = None
-
-
-class Call(NamedTuple):
-    """The arguments of the operator. Stacked weights are a list of one."""
-
-    w: list[Tensor]
-    w_scales: list[Tensor]
-    operands: Operands
-    glu: Glu
-    options: Options
-
-    def flat(self) -> tuple[Any, ...]:
-        return self.w, self.w_scales, *self.operands, *self.glu, *self.options
-
-
-GLU_SCHEMA = "str? activation, str glu_layout, float? limit, float? offset, float? slope"
-_SCHEMA = (
-    "(Tensor[] w, Tensor[] w_scales, Tensor x, Tensor offsets, "
-    + "".join(f"Tensor? {name}, " for name in Operands._fields[2:])
-    + f"{GLU_SCHEMA}, str? x_format, str? w_format, bool w_is_list, ScalarType? out_dtype, bool keeps_c, "
-    "int? hadamard, str? out_format, str scale_layout, str? engine) -> Tensor[]"
-)
-
-
-def call_of(w: list[Tensor], w_scales: list[Tensor], *rest: Any) -> Call:
-    glu, options = len(Operands._fields), len(Operands._fields) + len(Glu._fields)
-    return Call(w, w_scales, Operands(*rest[:glu]), Glu(*rest[glu:options]), Options(*rest[options:]))
-
-
-def _gemm_options(out_dtype: torch.dtype | None, **formats: str | None) -> dict[str, Hashable]:
-    names: dict[str, Hashable] = {name: format or "none" for name, format in formats.items()}
-    return names | {"out_dtype": None if out_dtype is None else dtype_name(out_dtype)}
-
-
-def _result_dtype(asked: torch.dtype | None, *operands: tuple[Tensor, str | None]) -> torch.dtype:
-    return asked or next((x.dtype for x, format in operands if format is None), torch.bfloat16)
+_FACTORS = ("prob", "alpha", "row_scale", "bias", "bias_scale")
+_OPERANDS = ("x", "w", "offsets", "x_scales", "x_norm", "w_scales", "w_norm", *_FACTORS)
+# Separately allocated experts, in the place of w and w_scales.
+_LISTS = dict.fromkeys(("w_list", "w_scales_list"), list[Tensor])
+_GLU = ("activation", "glu_layout", "limit", "offset", "slope")
+_CHAIN = ("x_format", "w_format", "out_dtype", "output_c", "hadamard", "format", "scale_layout", *_GLU)
 
 
 @lru_cache(maxsize=1024)
@@ -95,11 +31,13 @@ def _address_table(addresses: tuple[int, ...], device: torch.device) -> Tensor:
 _captured_tables: dict[int, Tensor] = {}
 
 
-def _expert_operands(name: str, table_name: str, experts: list[Tensor]) -> dict[str, Tensor]:
+def _by_address(name: str, table_name: str, experts: list[Tensor]) -> dict[str, Tensor]:
     """The expert that stands for the layout of all, and their addresses.
 
     It is the least aligned one. Among equals it is the lowest, so that no tensor map needs its addresses to wrap.
     """
+    if not experts:
+        return {}
     first = experts[0]
     for e, x in enumerate(experts):
         if (x.shape, x.stride(), x.dtype, x.device) != (first.shape, first.stride(), first.dtype, first.device):
@@ -111,116 +49,174 @@ def _expert_operands(name: str, table_name: str, experts: list[Tensor]) -> dict[
     return {name: chosen, table_name: table}
 
 
-def _build_chain(graph: _core.Graph, values: Values, glu: Glu, options: Options) -> Values:
-    later = ("signs", "norm") if glu.activation is None else ("signs", "norm", "prob")
+def _result_dtype(given: Arguments, *operands: str, otherwise: torch.dtype = torch.bfloat16) -> torch.dtype:
+    floats = [given[name] for name in operands if given[f"{name}_format"] == "none"]
+    return given.get("out_dtype") or (floats[0].dtype if floats else otherwise)
+
+
+def _build_chain(
+    graph: _core.Graph, values: formats.Values, out_dtype: torch.dtype | None, **options: Any
+) -> formats.Values:
+    later = ("signs", "norm") if options["activation"] is None else ("signs", "norm", "prob")
     y = graph.add(
         "grouped_matmul",
         **{name: value for name, value in values.items() if name not in later},
-        **_gemm_options(options.out_dtype, x_format=options.x_format, w_format=options.w_format),
+        **{name: options[name] for name in ("x_format", "w_format")},
+        out_dtype=None if out_dtype is None else dtype_name(out_dtype),
     )["y"]
-    kept = {"c": y} if options.keeps_c else {}
-    if glu.activation is not None:
-        y = graph.add("glu", c=y, prob=values.get("prob"), offsets=values["offsets"], **glu._asdict())["y"]
-    if options.hadamard is not None:
-        y = graph.add("hadamard", x=y, signs=values.get("signs"), size=options.hadamard)["y"]
-    if options.out_format is None:
+    kept = {"c": y} if options["output_c"] else {}
+    if options["activation"] is not None:
+        glu = {name: options[name] for name in _GLU}
+        y = graph.add("glu", c=y, prob=values.get("prob"), offsets=values["offsets"], **glu)["y"]
+    if options["hadamard"] is not None:
+        y = graph.add("hadamard", x=y, signs=values.get("signs"), size=options["hadamard"])["y"]
+    if options["format"] == "none":
         return {"y": y, **kept}
-    return add_quantize(graph, y, values, format=options.out_format, scale_layout=options.scale_layout)
+    return formats.add_quantize(graph, y, values, format=options["format"], scale_layout=options["scale_layout"])
 
 
-def _grouped_matmul(*arguments: Any) -> list[Tensor]:
-    call = call_of(*arguments)
-    inputs = call.operands._asdict()
-    for name, table_name, parts in (("w", "w_pointers", call.w), ("w_scales", "w_scale_pointers", call.w_scales)):
-        if parts:
-            inputs |= _expert_operands(name, table_name, parts) if call.options.w_is_list else {name: parts[0]}
-    return in_order(run_graph(_build_chain, inputs, {"glu": call.glu, "options": call.options}, call.options.engine))
+def _run_chain(given: Arguments) -> dict[str, Tensor]:
+    inputs = {name: given[name] for name in (*_OPERANDS, "signs", "norm")}
+    inputs |= _by_address("w", "w_pointers", given["w_list"])
+    inputs |= _by_address("w_scales", "w_scale_pointers", given["w_scales_list"])
+    return run_graph(_build_chain, inputs, {name: given[name] for name in _CHAIN}, given["engine"])
 
 
-def _fake_chain(*arguments: Any) -> list[Tensor]:
-    w, _, operands, glu, options = call_of(*arguments)
-    x, columns = operands.x, w[0].shape[-2]
-    shape = [x.shape[0], columns if glu.activation in (None, "srelu") else columns // 2]
-    if options.out_format is not None:
-        return empty_quantized(x, shape, options.out_format, options.scale_layout, operands.norm)
-    y = x.new_empty(shape, dtype=_result_dtype(options.out_dtype, (x, options.x_format), (w[0], options.w_format)))
-    return [y, y.new_empty((x.shape[0], columns))] if options.keeps_c else [y]
+def _fake_chain(**given: Any) -> Results:
+    x, w = given["x"], (given["w_list"] or [given["w"]])[0]
+    shape = [x.shape[0], w.shape[-2] if given["activation"] in (None, "srelu") else w.shape[-2] // 2]
+    if given["format"] != "none":
+        return formats.empty_quantized(x, shape, given["format"], given["scale_layout"], given["norm"])
+    y = x.new_empty(shape, dtype=_result_dtype(given | {"w": w}, "x", "w"))
+    return {"y": y, "c": y.new_empty((x.shape[0], w.shape[-2])) if given["output_c"] else None}
 
 
-def _glu_backward(
-    dy: Tensor, c: Tensor, prob: Tensor | None, offsets: Tensor, engine: str | None, *glu: Any
-) -> list[Tensor]:
-    outputs = run_op("glu_backward", {"d_y": dy, "c": c, "prob": prob, "offsets": offsets}, Glu(*glu)._asdict(), engine)
-    return [outputs[name] for name in ("d_c", "d_prob") if name in outputs]
+def _fake_glu_backward(c: Tensor, prob: Tensor | None, **_: Any) -> Results:
+    return empty_like_each(d_c=c, d_prob=None if prob is None else prob.float())
 
 
-def _fake_glu_backward(dy: Tensor, c: Tensor, prob: Tensor | None, *_: Any) -> list[Tensor]:
-    return [c.new_empty(c.shape)] + ([] if prob is None else [c.new_empty(prob.shape, dtype=torch.float32)])
+def _run_backward(given: Arguments) -> dict[str, Tensor]:
+    arguments = {name: x for name, x in given.items() if name not in _LISTS}
+    if not given["w_scales_list"]:
+        arguments |= _by_address("w", "w_pointers", given["w_list"])
+    else:  # They are dequantised as one tensor. PyTorch cannot copy every one-byte dtype.
+        for name in ("w", "w_scales"):
+            arguments[name] = torch.stack(
+                [x.view(torch.uint8) if x.itemsize == 1 else x for x in given[f"{name}_list"]]
+            )
+    return run_op("grouped_matmul_backward", arguments, {}, given["engine"])
 
 
-def _scale_rows(
-    x: Tensor,
-    scale: Tensor | None,
-    other: Tensor | None,
-    other_rows: Tensor | None,
-    out_dtype: torch.dtype,
-    engine: str | None,
-) -> list[Tensor]:
-    inputs = {"x": x, "scale": scale, "other": other, "other_rows": other_rows}
-    outputs = run_op("scale_rows", inputs, {"out_dtype": dtype_name(out_dtype)}, engine)
-    return [outputs[name] for name in ("y", "dots") if name in outputs]
+def _fake_backward(**given: Any) -> Results:
+    d_y, w = given["d_y"], (given["w_list"] or [given["w"]])[0]
+    dtype = _result_dtype(given | {"w": w}, "x", "w", otherwise=d_y.dtype)
+    rows, depth = formats.values_shape(given["x"], None if given["x_format"] == "none" else given["x_format"])
+    shapes = {"x": (rows, depth), "w": (given["offsets"].shape[0], d_y.shape[1], depth)}
+    shapes |= {name: given[name].shape for name in _FACTORS if given[name] is not None}
+    return {
+        f"d_{name}": d_y.new_empty(shape, dtype=torch.float32 if name in _FACTORS else dtype)
+        for name, shape in shapes.items()
+        if given[f"output_d_{name}"]
+    }
 
 
-def _fake_scale_rows(
-    x: Tensor, scale: Tensor | None, other: Tensor | None, _: Tensor | None, out_dtype: torch.dtype, engine: str | None
-) -> list[Tensor]:
-    y = [] if scale is None else [x.new_empty(x.shape, dtype=out_dtype)]
-    return y if other is None else [*y, x.new_empty(x.shape[0], dtype=torch.float32)]
+def _gemm_gradients(given: Arguments, needed: Collection[str]) -> dict[str, Tensor]:
+    wanted = [name for name in ("x", "w", *_FACTORS) if name in needed or f"{name}_list" in needed]
+    return backward.gradients(given, wanted) if wanted else {}
 
 
-_WGRAD_OPERANDS = ("dy", "dy_scales", "dy_norm", "x", "x_scales", "x_norm", "offsets")
-_WGRAD_SCHEMA = (
-    "Tensor dy, Tensor? dy_scales, Tensor? dy_norm, Tensor x, Tensor? x_scales, Tensor? x_norm, Tensor offsets, "
-    "str? dy_format, str? x_format, ScalarType? out_dtype, str? engine"
+def _by_expert(gradients: Results, needed: Collection[str]) -> Results:
+    return {**gradients, "d_w_list": [*gradients["d_w"]]} if "w_list" in needed and "d_w" in gradients else gradients
+
+
+def _differentiate_chain(given: Arguments, needed: Collection[str]) -> Results:
+    if given["hadamard"] is not None:
+        given["d_y"] = formats.inverse_hadamard(given["d_y"], given.get("signs"), given["hadamard"], given["engine"])
+    if given["activation"] is None:
+        return _by_expert(_gemm_gradients(given, needed), needed)
+    results = glu_backward.gradients(given, ())
+    given |= {"d_y": results.pop("d_c"), "prob": None, "c": None}
+    return _by_expert(results | _gemm_gradients(given, set(needed) - {"prob"}), needed)
+
+
+def _differentiate_backward(given: Arguments, needed: Collection[str]) -> Results:
+    """y is linear in each operand, so each gradient adds a call of both ops with its own gradient as that operand."""
+    operands = {name: x for name, x in given.items() if name in (*_OPERANDS, *_LISTS, "x_format", "w_format", "engine")}
+    if given.get("w_list") and given["w_format"] == "none":
+        operands["w"] = torch.stack(operands.pop("w_list"))
+    d_y, totals = given["d_y"], dict[str, Tensor]()
+    for name in (name for name in ("x", "w", *_FACTORS) if f"d_d_{name}" in given):
+        term = operands | {"d_y": d_y, name: given[f"d_d_{name}"].contiguous()}
+        wanted = {other.removesuffix("_list") for other in needed} - {name}
+        # y is prob times a sum of two terms. One that lacks the operand is left out.
+        if name in ("bias", "bias_scale"):
+            term["alpha"] = d_y.new_zeros(given["offsets"].shape)
+            wanted -= {"x", "w", "alpha", "row_scale"}
+        elif name != "prob":
+            term |= {"bias": None, "bias_scale": None}
+            wanted -= {"bias", "bias_scale"}
+        results = _gemm_gradients(term, wanted)
+        if "d_y" in needed:
+            results["d_d_y"] = chain(out_dtype=term.pop("d_y").dtype, **term)["y"]
+        totals |= {key: totals[key] + x if key in totals else x for key, x in results.items()}
+    return _by_expert(totals, needed)
+
+
+def _run_wgrad(given: Arguments) -> dict[str, Tensor]:
+    arguments = {name: x for name, x in given.items() if name != "overwrite"}
+    into = {"dw": arguments.pop("accumulator")} if given["overwrite"] else {}
+    results = run_op("grouped_matmul_wgrad", arguments, {}, given["engine"], into)
+    return {} if into else results
+
+
+def _fake_wgrad(**given: Any) -> Results:
+    shape = given["offsets"].shape[0], given["dy"].shape[1], given["x"].shape[1]
+    dtype = _result_dtype(given, "dy", "x")
+    return {} if given["accumulator"] is not None else {"dw": given["x"].new_empty(shape, dtype=dtype)}
+
+
+def _differentiate_wgrad(given: Arguments, needed: Collection[str]) -> Results:
+    """Each operand's gradient is a grouped matmul of the other, with dw's gradient as the weights."""
+    w, engine, results = given["d_dw"], given["engine"], {}
+    w = w if w.mT.is_contiguous() else w.contiguous()  # No engine copies weights.
+    for name, other, weights in (("dy", "x", w), ("x", "dy", w.mT)):
+        if name not in needed:
+            continue
+        x, format, dtype = given[other], given[f"{other}_format"], given[name].dtype
+        if format != "none":
+            parts = {"data": x, "scales": given[f"{other}_scales"], "norm": given.get(f"{other}_norm")}
+            x = formats.dequantize(**parts, format=format, axis="tokens", out_dtype=dtype, engine=engine)["y"]
+        results[f"d_{name}"] = chain(x=x, w=weights.to(dtype), offsets=given["offsets"], engine=engine)["y"]
+    return results
+
+
+# c is not among `intermediates`. A second derivative must reach `glu_backward`, which refuses it.
+chain = Operator(
+    "grouped_matmul",
+    _fake_chain,
+    saves=(*_OPERANDS, *_LISTS, "signs", "c"),
+    backward=_differentiate_chain,
+    run=_run_chain,
+    also=("glu", "quantize"),
+    extra={**_LISTS, "activation": str | None, "output_c": bool, "signs": Tensor | None, "hadamard": int | None},
+    outputs=("y", "c", "data", "scales", "found_norm"),
 )
-
-
-def _run_wgrad(arguments: tuple[Any, ...], accumulator: Tensor | None = None, **into: Tensor) -> dict[str, Tensor]:
-    *tensors, dy_format, x_format, out_dtype, engine = arguments
-    inputs = dict(zip(_WGRAD_OPERANDS, tensors, strict=True), accumulator=accumulator)
-    return run_op(
-        "grouped_matmul_wgrad",
-        inputs,
-        _gemm_options(out_dtype, dy_format=dy_format, x_format=x_format),
-        engine,
-        into,
-    )
-
-
-def _grouped_matmul_wgrad(*arguments: Any) -> Tensor:
-    return _run_wgrad(arguments)["dw"]
-
-
-def _fake_wgrad(*arguments: Any) -> Tensor:
-    dy, _, _, x, _, _, offsets, dy_format, x_format, out_dtype, _ = arguments
-    dw: Tensor = x.new_empty(
-        (offsets.shape[0], dy.shape[1], x.shape[1]), dtype=_result_dtype(out_dtype, (dy, dy_format), (x, x_format))
-    )
-    return dw
-
-
-def _grouped_matmul_wgrad_into(out: Tensor, accumulate: bool, *arguments: Any) -> None:
-    _run_wgrad(arguments, accumulator=out) if accumulate else _run_wgrad(arguments, None, dw=out)
-
-
-chain = fast_path(define(_grouped_matmul, _fake_chain, schema=_SCHEMA))
-glu_backward = define(
-    _glu_backward,
-    _fake_glu_backward,
-    schema=f"(Tensor dy, Tensor c, Tensor? prob, Tensor offsets, str? engine, {GLU_SCHEMA}) -> Tensor[]",
+"""The GEMM, then an optional activation, Hadamard transform of that size, and quantisation to `format`."""
+glu_backward = Operator("glu_backward", _fake_glu_backward)
+backward = Operator(
+    "grouped_matmul_backward",
+    _fake_backward,
+    saves=("d_y", *_OPERANDS, *_LISTS),
+    backward=_differentiate_backward,
+    run=_run_backward,
+    extra=_LISTS,
 )
-scale_rows = define(_scale_rows, _fake_scale_rows)
-wgrad = define(_grouped_matmul_wgrad, _fake_wgrad, schema=f"({_WGRAD_SCHEMA}) -> Tensor")
-wgrad_into = define(
-    _grouped_matmul_wgrad_into, lambda *_: None, schema=f"(Tensor(a!) out, bool accumulate, {_WGRAD_SCHEMA}) -> ()"
+wgrad = Operator(
+    "grouped_matmul_wgrad",
+    _fake_wgrad,
+    saves=("dy", "x", "offsets", "dy_scales", "dy_norm", "x_scales", "x_norm"),
+    backward=_differentiate_wgrad,
+    run=_run_wgrad,
+    extra={"overwrite": bool},
 )
+"""With `overwrite`, the result replaces the contents of `accumulator`, which may then have any float dtype."""
