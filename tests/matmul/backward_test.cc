@@ -82,7 +82,7 @@ int count_steps(const Plan& plan, std::string_view op) {
 VERGLAS_ON_ALL_TARGETS(MatmulGradients);
 
 TEST_P(MatmulGradients, FollowTheDefinition) {
-  allow_fallback({"no float32 operands"});
+  allow_fallback({kFloat32Gemm});
   Random random(1);
   for (const DType dtype : {kBf16, kF16, kF32}) {
     const In plain = operands(random, dtype, false), scaled = operands(random, dtype, true);
@@ -110,7 +110,7 @@ TEST_P(MatmulGradients, EachComesAloneFromNoMoreGemmsThanItNeeds) {
 }
 
 TEST_P(MatmulGradients, TakeOddSizesAndAnyLayout) {
-  allow_fallback({"TMA needs", "it needs results whose rows"});
+  allow_fallback({"TMA needs", kOddResult});
   Random random(3);
   const In in = operands(random, kBf16, true, 67, 35);
   const Out expected = by_definition(in);
@@ -301,7 +301,7 @@ TEST(MatmulGradientPlans, KeepToAPinnedEngine) {
   Backward op = kEverything;
   EXPECT_EQ(graph_of(op, kBf16, true).why_unsupported(hopper), "");
   const Graph in_float32 = graph_of(op, kF16, true);
-  EXPECT_THAT(in_float32.why_unsupported(hopper), testing::HasSubstr("it has no float32 operands"));
+  EXPECT_THAT(in_float32.why_unsupported(hopper), testing::HasSubstr(std::string(kFloat32Gemm)));
   EXPECT_EQ(in_float32.why_unsupported({.engine = "hopper, cuda", .device = made_up_gpu(90)}), "");
   op.output_d_row_scale = false;
   EXPECT_EQ(graph_of(op, kF16, false).why_unsupported(hopper), "");
