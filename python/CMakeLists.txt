@@ -4,7 +4,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VA
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cc)
-nanobind_add_module(_core STABLE_ABI NB_DOMAIN verglas NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_DOMAIN verglas NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE verglas)
 target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/binding/exports.map")
 

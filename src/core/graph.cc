@@ -120,6 +120,11 @@ Device GraphData::device() const {
 Graph::Graph() : data_(std::make_unique<GraphData>()) {
   static std::atomic<uint64_t> count = 0;
   data_->id = ++count;
+  // Enough for most single calls, whose graphs are built anew for each shape.
+  constexpr int kUsualValues = 32;
+  data_->ports.reserve(kUsualValues);
+  data_->buffers.reserve(kUsualValues);
+  data_->values.reserve(kUsualValues);
 }
 
 Graph::Graph(Graph&&) noexcept = default;
@@ -144,6 +149,7 @@ std::vector<Value> Graph::add(const Op& op, std::span<const Value> inputs) {
           op.input_names().size());
   const int input_count = static_cast<int>(inputs.size());
   Node node{.op = op, .inputs = {}, .outputs = {}};
+  node.inputs.reserve(input_count);
   for (int i = 0; i < input_count; ++i) {
     Operand& input = node.inputs.emplace_back(inputs[i] ? data_->values[index_of(inputs[i])] : Operand{});
     input.name = op.input_names()[i];

@@ -12,8 +12,15 @@ struct Offer {
   const Engine* engine;
   const Kernel* kernel;
 
-  std::string name() const { return concat(engine->name, "/", kernel->name); }
+  std::string name() const { return engine->name + "/" + kernel->name; }
 };
+
+// What a profiler calls a step. `join` would build a stream, which takes as long as configuring a kernel does.
+std::string range_name(std::span<const std::string> ops, const Offer& offer) {
+  std::string name;
+  for (const std::string& op : ops) name += (name.empty() ? "" : " -> ") + op;
+  return name + ": " + offer.name();
+}
 
 // A depth-first search over the kernels that may start at each node.
 class Planner {
@@ -26,6 +33,8 @@ class Planner {
         dead_end_(graph.nodes.size()) {
     draft_.device = request.device;
     draft_.ports = graph.ports;
+    draft_.steps.reserve(graph.nodes.size());
+    draft_.runnable_steps.reserve(graph.nodes.size());
     if (request.device.device.type == DeviceType::cuda) draft_.raise_earlier_fault = request.raise_earlier_fault;
   }
 
@@ -128,7 +137,7 @@ class Planner {
                  const std::vector<std::string>& declined) {
     Step step{offer.engine->name, offer.kernel->name, launch.detail, {}, declined};
     for (const Node& node : nodes) step.ops.emplace_back(node.op.label());
-    if (request_.annotate != nullptr) request_.annotate(launch, concat(join(step.ops, " -> "), ": ", offer.name()));
+    if (request_.annotate != nullptr) request_.annotate(launch, range_name(step.ops, offer));
     draft_.steps.push_back(std::move(step));
     draft_.runnable_steps.push_back({first, std::move(nodes), std::move(launch), offer.engine->read_back});
   }
@@ -136,7 +145,9 @@ class Planner {
   void cover_from(int first) {
     if (first == node_count()) {
       lay_out_workspace(graph_, draft_);
-      result_.plans.emplace_back(std::make_shared<Program>(draft_));
+      // The search ends with the last plan, so that one can take the draft.
+      const bool is_last = std::ssize(result_.plans) + 1 == request_.limit;
+      result_.plans.emplace_back(std::make_shared<Program>(is_last ? std::move(draft_) : Program(draft_)));
       return;
     }
     if (dead_end_[first]) return;
@@ -148,15 +159,15 @@ class Planner {
       std::vector<Node> nodes = chain_nodes(first, next - 1);
       Decision decision = ask(offer, nodes, next == node_count());
       if (const auto* refusal = std::get_if<Refusal>(&decision)) {
-        declined.push_back(concat(offer.name(), ": ", refusal->reason));
+        declined.push_back(offer.name() + ": " + refusal->reason);
         continue;
       }
       push_step(offer, first, std::move(nodes), std::get<Launch>(std::move(decision)), declined);
       const std::string excess = why_too_large();
       excess.empty() ? cover_from(next) : declined.push_back(concat(offer.name(), ": ", excess));
+      if (std::ssize(result_.plans) >= request_.limit) return;
       draft_.steps.pop_back();
       draft_.runnable_steps.pop_back();
-      if (std::ssize(result_.plans) >= request_.limit) return;
     }
     // However a node is reached, the same values are live there, so it is not tried again.
     dead_end_[first] = result_.plans.size() == found_before;

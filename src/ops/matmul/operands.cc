@@ -35,9 +35,10 @@ void check_out_dtype(DType dtype) {
 }
 
 void check_norm(const Operand& norm, Format format, int64_t experts) {
+  if (!norm) return;
   if (!encoding_of(format).has_norm) require_absent(norm, "unless the format is nvfp4 or nvfp4_e5m3");
   require_dtype(norm, {DType::float32});
-  require(!norm || norm.elements() == 1 || norm.shape == Dims{experts}, norm.name, " has shape ", norm.shape,
+  require(norm.elements() == 1 || norm.shape == Dims{experts}, norm.name, " has shape ", norm.shape,
           ", but it must have one element", experts > 1 ? concat(" or be [E] = ", Dims{experts}) : "");
 }
 

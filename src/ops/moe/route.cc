@@ -9,7 +9,7 @@ namespace verglas {
 int64_t moe::check_choices(const Operand& indices, const Operand& weights) {
   require_axes(indices, "[T,k]");
   require_index(indices);
-  require_range(concat("the size of ", indices.name), indices.elements(), 0, INT32_MAX);
+  require_range("the size of " + std::string(indices.name), indices.elements(), 0, INT32_MAX);
   matmul::check_factor(weights, "[T,k]", indices.shape);
   return indices.elements();
 }
