@@ -78,12 +78,9 @@ class Signature {
   }
 
   bool add_tensor(nb::handle tensor) {
-    static const nb::handle requires_grad = interned("requires_grad");
-    static const nb::handle is_negated = interned("is_neg");
     const auto earlier = std::ranges::find_if(tensors, [&](nb::handle x) { return x.is(tensor); });
     if (earlier != tensors.end()) return put('=', earlier - tensors.begin());
-    if ((tracks_gradients_ && nb::cast<bool>(tensor.attr(requires_grad))) || nb::cast<bool>(tensor.attr(is_negated)()))
-      return false;
+    if (is_negated(tensor)) return false;
     nb::object capsule;
     try {
       capsule = framework_.to_dlpack(tensor);
@@ -95,7 +92,7 @@ class Signature {
     tensors.push_back(nb::borrow(tensor));
     addresses.push_back(static_cast<std::byte*>(x.data) + x.byte_offset);
     const auto misalignment = reinterpret_cast<uintptr_t>(addresses.back()) % TensorSpec::kFullAlignment;
-    put('t', x.device, x.dtype, x.ndim, misalignment);
+    put('t', x.device, x.dtype, x.ndim, misalignment, tracks_gradients_ && requires_gradient(tensor));
     for (const int64_t* sizes : {x.shape, x.strides})
       key.append(reinterpret_cast<const char*>(sizes), x.ndim * sizeof(int64_t));
     return true;
@@ -127,6 +124,8 @@ struct CachedCall {
   std::vector<size_t> sources;
   /// The result, with each tensor replaced by its number.
   nb::object pattern;
+  /// For a call that needs gradients, with numbers for its operands.
+  std::optional<Link> link{};
 };
 
 // Null unless the call ran one plan, on all its own tensors, and returned nothing but those and that plan's outputs.
@@ -144,7 +143,13 @@ std::shared_ptr<const CachedCall> describe(Tensors tensors, std::span<const Run>
   // A tensor that the plan does not read may have been read on the host, as an option.
   if (std::set(cached.sources.begin(), cached.sources.end()).size() != tensors.size()) return nullptr;
   tensors.insert(tensors.end(), run.tensors.begin(), run.tensors.end());
-  cached.pattern = map_leaves(result, [&](nb::handle leaf) { return nb::cast(number_of(leaf)); });
+  const auto numbered = [&](nb::handle leaf) { return nb::cast(number_of(leaf)); };
+  cached.pattern = map_leaves(result, numbered);
+  if (run.link) {
+    cached.link = {run.link->function, run.link->node, map_leaves(run.link->operands, numbered)};
+  } else if (std::ranges::any_of(std::span(run.tensors).subspan(run.given), requires_gradient)) {
+    return nullptr;  // The dispatcher gave the outputs their derivative.
+  }
   return is_known ? std::make_shared<CachedCall>(std::move(cached)) : nullptr;
 }
 
@@ -195,10 +200,13 @@ class FastPath {
     }
     runtime_.run(cached.plan, tensors, bindings);
     const size_t arguments = signature.tensors.size();
-    return map_leaves(cached.pattern, [&](nb::handle leaf) {
+    const auto tensor_of = [&](nb::handle leaf) {
       const auto number = nb::cast<size_t>(leaf);
       return number < arguments ? signature.tensors[number] : tensors[number - arguments];
-    });
+    };
+    // This changes the outputs in place. Had it made new tensors, `describe` would not have known the result.
+    if (cached.link) (*cached.link)(map_leaves(cached.link->operands, tensor_of));
+    return map_leaves(cached.pattern, tensor_of);
   }
 
   Runtime& runtime_;

@@ -57,9 +57,8 @@ PlanCache::NamedValues build_in_python(nb::handle build, Graph& graph, const Pla
 
 // Whether the tensor's memory holds its values. That of a meta, batched, sparse or lazily negated tensor does not.
 bool has_plain_memory(nb::handle tensor) {
-  static const nb::handle is_neg = interned("is_neg");
   try {
-    return address_of(tensor) != nullptr && !nb::cast<bool>(tensor.attr(is_neg)());
+    return address_of(tensor) != nullptr && !is_negated(tensor);
   } catch (const nb::python_error&) {
     return false;
   }
@@ -67,7 +66,6 @@ bool has_plain_memory(nb::handle tensor) {
 
 std::optional<nb::list> inspect(const Runtime& runtime, const nb::dict& arguments, const nb::dict& types,
                                 bool tracks_gradients) {
-  static const nb::handle requires_grad = interned("requires_grad");
   nb::list differentiated;
   for (const auto [name, value] : arguments) {
     PyObject* allowed = PyDict_GetItem(types.ptr(), name.ptr());
@@ -75,12 +73,28 @@ std::optional<nb::list> inspect(const Runtime& runtime, const nb::dict& argument
     if (PyList_CheckExact(value.ptr()) && nb::len(value) > 0) return {};
     if (!has_type_among(value, runtime.framework().tensor_types)) continue;
     if (!has_plain_memory(value)) return {};
-    if (tracks_gradients && nb::cast<bool>(value.attr(requires_grad))) differentiated.append(name);
+    if (tracks_gradients && requires_gradient(value)) differentiated.append(name);
   }
   return differentiated;
 }
 
+nb::object link_last_run(const Runtime& /*runtime*/, nb::object function, nb::object node, nb::object operands) {
+  const Link link{std::move(function), std::move(node), std::move(operands)};
+  if (Runtime::recording != nullptr && !Runtime::recording->empty()) Runtime::recording->back().link = link;
+  return link(link.operands);
+}
+
 }  // namespace
+
+bool requires_gradient(nb::handle tensor) {
+  static const nb::handle requires_grad = interned("requires_grad");
+  return nb::cast<bool>(tensor.attr(requires_grad));
+}
+
+bool is_negated(nb::handle tensor) {
+  static const nb::handle is_neg = interned("is_neg");
+  return nb::cast<bool>(tensor.attr(is_neg)());
+}
 
 thread_local std::vector<Run>* Runtime::recording = nullptr;
 
@@ -157,13 +171,14 @@ nb::dict Runtime::call(std::string_view op, const nb::dict& arguments, const nb:
     bindings.push_back({name, view_of(name, tensor)});
     tensors.push_back(nb::borrow(tensor));
   };
+  auto* const tensor_type = reinterpret_cast<PyTypeObject*>(framework_.tensor_types.front().ptr());
   std::string_view engine;
   for (const auto [key, value] : arguments) {
     if (value.is_none()) continue;
     const auto name = nb::cast<std::string_view>(key);
     if (name == "engine") {
       engine = nb::cast<std::string_view>(value);
-    } else if (nb::isinstance(value, framework_.tensor_types.front())) {
+    } else if (PyObject_TypeCheck(value.ptr(), tensor_type) != 0) {
       bind(name, value);
     } else if (value.type().is(framework_.dtype_type)) {
       options.push_back({name, std::string(name_of(dtype_of(name, value)))});
@@ -209,6 +224,9 @@ void bind_runtime(nb::module_& module) {
           nb::sig("def inspect(self, arguments: object, types: object, tracks_gradients: bool, /) -> list[str] | None"),
           "The names of the arguments that need a gradient. None if an argument's type is not in the set that `types`\n"
           "has for it, or if it is a list with items or a tensor without plain memory.")
+      .def("link", &link_last_run,
+           nb::sig("def link(self, function: object, node: object, operands: object, /) -> typing.Any"),
+           "`function(node, *operands)`, which gives the last run's outputs a derivative. A fast path repeats it.")
       .def_prop_ro("lookups", &Runtime::lookups, "How often `call` has looked for a plan.");
 }
 

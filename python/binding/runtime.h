@@ -13,7 +13,7 @@ using Tensors = std::vector<nanobind::object>;
 
 /// The framework's types and functions. Its tensors have the attributes of PyTorch's.
 struct Framework {
-  /// Those whose calls need not be shown to the framework.
+  /// Those whose calls need not be shown to the framework. The first is the base of all tensors.
   std::vector<nanobind::type_object> tensor_types;
   nanobind::type_object dtype_type;
   /// `placement(dtype, device)` turns two names into the keywords of `empty` and `empty_strided`, and the dtype as
@@ -22,11 +22,25 @@ struct Framework {
   nanobind::object current_stream, threads, mark_written, to_dlpack;
 };
 
+bool requires_gradient(nanobind::handle tensor);
+/// Whether the tensor's values are the negatives of those in its memory.
+bool is_negated(nanobind::handle tensor);
+
+/// `function(node, *operands)` makes a run's outputs the results of one node of the framework's autograd.
+struct Link {
+  nanobind::object function, node;
+  /// Tensors, None, and tuples of these.
+  nanobind::object operands;
+
+  nanobind::object operator()(nanobind::handle tensors) const { return function(node, *tensors); }
+};
+
 /// A run of a plan, with the tensor of each port. The first `given` were not allocated by it.
 struct Run {
   Plan plan;
   Tensors tensors;
   size_t given = 0;
+  std::optional<Link> link{};
 };
 
 class Runtime {

@@ -18,8 +18,9 @@ def fast_path(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Skip `function` when it is known what one plan it would run.
 
     What `function` does must follow from its options and its tensors' layouts, and it must read and write its
-    arguments and its results through `runtime` alone. It is not skipped in a call that needs a gradient or autocast, or
-    that a compiler, a mode, the profiler or a tensor subclass has to see.
+    arguments and its results through `runtime` alone. A call that needs gradients gets its autograd node too.
+    `function` is not skipped under autocast, or in a call that a compiler, a mode, the profiler or a tensor subclass
+    has to see.
     """
     cached_calls = _core._FastPath(runtime, function)
 

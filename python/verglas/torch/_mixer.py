@@ -42,7 +42,6 @@ mixer = Operator(
     _fake_forward,
     saves=(*_DIFFERENTIABLE, "cu_seqlens", "convolved", "o"),
     backward=mixer_backward.gradients,
-    intermediates=("convolved", "o"),
 )
 
 

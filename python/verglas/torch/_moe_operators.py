@@ -49,5 +49,4 @@ moe = Operator(
     _fake_moe,
     saves=("x", "topk_indices", "topk_weights", *_WEIGHTS, "c"),
     backward=_differentiate,
-    intermediates=("c",),
 )

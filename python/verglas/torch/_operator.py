@@ -27,7 +27,6 @@ class Operator:
         saves: the inputs and outputs that `backward` needs, or a function that picks them from a dict of all.
         backward: `backward(given, needed)` returns `d_<input>` for at least the inputs in `needed`. `given` has the
             saved tensors, the options, `engine` and `d_<output>`. The `gradients` of a backward op's operator is one.
-        intermediates: the outputs that have no gradient, since only `backward` reads them.
 
     An operator that is more than one op also takes these:
         run: computes the outputs from a dict of the arguments, with `run_graph` or `run_op`.
@@ -44,7 +43,6 @@ class Operator:
         *,
         saves: Saves = (),
         backward: Backward | None = None,
-        intermediates: Collection[str] = (),
         run: Callable[[Arguments], dict[str, Tensor]] | None = None,
         name: str | None = None,
         also: Sequence[str] = (),
@@ -59,10 +57,10 @@ class Operator:
         self._run = run or (lambda given: runtime.call(op, given, {}, None))
         self._plain_types = {name: x.plain_types() for name, x in arguments.items()}
         self._written = tuple(name for name, x in arguments.items() if x.is_written)
-        self._on_request = tuple(name.removeprefix("output_d_") for name in arguments if name.startswith("output_d_"))
-        options = {name: x.default for name, x in arguments.items() if x.kind not in (Tensor, list[Tensor])}
-        self._derivative = Derivative(self.__name__, options, saves, backward, intermediates)
-        self._apply = self._derivative.eager_function(self._run_eagerly)
+        self._requests = {name: name.removeprefix("output_d_") for name in arguments if name.startswith("output_d_")}
+        options = [name for name, x in arguments.items() if x.kind not in (Tensor, list[Tensor])]
+        lists = [name for name, x in arguments.items() if x.kind == list[Tensor]]
+        self._derivative = Derivative(self.__name__, options, lists, saves, backward)
         self._has_own_run = run is not None
 
         self._functional = self._register(self.__name__, {k: x for k, x in arguments.items() if not x.is_written})
@@ -75,7 +73,7 @@ class Operator:
             if needed == []:
                 return self._run_eagerly(arguments)
             if needed and not self._writes(arguments):
-                return self._apply(arguments, needed)
+                return self._derivative.link(self.defaults | arguments, self._run_eagerly(arguments), needed)
         operator, flat = self.pack(**arguments)
         results = operator(*flat)
         results = (results,) if len(self.outputs) == 1 else results or ()
@@ -95,8 +93,8 @@ class Operator:
     def gradients(self, given: Arguments, needed: Collection[str]) -> dict[str, Tensor]:
         """Call a backward op on those of `given` that it takes. An option `output_d_<input>` follows `needed`."""
         arguments = {name: x for name, x in given.items() if name in self.defaults}
-        for name in self._on_request:
-            arguments.setdefault(f"output_d_{name}", name in needed)
+        for option, name in self._requests.items():
+            arguments.setdefault(option, name in needed)
         return self(**arguments)
 
     def _writes(self, arguments: Arguments) -> bool:
