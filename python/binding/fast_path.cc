@@ -20,6 +20,7 @@ class Signature {
   Signature(const Framework& framework, bool tracks_gradients)
       : framework_(framework), tracks_gradients_(tracks_gradients) {
     key.reserve(2048);
+    put(tracks_gradients);
     tensors.reserve(32);
     addresses.reserve(32);
   }
@@ -166,12 +167,13 @@ class FastPath {
  public:
   FastPath(Runtime& runtime, nb::object function) : runtime_(runtime), function_(std::move(function)) {}
 
-  nb::object call(bool tracks_gradients, int threads, const nb::tuple& arguments, const nb::dict& keywords) {
+  // `settings` holds all else that the function depends on.
+  nb::object call(bool tracks_gradients, const nb::tuple& settings, const nb::tuple& arguments,
+                  const nb::dict& keywords) {
     const auto call_function = [&] { return call_with(function_, arguments, keywords); };
     if (Runtime::recording != nullptr) return call_function();
     Signature signature(runtime_.framework(), tracks_gradients);
-    if (!signature.add(arguments) || !signature.add(keywords)) return call_function();
-    signature.add(nb::int_(2 * threads + int{tracks_gradients}));
+    if (!signature.add(settings) || !signature.add(arguments) || !signature.add(keywords)) return call_function();
     if (const auto found = known_.find(signature.key); found != known_.end()) {
       // Another thread may clear the table during the run.
       const std::shared_ptr<const CachedCall> cached = found->second;
@@ -220,7 +222,7 @@ void bind_fast_path(nb::module_& module) {
   nb::class_<FastPath>(module, "_FastPath", "Calls a function, or runs the plan that it ran on like arguments before.")
       .def(nb::init<Runtime&, nb::object>(), "runtime"_a, "function"_a, nb::keep_alive<1, 2>())
       .def("call", &FastPath::call,
-           nb::sig("def call(self, tracks_gradients: bool, threads: int, arguments: object, keywords: object, /)"
+           nb::sig("def call(self, tracks_gradients: bool, settings: object, arguments: object, keywords: object, /)"
                    " -> typing.Any"));
 }
 

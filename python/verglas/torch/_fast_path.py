@@ -14,20 +14,24 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def _autocast_dtypes() -> list[torch.dtype | None]:
+    return [torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in ("cpu", "cuda")]
+
+
 def fast_path(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Skip `function` when it is known what one plan it would run.
 
     What `function` does must follow from its options and its tensors' layouts, and it must read and write its
     arguments and its results through `runtime` alone. A call that needs gradients gets its autograd node too.
-    `function` is not skipped under autocast, or in a call that a compiler, a mode, the profiler or a tensor subclass
-    has to see.
+    `function` is not skipped in a call that a compiler, a mode, the profiler or a tensor subclass has to see.
     """
     cached_calls = _core._FastPath(runtime, function)
 
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
-        if is_observed() or is_autocasting():
+        if is_observed():
             return function(*arguments, **keywords)
-        result: _R = cached_calls.call(torch.is_grad_enabled(), torch.get_num_threads(), arguments, keywords)
+        settings = torch.get_num_threads(), _autocast_dtypes() if is_autocasting() else None
+        result: _R = cached_calls.call(torch.is_grad_enabled(), settings, arguments, keywords)
         return result
 
     # torch.compile counts its compilations for each code object, so the functions must not share one.
