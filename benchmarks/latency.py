@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 import verglas.torch
 
@@ -49,17 +50,14 @@ def _tiny_calls(device: torch.device, tokens: int) -> dict[str, Tiny]:
         return [torch.rand(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
 
     heads = leaves(*[(1, tokens, 1, size)] * 3, *[(1, tokens, 1)] * 2)
-    attention = leaves(*[(1, 1, tokens, size)] * 3)
+    q, k, v = leaves(*[(1, 1, tokens, size)] * 3)
     experts = leaves((tokens, size), (tokens, 2), (2, 2 * size, size), (2, size, size))
     indices = torch.arange(2, device=device).repeat(tokens, 1)
     x, taps, weight = leaves((1, tokens, size), (size, 4), (size,))
     mixer = leaves((1, tokens, 4 * size + 2), (3 * size, 4), (1,), (1,), (size,))
     rule = partial(verglas.torch.gated_delta_net, use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True)
     return {
-        "scaled_dot_product_attention": (
-            lambda: torch.nn.functional.scaled_dot_product_attention(*attention),
-            attention,
-        ),
+        "scaled_dot_product_attention": (lambda: scaled_dot_product_attention(q, k, v), (q, k, v)),
         "gated_delta_net": (lambda: rule(*heads)[0], heads),
         "moe": (lambda: verglas.torch.moe(experts[0], indices, *experts[1:]), experts),
         "causal_conv1d": (lambda: verglas.torch.causal_conv1d(x, taps)[0], (x, taps)),

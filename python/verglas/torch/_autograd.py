@@ -96,7 +96,9 @@ class Derivative:
         """The node of a call, and the tensors to save."""
         present = {name: x for name, x in outputs.items() if x is not None}
         known = arguments | present
-        saved = self._saves(known) if callable(self._saves) else {name: known.get(name) for name in self._saves}
+        saved: Arguments = (
+            self._saves(known) if callable(self._saves) else {name: known.get(name) for name in self._saves}
+        )
         lists = {name: saved.pop(name) for name in self._lists if name in saved}
         saved = {name: x for name, x in saved.items() if x is not None}
         first_name, first = next(iter(present.items()))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from verglas.torch._conv import causal_conv1d
 from verglas.torch._delta_rule import delta_rule_summary, delta_rule_summary_backward, gated_delta_net_v2
-from verglas.torch._library import autocast
+from verglas.torch._operator import autocast
 from verglas.torch._runtime import Engines
 
 

@@ -14,9 +14,7 @@ from torch import Tensor
 
 from verglas.torch import _delta_operators as operators
 from verglas.torch._fast_path import fast_path
-from verglas.torch._library import autocast
-from verglas.torch._operator import needs_gradient
-from verglas.torch._private import is_autocasting
+from verglas.torch._operator import autocast, needs_gradient
 from verglas.torch._runtime import Engines
 
 if TYPE_CHECKING:
@@ -86,10 +84,9 @@ def _arguments(variant: str, tensors: dict[str, Any], keywords: Any, known: froz
             raise TypeError(f"{variant}: there is no keyword {name}; the keywords are {', '.join(sorted(known))}")
     arguments = {**tensors, **keywords, "variant": variant}
     arguments.pop("recompute", None)
-    if is_autocasting():
-        for name, x in tensors.items():
-            if x is not None and (name in ("q", "k", "v") or x.dtype != torch.float32):
-                arguments[name] = autocast(x)
+    for name, x in tensors.items():
+        if x is not None and (name in ("q", "k", "v") or x.dtype != torch.float32):
+            arguments[name] = autocast(x)
     return arguments
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from verglas.torch._experts import moe
-from verglas.torch._library import autocast
 from verglas.torch._matmul import Operand
+from verglas.torch._operator import autocast
 from verglas.torch._runtime import run_op
 
 

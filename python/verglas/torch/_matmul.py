@@ -14,8 +14,7 @@ from verglas.torch import _matmul_operators as operators
 from verglas.torch._fast_path import fast_path
 from verglas.torch._format_operators import encoding_of
 from verglas.torch._formats import QuantizedTensor, _check_signs, _constant_parts, _own_norm
-from verglas.torch._library import autocast
-from verglas.torch._operator import needs_gradient
+from verglas.torch._operator import autocast, needs_gradient
 from verglas.torch._runtime import Engines
 
 _chain = fast_path(operators.chain)

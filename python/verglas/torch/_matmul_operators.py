@@ -91,8 +91,11 @@ def _fake_chain(**given: Any) -> Results:
     return {"y": y, "c": y.new_empty((x.shape[0], w.shape[-2])) if given["output_c"] else None}
 
 
-def _fake_glu_backward(c: Tensor, prob: Tensor | None, **_: Any) -> Results:
-    return empty_like_each(d_c=c, d_prob=None if prob is None else prob.float())
+def _fake_glu_backward(d_y: Tensor, c: Tensor, prob: Tensor | None, offsets: Tensor | None, **flags: Any) -> Results:
+    experts = 1 if offsets is None else offsets.shape[0]
+    d_bias = c.new_empty((experts, c.shape[1]), dtype=torch.float32) if flags["output_d_bias"] else None
+    y = d_y if flags["output_y"] else None
+    return empty_like_each(d_c=c, d_prob=None if prob is None else prob.float(), d_bias=d_bias, y=y)
 
 
 def _run_backward(given: Arguments) -> dict[str, Tensor]:
@@ -190,7 +193,6 @@ def _differentiate_wgrad(given: Arguments, needed: Collection[str]) -> Results:
     return results
 
 
-# c is not among `intermediates`. A second derivative must reach `glu_backward`, which refuses it.
 chain = Operator(
     "grouped_matmul",
     _fake_chain,

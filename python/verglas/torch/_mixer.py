@@ -7,8 +7,7 @@ from torch import Tensor
 
 from verglas.torch._autograd import Results
 from verglas.torch._fast_path import fast_path
-from verglas.torch._library import autocast
-from verglas.torch._operator import Operator, empty_like_each, needs_gradient
+from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
 from verglas.torch._runtime import Engines
 
 State = tuple[Tensor, Tensor]

@@ -141,3 +141,11 @@ def needs_gradient(*values: Any) -> bool:
 def empty_like_each(**tensors: Tensor | None) -> dict[str, Tensor]:
     """For a fake: a dense tensor like each that is present."""
     return {name: x.new_empty(x.shape) for name, x in tensors.items() if x is not None}
+
+
+def autocast(x: Tensor) -> Tensor:
+    """A float tensor in the autocast dtype of its device, if autocast is on there."""
+    if not _private.is_autocasting() or x.is_meta or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return x
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
