@@ -76,8 +76,9 @@ def _forward_only(tiny: Tiny) -> Callable[[], object]:
 
 
 def _cost_of_new_shape(calls: Sequence[Callable[[], object]]) -> float:
-    """In microseconds: how much longer the first of two like calls takes. Each of `calls` has a shape of its own."""
-    return 1e6 * statistics.median(_seconds([call], wait=False) - _seconds([call], wait=False) for call in calls)
+    """In microseconds: how much longer a first call takes than the fourth. Each of `calls` has a shape of its own."""
+    times = [[_seconds([call], wait=False) for _ in range(4)] for call in calls]
+    return 1e6 * statistics.median(row[0] - row[-1] for row in times)
 
 
 def _print_tiny_calls(device: torch.device) -> None:
@@ -92,7 +93,7 @@ def _print_tiny_calls(device: torch.device) -> None:
             row += f" {_cost_of_new_shape([_forward_only(calls[name]) for calls in others[::2]]):28.1f}"
             row += f" {_cost_of_new_shape([_with_backward(calls[name]) for calls in others[1::2]]):9.1f}"
         baseline = baseline or both
-        print(row)
+        print(row, flush=True)
 
 
 def _print_first_and_decode_calls(device: torch.device) -> None:

@@ -2,11 +2,10 @@
 
 #include <nanobind/ndarray.h>
 
-#include <set>
 #include <unordered_map>
 
 #include "convert.h"
-#include "runtime.h"
+#include "recording.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -103,66 +102,6 @@ class Signature {
   bool tracks_gradients_;
 };
 
-// `tree` with `change` applied to all in it but tuples, lists, dicts and None.
-template <class Change>
-nb::object map_leaves(nb::handle tree, const Change& change) {
-  if (tree.is_none()) return nb::none();
-  if (PyDict_CheckExact(tree.ptr())) {
-    nb::dict entries;
-    for (const auto [name, value] : nb::borrow<nb::dict>(tree)) entries[name] = map_leaves(value, change);
-    return entries;
-  }
-  if (!PyTuple_CheckExact(tree.ptr()) && !PyList_CheckExact(tree.ptr())) return change(tree);
-  nb::list items;
-  for (const nb::handle item : tree) items.append(map_leaves(item, change));
-  return PyTuple_CheckExact(tree.ptr()) ? nb::object(nb::tuple(items)) : nb::object(items);
-}
-
-// How to repeat a call. Its tensors are numbered: those of its signature, then those of the plan's ports.
-struct CachedCall {
-  Plan plan;
-  /// The number of the tensor of each port that is given.
-  std::vector<size_t> sources;
-  /// The result, with each tensor replaced by its number.
-  nb::object pattern;
-  /// For a call that needs gradients, with numbers for its operands.
-  std::optional<Link> link{};
-};
-
-// Null unless the call ran one plan, on all its own tensors, and returned nothing but those and that plan's outputs.
-std::shared_ptr<const CachedCall> describe(Tensors tensors, std::span<const Run> runs, nb::handle result) {
-  if (runs.size() != 1) return nullptr;
-  const Run& run = runs[0];
-  bool is_known = true;
-  const auto number_of = [&](nb::handle tensor) -> size_t {
-    const auto found = std::ranges::find_if(tensors, [&](nb::handle x) { return x.is(tensor); });
-    is_known = is_known && found != tensors.end();
-    return found - tensors.begin();
-  };
-  CachedCall cached{.plan = run.plan, .sources = {}, .pattern = {}};
-  for (size_t port = 0; port < run.given; ++port) cached.sources.push_back(number_of(run.tensors[port]));
-  // A tensor that the plan does not read may have been read on the host, as an option.
-  if (std::set(cached.sources.begin(), cached.sources.end()).size() != tensors.size()) return nullptr;
-  tensors.insert(tensors.end(), run.tensors.begin(), run.tensors.end());
-  const auto numbered = [&](nb::handle leaf) { return nb::cast(number_of(leaf)); };
-  cached.pattern = map_leaves(result, numbered);
-  if (run.link) {
-    cached.link = {run.link->function, run.link->node, map_leaves(run.link->operands, numbered)};
-  } else if (std::ranges::any_of(std::span(run.tensors).subspan(run.given), requires_gradient)) {
-    return nullptr;  // The dispatcher gave the outputs their derivative.
-  }
-  return is_known ? std::make_shared<CachedCall>(std::move(cached)) : nullptr;
-}
-
-// Collects this thread's runs while it lives.
-struct Recording {
-  Recording() { Runtime::recording = &runs; }
-  Recording(const Recording&) = delete;
-  ~Recording() { Runtime::recording = nullptr; }
-
-  std::vector<Run> runs;
-};
-
 class FastPath {
  public:
   FastPath(Runtime& runtime, nb::object function) : runtime_(runtime), function_(std::move(function)) {}
@@ -171,44 +110,38 @@ class FastPath {
   nb::object call(bool tracks_gradients, const nb::tuple& settings, const nb::tuple& arguments,
                   const nb::dict& keywords) {
     const auto call_function = [&] { return call_with(function_, arguments, keywords); };
-    if (Runtime::recording != nullptr) return call_function();
     Signature signature(runtime_.framework(), tracks_gradients);
-    if (!signature.add(settings) || !signature.add(arguments) || !signature.add(keywords)) return call_function();
-    if (const auto found = known_.find(signature.key); found != known_.end()) {
-      // Another thread may clear the table during the run.
-      const std::shared_ptr<const CachedCall> cached = found->second;
-      return cached ? repeat(*cached, signature) : call_function();
-    }
-    Recording recording;  // NOLINT(misc-const-correctness): the runtime writes it
-    nb::object result = call_function();
-    if (known_.size() >= kMostSignatures) known_.clear();
-    known_[signature.key] = describe(std::move(signature.tensors), recording.runs, result);
-    return result;
+    const bool is_described = signature.add(settings) && signature.add(arguments) && signature.add(keywords);
+    return repeat_or_record(signature, is_described, 1, call_function, [] {});
+  }
+
+  nb::object consume(nb::handle context, nb::handle settings, nb::list tensors) {
+    Signature signature(runtime_.framework(), false);
+    const bool is_described = signature.add(settings) && signature.add(tensors);
+    return repeat_or_record(
+        signature, is_described, SIZE_MAX, [&] { return function_(context, tensors); }, [&] { tensors.clear(); });
   }
 
  private:
   static constexpr size_t kMostSignatures = 4096;
 
-  nb::object repeat(const CachedCall& cached, const Signature& signature) const {
-    const std::span<const Port> ports = cached.plan.ports();
-    Tensors tensors;
-    std::vector<Binding> bindings;
-    tensors.reserve(ports.size());
-    bindings.reserve(ports.size());
-    for (const size_t source : cached.sources) {
-      const Port& port = ports[bindings.size()];
-      bindings.push_back({port.name, {signature.addresses[source], port.spec}});
-      tensors.push_back(signature.tensors[source]);
+  nb::object repeat_or_record(Signature& signature, bool is_described, size_t most_runs, const auto& call_function,
+                              const auto& drop_arguments) {
+    const bool may_cache = is_described && Recording::current() == nullptr;
+    const auto found = may_cache ? known_.find(signature.key) : known_.end();
+    // Another thread may clear the table during the run.
+    if (const std::shared_ptr<const CachedCall> cached = found != known_.end() ? found->second : nullptr) {
+      drop_arguments();
+      return cached->repeat(runtime_, std::move(signature.tensors), std::move(signature.addresses));
     }
-    runtime_.run(cached.plan, tensors, bindings);
-    const size_t arguments = signature.tensors.size();
-    const auto tensor_of = [&](nb::handle leaf) {
-      const auto number = nb::cast<size_t>(leaf);
-      return number < arguments ? signature.tensors[number] : tensors[number - arguments];
-    };
-    // This changes the outputs in place. Had it made new tensors, `describe` would not have known the result.
-    if (cached.link) (*cached.link)(map_leaves(cached.link->operands, tensor_of));
-    return map_leaves(cached.pattern, tensor_of);
+    std::optional<Recording> recording;
+    if (may_cache && found == known_.end()) recording.emplace(signature.tensors);
+    signature.tensors.clear();  // The function may want to free one early.
+    nb::object result = call_function();
+    if (!recording) return result;
+    if (known_.size() >= kMostSignatures) known_.clear();
+    known_[signature.key] = recording->finish(result, most_runs);
+    return result;
   }
 
   Runtime& runtime_;
@@ -223,7 +156,12 @@ void bind_fast_path(nb::module_& module) {
       .def(nb::init<Runtime&, nb::object>(), "runtime"_a, "function"_a, nb::keep_alive<1, 2>())
       .def("call", &FastPath::call,
            nb::sig("def call(self, tracks_gradients: bool, settings: object, arguments: object, keywords: object, /)"
-                   " -> typing.Any"));
+                   " -> typing.Any"))
+      .def("consume", &FastPath::consume,
+           nb::sig("def consume(self, context: object, settings: object, tensors: object, /) -> typing.Any"),
+           "`function(context, tensors)`, outside autograd, where `context` is the same in every call. It may run "
+           "several\n"
+           "plans. The list is emptied, so that each tensor can be freed after its last use.");
 }
 
 }  // namespace verglas::python

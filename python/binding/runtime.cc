@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 
 #include "convert.h"
+#include "recording.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -78,10 +79,10 @@ std::optional<nb::list> inspect(const Runtime& runtime, const nb::dict& argument
   return differentiated;
 }
 
-nb::object link_last_run(const Runtime& /*runtime*/, nb::object function, nb::object node, nb::object operands) {
-  const Link link{std::move(function), std::move(node), std::move(operands)};
-  if (Runtime::recording != nullptr && !Runtime::recording->empty()) Runtime::recording->back().link = link;
-  return link(link.operands);
+nb::object link(const Runtime& /*runtime*/, const nb::object& function, const nb::object& node,
+                const nb::object& operands) {
+  if (Recording* recording = Recording::current()) recording->note_link({function, node, operands});
+  return function(node, *operands);
 }
 
 }  // namespace
@@ -95,8 +96,6 @@ bool is_negated(nb::handle tensor) {
   static const nb::handle is_neg = interned("is_neg");
   return nb::cast<bool>(tensor.attr(is_neg)());
 }
-
-thread_local std::vector<Run>* Runtime::recording = nullptr;
 
 DType Runtime::dtype_of(std::string_view name, nb::handle dtype) {
   if (const auto known = dtypes_.find(dtype.ptr()); known != dtypes_.end()) return known->second;
@@ -157,7 +156,7 @@ void Runtime::run(const Plan& plan, Tensors& tensors, std::vector<Binding>& bind
     if (ports[i].is_written) written.append(tensors[i]);
   }
   if (!written.empty()) framework_.mark_written(written);
-  if (recording != nullptr) recording->push_back({plan, tensors, given});
+  if (Recording* recording = Recording::current()) recording->note_run(plan, tensors, given);
 }
 
 nb::dict Runtime::call(std::string_view op, const nb::dict& arguments, const nb::dict& into, nb::handle build) {
@@ -224,8 +223,7 @@ void bind_runtime(nb::module_& module) {
           nb::sig("def inspect(self, arguments: object, types: object, tracks_gradients: bool, /) -> list[str] | None"),
           "The names of the arguments that need a gradient. None if an argument's type is not in the set that `types`\n"
           "has for it, or if it is a list with items or a tensor without plain memory.")
-      .def("link", &link_last_run,
-           nb::sig("def link(self, function: object, node: object, operands: object, /) -> typing.Any"),
+      .def("link", &link, nb::sig("def link(self, function: object, node: object, operands: object, /) -> typing.Any"),
            "`function(node, *operands)`, which gives the last run's outputs a derivative. A fast path repeats it.")
       .def_prop_ro("lookups", &Runtime::lookups, "How often `call` has looked for a plan.");
 }

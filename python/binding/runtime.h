@@ -26,23 +26,6 @@ bool requires_gradient(nanobind::handle tensor);
 /// Whether the tensor's values are the negatives of those in its memory.
 bool is_negated(nanobind::handle tensor);
 
-/// `function(node, *operands)` makes a run's outputs the results of one node of the framework's autograd.
-struct Link {
-  nanobind::object function, node;
-  /// Tensors, None, and tuples of these.
-  nanobind::object operands;
-
-  nanobind::object operator()(nanobind::handle tensors) const { return function(node, *tensors); }
-};
-
-/// A run of a plan, with the tensor of each port. The first `given` were not allocated by it.
-struct Run {
-  Plan plan;
-  Tensors tensors;
-  size_t given = 0;
-  std::optional<Link> link{};
-};
-
 class Runtime {
  public:
   explicit Runtime(Framework framework) : framework_(std::move(framework)) {}
@@ -59,9 +42,6 @@ class Runtime {
 
   /// The number of times that `call` has looked for a plan.
   int64_t lookups() const { return lookups_; }
-
-  /// While this is set, the thread's runs are appended to it.
-  static thread_local std::vector<Run>* recording;
 
  private:
   struct Placement {

@@ -9,10 +9,12 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 from torch_checks import leaves, normal  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
+from verglas import _core  # noqa: E402
 from verglas.torch._runtime import runtime  # noqa: E402
 
 RAW = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
@@ -35,7 +37,8 @@ CALLS = {
 def case(request, device):
     """A function that the fast path already knows, and new tensors for it."""
     function, *shapes = CALLS[request.param]
-    step(function, leaves(normal(device, *shapes)))
+    for _ in range(2):
+        step(function, leaves(normal(device, *shapes)))
     return function, leaves(normal(device, *shapes, seed=1))
 
 
@@ -61,16 +64,37 @@ assert_equal = partial(torch.testing.assert_close, atol=0, rtol=0)
 def test_a_repeated_call_skips_python_and_gives_the_same_bits(case):
     function, tensors = case
     before = runtime.lookups
-    assert all(y.requires_grad for y in function(*tensors))
+    results = step(function, tensors)
     assert runtime.lookups == before
-    assert_equal(step(function, tensors), step(dispatched(function), tensors))
+    assert_equal(results, step(dispatched(function), tensors))
+
+
+def test_each_layout_of_the_gradient_has_its_own_plan(case):
+    function, tensors = case
+    y = function(*tensors)[0].detach()
+    for d_y in [y.cos(), y.sin(), y.mT.contiguous().mT, y.new_ones(1).expand_as(y)] * 2:
+        expected = torch.autograd.grad(dispatched(function)(*tensors)[0], tensors, d_y)
+        assert_equal(torch.autograd.grad(function(*tensors)[0], tensors, d_y), expected)
+
+
+def test_a_mode_sees_the_backward_operator(case):
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            seen.append(str(function))
+            return function(*arguments, **keywords or {})
+
+    function, tensors = case
+    outputs, seen = function(*tensors), []
+    with Watcher():
+        torch.autograd.grad(outputs, tensors, [y.detach().cos() for y in outputs])
+    assert any(name.startswith("verglas.") and "backward" in name for name in seen)
 
 
 def test_any_inputs_may_be_frozen_and_any_output_unused(case):
     function, tensors = case
     for used in (slice(1), slice(-1, None)):
         _, expected = step(dispatched(function), tensors, used)
-        for trained in list(itertools.product([False, True], repeat=len(tensors)))[1:] * 2:
+        for trained in list(itertools.product([False, True], repeat=len(tensors)))[1:] * 3:
             some = [x.detach().requires_grad_(flag) for x, flag in zip(tensors, trained, strict=True)]
             torch.testing.assert_close(step(function, some, used)[1], tuple(itertools.compress(expected, trained)))
 
@@ -135,6 +159,50 @@ def test_no_tensor_outlives_its_graph(case):
         references = [weakref.ref(x) for x in (*copies, *function(*copies))]
         del copies
         assert [x() for x in references] == [None] * len(references)
+
+
+def test_moe_frees_its_pre_activation_between_its_backward_plans(device):
+    def watch(x):
+        if x.shape == (14, 32):
+            weakref.finalize(x.untyped_storage(), lambda: freed_after.append(runtime.lookups - before))
+        return x
+
+    freed_after = []
+    for _ in range(2):  # The second backward pass is recorded.
+        with torch.autograd.graph.saved_tensors_hooks(watch, lambda x: x):
+            (y,) = moe(*leaves(normal(device, (7, 16), (7, 2), (2, 32, 16), (2, 16, 16))))
+        before = runtime.lookups
+        y.sum().backward()
+    assert freed_after == [1, 1]
+
+
+def test_a_repeated_backward_pass_frees_each_tensor_after_its_last_use():
+    def empty(*shape, **keywords):
+        if shape == (3, 8):
+            alive.append(first() is not None)
+        return torch.empty(*shape, **keywords)
+
+    def norm_twice(_, tensors):
+        y = own.call("rms_norm", {"x": tensors.pop()}, {}, None)["y"]
+        return own.call("rms_norm", {"x": y}, {}, None)["y"]
+
+    own = _core._Runtime(
+        tensor_types=[torch.Tensor],
+        dtype_type=torch.dtype,
+        placement=lambda dtype, _: ({"dtype": getattr(torch, dtype)}, None),
+        empty=empty,
+        empty_strided=torch.empty_strided,
+        current_stream=None,
+        threads=lambda: 1,
+        mark_written=list,
+        to_dlpack=torch.utils.dlpack.to_dlpack,
+    )
+    cached, alive = _core._FastPath(own, norm_twice), []
+    for _ in range(2):
+        tensors = [torch.full((3, 8), 2.0)]
+        first = weakref.ref(tensors[0])
+        torch.testing.assert_close(cached.consume((), (), tensors), torch.ones(3, 8))
+    assert (own.lookups, alive) == (2, [True, False] * 2)
 
 
 def test_a_subclass_sees_the_operator(device):

@@ -1,11 +1,13 @@
 """How an operator saves for backward and is differentiated. The dispatcher and the eager fast path share it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from verglas import _core
 from verglas.torch import _private
 from verglas.torch._runtime import runtime
 
@@ -19,7 +21,8 @@ def tensors_in(value: Any) -> list[Tensor]:
     return value if isinstance(value, list) else [value] if isinstance(value, Tensor) else []
 
 
-class _Node(NamedTuple):
+@dataclass(slots=True)
+class _Node:
     """All that backward knows of a call but its tensors. The fast path keeps one for each kind of call."""
 
     options: Arguments
@@ -29,7 +32,10 @@ class _Node(NamedTuple):
     gradients: Sequence[str]
     """`d_<output>` for each result."""
     first_output: tuple[str, torch.Size, torch.dtype]
-    needed: Sequence[str] = ()
+    needed: Sequence[str]
+    is_used: bool = False
+    fast_path: _core._FastPath | None = None
+    """Of the backward pass. It is made at the second use, since a call of a new shape may never come again."""
 
 
 def _save(ctx: Any, node: _Node, saved: Sequence[Tensor | None]) -> None:
@@ -39,14 +45,21 @@ def _save(ctx: Any, node: _Node, saved: Sequence[Tensor | None]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _saved_by_name(ctx: Any) -> Arguments:
-    tensors = iter(ctx.saved_tensors)
-    saved = dict(zip(ctx.node.saved, tensors, strict=False))
-    for name, length in ctx.node.lengths.items():
-        saved[name] = [next(tensors) for _ in range(length)]
-    # `backward` can now free a tensor early, by deleting it from the dict.
+def _take_tensors(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
+    """The gradients and the saved tensors. The list holds the last reference to one that nothing else needs."""
+    tensors = [*gradients, *ctx.saved_tensors]
     _private.release_saved_tensors(ctx)
-    return saved
+    return tensors
+
+
+def _by_name(node: _Node, tensors: list[Any]) -> Arguments:
+    """Empties the list, so that `backward` can free a tensor early by deleting it from the dict."""
+    remaining = iter(tensors)
+    given = {name: x for name, x in zip((*node.gradients, *node.saved), remaining, strict=False) if x is not None}
+    for name, length in node.lengths.items():
+        given[name] = [next(remaining) for _ in range(length)]
+    tensors.clear()
+    return node.options | given
 
 
 class Derivative:
@@ -61,9 +74,19 @@ class Derivative:
             _save(ctx, node, saved)
             return outputs
 
+        def by_position(node: _Node, tensors: list[Any]) -> Any:
+            results = self._differentiate(node, tensors, node.needed)
+            return None, None, None, *[results.get("d_" + name) for name in node.needed]
+
         def differentiate(ctx: Any, *gradients: Tensor | None) -> Any:
-            results = self._differentiate(ctx, gradients, ctx.node.needed)
-            return None, None, None, *[results.get("d_" + name) for name in ctx.node.needed]
+            node, tensors = ctx.node, _take_tensors(ctx, gradients)
+            if _private.is_observed() or torch.is_grad_enabled():
+                return by_position(node, tensors)
+            if not node.is_used:
+                node.is_used = True
+                return by_position(node, tensors)
+            node.fast_path = node.fast_path or _core._FastPath(runtime, by_position)
+            return node.fast_path.consume(node, torch.get_num_threads(), tensors)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
         self._apply = _private.raw_apply(type(name, (torch.autograd.Function,), methods))
@@ -86,7 +109,7 @@ class Derivative:
         def differentiate(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
             flags = zip(names, ctx.needs_input_grad, strict=False)
             needed = [name for name, flag in flags if (any(flag) if name in self._lists else flag)]
-            results = self._differentiate(ctx, gradients, needed)
+            results = self._differentiate(ctx.node, _take_tensors(ctx, gradients), needed)
             found = {name: results["d_" + name] for name in needed if results.get("d_" + name) is not None}
             return tuple(map((ctx.no_gradients | found).get, names))
 
@@ -112,14 +135,14 @@ class Derivative:
         )
         return node, (*saved.values(), *[x for items in lists.values() for x in items])
 
-    def _differentiate(self, ctx: Any, gradients: Sequence[Tensor | None], needed: Collection[str]) -> Results:
+    def _differentiate(self, node: _Node, tensors: list[Any], needed: Collection[str]) -> Results:
         if self._backward is None:
             raise NotImplementedError(f"{self._name} is not differentiable: Verglas's ops have no second derivative")
-        node: _Node = ctx.node
-        given = {name: x for name, x in zip(node.gradients, gradients, strict=True) if x is not None}
-        if not given:
+        given = _by_name(node, tensors)
+        present = [name for name in node.gradients if name in given]
+        if not present:
             return {}
         name, shape, dtype = node.first_output
         if name not in given:  # Every backward op needs this one.
-            given[name] = next(iter(given.values())).new_zeros(shape, dtype=dtype)
-        return self._backward({**node.options, **_saved_by_name(ctx), **given}, needed)
+            given[name] = given[present[0]].new_zeros(shape, dtype=dtype)
+        return self._backward(given, needed)

@@ -11,23 +11,24 @@ from torch.autograd.function import once_differentiable
 from verglas.torch._experts import moe
 from verglas.torch._matmul import Operand
 from verglas.torch._operator import autocast
-from verglas.torch._runtime import run_op
+from verglas.torch._runtime import Engines, run_op
 
 
 class _Exchange:
     """Each token goes once to each rank that has any of its experts. `collect` is the transpose of `send`."""
 
-    def __init__(self, topk_indices: Tensor, experts: int, group: Any) -> None:
+    def __init__(self, topk_indices: Tensor, experts: int, group: Any, engine: Engines) -> None:
         size = dist.get_world_size(group)
         ranks = torch.arange(size, device=topk_indices.device)
         wanted = (topk_indices[..., None] // experts == ranks).any(1)
-        routing = run_op("route", {"topk_indices": torch.where(wanted, ranks, -1)}, {"experts": size}, None)
+        routing = run_op("route", {"topk_indices": torch.where(wanted, ranks, -1)}, {"experts": size}, engine)
         announced = torch.stack([wanted.sum(0), torch.full_like(ranks, experts)], 1)
         heard = torch.empty_like(announced)
         dist.all_to_all_single(heard, announced, group=group)
         self._sent, _, self._received, shares = torch.cat([announced, heard], 1).T.tolist()
         if set(shares) != {experts}:
             raise ValueError(f"expert_parallel_moe: the ranks hold {shares} experts, but each must hold as many")
+        self._engine = engine
         self._group, self._rows, self._tokens = group, routing["rows"], routing["tokens"][: sum(self._sent)]
 
     def _all_to_all(self, x: Tensor, incoming: list[int], outgoing: list[int]) -> Tensor:
@@ -41,7 +42,7 @@ class _Exchange:
     def collect(self, x: Tensor) -> Tensor:
         """Sums in order of rank, so the bits repeat."""
         returned = self._all_to_all(x, self._sent, self._received)
-        return run_op("combine", {"x": returned, "rows": self._rows}, {}, None)["y"]
+        return run_op("combine", {"x": returned, "rows": self._rows}, {}, self._engine)["y"]
 
 
 class _Linear(torch.autograd.Function):
@@ -91,7 +92,7 @@ def expert_parallel_moe(
         shapes = ", ".join(str(list(t.shape)) for t in (x, topk_indices, topk_weights))
         raise ValueError(f"expert_parallel_moe: the shapes are {shapes}, but they must be [T,H], [T,k], [T,k]")
     experts = down.shape[0]
-    exchange = _Exchange(topk_indices, experts, group)
+    exchange = _Exchange(topk_indices, experts, group, options.get("engine"))
     own_indices = exchange.send(topk_indices) - dist.get_rank(group) * experts
     own_x, own_weights = _linear(exchange.send, exchange.collect, autocast(x), topk_weights)
     return _linear(exchange.collect, exchange.send, moe(own_x, own_indices, own_weights, gate_up, down, **options))[0]

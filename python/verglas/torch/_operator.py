@@ -27,6 +27,7 @@ class Operator:
         saves: the inputs and outputs that `backward` needs, or a function that picks them from a dict of all.
         backward: `backward(given, needed)` returns `d_<input>` for at least the inputs in `needed`. `given` has the
             saved tensors, the options, `engine` and `d_<output>`. The `gradients` of a backward op's operator is one.
+            It must not change a tensor in place but through an operator, since the fast path repeats only those.
 
     An operator that is more than one op also takes these:
         run: computes the outputs from a dict of the arguments, with `run_graph` or `run_op`.

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad, profiler
 to_dlpack = _C._to_dlpack
 """Unlike `Tensor.__dlpack__`, it does not synchronise streams."""
 increment_versions = _C._increment_version
+is_autocasting = _C._is_any_autocast_enabled
 assert_async = torch._assert_async
 current_raw_stream: Callable[[int], int] | None = getattr(_C, "_cuda_getCurrentRawStream", None)
 """None in a build without CUDA. `torch.cuda.current_stream` makes a Stream, which costs more than a launch does."""
@@ -21,10 +22,6 @@ def version_of(x: torch.Tensor) -> int:
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
-
-
-def is_autocasting() -> bool:
-    return _C._is_any_autocast_enabled()
 
 
 def is_observed() -> bool:
@@ -48,4 +45,5 @@ def raw_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def release_saved_tensors(ctx: Any) -> None:
     """Let them go before the backward pass ends, unless the graph is retained."""
-    ctx.maybe_clear_saved_tensors()
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
