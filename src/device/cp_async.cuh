@@ -7,10 +7,16 @@ namespace verglas::gpu {
 
 __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-/// Starts a copy of 16 aligned bytes from global to shared memory.
-__device__ inline void cp_async(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+/// Starts a copy of 16 or 8 aligned bytes from global memory to a shared address. Only the former can bypass L1.
+template <int Bytes = 16>
+__device__ void cp_async(uint32_t shared, const void* global) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared), "l"(global), "n"(Bytes) : "memory");
+  }
 }
+__device__ inline void cp_async(void* shared, const void* global) { cp_async(shared_address(shared), global); }
 
 /// Starts a copy of 16 aligned bytes to a shared address, or of zeros if `present` is 0. Then nothing is read,
 /// and `global` may be any address.

@@ -1,6 +1,7 @@
-// Warp-level matrix instructions of sm_80 and later, on 16-bit operands with float32 sums.
+// Warp-level matrix instructions of sm_80 and later, with float32 accumulators.
 //
-// With row = lane / 4 and column = 2 (lane % 4), a lane holds these elements, two adjacent columns to a register:
+// With row = lane / 4 and column = 2 (lane % 4), a lane holds these 16-bit elements, two adjacent columns to a
+// register:
 //   A, 16 x 16:  a[0] (row, column)   a[1] (row + 8, column)   a[2] (row, column + 8)   a[3] (row + 8, column + 8)
 //   B, 16 x 8, as the 8 x 16 matrix B':  b0 (row, column)   b1 (row, column + 8)
 //   D, 16 x 8, one float each:  d[0], d[1] (row, column)   d[2], d[3] (row + 8, column)
@@ -44,6 +45,13 @@ __device__ void mma_16x8x8(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t b0)
     VERGLAS_MMA("f16");
   }
 #undef VERGLAS_MMA
+}
+
+/// D += A B in TF32, for A of 16 x 8. A register holds one element, in column lane % 4 or the one 4 further.
+__device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 /// Loads four 8 x 8 matrices from shared memory. Lane 8 m + r gives the address of row r of matrix m.

@@ -24,13 +24,7 @@ class Prefetcher {
     base_ = shared_address(reinterpret_cast<Vector*>(prefetched) + threadIdx.x);
   }
 
-  __device__ void request(int vector, const void* source) const {
-    if constexpr (kBytes == kVectorBytes) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(vector)), "l"(source) : "memory");
-    } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address(vector)), "l"(source) : "memory");
-    }
-  }
+  __device__ void request(int vector, const void* source) const { cp_async<kBytes>(address(vector), source); }
 
   /// Closes the stage being filled. The pipeline's next stage is the oldest, which is read and then filled again.
   __device__ void commit() {

@@ -13,6 +13,7 @@
 // parallel.
 #pragma once
 
+#include "device/chunk_numbering.cuh"
 #include "engines/cuda/delta_rule/params.cuh"
 
 namespace verglas::cuda_engine::delta_rule {
@@ -60,18 +61,14 @@ struct Items {
   __device__ char* operator[](int64_t item) const { return data + item * item_bytes; }
 };
 
-/// Numbers the chunks of `length` steps of all sequences, without a prefix sum over their lengths. Packed sequence n
-/// starts at number offset / length + n, which leaves room for the short last chunk of each sequence before it. Some
-/// numbers stay unused.
+/// The numbers of the chunks of `length` steps of all sequences. Some stay unused.
 struct ChunkNumbering {
   ChunkNumbering() = default;
   ChunkNumbering(const delta::Sizes& sizes, int64_t steps, bool packed, int64_t length)
-      : per_batch(gpu::ceil_div(steps, length)) {
-    count = packed && sizes.sequences > 0 ? steps / length + sizes.sequences : sizes.sequences * per_batch;
-  }
+      : count(gpu::chunk_count(packed, steps, sizes.sequences, length)), per_batch(gpu::ceil_div(steps, length)) {}
 
   __device__ int64_t first(const Params& params, int64_t sequence, const Span& span, int64_t length = kChunk) const {
-    return params.cu_seqlens ? span.begin / length + sequence : sequence * per_batch;
+    return gpu::chunk_index(static_cast<bool>(params.cu_seqlens), span.begin, sequence, per_batch, length);
   }
 
   __device__ int64_t sequence_of(const Params& params, int64_t number, int64_t length = kChunk) const {

@@ -35,12 +35,6 @@ __device__ __forceinline__ void multiply_16_bit(Accumulators& acc, uint32_t a_sl
   }
 }
 
-__device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 /// A float32 fragment as the sum of two in TF32. If both are used, the first stays finite, or the second would be NaN.
 template <bool UsesLow>
 struct SplitFragment {
@@ -74,12 +68,12 @@ __device__ __forceinline__ void multiply_floats(Accumulators& acc, uint32_t a_sl
         float (&sum)[4] = acc[i][2 * pair + j];
         if constexpr (Full) {
           float d[4] = {};
-          mma_tf32(d, a[i].low, b.high[j], b.high[j + 2]);
-          mma_tf32(d, a[i].high, b.low[j], b.low[j + 2]);
-          mma_tf32(d, a[i].high, b.high[j], b.high[j + 2]);
+          gpu::mma_tf32(d, a[i].low, b.high[j], b.high[j + 2]);
+          gpu::mma_tf32(d, a[i].high, b.low[j], b.low[j + 2]);
+          gpu::mma_tf32(d, a[i].high, b.high[j], b.high[j + 2]);
           unrolled<4>([&](int r) { sum[r] += d[r]; });
         } else {
-          mma_tf32(sum, a[i].high, b.high[j], b.high[j + 2]);
+          gpu::mma_tf32(sum, a[i].high, b.high[j], b.high[j + 2]);
         }
       });
     });

@@ -26,25 +26,25 @@ struct FourBitDecode : RowMajorLoads<128, 4> {
     }
   };
 
-  template <class PipelineState>
-  __device__ __forceinline__ static void multiply(float (&acc)[2][8], PipelineState& state, const Arguments& args,
+  template <class StageIterator>
+  __device__ __forceinline__ static void multiply(float (&acc)[2][8], StageIterator& stages, const Arguments& args,
                                                   const WorkTile& tile, int half) {
     const int q = threadIdx.x % 4;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, state.advance()) {
-      state.wait_until_full();
+    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, stages.advance()) {
+      stages.wait_until_full();
       uint32_t scales[2][4];
       with_scale_type(args.w.encoding, [&](auto widen) {
         unrolled<8>([&](int n) {
           scales[n / 4][n % 4] =
-              widen(state.extra().codes[(128 * half + row_of(n % 4)) * 4 + n / 4 * 2 + q / 2], q % 2);
+              widen(stages.extra().codes[(128 * half + row_of(n % 4)) * 4 + n / 4 * 2 + q / 2], q % 2);
         });
       });
       with_constant<1, 2, 1>(gpu::ceil_div(tile.rows, 8), [&](auto eights) VERGLAS_INLINED {
         unrolled<2>(
-            [&](int i) { add_vector<decltype(eights)::value>(acc, state.stage(), half, 4 * i + q, scales[i]); });
+            [&](int i) { add_vector<decltype(eights)::value>(acc, stages.stage(), half, 4 * i + q, scales[i]); });
       });
-      state.release(state.index());
+      stages.release(stages.index());
     }
   }
 

@@ -51,16 +51,16 @@ struct Fp8Blocks : RowMajorLoads<128> {
   // its own. Only the scaling is done in that gap; everything else overlaps the warpgroup's own MMAs. The loop is 3%
   // slower if ptxas puts an accumulator in the same register bank as its element of `block`, so check the SASS after a
   // change.
-  template <int N, class PipelineState>
-  __device__ __forceinline__ static void multiply(float (&acc)[2][64], PipelineState& state, const Arguments& /*args*/,
+  template <int N, class StageIterator>
+  __device__ __forceinline__ static void multiply(float (&acc)[2][64], StageIterator& stages, const Arguments& /*args*/,
                                                   const WorkTile& tile, int half) {
     constexpr int kSlabs = N / 64;
-    const auto first = state.first_stage();
+    const auto first = stages.first_stage();
     int previous = 0;
-    state.wait_until_full();
+    stages.wait_until_full();
 #pragma unroll 1
     for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile) {
-      const auto stage = first.plus_bytes(state.index() * sizeof(state.stage()));
+      const auto stage = first.plus_bytes(stages.index() * sizeof(stages.stage()));
       float scales[4][2];
       unrolled<kSlabs>([&](int slab) {
         float block[64];
@@ -69,23 +69,23 @@ struct Fp8Blocks : RowMajorLoads<128> {
         unrolled<4>([&](int i) { wgmma<__nv_fp8_e4m3>(block, x.plus_bytes(32 * i), w.plus_bytes(32 * i), i > 0); });
         wgmma_commit();
         if (slab == 0) {
-          const float4 of_x = state.extra().x.of_quad[threadIdx.x % 128 / 4];
-          const float2 of_w = state.extra().w[half];
+          const float4 of_x = stages.extra().x.of_quad[threadIdx.x % 128 / 4];
+          const float2 of_w = stages.extra().w[half];
           const float rows[4] = {of_x.x, of_x.y, of_x.z, of_x.w};
-          state.release(previous, k_tile > 0);
+          stages.release(previous, k_tile > 0);
           unrolled<8>([&](int i) { scales[i / 2][i % 2] = rows[i / 2] * (i % 2 == 0 ? of_w.x : of_w.y); });
           unrolled<2 * kSlabs>([&](int i) { fence_operand(scales[i]); });
         }
         if (slab == kSlabs - 1) {
-          previous = state.advance();
-          if (k_tile + 1 < tile.k_tiles) state.wait_until_full();
+          previous = stages.advance();
+          if (k_tile + 1 < tile.k_tiles) stages.wait_until_full();
         }
         wgmma_wait<0>(block);
         unrolled<64>([&](int i) { acc[slab][i] += scales[2 * slab + i / 2 % 2][i / 32] * block[i]; });
         fence_operand(acc[slab]);
       });
     }
-    state.release(previous);
+    stages.release(previous);
   }
 };
 

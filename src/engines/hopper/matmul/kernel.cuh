@@ -15,7 +15,7 @@ namespace verglas::hopper::gemm {
 
 template <class Mainloop>
 __device__ __forceinline__ void consume(Shared<Mainloop>& shared, const Arguments& args) {
-  PipelineState<Mainloop> state(shared, args);
+  StageIterator<Mainloop> stages(shared, args);
   Mainloop mainloop;
 #pragma unroll 1
   while (const WorkTile* queued = shared.tiles.peek()) {
@@ -23,18 +23,18 @@ __device__ __forceinline__ void consume(Shared<Mainloop>& shared, const Argument
     WorkTile tile = *queued;
     tile.tokens = uniform(tile.tokens);
     tile.k_tiles = uniform(tile.k_tiles);
-    state.prepare_releases();
+    stages.prepare_releases();
     const float prob = glu_prob(args.epilogue, tile, threadIdx.x);
     // Accumulators that were left undefined would hold their registers through the previous work tile's epilogue.
     float acc[2][Mainloop::kTokens / 2] = {};
     if (tile.k_tiles == 0 || !uniform(Mainloop::has_work(args, tile, group))) {
-      state.pass_over(tile.k_tiles);
-    } else if constexpr (requires { mainloop.multiply(acc, state, args, tile, 0); }) {
-      mainloop.multiply(acc, state, args, tile, group);
+      stages.pass_over(tile.k_tiles);
+    } else if constexpr (requires { mainloop.multiply(acc, stages, args, tile, 0); }) {
+      mainloop.multiply(acc, stages, args, tile, group);
     } else {
       // The number of tokens is wgmma's N.
       with_constant<Mainloop::kUnit, Mainloop::kTokens, Mainloop::kUnit>(tile.tokens, [&](auto tokens) VERGLAS_INLINED {
-        mainloop.template multiply<decltype(tokens)::value>(acc, state, args, tile, group);
+        mainloop.template multiply<decltype(tokens)::value>(acc, stages, args, tile, group);
       });
     }
     // The tile is read from the queue again here, so that it holds no registers during the mainloop.
@@ -46,17 +46,17 @@ __device__ __forceinline__ void consume(Shared<Mainloop>& shared, const Argument
 
 template <class Mainloop>
 __device__ __forceinline__ void produce(Shared<Mainloop>& shared, const Arguments& args) {
-  PipelineState<Mainloop> state(shared, args);
+  StageIterator<Mainloop> stages(shared, args);
   shared.tiles.template lead<Mainloop>(args, [&](const WorkTile& tile) {
     if (tile.k_tiles == 0) return;
     const Loader loader(args, tile);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, state.advance()) {
-      state.wait_until_empty();
+    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, stages.advance()) {
+      stages.wait_until_empty();
       if (elect_one()) {
-        state.full().arrive_expecting(2 * Mainloop::kHalfBytes +
-                                      (args.tokens ? 0 : tile.tokens * Mainloop::kTokenBytes));
-        Mainloop::load(loader, k_tile, state.stage(), state.full());
+        stages.full().arrive_expecting(2 * Mainloop::kHalfBytes +
+                                       (args.tokens ? 0 : tile.tokens * Mainloop::kTokenBytes));
+        Mainloop::load(loader, k_tile, stages.stage(), stages.full());
       }
       __syncwarp();
     }
@@ -72,7 +72,7 @@ __device__ int helpers_each(const Arguments& args) {
 /// The helper warps. TMA can load neither gathered rows nor a k-tile's weight scales, which are too narrow a column.
 template <class Mainloop>
 __device__ __forceinline__ void help(Shared<Mainloop>& shared, const Arguments& args, int helper) {
-  PipelineState<Mainloop> state(shared, args);
+  StageIterator<Mainloop> stages(shared, args);
   int turn = helper;
 #pragma unroll 1
   while (shared.tiles.peek() != nullptr) {
@@ -81,19 +81,19 @@ __device__ __forceinline__ void help(Shared<Mainloop>& shared, const Arguments& 
     typename Mainloop::Scales scales(args, tile);
     typename Mainloop::template Gather<Mainloop::kTokens> gather(args, helper);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, state.advance()) {
+    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, stages.advance()) {
       const bool is_turn = --turn < 0;
       if (is_turn) turn = kHelpers - 1;
       if (!is_turn && !args.tokens) continue;
       if (args.tokens) gather.find(args, tile, k_tile);
       if (is_turn) scales.read(args, tile, k_tile);
-      state.wait_until_empty();
+      stages.wait_until_empty();
       if (args.tokens) {
-        gather.copy(args, tile, k_tile, state.stage().x);
-        cp_async_mbarrier_arrive(state.full());
+        gather.copy(args, tile, k_tile, stages.stage().x);
+        cp_async_mbarrier_arrive(stages.full());
       }
-      if (is_turn) scales.publish(state.extra(), args);
-      state.full().arrive_as_warp();
+      if (is_turn) scales.publish(stages.extra(), args);
+      stages.full().arrive_as_warp();
     }
   }
 }
@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   // Few tokens leave the consumers with registers to spare.
   constexpr bool kTradesRegisters = Mainloop::kTokens > 64;
   if (threadIdx.x < Mainloop::kStages) {
-    shared.full[threadIdx.x].init(1 + helpers_each<Mainloop>(args));
-    shared.empty[threadIdx.x].init(args.cluster * kConsumers / 32);
+    shared.pipeline.full.at_stage(threadIdx.x).init(1 + helpers_each<Mainloop>(args));
+    shared.pipeline.empty.at_stage(threadIdx.x).init(args.cluster * kConsumers / 32);
     if (threadIdx.x == 0) shared.tiles.init(kConsumers + (has_helpers ? 32 * kHelpers : 0));
     fence_barrier_init();
   }

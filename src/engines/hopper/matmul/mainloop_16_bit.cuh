@@ -9,27 +9,27 @@ template <Major AOrder, Major BOrder>
 struct Mainloop16Bit : RowMajorLoads<128> {
   static constexpr int kTileK = 64, kStages = 4, kSlabBytes = 64 * 128;
 
-  template <int N, class PipelineState, int Count>
-  __device__ __forceinline__ static void multiply(float (&acc)[2][Count], PipelineState& state, const Arguments& args,
+  template <int N, class StageIterator, int Count>
+  __device__ __forceinline__ static void multiply(float (&acc)[2][Count], StageIterator& stages, const Arguments& args,
                                                   const WorkTile& tile, int half) {
-    multiply_slabs<N, 2>(acc, state, args, tile, half * kHalfBytes, 2 * kHalfBytes, [] {});
+    multiply_slabs<N, 2>(acc, stages, args, tile, half * kHalfBytes, 2 * kHalfBytes, [] {});
   }
 
  protected:
   /// wgmma's A and B are this many bytes into each stage. A stage is released one k-tile late, so that the tensor cores
   /// always have a k-tile queued. `meanwhile` runs under each k-tile's MMAs.
-  template <int N, int Slabs, class PipelineState, int Count, class Meanwhile>
-  __device__ __forceinline__ static void multiply_slabs(float (&acc)[2][Count], PipelineState& state,
+  template <int N, int Slabs, class StageIterator, int Count, class Meanwhile>
+  __device__ __forceinline__ static void multiply_slabs(float (&acc)[2][Count], StageIterator& stages,
                                                         const Arguments& args, const WorkTile& tile, int a_offset,
                                                         int b_offset, Meanwhile meanwhile) {
     with_half_type(args.x.dtype, [&]<class T>(T) VERGLAS_INLINED {
       int previous = 0;
 #pragma unroll 1
-      for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, state.advance()) {
-        const uint32_t stage = shared_address(&state.stage());
+      for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, stages.advance()) {
+        const uint32_t stage = shared_address(&stages.stage());
         const auto a = SharedOperand<AOrder>::at(stage + a_offset);
         const auto b = SharedOperand<BOrder>::at(stage + b_offset, BOrder == Major::k ? 16 : kSlabBytes);
-        state.wait_until_full();
+        stages.wait_until_full();
         wgmma_fence();
         unrolled<4 * Slabs>([&](int i) {
           const int slice = i / Slabs, slab = i % Slabs;
@@ -38,12 +38,12 @@ struct Mainloop16Bit : RowMajorLoads<128> {
         });
         wgmma_commit();
         wgmma_wait<1>();
-        state.release(previous, k_tile > 0);
-        previous = state.index();
+        stages.release(previous, k_tile > 0);
+        previous = stages.index();
         meanwhile();
       }
       wgmma_wait<0>(acc_of<N>(acc[0]), acc_of<N>(acc[Slabs - 1]));
-      state.release(previous);
+      stages.release(previous);
     });
   }
 

@@ -97,21 +97,21 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
   };
 
   // Each slab of weights is dequantised during the MMAs of the slab before.
-  template <int N, class PipelineState, int Count>
-  __device__ __forceinline__ static void multiply(float (&acc)[2][Count], PipelineState& state, const Arguments& args,
+  template <int N, class StageIterator, int Count>
+  __device__ __forceinline__ static void multiply(float (&acc)[2][Count], StageIterator& stages, const Arguments& args,
                                                   const WorkTile& tile, int half) {
     const uint32_t thread = gpu::opaque_thread_index();
     const int row = thread / 32 % 4 * 16 + thread % 32 / 4;
     uint32_t fragments[2][4][4];
     const auto prepare = [&](int slab) VERGLAS_INLINED {
-      if (slab == 0) state.wait_until_full();
-      expand(fragments[slab], state.stage().w[half] + (64 * slab + row) * kRowBytes,
-             state.extra().scales + 128 * half + 64 * slab + row, args.w.encoding.data, thread % 4);
+      if (slab == 0) stages.wait_until_full();
+      expand(fragments[slab], stages.stage().w[half] + (64 * slab + row) * kRowBytes,
+             stages.extra().scales + 128 * half + 64 * slab + row, args.w.encoding.data, thread % 4);
     };
     prepare(0);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile) {
-      const auto x = SharedOperand<Major::k>::at(shared_address(state.stage().x));
+      const auto x = SharedOperand<Major::k>::at(shared_address(stages.stage().x));
       const auto issue = [&](int slab) {
         wgmma_fence(fragments[slab]);
         unrolled<4>([&](int slice) {
@@ -124,11 +124,11 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
       fence_operand(fragments[1]);
       wgmma_wait<0>(acc_of<N>(acc[0]));
       issue(1);
-      const int used = state.advance();
+      const int used = stages.advance();
       if (k_tile + 1 < tile.k_tiles) prepare(0);
       fence_operand(fragments[0]);
       wgmma_wait<0>(acc_of<N>(acc[1]));
-      state.release(used);
+      stages.release(used);
     }
   }
 

@@ -23,40 +23,40 @@ struct Shared {
   } stages[kStages];
   typename Mainloop::template TileOutput<Mainloop::kTokens> output;
   typename Mainloop::Extra extras[kStages];
-  Barrier full[kStages], empty[kStages];
+  Pipeline<kStages> pipeline;
   TileQueue tiles;
 };
 
-/// One role's position in the pipeline.
+/// One role's view of the pipeline: its position, and the stage there.
 template <class Mainloop>
-class PipelineState {
+class StageIterator {
  public:
-  __device__ PipelineState(Shared<Mainloop>& shared, const Arguments& args) : shared_(shared), args_(args) {}
+  __device__ StageIterator(Shared<Mainloop>& shared, const Arguments& args) : shared_(shared), args_(args) {}
 
   /// A consumer calls this for each work tile. Computing these anew keeps them out of the registers during the
   /// epilogue.
   __device__ void prepare_releases() {
     const uint32_t thread = gpu::opaque_thread_index();
-    first_empty_ = address_in_block(shared_.empty, thread & (args_.cluster - 1));
+    first_empty_ = address_in_block(&shared_.pipeline.empty, thread & (args_.cluster - 1));
     tells_ = thread % 32 < args_.cluster;
   }
 
-  __device__ int index() const { return index_; }
-  __device__ auto& stage() const { return shared_.stages[index_]; }
+  __device__ int index() const { return state_.index; }
+  __device__ auto& stage() const { return shared_.stages[state_.index]; }
   /// The wgmma descriptor of stage 0. The shuffle keeps the compiler from recomputing the address at each use.
   __device__ auto first_stage() const {
     return SharedOperand<Major::k>{
         static_cast<uint32_t>(uniform(SharedOperand<Major::k>::at(shared_address(shared_.stages)).low))};
   }
-  __device__ auto& extra() const { return shared_.extras[index_]; }
-  __device__ Barrier& full() const { return shared_.full[index_]; }
+  __device__ auto& extra() const { return shared_.extras[state_.index]; }
+  __device__ Barrier& full() const { return shared_.pipeline.full[state_]; }
 
   __device__ void wait_until_full() const {
-    full().wait(phase_);
+    shared_.pipeline.consumer_wait(state_);
     // Gathered rows come by cp.async, which is not in the proxy that wgmma reads through.
     if (args_.tokens) fence_proxy_async();
   }
-  __device__ void wait_until_empty() const { shared_.empty[index_].wait(phase_ - 1); }
+  __device__ void wait_until_empty() const { shared_.pipeline.producer_acquire(state_); }
   /// Each consumer warp arrives at the stage's empty barrier in every block of the cluster, since all of them write
   /// into it. It is predicated instead of branching, because in some mainloops the tensor cores are idle meanwhile.
   __device__ void release(int index, bool when = true) const {
@@ -65,15 +65,15 @@ class PipelineState {
   }
   /// Moves to the next stage, and returns the index of the one that it leaves.
   __device__ int advance() {
-    const int left = index_;
-    if (++index_ == Mainloop::kStages) index_ = 0, ++phase_;
+    const int left = state_.index;
+    state_.advance();
     return left;
   }
   /// For a consumer that has no use for these k-tiles.
   __device__ void pass_over(int k_tiles) {
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
-      full().wait(phase_);
+      shared_.pipeline.consumer_wait(state_);
       release(advance());
     }
   }
@@ -83,7 +83,7 @@ class PipelineState {
   const Arguments& args_;
   uint32_t first_empty_ = 0;
   bool tells_ = false;
-  int index_ = 0, phase_ = 0;
+  PipelineState<Mainloop::kStages> state_;
 };
 
 /// The first N / 2 of a slab's accumulators, which are those of N tokens.

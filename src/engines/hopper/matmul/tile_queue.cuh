@@ -3,6 +3,7 @@
 
 #include "engines/hopper/matmul/arguments.cuh"
 #include "engines/hopper/ptx/cluster.cuh"
+#include "engines/hopper/tile/pipeline.cuh"
 
 namespace verglas::hopper::gemm {
 
@@ -28,10 +29,7 @@ class TileQueue {
  public:
   /// `followers` counts threads. Each arrives for itself, so that racecheck can follow the order of its reads.
   __device__ void init(int followers) {
-    unrolled<kLength>([&](int i) {
-      full_[i].init(1);
-      empty_[i].init(followers);
-    });
+    pipeline_.init(1, followers);
     sent_.init(1);
     received_.init(1);
     for (uint8_t& turn : turns_) turn = 0;
@@ -58,7 +56,7 @@ class TileQueue {
   /// Waits for this warp's next work tile. Null after the last.
   __device__ __forceinline__ const WorkTile* peek() const {
     const uint32_t turn = uniform(turns_[own_warp()]);
-    full_[turn % kLength].wait(turn / kLength);
+    pipeline_.consumer_wait(turn);
     return uniform(tiles_[turn % kLength].k_tiles) == kEnd ? nullptr : &tiles_[turn % kLength];
   }
 
@@ -66,7 +64,7 @@ class TileQueue {
   __device__ __forceinline__ WorkTile pop() {
     const uint32_t turn = uniform(turns_[own_warp()]);
     const WorkTile tile = tiles_[turn % kLength];
-    empty_[turn % kLength].arrive();
+    pipeline_.consumer_release(turn);
     __syncwarp();
     if (threadIdx.x % 32 == 0) turns_[own_warp()] = turn + 1;
     __syncwarp();
@@ -81,10 +79,10 @@ class TileQueue {
   __device__ static uint32_t own_warp() { return gpu::opaque_thread_index() / 32; }
 
   __device__ __forceinline__ void pass_on(const WorkTile& tile, uint32_t turn) {
-    empty_[turn % kLength].wait(turn / kLength - 1);
+    pipeline_.producer_acquire(turn);
     if (elect_one()) {
       tiles_[turn % kLength] = tile;
-      full_[turn % kLength].arrive();
+      pipeline_.producer_commit(turn);
     }
     __syncwarp();
   }
@@ -110,8 +108,9 @@ class TileQueue {
     return claimed;
   }
 
+  Pipeline<kLength> pipeline_;
   WorkTile tiles_[kLength];
-  Barrier full_[kLength], empty_[kLength], sent_, received_;
+  Barrier sent_, received_;
   uint32_t message_;
   // Each warp's position in the queue. In registers the epilogue would spill it, and the reload would wait behind all
   // its stores.

@@ -61,15 +61,15 @@ struct Wgrad16Bit : Mainloop16Bit<Major::mn, Major::mn> {
     }
   };
 
-  template <int N, class PipelineState>
-  __device__ __forceinline__ void multiply(float (&acc)[2][64], PipelineState& state, const Arguments& args,
+  template <int N, class StageIterator>
+  __device__ __forceinline__ void multiply(float (&acc)[2][64], StageIterator& stages, const Arguments& args,
                                            const WorkTile& tile, int half) {
     const int w = half * kHalfBytes, x = 2 * kHalfBytes;
     const auto store = [&]() VERGLAS_INLINED { unstored.store_slab(args.y_map); };
     if (N == kTokens || args.swapped) {
-      multiply_slabs<N, 2>(acc, state, args, tile, args.swapped ? w : x, args.swapped ? x : w, store);
+      multiply_slabs<N, 2>(acc, stages, args, tile, args.swapped ? w : x, args.swapped ? x : w, store);
     } else {
-      multiply_slabs<kTokens, 1>(acc, state, args, tile, x, w, store);
+      multiply_slabs<kTokens, 1>(acc, stages, args, tile, x, w, store);
     }
   }
 

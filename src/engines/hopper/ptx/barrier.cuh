@@ -1,6 +1,8 @@
 // Synchronisation among the warps of a block, and with TMA.
 #pragma once
 
+#include <cuda/ptx>
+
 #include "device/mma.cuh"
 #include "device/opaque.cuh"
 
@@ -14,11 +16,9 @@ constexpr int kWarpgroupThreads = 128;
 class Barrier {
  public:
   /// One thread calls this; then `fence_barrier_init` and a block-wide barrier come before any use.
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-  }
+  __device__ void init(int arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
 
-  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
 
   /// One arrival for the whole warp, after all that its lanes have done.
   __device__ void arrive_as_warp() {
@@ -28,7 +28,8 @@ class Barrier {
 
   /// Arrives, and announces that copies will deliver `bytes` in this phase.
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta, cuda::ptx::space_shared, &state_,
+                                         bytes);
   }
 
   /// Waits for the end of phase number `phase`, counted from 0. Phase -1 has always ended. Only the parity is kept,
@@ -47,22 +48,17 @@ class Barrier {
   __device__ uint32_t address() const { return shared_address(&state_); }
 
  private:
-  __device__ bool has_ended(int phase) const {
-    uint32_t ended;
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-                 : "=r"(ended)
-                 : "r"(address()), "r"(phase & 1)
-                 : "memory");
-    return ended != 0;
-  }
+  __device__ bool has_ended(int phase) const { return cuda::ptx::mbarrier_try_wait_parity(&state_, phase & 1); }
 
-  uint64_t state_;
+  mutable uint64_t state_;
 };
 
-__device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+__device__ inline void fence_barrier_init() {
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+}
 
 /// Each thread that wrote shared memory calls this before the barrier after which wgmma or TMA reads it.
-__device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_proxy_async() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
 /// A barrier among `threads` threads, in whole warps. `id` is 1 to 15; 0 is `__syncthreads`.
 __device__ inline void named_barrier_sync(int id, int threads) {

@@ -6,7 +6,10 @@
 namespace verglas::hopper {
 
 /// A barrier among all threads of all blocks of the cluster. Each warp arrives converged.
-__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+__device__ inline void sync_cluster() {
+  cuda::ptx::barrier_cluster_arrive();
+  cuda::ptx::barrier_cluster_wait();
+}
 
 /// The address of the same shared memory in the cluster's block number `rank`.
 __device__ inline uint32_t address_in_block(const void* shared, int rank) {

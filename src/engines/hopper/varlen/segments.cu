@@ -113,7 +113,7 @@ PerTokenOutputs::PerTokenOutputs(const TensorView& offsets, std::initializer_lis
 Schedule::Schedule(const SequenceCounts& sizes, bool packed, int blocks_per_segment, int processors, bool may_split)
     : sequences(static_cast<int>(sizes.sequences)),
       tokens(static_cast<int>(sizes.tokens)),
-      chunk_count(packed ? tokens / kChunk + sequences : sequences * gpu::ceil_div(tokens, kChunk)),
+      chunk_count(gpu::chunk_count(packed, tokens, sequences, kChunk)),
       packed(packed) {
   // At worst, one packed sequence has every token.
   const int longest = gpu::ceil_div(tokens, kChunk);

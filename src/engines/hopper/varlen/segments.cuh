@@ -5,6 +5,7 @@
 // order in which blocks start.
 #pragma once
 
+#include "device/chunk_numbering.cuh"
 #include "device/tensor.cuh"
 #include "engines/hopper/tile/chunk_map.cuh"
 #include "host/workspace_allocator.h"
@@ -60,9 +61,9 @@ struct Segments {
   }
   __device__ Segment operator[](int index) const { return list != nullptr ? list[index] : whole_sequence(index); }
 
-  /// The chunk's index in the workspace's arrays. Each packed sequence leaves at most one index unused.
+  /// The chunk's index in the workspace's arrays.
   __device__ int index_of(int sequence, Chunk chunk) const {
-    return chunk.begin / kChunk + sequence * (cu_seqlens ? 1 : per_batch());
+    return gpu::chunk_index(static_cast<bool>(cu_seqlens), chunk.begin, sequence, per_batch(), kChunk);
   }
   __device__ Chunk chunk_at(int chunk_index) const {
     return cu_seqlens ? chunks[chunk_index]

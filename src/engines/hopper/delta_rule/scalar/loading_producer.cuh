@@ -5,6 +5,7 @@
 
 #include "engines/hopper/delta_rule/scalar/preparation.cuh"
 #include "engines/hopper/delta_rule/scan/prepared_chunks.cuh"
+#include "engines/hopper/tile/pipeline.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -28,12 +29,13 @@ struct ScalarLoadingProducer {
 
   SmemTile q[kStages][Config::kKeyTiles], k[kStages][Config::kKeyTiles];
   PreparedScalarChunk prepared_chunks[kStages];
-  Barrier loaded[kStages], rewritten[kStages], consumed[kStages];
+  Pipeline<kStages> pipeline;
+  /// In fp16 the producer normalises a stage's keys in place after they have loaded.
+  StageBarriers<kStages> rewritten;
 
   __device__ void init_barriers() {
-    for (Barrier& barrier : loaded) barrier.init(kFragments + 1);
-    for (Barrier& barrier : rewritten) barrier.init(kWarpgroupThreads);
-    for (Barrier& barrier : consumed) barrier.init(kWarpgroupThreads * Config::kValueTiles);
+    pipeline.init(kFragments + 1, kWarpgroupThreads * Config::kValueTiles);
+    rewritten.init(kWarpgroupThreads);
   }
 
   __device__ void run(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task, int /*group*/,
@@ -47,32 +49,32 @@ struct ScalarLoadingProducer {
       if (kRewritesKeys<T> && step >= kStages - 1) rewrite_keys(in, step - (kStages - 1), warp);
       if (step >= task.steps()) continue;
       const int stage = step % kStages;
-      consumed[stage].wait(step / kStages - 1);
+      pipeline.producer_acquire(step);
       if (warp == kFragments - 1 && elect_one())
         start_loading_q_and_k<Config>(in, task.chunk(step), task.q_head, task.k_head, q[stage], k[stage],
-                                      loaded[stage]);
-      copier.start(prepared_chunks[stage], step, loaded[stage]);
+                                      pipeline.full[step]);
+      copier.start(prepared_chunks[stage], step, pipeline.full[step]);
     }
   }
 
   __device__ ChunkOperands<SmemTile, CoreMatrices<kChunk, kChunk>, ScalarFactors> acquire(unsigned step) const {
     const int stage = step % kStages;
-    loaded[stage].wait(step / kStages);
-    if (kRewritesKeys<T>) rewritten[stage].wait(step / kStages);
+    pipeline.consumer_wait(step);
+    if (kRewritesKeys<T>) rewritten.wait(step);
     const auto& [triangles, factors] = prepared_chunks[stage];
     return {.q = q[stage], .e = k[stage], .k = k[stage], .t = &triangles.t, .p = &triangles.p, .factors = factors};
   }
 
-  __device__ void release(unsigned step) { consumed[step % kStages].arrive(); }
+  __device__ void release(unsigned step) { pipeline.consumer_release(step); }
 
  private:
   __device__ void rewrite_keys(const KeyInputs& in, unsigned step, int warp) {
     const int stage = step % kStages;
-    loaded[stage].wait(step / kStages);
+    pipeline.consumer_wait(step);
     if (in.normalise) scale_rows<T>(k[stage], warp, inverse_norms<T>(k[stage], warp));
     if (kRewritesQueries<Config> && in.normalise) scale_rows<T>(q[stage], warp, inverse_norms<T>(q[stage], warp));
     fence_proxy_async();
-    rewritten[stage].arrive();
+    rewritten[step].arrive();
   }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engines/hopper/delta_rule/scalar/preparation.cuh"
+#include "engines/hopper/tile/pipeline.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -27,16 +28,16 @@ struct PreparingProducer {
   PreparerScratch<typename Config::T> scratch[kGroups];
   ChunkGates gates[kTwoTurns];
   ScalarFactors factors[kKeyStages];
-  Barrier q_loaded[kTwoTurns], k_loaded[kTwoTurns];
-  /// `prepared`: a warpgroup has written its chunk's T, P and factors. `consumed`: the consumers are done with those,
-  /// and with the chunk's Q and K. Every thread arrives, so that racecheck can follow the order of their plain loads
-  /// and stores.
-  Barrier prepared[kGroups], consumed[kGroups];
+  StageBarriers<kTwoTurns> q_loaded, k_loaded;
+  /// It has a stage for each warpgroup. Full: that one has written its chunk's T, P and factors. Empty: the consumers
+  /// are done with those, and with the chunk's Q and K. Every thread arrives, so that racecheck can follow the order of
+  /// their plain loads and stores.
+  Pipeline<kGroups> pipeline;
 
   __device__ void init_barriers() {
-    for (int i = 0; i < kTwoTurns; ++i) q_loaded[i].init(1), k_loaded[i].init(1);
-    for (Barrier& barrier : prepared) barrier.init(kWarpgroupThreads);
-    for (Barrier& barrier : consumed) barrier.init(kWarpgroupThreads * Config::kValueTiles);
+    q_loaded.init(1);
+    k_loaded.init(1);
+    pipeline.init(kWarpgroupThreads, kWarpgroupThreads * Config::kValueTiles);
   }
 
   __device__ void run(const KeyInputs& in, const ScanArguments& /*args*/, const Task<Config>& task, unsigned group,
@@ -58,7 +59,7 @@ struct PreparingProducer {
 
   __device__ ChunkOperands<SmemTile, SmemTile, ScalarFactors> acquire(unsigned step) const {
     const int stage = step % kKeyStages, preparer = step % kGroups;
-    prepared[preparer].wait(step / kGroups);
+    pipeline.consumer_wait(step);
     return {.q = q[step % kQueryStages],
             .e = k[stage],
             .k = k[stage],
@@ -67,12 +68,12 @@ struct PreparingProducer {
             .factors = factors[stage]};
   }
 
-  __device__ void release(unsigned step) { consumed[step % kGroups].arrive(); }
+  __device__ void release(unsigned step) { pipeline.consumer_release(step); }
 
   /// Starts the loads that reuse the Q and K stages of `step`. The producer is the bottleneck, so another warp calls
   /// this.
   __device__ void refill(const KeyInputs& in, const Task<Config>& task, unsigned step) {
-    consumed[step % kGroups].wait(step / kGroups);
+    pipeline.wait_until_released(step);
     start_loading_q(in, task, step + kQueryStages);
     start_loading_k(in, task, step + kKeyStages);
   }
@@ -81,20 +82,20 @@ struct PreparingProducer {
   __device__ void prepare(const KeyInputs& in, const Task<Config>& task, unsigned step, int group, int warp) {
     const int stage = step % kKeyStages, turn = step % kTwoTurns;
     Preparation<Config> chunk(in, q[step % kQueryStages], k[stage], gates[turn], scratch[group], warp, 1 + group);
-    k_loaded[turn].wait(step / kTwoTurns);
+    k_loaded.wait(step);
     chunk.measure_keys(factors[stage]);
     const PendingPair next_gates = fetch_gates(in, task, step + kGroups, warp);
     chunk.invert();
     if constexpr (!kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);
     if constexpr (Config::kReadsQ) {
-      q_loaded[turn].wait(step / kTwoTurns);
+      q_loaded.wait(step);
       chunk.measure_queries(factors[stage]);
     }
-    consumed[group].wait(step / kGroups - 1);
+    pipeline.producer_acquire(step);
     chunk.emit([&](int j, const Fragment& fragment) { store_fragment(&t[group], warp, j, fragment); },
                [&](int j, const Fragment& fragment) { store_fragment(&p[group], warp, j, fragment); });
     fence_proxy_async();
-    prepared[group].arrive();
+    pipeline.producer_commit(step);
     if constexpr (kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);
   }
 
@@ -110,14 +111,14 @@ struct PreparingProducer {
 
   __device__ void start_loading_k(const KeyInputs& in, const Task<Config>& task, unsigned step) {
     if (step >= task.steps() || !elect_one()) return;
-    k_loaded[step % kTwoTurns].arrive_expecting(sizeof k[0]);
-    in.k.load(k[step % kKeyStages], task.chunk(step), task.k_head, k_loaded[step % kTwoTurns]);
+    k_loaded[step].arrive_expecting(sizeof k[0]);
+    in.k.load(k[step % kKeyStages], task.chunk(step), task.k_head, k_loaded[step]);
   }
 
   __device__ void start_loading_q(const KeyInputs& in, const Task<Config>& task, unsigned step) {
     if (!Config::kReadsQ || step >= task.steps() || !elect_one()) return;
-    q_loaded[step % kTwoTurns].arrive_expecting(sizeof q[0]);
-    in.q.load(q[step % kQueryStages], task.chunk(step), task.q_head, q_loaded[step % kTwoTurns]);
+    q_loaded[step].arrive_expecting(sizeof q[0]);
+    in.q.load(q[step % kQueryStages], task.chunk(step), task.q_head, q_loaded[step]);
   }
 };
 

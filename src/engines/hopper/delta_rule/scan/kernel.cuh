@@ -24,7 +24,7 @@ template <class Config, class Producer>
 struct ScanShared {
   ValueStages<Producer::kWithW> values[Config::kValueTiles];
   Producer producer;
-  ValueBarriers barriers[Config::kValueTiles];
+  Pipeline<kValueStages> value_pipelines[Config::kValueTiles];
 
   /// A warp that issues a TMA copy delays its warpgroup's next wgmma, so the copiers normally have a warpgroup of their
   /// own. Two consumers and two producer warpgroups leave no registers for it. The consumers then copy, and can afford
@@ -41,7 +41,7 @@ struct ScanShared {
 
   __device__ ValueCopier<Config, Producer::kWithW> copier(const KeyInputs& in, const ScanArguments& args,
                                                           const Task<Config>& task, int index) {
-    return {in, args, task, values[index], barriers[index], task.slice * Config::kValueTiles + index};
+    return {in, args, task, values[index], value_pipelines[index], task.slice * Config::kValueTiles + index};
   }
 };
 
@@ -63,7 +63,7 @@ __device__ void consume(const KeyInputs& in, const ScanArguments& args, const Sc
   const int tile = task.slice * Config::kValueTiles + index;
   const int entry = task.segment.entry(Config::kReverse), exit = task.segment.exit(Config::kReverse);
   ValuePipeline<typename Config::T, Producer::kWithW> values(
-      in, shared.values[index], shared.barriers[index], warp,
+      in, shared.values[index], shared.value_pipelines[index], warp,
       !Config::kSummary || tile * kChunk < args.summaries.values);
   auto copier = shared.copier(in, args, task, index);
   const bool copies = shared.kConsumersCopy && warp == 1;
@@ -141,7 +141,7 @@ __device__ __forceinline__ void scan(const KeyInputs& in, const ScanArguments& a
   }
   if (threadIdx.x == 0) {
     shared.producer.init_barriers();
-    for (ValueBarriers& barriers : shared.barriers) barriers.init();
+    for (auto& pipeline : shared.value_pipelines) pipeline.init(1, kWarpgroupThreads);
     fence_barrier_init();
   }
   __syncthreads();
@@ -163,6 +163,8 @@ template <template <class> class Producer, class Config>
 __global__ void __launch_bounds__(ScanShared<Config, Producer<Config>>::kThreads, 1)
     one_scan(const __grid_constant__ KeyInputs in, const __grid_constant__ ScanArguments args,
              const __grid_constant__ ScanGrid grid) {
+  // This lets the check of the indices, which follows, start meanwhile.
+  gpu::await_previous_kernel();
   scan<Config, Producer<Config>>(in, args, grid, grid.first_block + blockIdx.x);
 }
 

@@ -29,10 +29,9 @@ __device__ void multiply_add(float (&d)[4], float2 upper, float2 lower, float2 b
 #pragma unroll
   for (int term = 0; term < 3; ++term) {
     const int left = term % 2, right = term / 2;
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(tf32_part(upper.x, left)), "r"(tf32_part(lower.x, left)), "r"(tf32_part(upper.y, left)),
-          "r"(tf32_part(lower.y, left)), "r"(tf32_part(b.x, right)), "r"(tf32_part(b.y, right)));
+    gpu::mma_tf32(
+        d, {tf32_part(upper.x, left), tf32_part(lower.x, left), tf32_part(upper.y, left), tf32_part(lower.y, left)},
+        tf32_part(b.x, right), tf32_part(b.y, right));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "engines/hopper/delta_rule/scan/scan.cuh"
 #include "engines/hopper/tile/fragments.cuh"
+#include "engines/hopper/tile/pipeline.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -15,27 +16,18 @@ struct ValueStages {
   SmemTile tiles[kValueStages][WithW ? 2 : 1];
 };
 
-struct ValueBarriers {
-  Barrier loaded[kValueStages], finished[kValueStages];
-
-  __device__ void init() {
-    for (Barrier& barrier : loaded) barrier.init(1);
-    for (Barrier& barrier : finished) barrier.init(kWarpgroupThreads);
-  }
-};
-
 /// The consumer's side of the pipeline.
 template <class T, bool WithW>
 class ValuePipeline {
  public:
-  __device__ ValuePipeline(const KeyInputs& in, ValueStages<WithW>& stages, ValueBarriers& barriers, int warp,
+  __device__ ValuePipeline(const KeyInputs& in, ValueStages<WithW>& stages, Pipeline<kValueStages>& pipeline, int warp,
                            bool has_values)
-      : in_(in), stages_(stages), barriers_(barriers), warp_(warp), has_values_(has_values) {}
+      : in_(in), stages_(stages), pipeline_(pipeline), warp_(warp), has_values_(has_values) {}
 
   /// False for the columns of a summary's M, whose values are zero.
   __device__ bool has_values() const { return has_values_; }
 
-  __device__ void wait(unsigned step) const { barriers_.loaded[step % kValueStages].wait(step / kValueStages); }
+  __device__ void wait(unsigned step) const { pipeline_.consumer_wait(step); }
 
   /// The transposed values.
   __device__ void read(FragmentRow& x, unsigned step) const {
@@ -58,12 +50,12 @@ class ValuePipeline {
     store_fragment_row<true>(stages_.tiles[step % kValueStages], warp_, rounded);
   }
 
-  __device__ void finish(unsigned step) { barriers_.finished[step % kValueStages].arrive(); }
+  __device__ void finish(unsigned step) { pipeline_.consumer_release(step); }
 
  private:
   const KeyInputs& in_;
   ValueStages<WithW>& stages_;
-  ValueBarriers& barriers_;
+  Pipeline<kValueStages>& pipeline_;
   int warp_;
   bool has_values_;
 };
@@ -74,8 +66,8 @@ class ValueCopier {
  public:
   /// `tile` counts along V.
   __device__ ValueCopier(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task,
-                         ValueStages<WithW>& stages, ValueBarriers& barriers, int tile)
-      : in_(in), args_(args), task_(task), stages_(stages), barriers_(barriers), tile_(tile) {}
+                         ValueStages<WithW>& stages, Pipeline<kValueStages>& pipeline, int tile)
+      : in_(in), args_(args), task_(task), stages_(stages), pipeline_(pipeline), tile_(tile) {}
 
   __device__ void start() {
     if (!elect_one()) return;
@@ -86,7 +78,7 @@ class ValueCopier {
   /// `Lag` earlier. With a lag of 1 the caller need not wait for the store that it has just issued.
   template <int Lag>
   __device__ void follow(unsigned step) {
-    barriers_.finished[step % kValueStages].wait(step / kValueStages);
+    pipeline_.wait_until_released(step);
     if (!elect_one()) return;
     if constexpr (!Config::kSummary) {
       // The mbarrier has ordered the consumer's writes before this fence. In the consumer the fence would be on the
@@ -108,7 +100,7 @@ class ValueCopier {
   __device__ void start_loading(unsigned step) {
     if (step >= task_.steps()) return;
     const bool has_w = WithW && in_.has_b();
-    Barrier& loaded = barriers_.loaded[step % kValueStages];
+    Barrier& loaded = pipeline_.full[step];
     SmemTile* tiles = stages_.tiles[step % kValueStages];
     loaded.arrive_expecting((has_w ? 2 : 1) * sizeof(SmemTile));
     args_.values.load(tiles, task_.chunk(step), task_.v_head, tile_ * kChunk, loaded);
@@ -119,7 +111,7 @@ class ValueCopier {
   const ScanArguments& args_;
   const Task<Config>& task_;
   ValueStages<WithW>& stages_;
-  ValueBarriers& barriers_;
+  Pipeline<kValueStages>& pipeline_;
   int tile_;
 };
 

@@ -12,6 +12,7 @@
 
 #include "engines/hopper/delta_rule/scan/prepared_chunks.cuh"
 #include "engines/hopper/tile/fragments.cuh"
+#include "engines/hopper/tile/pipeline.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -49,12 +50,9 @@ struct VectorLoadingProducer {
   static constexpr int kStages = 2;
 
   Prepared prepared_chunks[kStages];
-  Barrier loaded[kStages], consumed[kStages];
+  Pipeline<kStages> pipeline;
 
-  __device__ void init_barriers() {
-    for (Barrier& barrier : loaded) barrier.init(kFragments);
-    for (Barrier& barrier : consumed) barrier.init(kWarpgroupThreads * Config::kValueTiles);
-  }
+  __device__ void init_barriers() { pipeline.init(kFragments, kWarpgroupThreads * Config::kValueTiles); }
 
   __device__ void run(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task, int /*group*/,
                       int warp) {
@@ -66,8 +64,8 @@ struct VectorLoadingProducer {
                                                        Config::kReadsQ ? sizeof(Prepared) : offsetof(Prepared, q));
     for (unsigned step = 0; step < task.steps(); ++step) {
       const int stage = step % kStages;
-      consumed[stage].wait(step / kStages - 1);
-      copier.start(prepared_chunks[stage], step, loaded[stage]);
+      pipeline.producer_acquire(step);
+      copier.start(prepared_chunks[stage], step, pipeline.full[step]);
       // With two stages a load has only one step in which to arrive, so the next chunk is prefetched to L2.
       copier.prefetch(step + 1);
     }
@@ -76,7 +74,7 @@ struct VectorLoadingProducer {
   __device__ ChunkOperands<typename Prepared::Keys, CoreMatrices<kChunk, kChunk>, VectorFactors<Config::kKeyTiles>>
   acquire(unsigned step) const {
     const Prepared& prepared = prepared_chunks[step % kStages];
-    loaded[step % kStages].wait(step / kStages);
+    pipeline.consumer_wait(step);
     return {.q = &prepared.q,
             .e = &prepared.e,
             .k = &prepared.k,
@@ -85,7 +83,7 @@ struct VectorLoadingProducer {
             .factors = prepared.factors};
   }
 
-  __device__ void release(unsigned step) { consumed[step % kStages].arrive(); }
+  __device__ void release(unsigned step) { pipeline.consumer_release(step); }
 };
 
 }  // namespace verglas::hopper::delta_rule
