@@ -43,8 +43,7 @@ class Sample(NamedTuple):
         outputs = run_op(self.op, self._operands(inputs), self.options, engine)
         return outputs | {name: x for name, x in inputs.items() if version_of(x) != versions[name]}
 
-    def engines_used(self, engines: list[str], device: verglas.DeviceInfo) -> set[str]:
-        """Which of `engines` the planner takes. Empty if they are not enough."""
+    def graph(self, device: verglas.DeviceInfo) -> verglas.Graph:
         graph = verglas.Graph()
         specs = {
             name: verglas.TensorSpec(dtype_name(x.dtype), x.shape, x.stride(), device=device.device)
@@ -53,7 +52,12 @@ class Sample(NamedTuple):
         values = {name: graph.input(name, spec) for name, spec in specs.items()}
         for name, value in graph.add(self.op, **values, **self.options).items():
             graph.output(f"result {name}", value)
-        return {step.engine for plan in graph.candidates(1, engines=engines, device=device) for step in plan.steps}
+        return graph
+
+    def engines_used(self, engines: list[str], device: verglas.DeviceInfo) -> set[str]:
+        """Which of `engines` the planner takes. Empty if they are not enough."""
+        plans = self.graph(device).candidates(1, engines=engines, device=device)
+        return {step.engine for plan in plans for step in plan.steps}
 
 
 class _Samples:

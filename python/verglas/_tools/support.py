@@ -9,11 +9,11 @@ import verglas
 from verglas._tools.samples import DTYPES, Sample, samples
 
 _SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-_H100 = verglas.DeviceInfo(
+H100 = verglas.DeviceInfo(
     "cuda", compute_capability=90, processors=132, shared_memory_per_block=227 << 10, l2_bytes=50 << 20
 )
-_CPU = verglas.DeviceInfo("cpu")
-_DEVICES = {"hopper": _H100, "cuda": _H100, "cpu": _CPU, "reference": _CPU}
+CPU = verglas.DeviceInfo("cpu")
+_DEVICES = {"hopper": H100, "cuda": H100, "cpu": CPU, "reference": CPU}
 _PREFACE = """# Ops by engine and dtype
 
 `python -m verglas support` makes this page by asking the planner, for an H100 and a CPU. Each row is one call with
