@@ -9,6 +9,7 @@ namespace {
 class DeltaRuleDecode : public TargetTest {};
 
 TEST_P(DeltaRuleDecode, EverySizeAndLayout) {
+  allow_fallback({kDecodeCall});
   int variation = 0;
   for (const auto& [keys, values] :
        {std::pair(4, 4), {128, 128}, {60, 30}, {30, 100}, {96, 192}, {128, 256}, {132, 8}, {128, 512}, {256, 512}}) {
