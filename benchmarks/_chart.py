@@ -45,7 +45,7 @@ def draw(machine: str, times: Times) -> str:
 def draw_readme(text: str) -> str:
     """Its rows are: workload, our time, peer, the peer's time."""
     rows = re.findall(r"^\| ([^|]+) \| ([\d.]+) \| ([^|]+) \| ([\d.]+) \|$", text, re.MULTILINE)
-    return draw("H100", {workload: {OURS: float(ours), peer: float(theirs)} for workload, ours, peer, theirs in rows})
+    return draw("H200", {workload: {OURS: float(ours), peer: float(theirs)} for workload, ours, peer, theirs in rows})
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ class Workload:
     """Multiplies the log decay."""
     common_key: float = 0
     """Multiplies one normal vector for each head, which is added to all its keys."""
+    dtype: torch.dtype = torch.bfloat16
 
     @property
     def packed(self) -> bool:
@@ -51,6 +52,7 @@ def _gpu_workloads() -> Iterator[Workload]:
         yield from (replace(large, name="no-decay", steepness=1e-30), replace(large, name="steep", steepness=100))
         yield from (replace(large, name=f"{heads}-heads", k_heads=16, v_heads=heads) for heads in (16, 48, 64))
         yield from (replace(large, name="size-64", head_size=64), replace(large, name="short", lengths=(20, 44) * 128))
+        yield replace(large, name="4x8k-fp16", dtype=torch.float16)
     yield Workload("gdn", "8x1k", (1024,) * 8, 16)
     yield Workload("gdn", "1x512", (512,), 16)
     yield Workload("gdn", "tp8", (32768,), 2, 8)
@@ -69,7 +71,7 @@ def make_inputs(work: Workload, device: torch.device, backward: bool = False) ->
     tokens = (1, sum(work.lengths)) if work.packed else (len(work.lengths), work.lengths[0])
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(*tokens, *shape, device=device, dtype=torch.bfloat16)
+        return torch.randn(*tokens, *shape, device=device, dtype=work.dtype)
 
     inputs: Inputs = {
         "q": normal(work.k_heads, work.head_size),
