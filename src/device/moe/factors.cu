@@ -25,6 +25,28 @@ bool are_dense(std::initializer_list<Matrix> matrices) {
   return std::ranges::all_of(matrices, [](const Matrix& m) { return !m || (m.dense_rows && m.columns % kRun == 0); });
 }
 
+// A run whose load has started. `load_run` branches on the dtype and then waits for its data, so two calls of it are
+// never in flight together.
+template <bool Dense>
+class PendingRun {
+ public:
+  __device__ PendingRun(const Matrix& m, const Span& at) : m_(m), at_(at) {
+    if (Dense) first_ = vector(0);
+  }
+
+  __device__ Run<kRun> values() const {
+    if (!Dense) return load_run<kRun, false>(m_, at_);
+    return unpack_run<kRun>(m_.dtype, [&](int i) { return i == 0 ? first_ : vector(i); });
+  }
+
+ private:
+  __device__ uint4 vector(int i) const { return reinterpret_cast<const uint4*>(address_of<true>(m_, at_))[i]; }
+
+  const Matrix& m_;
+  Span at_;
+  uint4 first_{};
+};
+
 // The first expert with `position < end(expert)`, or `experts` if there is none. The whole warp searches, first among
 // every 32nd expert, so that only two loads follow each other.
 template <class End>
@@ -52,8 +74,9 @@ __device__ float scale_and_dot(const RowParams& a, int64_t row, float scale) {
 #pragma unroll 1
   for (int64_t column = lane() * kRun; column < a.x.columns; column += kWarpColumns) {
     const Span at{0, row, column, a.x.columns};
+    const PendingRun<Dense> pending(a.x, at);
     Run<kRun> dgrad = load_run<kRun, Dense>(a.dgrad, at);
-    const Run<kRun> x = load_run<kRun, Dense>(a.x, at);
+    const Run<kRun> x = pending.values();
     unrolled<kRun>([&](int i) {
       dot = fmaf(dgrad[i], x[i], dot);
       dgrad[i] *= scale;
@@ -136,15 +159,27 @@ __global__ void __launch_bounds__(kThreads) sum_parts(const __grid_constant__ Su
   const int64_t warp = thread_index() / 32, warps_across = blocks_of(a.x.columns, kWarpColumns);
   const int64_t part = warp / warps_across, column = warp % warps_across * kWarpColumns + lane() * kRun;
   const int expert = find_expert(a.rows.experts, part, parts_end);
-  if (expert >= a.rows.experts || part >= a.parts.sums.rows || column >= a.x.columns) return;
-  const int64_t first = (part - expert) * kPartRows, end = min(first + kPartRows, a.rows.end(expert));
+  if (expert >= a.rows.experts || part >= a.parts.sums.rows) return;
+  const int64_t first = (part - expert) * kPartRows, begin = max(first, a.rows.begin(expert));
+  const int64_t count = min(first + kPartRows, a.rows.end(expert)) - begin;
+  // Lane i holds the factor of row i. So a lane past the last column stays, reads the first run, and stores nothing.
+  static_assert(kPartRows == 32);
+  const float lane_scale = lane() < count ? factor(a.prob, begin + lane()) * factor(a.scale, begin + lane()) : 0;
+  const bool is_inside = column < a.x.columns;
+  const auto start = [&](int64_t i) {
+    return PendingRun<Dense>(a.x, {0, begin + min(i, count - 1), is_inside ? column : 0, a.x.columns});
+  };
   Run<kRun> sums;
-  for (int64_t row = max(first, a.rows.begin(expert)); row < end; ++row) {
-    const float scale = factor(a.prob, row) * factor(a.scale, row);
-    const Run<kRun> x = load_run<kRun, Dense>(a.x, {0, row, column, a.x.columns});
-    unrolled<kRun>([&](int i) { sums[i] = fmaf(scale, x[i], sums[i]); });
+#pragma unroll 1
+  for (int i = 0; i < count; i += 4) {
+    const PendingRun<Dense> pending[] = {start(i), start(i + 1), start(i + 2), start(i + 3)};
+    unrolled<4>([&](int j) {
+      const float scale = __shfl_sync(gpu::kAllLanes, lane_scale, i + j);
+      const Run<kRun> x = pending[j].values();
+      if (i + j < count) unrolled<kRun>([&](int n) { sums[n] = fmaf(scale, x[n], sums[n]); });
+    });
   }
-  store_run<kRun, Dense>(a.parts.sums, {0, part, column, a.x.columns}, sums);
+  if (is_inside) store_run<kRun, Dense>(a.parts.sums, {0, part, column, a.x.columns}, sums);
 }
 
 // `result` is [E,columns], or [E] for one column.
