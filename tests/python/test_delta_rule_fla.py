@@ -35,6 +35,9 @@ def test_matches_the_recurrence(name, device):
         x |= {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "state_v_first": True}
     if name.endswith(("kda", "gdn2")):
         x["lower_bound"] = -2.0
+    if name.endswith("gdn2"):
+        del x["use_beta_sigmoid_in_kernel"]
+        x["b"] = x["b"].sigmoid()
     assert_close(getattr(fla, name)(**x), recurrence(**x))
 
 
@@ -65,6 +68,12 @@ def test_what_is_not_supported_is_named(name):
 def test_a_keyword_that_nobody_reads_is_an_error(name):
     with pytest.raises(TypeError, match=f"{name}.. got an unexpected keyword argument 'use_qk_l2norm'"):
         getattr(fla, name)(**make_inputs(FUNCTIONS[name]), use_qk_l2norm=True)
+
+
+@pytest.mark.parametrize("name", ["chunk_gdn2", "fused_recurrent_gdn2"])
+def test_gdn2_refuses_the_options_of_beta(name):
+    with pytest.raises(TypeError, match="use_beta_sigmoid_in_kernel"):
+        getattr(fla, name)(**make_inputs(FUNCTIONS[name]), use_beta_sigmoid_in_kernel=True)
 
 
 def test_other_ways_to_say_the_packing_need_cu_seqlens():

@@ -18,15 +18,9 @@ Arguments = Mapping[str, Any]
 Function = Callable[..., Result]
 
 GATES = ("g", "beta", "b", "w")
-# Every function reads these, even if it has no parameter of that name.
-_READ = (
-    "use_gate_in_kernel",
-    "A_log",
-    "dt_bias",
-    "use_beta_sigmoid_in_kernel",
-    "allow_neg_eigval",
-    "transpose_state_layout",
-)
+# Every function reads these, even if it has no parameter of that name. GDN-2 has no beta.
+_READ = ("use_gate_in_kernel", "A_log", "dt_bias", "transpose_state_layout")
+_READ_WITH_BETA = (*_READ, "use_beta_sigmoid_in_kernel", "allow_neg_eigval")
 _SAME_NAMES = (
     "num_householder",
     "scale",
@@ -72,7 +66,7 @@ def _gate_activation(given: Arguments) -> dict[str, Any]:
 def translate(function: str, kwargs: Arguments, **named: Any) -> dict[str, Any]:
     """Verglas's arguments, by name, for a call of FLA's `function` with these `**kwargs` and named parameters."""
     others = {**kwargs, "cp_context": named.get("cp_context", kwargs.get("cp_context"))}
-    check_keywords(function, others, _READ, named.get("cu_seqlens") is not None)
+    check_keywords(function, others, _READ if "b" in named else _READ_WITH_BETA, named.get("cu_seqlens") is not None)
     given = {**kwargs, **named}
     arguments = {name: given[name] for name in _SAME_NAMES if given.get(name) is not None} | _gate_activation(given)
     if given.get("transpose_state_layout"):
