@@ -42,7 +42,9 @@ TEST(ConvChecks, NameTheOperandThatBreaksARule) {
   refused({.initial_state = floats({2, 6, 3}), .state_pool = pool}, "initial_state must not be given with state_pool");
   refused({.state_pool = pool}, "output_final_state must be false with state_pool", {.output_final_state = true});
   refused({.state_pool = pool, .state_indices = indices({3, 3})}, "state_indices gives slot 3 to sequences 0 and 1");
-  refused({.state_pool = pool, .num_accepted_tokens = indices({1, 2})},
+  refused({.state_pool = pool, .num_accepted_tokens = indices({1, 1})},
+          "x has 5 draft tokens, so state_pool needs L = W-2+T = 7 columns, but it has 3");
+  refused({.x = floats({2, 1, 6}), .state_pool = pool, .num_accepted_tokens = indices({1, 2})},
           "num_accepted_tokens[1] is 2, but it must be from 0 to 1");
   refused({.state_pool = pool, .num_accepted_tokens = indices({1, 1}), .cache_seqlens = indices({1, 1})},
           "num_accepted_tokens must not be given with cache_seqlens");

@@ -50,7 +50,8 @@ Case convolution(Draw& draw) {
     op.output_final_state = draw.chance();
     if (in.initial_state && !in.seq_idx && draw.chance()) use_pool(draw, op, in);
     if (in.state_pool && draw.integer(0, 2) == 0) in.cache_seqlens = draw.indices({s.count}, 0, 20);
-    if (in.state_pool && !in.cache_seqlens && draw.chance())
+    const bool drafts_fit = s.offsets || s.tokens <= state[2] - width + 2;
+    if (in.state_pool && !in.cache_seqlens && draw.chance() && drafts_fit)
       in.num_accepted_tokens = draw.indices({s.count}, 1, state[2] - width + 2);
   }
   return {op, in};

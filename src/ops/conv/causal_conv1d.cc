@@ -44,6 +44,10 @@ void check_pool(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
     require_index(in.cache_seqlens);
     require_absent(in.num_accepted_tokens, "with cache_seqlens");
   }
+  // A packed call may hold prompts beside the drafts, and only their last columns are kept.
+  require(!in.num_accepted_tokens || in.cu_seqlens || s.tokens <= s.most_accepted(), "x has ", s.tokens,
+          " draft tokens, so state_pool needs L = W-2+T = ", s.width - 2 + s.tokens, " columns, but it has ",
+          s.state_length);
   if (in.seq_idx) {
     for (const Operand* x : {&in.num_accepted_tokens, &in.cache_seqlens}) require_absent(*x, "with seq_idx");
   }
