@@ -69,6 +69,7 @@ std::span<const Op> builtin_ops() {
       Op(ScaleRows{}),
       Op(GroupedMatmulBackward{}),
       Op(MatmulFactorsBackward{}),
+      Op(NormalizeProb{}),
       Op(ScaleExperts{}),
   };
   return ops;

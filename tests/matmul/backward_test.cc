@@ -247,6 +247,14 @@ TEST_P(Factors, HaveTheirGradientsForAnyDivisionOfTheRows) {
   }
 }
 
+TEST_P(Factors, NormalizeProbMovesAPowerOfTwoToTheExpert) {
+  const auto [by_row, by_expert] =
+      run(target(), NormalizeProb{},
+          {Array::of(kF32, {0.25, -0.125, -48, 3, 0, kNan}), offsets_of({2, 0, 2, 1}), Array::of(kF32, {1, 5, 2, 7})});
+  EXPECT_EQ(by_row.values(), (std::vector<double>{1, -0.5, -0.75, 3.0 / 64, 0, 0}));
+  EXPECT_EQ(by_expert.values(), (std::vector<double>{0.25, 5, 128, 7}));
+}
+
 TEST_P(Factors, ScaleExpertsAndConvertRows) {
   Random random(10);
   for (const int64_t width : {1040, 67, 0}) {

@@ -92,6 +92,12 @@ Case factors_backward(Draw& draw) {
            maybe(draw.chance(), {m}), maybe(has_bias && draw.chance(), {m})}};
 }
 
+Case normalize_prob(Draw& draw) {
+  const int64_t m = draw.count(600), experts = draw.integer(1, 4);
+  return {NormalizeProb{},
+          {draw.floats({m}), draw.offsets(experts, m), draw.chance() ? draw.floats({experts}) : Array{}}};
+}
+
 Case scale_experts(Draw& draw) {
   const int64_t experts = draw.integer(1, 4);
   return {ScaleExperts{draw.floating()},
@@ -232,6 +238,7 @@ Makers expert_makers() {
           {GroupedMatmulWgrad::kName, weight_gradient},
           {GroupedMatmulBackward::kName, product_backward},
           {MatmulFactorsBackward::kName, factors_backward},
+          {NormalizeProb::kName, normalize_prob},
           {ScaleExperts::kName, scale_experts},
           {Glu::kName, glu<Glu>},
           {GluBackward::kName, glu<GluBackward>},

@@ -192,6 +192,18 @@ def test_alpha_scales_the_weight_gradient_before_it_is_rounded(device):
     torch.testing.assert_close(w.grad, w.new_tensor([128, 0, 230.4])[:, None, None].expand_as(w))
 
 
+@pytest.mark.parametrize(("prob", "gradient", "value"), [(0.01, 1e-5, 1e3), (30, 3e3, 1e-3)])
+def test_prob_times_a_gradient_beyond_float16_reaches_the_weight_gradient(prob, gradient, value, device):
+    x = torch.full((4, 16), value, dtype=torch.float16, device=device)
+    w = torch.zeros(1, 8, 16, dtype=torch.float16, device=device, requires_grad=True)
+    y = vt.grouped_matmul(x, w, torch.tensor([4], device=device), prob=torch.full((4,), float(prob), device=device))
+    dy = torch.full_like(y, gradient)
+    y.backward(dy)
+    expected = prob * dy.double().T @ x.double()
+    # A gradient of 1e-5 is itself subnormal, with 8 bits.
+    torch.testing.assert_close(w.grad[0].double(), expected, rtol=5e-3, atol=0)
+
+
 @pytest.mark.parametrize(("scale", "value"), [(2.0**17, 2.0**-10), (2.0**-26, 2.0**10)])
 def test_a_row_scale_beyond_float16_reaches_the_weight_gradient(scale, value, device):
     x = torch.full((4, 16), value, dtype=torch.float16, device=device)

@@ -90,6 +90,33 @@ struct MatmulFactorsBackward {
   void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
 };
 
+/// Splits prob[m] alpha[e] into a factor for each row and one for each expert. The power of two that brings the
+/// expert's largest |prob| into (0.5, 1] moves from the first to the second. A float16 gradient times its row's factor
+/// then cannot overflow, and the rows that matter most keep their size.
+struct NormalizeProb {
+  static constexpr std::string_view kName = "normalize_prob";
+
+  VERGLAS_FIELDS()
+
+  template <class T>
+  struct Inputs {
+    T prob{};     ///< [M], of a float dtype
+    T offsets{};  ///< [E], as `GroupedMatmul`'s
+    T alpha{};    ///< [E], of a float dtype; by default 1
+    VERGLAS_FIELDS(prob, offsets, alpha)
+  };
+
+  template <class T>
+  struct Outputs {
+    T by_row{};     ///< [M], float32; zero past the last offset
+    T by_expert{};  ///< [E], float32
+    VERGLAS_FIELDS(by_row, by_expert)
+  };
+
+  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
+  void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
+};
+
 /// y[e] = scale[e] x[e], in float32. A zero stays zero, so the scale of an empty expert's wgrad may be anything.
 struct ScaleExperts {
   static constexpr std::string_view kName = "scale_experts";

@@ -167,6 +167,7 @@ class _Samples:
             formats = {"dgrad_format": format, "wgrad_format": format}
             yield Sample("grouped_matmul_backward", format, shared | {"w": w}, formats)
         yield Sample("matmul_factors_backward", "", shared | factors | {"dgrad": self.normal(*x.shape)}, asked)
+        yield Sample("normalize_prob", "", {"prob": factors["prob"], "alpha": factors["alpha"], **self.experts})
         yield Sample("scale_experts", "", {"x": w, "scale": factors["alpha"]})
 
     def mixtures(self) -> Iterator[Sample]:

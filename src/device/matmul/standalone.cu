@@ -49,7 +49,7 @@ void add_standalone_kernels(std::vector<Kernel>& kernels) {
   kernels.push_back({.name = "amax", .chain = {Amax::kName}, .configure = configure_amax});
   kernels.insert(kernels.end(),
                  {moe::route_kernel(), moe::combine_kernel(), moe::route_backward_kernel(), moe::scale_rows_kernel(),
-                  moe::factors_backward_kernel(), moe::scale_experts_kernel()});
+                  moe::factors_backward_kernel(), moe::normalize_prob_kernel(), moe::scale_experts_kernel()});
 }
 
 }  // namespace verglas::matmul

@@ -94,12 +94,17 @@ class Expansion {
 
   void add_weight_gradient() {
     const DType operand_dtype = in_.row_scale ? with_full_range() : dtype_;
-    const Value factor = row_factor();
+    Value factor = row_factor(), alpha = in_.alpha;
+    // prob d_y may be out of float16's range, though the gradient is not.
+    if (factor && operand_dtype == DType::float16) {
+      const auto normalized = graph_.add(NormalizeProb{}, {factor, in_.offsets, alpha});
+      factor = normalized.by_row, alpha = normalized.by_expert;
+    }
     const Value dy = factor ? graph_.add(ScaleRows{operand_dtype}, {d_y_, factor}).y : d_y_;
     const Value x = op_.wgrad_format == Format::none ? converted(x_values(), operand_dtype) : x_values();
     // The sum is rounded only after alpha, which may be what brings it into range.
-    out_.d_w = add_wgrad(graph_, {dy, x, in_.offsets}, op_.wgrad_format, in_.alpha ? DType::float32 : dtype_);
-    if (in_.alpha) out_.d_w = graph_.add(ScaleExperts{dtype_}, {out_.d_w, in_.alpha});
+    out_.d_w = add_wgrad(graph_, {dy, x, in_.offsets}, op_.wgrad_format, alpha ? DType::float32 : dtype_);
+    if (alpha) out_.d_w = graph_.add(ScaleExperts{dtype_}, {out_.d_w, alpha});
   }
 
   Graph& graph_;
@@ -190,6 +195,20 @@ MatmulFactorsBackward::Outputs<TensorSpec> MatmulFactorsBackward::infer(const In
 
 void MatmulFactorsBackward::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
   require_offsets("offsets", in.offsets, (in.dgrad ? in.dgrad : in.d_y).shape[0], read);
+}
+
+NormalizeProb::Outputs<TensorSpec> NormalizeProb::infer(const Inputs<Operand>& in) const {
+  require_axes(in.prob, "[M]");
+  require_float(in.prob);
+  require_present(in.offsets);
+  const int64_t experts = check_offsets(in.offsets);
+  check_factor(in.alpha, "[E]", {experts});
+  return {.by_row = TensorSpec::contiguous(DType::float32, in.prob.shape, in.prob.device),
+          .by_expert = TensorSpec::contiguous(DType::float32, {experts}, in.prob.device)};
+}
+
+void NormalizeProb::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
+  require_offsets("offsets", in.offsets, in.prob.shape[0], read);
 }
 
 ScaleExperts::Outputs<TensorSpec> ScaleExperts::infer(const Inputs<Operand>& in) const {

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "engines/cpu/moe/row_sums.h"
+#include "ops/matmul/power_of_two.h"
 #include "verglas/ops/matmul_backward.h"
 
 namespace verglas::cpu::VERGLAS_ISA::gemm {
@@ -71,6 +72,20 @@ Decision configure_factors_backward(const Problem& problem) {
   return Launch{run, terms * size_of(DType::float32), std::string(kIsaName)};
 }
 
+void normalize_prob(const Call& call, int threads) {
+  const auto in = call.inputs<NormalizeProb>();
+  const auto out = call.outputs<NormalizeProb>();
+  host::fill(out.by_row, 0);
+  parallel_for(in.offsets.shape[0], threads, [&](int64_t e, int) {
+    const int64_t begin = e > 0 ? host::index_at(in.offsets, e - 1) : 0, end = host::index_at(in.offsets, e);
+    float largest = 0;
+    for (int64_t m = begin; m < end; ++m) largest = std::fmax(largest, std::abs(factor_at(in.prob, m)));
+    const float power = matmul::power_of_two_above(largest);
+    for (int64_t m = begin; m < end; ++m) put(out.by_row, factor_at(in.prob, m) / power, m);
+    put(out.by_expert, power * factor_at(in.alpha, e), e);
+  });
+}
+
 void scale_experts(const Call& call, int threads) {
   const auto in = call.inputs<ScaleExperts>();
   const Matrix x = matrix_of({in.x}), y = matrix_of({call.outputs<ScaleExperts>().y});
@@ -92,6 +107,7 @@ void add_factor_kernels(std::vector<Kernel>& kernels) {
   kernels.push_back({.name = std::string(MatmulFactorsBackward::kName),
                      .chain = {MatmulFactorsBackward::kName},
                      .configure = configure_factors_backward});
+  kernels.push_back(kernel_of(NormalizeProb::kName, normalize_prob));
   kernels.push_back(kernel_of(ScaleExperts::kName, scale_experts));
 }
 

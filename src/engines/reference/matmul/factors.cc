@@ -40,6 +40,19 @@ void factors_backward(const MatmulFactorsBackward& /*op*/, const MatmulFactorsBa
   }
 }
 
+void normalize_prob(const NormalizeProb& /*op*/, const NormalizeProb::Inputs<TensorView>& in,
+                    const NormalizeProb::Outputs<TensorView>& out) {
+  host::fill(out.by_row, 0);
+  for (int64_t e = 0, begin = 0; e < in.offsets.shape[0]; ++e) {
+    const int64_t end = host::index_at(in.offsets, e);
+    double largest = 0;
+    for (int64_t m = begin; m < end; ++m) largest = std::fmax(largest, std::abs(host::at(in.prob, m)));
+    const double power = largest > 0 ? std::exp2(std::clamp(std::ceil(std::log2(largest)), -126.0, 126.0)) : 1;
+    for (; begin < end; ++begin) host::put(out.by_row, host::at(in.prob, begin) / power, begin);
+    host::put(out.by_expert, power * factor_at(in.alpha, e), e);
+  }
+}
+
 void scale_experts(const ScaleExperts& /*op*/, const ScaleExperts::Inputs<TensorView>& in,
                    const ScaleExperts::Outputs<TensorView>& out) {
   for (int64_t e = 0; e < in.x.shape[0]; ++e) {
@@ -56,6 +69,7 @@ void scale_experts(const ScaleExperts& /*op*/, const ScaleExperts::Inputs<Tensor
 
 void add_factors(std::vector<Kernel>& kernels) {
   kernels.push_back(kernel_of<MatmulFactorsBackward>(factors_backward));
+  kernels.push_back(kernel_of<NormalizeProb>(normalize_prob));
   kernels.push_back(kernel_of<ScaleExperts>(scale_experts));
 }
 
