@@ -35,7 +35,7 @@ class Prefetcher {
   /// Waits for the oldest stage.
   __device__ void advance() const { cp_async_wait<kAhead>(); }
 
-  /// Garbage if the slot was not requested.
+  /// The result is garbage if this vector was not requested for the stage.
   __device__ Vector read(int vector) const {
     Vector x;
     if constexpr (kBytes == kVectorBytes) {

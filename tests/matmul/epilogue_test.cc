@@ -4,7 +4,7 @@
 namespace verglas::test {
 namespace {
 
-VERGLAS_ON_ALL_TARGETS(Stage);
+VERGLAS_ON_ALL_TARGETS(EpilogueOp);
 
 void expect_glu(const Target& target, const GluBackward& op, const InputArrays<GluBackward>& in) {
   SCOPED_TRACE(concat(name(op.activation), " ", name(op.glu_layout), " ", in.c));
@@ -20,7 +20,7 @@ void expect_glu(const Target& target, const GluBackward& op, const InputArrays<G
   }
 }
 
-TEST_P(Stage, GluMatchesTheReference) {
+TEST_P(EpilogueOp, GluMatchesTheReference) {
   Random random(1);
   int turn = 0;
   for (const Activation activation : kActivations) {
@@ -42,7 +42,7 @@ TEST_P(Stage, GluMatchesTheReference) {
   }
 }
 
-TEST_P(Stage, GluTakesLargeValuesAndKeepsNan) {
+TEST_P(EpilogueOp, GluTakesLargeValuesAndKeepsNan) {
   const Array c = Array::of(kF32, {-1e4, -100, 100, 1e4, kNan, 2, 2, 2, 2, 2}).viewed({1, 10}, {10, 1});
   for (const Activation activation : kActivations) {
     const Array y = run(target(), Glu{activation}, {c}).y;
@@ -51,7 +51,7 @@ TEST_P(Stage, GluTakesLargeValuesAndKeepsNan) {
   }
 }
 
-TEST_P(Stage, HadamardMatchesTheReference) {
+TEST_P(EpilogueOp, HadamardMatchesTheReference) {
   Random random(2);
   int turn = 0;
   for (const int64_t size : {16, 32, 64, 128}) {
@@ -72,7 +72,7 @@ TEST_P(Stage, HadamardMatchesTheReference) {
   }
 }
 
-TEST_P(Stage, HadamardGivesTheSameBitsOnEveryEngine) {
+TEST_P(EpilogueOp, HadamardGivesTheSameBitsOnEveryEngine) {
   const Array x = Random(3).normal(kBf16, {9, 256});
   for (const int64_t size : {16, 128}) {
     EXPECT_TRUE(same_bits(run(target(), Hadamard{size}, {x}).y, run(all_targets().front(), Hadamard{size}, {x}).y));

@@ -62,8 +62,8 @@ TEST_P(Gemm, MatchesTheReference) {
 // The GPU engines hold a few k-tiles of 64 in a pipeline.
 TEST_P(Gemm, EndsAtAnyStageOfThePipeline) {
   Random random(17);
-  for (int64_t steps = 1; steps <= 9; ++steps) {
-    for (const int64_t k : {64 * steps - 56, 64 * steps})
+  for (int64_t k_tiles = 1; k_tiles <= 9; ++k_tiles) {
+    for (const int64_t k : {64 * k_tiles - 56, 64 * k_tiles})
       expect_gemm(target(), GroupedMatmul{}, inputs_for(random, {{9, 130}, 24, k}, kBf16), tolerance(kBf16), true);
   }
 }

@@ -202,7 +202,7 @@ def test_srelu_reads_c_and_the_transform_reads_d_as_they_are_stored(device):
 
 
 @pytest.mark.parametrize(("name", "rounds"), [("bf16", False), ("mxfp8", False), ("bf16", True)])
-def test_dglu_rounds_its_product_only_when_asked(name, rounds, device):
+def test_dglu_rounds_its_gemm_only_when_asked(name, rounds, device):
     p, c, beta = Problem(name, device), torch.randn(M, 2 * N).bfloat16(), torch.tensor([0.7, 1, 1.3])
     d_y = p.alpha[EXPERT, None] * p.c
     if rounds:

@@ -73,7 +73,7 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
 // Leaving out the GLU saves its registers.
 template <int W, bool Dense, bool WithGlu, class Usual>
 __global__ void __launch_bounds__(kThreads, WithGlu ? 3 : 4)
-    stage_rows(const __grid_constant__ Epilogue epilogue, const ExpertRows experts, const Geometry geometry) {
+    epilogue_rows(const __grid_constant__ Epilogue epilogue, const ExpertRows experts, const Geometry geometry) {
   if (experts.offsets) gpu::await_previous_kernel();
   Usual::dispatch(epilogue, [&](const Epilogue& e, auto /*config*/)
                                 VERGLAS_INLINED { run_rows<W, Dense, WithGlu>(e, experts, geometry); });
@@ -114,7 +114,7 @@ void launch_rows(const Work& work, float* dprob_parts, const Call& call) {
   const gpu::Grid grid{.blocks = dim3(s.batch * geometry.row_blocks * geometry.column_blocks),
                        .threads = kThreads,
                        .starts_early = static_cast<bool>(work.offsets)};
-  gpu::launch(stage_rows<W, Dense, WithGlu, Usual>, grid, call, Epilogue(work, dprob_parts),
+  gpu::launch(epilogue_rows<W, Dense, WithGlu, Usual>, grid, call, Epilogue(work, dprob_parts),
               ExpertRows(work.offsets, s.rows), geometry);
 }
 

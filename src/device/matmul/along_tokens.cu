@@ -121,7 +121,7 @@ __device__ __forceinline__ void run_columns(std::byte* memory, const Arguments& 
 }
 
 template <bool Dense, class Usual = EpilogueConfigs<>>
-__global__ void __launch_bounds__(kThreads, 4) stage_columns(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 4) epilogue_columns(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(16) std::byte memory[];
   Usual::dispatch(a.e, [&](const Epilogue& e, auto /*config*/) VERGLAS_INLINED { run_columns<Dense>(memory, a, e); });
 }
@@ -148,7 +148,7 @@ void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& ca
                     .feature_tiles = static_cast<uint32_t>(blocks_of(s.rows, kFeatures))};
   const bool dense = s.rows % 8 == 0 && s.width % 16 == 0 && s.source.columns > 0 && is_dense(a.input) &&
                      is_dense(a.output) && has_aligned_runs(a.input ? s.quantized : s.source);
-  gpu::launch(dense ? stage_columns<true, Usual> : stage_columns<false>,
+  gpu::launch(dense ? epilogue_columns<true, Usual> : epilogue_columns<false>,
               {dim3(blocks_of(s.width, kTokens) * a.feature_tiles), kThreads,
                kTokens * kFeatures * static_cast<int>(size_of(s.dtype))},
               call, a);

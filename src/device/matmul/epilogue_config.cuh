@@ -87,7 +87,7 @@ struct RuntimeConfig {
   static constexpr EpilogueConfig kConfig{};
 };
 
-template <EpilogueConfig... Rs>
+template <EpilogueConfig... Configs>
 struct EpilogueConfigs {
   /// Calls `use(e, RuntimeConfig)` with an `Epilogue`, or `use(copy, StaticConfig<R>)` with its options as constants.
   template <class E, class Use>
@@ -96,14 +96,14 @@ struct EpilogueConfigs {
   }
 
   __device__ static bool include(uint32_t code) {
-    return ((code == std::integral_constant<uint32_t, Rs.code()>::value) || ...);
+    return ((code == std::integral_constant<uint32_t, Configs.code()>::value) || ...);
   }
 
   /// Only the static case of `dispatch`. Returns whether one of the configs applied. In a loop, pass an opaque zero: it
   /// keeps the compiler from hoisting values that it derives from `e`, which it would then spill.
   template <class E, class Use>
   __device__ __forceinline__ static bool follow(const E& e, Use use, int unknown_zero = 0) {
-    return (attempt<Rs>(e, use, unknown_zero) || ...);
+    return (attempt<Configs>(e, use, unknown_zero) || ...);
   }
 
  private:

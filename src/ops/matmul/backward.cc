@@ -57,7 +57,7 @@ class Expansion {
     return x_values_;
   }
 
-  // A product that lacks some of its factors may be out of float16's range.
+  // A GEMM result that lacks some of its factors may be out of float16's range.
   DType with_full_range() const { return dtype_ == DType::float16 ? DType::float32 : dtype_; }
 
   // `operands` holds the factors that the GEMM applies.

@@ -21,8 +21,8 @@ struct Tiling {
     const bool along_time = conv::is_time_contiguous(x);
     tokens = along_time ? kMostTokens : 8;
     const int64_t most = along_time ? 16 : std::min<int64_t>(8192 / s.width, 2048);
-    const int64_t rounds = std::max<int64_t>((s.channels + threads * most - 1) / (threads * most), 1);
-    channels = padded(std::max<int64_t>((s.channels + threads * rounds - 1) / (threads * rounds), 1));
+    const int64_t waves = std::max<int64_t>((s.channels + threads * most - 1) / (threads * most), 1);
+    channels = padded(std::max<int64_t>((s.channels + threads * waves - 1) / (threads * waves), 1));
     tasks = (s.channels + channels - 1) / channels;
     // Rows that lie a large power of two apart would fight over the same sets of the cache.
     pitch = channels % 256 == 0 ? channels + 16 : channels;

@@ -15,8 +15,8 @@ struct Config {
   static constexpr bool kIsNarrow = Width == kTunedWidth;
   using ChannelVector = ChannelsOf<T, Width>;
   using Queue = gpu::Prefetcher<ChannelVector, 128 / sizeof(ChannelVector)>;
-  // Eight taps are bound by instructions. So each input is converted only once, and the loop is unrolled until moving
-  // the window on costs nothing.
+  // With eight taps the kernel is instruction-bound. So the window holds floats, which converts each input only once,
+  // and the loop is unrolled `Width` times, so that shifting the window needs no register moves.
   using History = Window<std::conditional_t<kIsNarrow, T, float>, Width>;
   static constexpr int kUnroll = kIsNarrow ? 1 : Width;
   static constexpr int kBackwardBlocksPerSm = kIsNarrow ? 3 : 2;
@@ -198,8 +198,8 @@ MainKernel<Arguments> main_kernel_of(void (*kernel)(Arguments, Chunks), const Ch
 MainKernel<ForwardArguments> forward_across_channels(const Sizes& s, DType dtype, const DeviceInfo& device) {
   return with_type_and_taps(dtype, s.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
     using C = Config<T, Width>;
-    // Short chunks traverse memory in order, as a copy does, and find their history in the L2 cache. Eight taps take
-    // too long to load for that.
+    // Short chunks traverse memory in order, as a copy does, and find the inputs before them in the L2 cache. With
+    // eight taps, a thread needs a longer chunk to amortise loading its weights.
     constexpr int64_t kShortChunk = 8, kLongChunk = 128;
     const int64_t one_wave = one_wave_chunk(s, C::ChannelVector::kSize, device.processors * kForwardBlocksPerSm);
     const Chunks chunks(s, C::ChannelVector::kSize, C::kIsNarrow ? kShortChunk : std::min(one_wave, kLongChunk));

@@ -127,7 +127,7 @@ __device__ void multiply_add(Block& sum, const Factor<APlanes>& a, const Factor<
 
 /// a b'.
 template <int Planes>
-__device__ Block product(const Factor<Planes>& a, const Factor<Planes>& b) {
+__device__ Block mma(const Factor<Planes>& a, const Factor<Planes>& b) {
   Block sum{};
   multiply_add(sum, a, b);
   return sum;

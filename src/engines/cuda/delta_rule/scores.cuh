@@ -78,12 +78,12 @@ class ScalarScores {
     });
   }
 
-  __device__ Block finish(Pairs kind, int block, const Block& sums) const {
+  __device__ Block finish(Pairs kind, int block, const Block& acc) const {
     const int least_apart = kind == kPairReads ? 0 : 1;
     const Block decays = gather<1>(&shared_.decays, block);
     const Block x = Block::of([&](int half, int i) {
       const int late = late_step(block, half), early = early_step(block, i);
-      const float unit = sums(half, i) * shared_.rows[least_apart][late] * chunk_.directory.norms[kK][early];
+      const float unit = acc(half, i) * shared_.rows[least_apart][late] * chunk_.directory.norms[kK][early];
       return late - early >= least_apart ? unit * decays(half, i) : 0;
     });
     if (chunk_.pairs == nullptr) return x;
@@ -139,7 +139,7 @@ class VectorScores {
     kr.store<Planes>(chunk_.prepared + chunk_.layout.k(), j);
   }
 
-  __device__ Block finish(Pairs /*kind*/, int /*block*/, const Block& sums) const { return sums; }
+  __device__ Block finish(Pairs /*kind*/, int /*block*/, const Block& acc) const { return acc; }
 
  private:
   // Adds the scores of the steps that meet at a level. The other entries of the MMA are left out by selection.
@@ -147,7 +147,7 @@ class VectorScores {
     using F = Factor<Planes>;
     if (level == kLevels - 1) return multiply_add(scores.blocks[1], F(late.blocks[1]), F(early.blocks[0]));
     unrolled<2>([&](int a) {
-      const Block all = product(F(late.blocks[a]), F(early.blocks[a]));
+      const Block all = mma(F(late.blocks[a]), F(early.blocks[a]));
       unrolled<8>([&](int n) {
         const int half = n / 4, i = n % 4;
         const bool possible = level == 3 ? half > i / 2 : half == i / 2;

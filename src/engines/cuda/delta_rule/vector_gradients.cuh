@@ -26,7 +26,7 @@ class MirroredScores {
 
   /// Block a of the product of the entries that meet at a level with a tile.
   __device__ Block times(int level, int a, const F (&tile)[2]) const {
-    if (level == kLevels - 1) return product(a == 1 ? corner_ : corner_.transposed(), tile[1 - a].transposed());
+    if (level == kLevels - 1) return mma(a == 1 ? corner_ : corner_.transposed(), tile[1 - a].transposed());
     const F meeting = F::of([&](int plane, int n) {
       const auto bits = [&](int odd) {
         return meet_at(level, row_of(n % 2), column_of(n / 2 * 2 + odd)) ? 0xFFFFU << 16 * odd : 0;
@@ -34,7 +34,7 @@ class MirroredScores {
       const bool possible = (level == 3) == (n == 1 || n == 2);
       return possible ? diagonal_[a].words[plane][n] & (bits(0) | bits(1)) : 0;
     });
-    return product(meeting, tile[a].transposed());
+    return mma(meeting, tile[a].transposed());
   }
 
  private:

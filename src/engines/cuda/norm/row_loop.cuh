@@ -13,8 +13,8 @@ using gpu::Vector;
 
 constexpr int kMostThreads = 512, kVectors = 2;
 
-/// The stages of each thread's cp.async pipeline. More bytes in flight than hide the memory's latency only slow a
-/// kernel down, so the gated backward pass, which reads the most tensors, has one fewer.
+/// The stages of each thread's cp.async pipeline. Once the memory's latency is hidden, more bytes in flight slow a
+/// kernel down. So the gated backward pass, which reads the most tensors, has one stage fewer.
 constexpr int kStages = 3, kGatedBackwardStages = 2;
 
 struct Schedule {

@@ -1,4 +1,6 @@
-// RMS norm at memory speed, for rows of whole vectors. Each row is read once, and waits in registers for its sums.
+// RMS norm for rows of whole 16-byte vectors: y = x rsqrt(mean(x^2) + eps) w, times the activated gate if `Gated`. With
+// `Adds`, x + residual replaces x and is also stored. Each row is read once, and stays in registers while it is
+// reduced.
 #include "device/sum_parts.h"
 #include "engines/cuda/norm/row_loop.cuh"
 
@@ -82,7 +84,7 @@ __device__ void store_part(const Arguments& a, const RowLoop<T, Inputs, Stages>&
   for (int column = threadIdx.x; column < width; column += blockDim.x) {
     float sum = 0;
 #pragma unroll 4
-    for (int row_threads = 0; row_threads < block_rows; ++row_threads) sum += of_rows[row_threads * width + column];
+    for (int group = 0; group < block_rows; ++group) sum += of_rows[group * width + column];
     a.parts[int64_t{blockIdx.x} * width + column] = sum;
   }
 }

@@ -4,6 +4,9 @@
 //   helpers     three warps load what TMA cannot: gathered rows, and the weights' scales
 //   consumers   two warpgroups run the mainloop, and then the epilogue
 //
+// The GEMM is grouped: each work tile belongs to one expert. Most mainloops swap A and B, so that the tokens are
+// wgmma's N (see arguments.cuh). `args.tokens` holds the gather indices, if any, while `tile.tokens` is that N.
+//
 // `Mainloop` says how a k-tile is loaded and multiplied, for one kind of operands.
 #pragma once
 
@@ -63,13 +66,14 @@ __device__ __forceinline__ void produce(Shared<Mainloop>& shared, const Argument
   });
 }
 
-/// How many helpers have a part in each k-tile.
+/// How many helper warps arrive at each k-tile's full barrier: all for a gather, one for scales alone, or else none.
 template <class Mainloop>
 __device__ int helpers_each(const Arguments& args) {
   return args.tokens ? kHelpers : std::is_empty_v<typename Mainloop::Extra> ? 0 : 1;
 }
 
-/// The helper warps. TMA can load neither gathered rows nor a k-tile's weight scales, which are too narrow a column.
+/// The helper warps load what TMA cannot: gathered rows, and a k-tile's weight scales, which are too few bytes per row.
+/// All of them share each gather, and they take turns at the scales.
 template <class Mainloop>
 __device__ __forceinline__ void help(Shared<Mainloop>& shared, const Arguments& args, int helper) {
   StageIterator<Mainloop> stages(shared, args);

@@ -16,8 +16,9 @@ struct Mainloop16Bit : RowMajorLoads<128> {
   }
 
  protected:
-  /// wgmma's A and B are this many bytes into each stage. A stage is released one k-tile late, so that the tensor cores
-  /// always have a k-tile queued. `meanwhile` runs under each k-tile's MMAs.
+  /// `a_offset` and `b_offset` are the byte offsets of wgmma's A and B in a stage. A slab is 64 rows of A, and a slice
+  /// is 16 elements of K. A stage is released one k-tile late, so that the tensor cores always have a k-tile queued.
+  /// `meanwhile` runs while each k-tile's MMAs are in flight.
   template <int N, int Slabs, class StageIterator, int Count, class Meanwhile>
   __device__ __forceinline__ static void multiply_slabs(float (&acc)[2][Count], StageIterator& stages,
                                                         const Arguments& args, const WorkTile& tile, int a_offset,
@@ -53,6 +54,7 @@ struct Mainloop16Bit : RowMajorLoads<128> {
 
 /// Weights with k contiguous.
 struct Forward16Bit : Mainloop16Bit<Major::k, Major::k> {
+  /// The common epilogues, which are compiled with their options as constants. Any other takes the generic path.
   using Usual = EpilogueConfigs<kPlain, kSwiglu, kSwigluForTraining, kSwiglu.clamped(), kSwigluForTraining.clamped(),
                                 kSwigluToRotatedNvfp4, kSwigluBackward.clamped()>;
   static constexpr int kTokens = 160;

@@ -33,8 +33,8 @@ class StageIterator {
  public:
   __device__ StageIterator(Shared<Mainloop>& shared, const Arguments& args) : shared_(shared), args_(args) {}
 
-  /// A consumer calls this for each work tile. Computing these anew keeps them out of the registers during the
-  /// epilogue.
+  /// Computes which block's empty barriers this lane arrives at, if any. A consumer calls this for each work tile, so
+  /// that the results hold no registers during the epilogue.
   __device__ void prepare_releases() {
     const uint32_t thread = gpu::opaque_thread_index();
     first_empty_ = address_in_block(&shared_.pipeline.empty, thread & (args_.cluster - 1));
@@ -57,8 +57,8 @@ class StageIterator {
     if (args_.tokens) fence_proxy_async();
   }
   __device__ void wait_until_empty() const { shared_.pipeline.producer_acquire(state_); }
-  /// Each consumer warp arrives at the stage's empty barrier in every block of the cluster, since all of them write
-  /// into it. It is predicated instead of branching, because in some mainloops the tensor cores are idle meanwhile.
+  /// Each consumer warp arrives at the stage's empty barrier in every block of the cluster, since each block multicasts
+  /// into the stage. The arrival is predicated, because in some mainloops a branch would keep the tensor cores idle.
   __device__ void release(int index, bool when = true) const {
     __syncwarp();
     arrive_at(first_empty_ + index * sizeof(Barrier), when && tells_);

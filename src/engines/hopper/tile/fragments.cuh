@@ -40,14 +40,14 @@ class PerToken {
   /// Tokens 2 lane and 2 lane + 1.
   __device__ float2& lane_pair() { return reinterpret_cast<float2&>((*this)[2 * lane_index()]); }
 
-  __device__ LaneColumns columns(int block) const { return quads_[block * 4 + lane_index() % 4]; }
-  __device__ void set_columns(int block, LaneColumns columns) { quads_[block * 4 + lane_index() % 4] = columns; }
-  __device__ LaneRows rows(int block) const {
-    const float* first = quads_[block * 4 + lane_index() / 8].values + lane_index() / 4 % 2;
+  __device__ LaneColumns columns(int fragment) const { return quads_[fragment * 4 + lane_index() % 4]; }
+  __device__ void set_columns(int fragment, LaneColumns columns) { quads_[fragment * 4 + lane_index() % 4] = columns; }
+  __device__ LaneRows rows(int fragment) const {
+    const float* first = quads_[fragment * 4 + lane_index() / 8].values + lane_index() / 4 % 2;
     return {first[0], first[2]};
   }
-  __device__ void set_rows(int block, LaneRows rows) {
-    float* first = quads_[block * 4 + lane_index() / 8].values + lane_index() / 4 % 2;
+  __device__ void set_rows(int fragment, LaneRows rows) {
+    float* first = quads_[fragment * 4 + lane_index() / 8].values + lane_index() / 4 % 2;
     if (lane_index() % 4 != 0) return;
     first[0] = rows[0];
     first[2] = rows[2];
@@ -64,7 +64,7 @@ __device__ inline void copy(Fragment& to, const Fragment& from) {
 
 /// Stands in for a `PerToken` that is all ones.
 struct Ones {
-  __device__ LaneColumns columns(int /*block*/) const { return {1, 1, 1, 1}; }
+  __device__ LaneColumns columns(int /*fragment*/) const { return {1, 1, 1, 1}; }
 };
 
 /// A thread's part of a warpgroup's 64 x 64 accumulator, and the same rounded to 16 bits.
@@ -166,7 +166,7 @@ __device__ void scale(float (&acc)[8 * kFragments * Count], const PerToken (&fac
   }
 }
 
-/// The sums over a warp's 16 rows of `value(block, e)`, for columns 2 lane and 2 lane + 1.
+/// The sums over a warp's 16 rows of `value(j, e)`, for columns 2 lane and 2 lane + 1.
 template <class Value>
 __device__ float2 column_sums(Value value) {
   float x[4 * kFragments];
@@ -188,10 +188,10 @@ __device__ float2 column_sums(Value value) {
   return {x[0], x[1]};
 }
 
-/// The lane's columns of a block, from values that are held for columns 2 lane and 2 lane + 1.
-__device__ inline LaneColumns pair_as_columns(float2 pair, int block) {
+/// The lane's columns of a fragment, from values that are held for columns 2 lane and 2 lane + 1.
+__device__ inline LaneColumns pair_as_columns(float2 pair, int fragment) {
   const auto from = [&](float x, int half) {
-    return __shfl_sync(gpu::kAllLanes, x, 8 * block + 4 * half + lane_index() % 4);
+    return __shfl_sync(gpu::kAllLanes, x, 8 * fragment + 4 * half + lane_index() % 4);
   };
   return {from(pair.x, 0), from(pair.y, 0), from(pair.x, 1), from(pair.y, 1)};
 }
@@ -210,7 +210,7 @@ __device__ inline LaneRows diagonal(const Accumulators& acc, int warp) {
   return {from_quad(0), from_quad(6)};
 }
 
-/// The sums over a row of `value(block, e)`, for the lane's two rows.
+/// The sums over a row of `value(j, e)`, for the lane's two rows.
 template <int Count = kFragments, class Value>
 __device__ LaneRows row_sums(Value value) {
   float x[4] = {};

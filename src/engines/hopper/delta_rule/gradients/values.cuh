@@ -56,12 +56,12 @@ struct ScanResults {
     wgmma_commit();
   }
 
-  /// sum_over_V(S * D) for the lane's two keys of block `key_block`.
+  /// sum_over_V(S * D) for the lane's two keys of block `key_fragment`.
   template <class T>
-  __device__ LaneRows state_products(int key_block) const {
+  __device__ LaneRows state_products(int key_fragment) const {
     Fragment s, d;
     return row_sums<kHeadFragments>([&](int j, int e) {
-      if (e == 0) state.load_transposed(s, j, key_block), d_state.load_transposed(d, j, key_block);
+      if (e == 0) state.load_transposed(s, j, key_fragment), d_state.load_transposed(d, j, key_fragment);
       return element<T>(s, e) * element<T>(d, e);
     });
   }

@@ -54,7 +54,7 @@ struct ChunkGates {
 /// The shared memory that one preparing warpgroup keeps to itself.
 template <class T>
 struct PreparerScratch {
-  LowerFragments blocks[kInverseTerms<T>];
+  LowerFragments fragments[kInverseTerms<T>];
   /// The factors of the columns of the matrix to invert and of P, each as G - log2(factor).
   PerToken n_columns, p_columns;
   PerToken rq;
@@ -83,11 +83,11 @@ __device__ void start_loading_q_and_k(const KeyInputs& in, Chunk chunk, int q_he
   if constexpr (Config::kReadsQ) in.q.load(q, chunk, q_head, done);
 }
 
-/// Calls `emit(j, values)` with this warp's blocks of diag(factor) (scores * D), up to the diagonal, where
-/// D[i][j] = 2^(high[i] - low[j]). The part of the last block that is above the diagonal is garbage.
+/// Calls `emit(j, values)` with this warp's fragments of diag(factor) (scores * D), up to the diagonal, where
+/// D[i][j] = 2^(high[i] - low[j]). The part of the last fragment that is above the diagonal is garbage.
 template <class Emit>
-__device__ void decayed_blocks(const Accumulators& scores, int warp, LaneRows factor, LaneRows high,
-                               const PerToken& low, Emit emit) {
+__device__ void decayed_fragments(const Accumulators& scores, int warp, LaneRows factor, LaneRows high,
+                                  const PerToken& low, Emit emit) {
   LaneColumns next = low.columns(0);
 #pragma unroll
   for (int j = 0; j < kFragments; ++j) {
@@ -139,26 +139,27 @@ class Preparation {
   __device__ void invert() {
     const LaneRows weight = for_rows([&](int e) { return -write(e) * norm_[e]; });
     if constexpr (kBetaLast) scale_columns(gram_, gates_.beta);
-    decayed_blocks(gram_, warp_, weight, g_, scratch_.n_columns, [&](int j, const Values& n) {
+    decayed_fragments(gram_, warp_, weight, g_, scratch_.n_columns, [&](int j, const Values& n) {
       const TwoTermFragment<kInverseTerms<T>> fragment([&](int e) { return n[e]; });
-      if (j < warp_) fragment.store(scratch_.blocks, warp_, j);
+      if (j < warp_) fragment.store(scratch_.fragments, warp_, j);
       copy(inverse_[0], fragment.terms[0]);
     });
     invert_diagonal(inverse_[0]);
-    scratch_.blocks[0].store(warp_, warp_, inverse_[0]);
+    scratch_.fragments[0].store(warp_, warp_, inverse_[0]);
     if (kRewritesKeys<T> && in_.normalise) {
       scale_rows<T>(k_, warp_, norm_);
       fence_proxy_async();
     }
     sync();
-    invert_row(inverse_, scratch_.blocks, warp_);
+    invert_row(inverse_, scratch_.fragments, warp_);
   }
 
   __device__ void measure_queries(ScalarFactors& factors) {
     if constexpr (kEvensOut<Config>) {
 #pragma unroll 1
-      for (int block = warp_; block < kFragments && warp_ < kFragments - 1; block += kFragments - 1)
-        measure_query_rows(factors, block);
+      for (int fragment_row = warp_; fragment_row < kFragments && warp_ < kFragments - 1;
+           fragment_row += kFragments - 1)
+        measure_query_rows(factors, fragment_row);
       sync();
     } else {
       measure_query_rows(factors, warp_);
@@ -166,7 +167,7 @@ class Preparation {
     }
   }
 
-  /// Each function is given `(j, block)` for this warp's blocks of its matrix, up to the diagonal.
+  /// Each function is given `(j, fragment)` for this warp's fragments of its matrix, up to the diagonal.
   template <class StoreT, class StoreP>
   __device__ void emit(StoreT store_t, StoreP store_p) {
     Accumulators scores;
@@ -179,13 +180,13 @@ class Preparation {
     if constexpr (Config::kReadsQ) {
       wgmma_wait<0>(scores);
       const PerToken& columns = kRewritesKeys<T> ? scratch_.p_columns : scratch_.n_columns;
-      decayed_blocks(scores, warp_, scratch_.rq.rows(warp_), gates_.log_decay.rows(warp_), columns,
-                     [&](int j, const Values& p) {
-                       Fragment fragment;
-                       round_fragment<T>(fragment, [&](int e) { return p[e]; });
-                       if (j == warp_) keep_lower(fragment, 0);
-                       store_p(j, fragment);
-                     });
+      decayed_fragments(scores, warp_, scratch_.rq.rows(warp_), gates_.log_decay.rows(warp_), columns,
+                        [&](int j, const Values& p) {
+                          Fragment fragment;
+                          round_fragment<T>(fragment, [&](int e) { return p[e]; });
+                          if (j == warp_) keep_lower(fragment, 0);
+                          store_p(j, fragment);
+                        });
     }
   }
 
@@ -204,16 +205,16 @@ class Preparation {
     if (warp_ == 0 && lane_index() == 0) factors.decay = gpu::fast_exp2(total);
   }
 
-  __device__ void measure_query_rows(ScalarFactors& factors, int block) {
-    const LaneRows norm = in_.normalise ? inverse_norms<T>(q_, block) : LaneRows{1, 1};
-    const LaneRows g = gates_.log_decay.rows(block);
+  __device__ void measure_query_rows(ScalarFactors& factors, int fragment_row) {
+    const LaneRows norm = in_.normalise ? inverse_norms<T>(q_, fragment_row) : LaneRows{1, 1};
+    const LaneRows g = gates_.log_decay.rows(fragment_row);
     if (kRewritesQueries<Config> && in_.normalise) {
-      scale_rows<T>(q_, block, norm);
+      scale_rows<T>(q_, fragment_row, norm);
       fence_proxy_async();
     }
     const LaneRows rq = for_rows([&](int e) { return kRewritesQueries<Config> ? in_.scale : in_.scale * norm[e]; });
-    scratch_.rq.set_rows(block, rq);
-    factors.read.set_rows(block, for_rows([&](int e) { return rq[e] * gpu::fast_exp2(g[e]); }));
+    scratch_.rq.set_rows(fragment_row, rq);
+    factors.read.set_rows(fragment_row, for_rows([&](int e) { return rq[e] * gpu::fast_exp2(g[e]); }));
   }
 
   __device__ void sync() const { named_barrier_sync(barrier_, kWarpgroupThreads); }

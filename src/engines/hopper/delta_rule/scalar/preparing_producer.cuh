@@ -9,14 +9,15 @@ namespace verglas::hopper::delta_rule {
 
 template <class Config>
 struct PreparingProducer {
-  /// In fp16 with K above 64, the inverse's second term needs the shared memory of a third warpgroup or of a stage of
-  /// Q.
+  /// In fp16 the matrix to invert is held as a high and a low term. With more than 64 key channels, that costs the
+  /// shared memory of the third producer warpgroup if there is one consumer, or of one stage of Q if there are two.
   static constexpr bool kIsCrowded = Config::kKeyTiles > 1 && kInverseTerms<typename Config::T> > 1;
   /// The producer's warpgroups take the chunks in turn, because one inverse is a long chain of dependent steps.
   static constexpr int kGroups = kIsCrowded ? 2 : 4 - Config::kValueTiles;
   static constexpr int kRegisters = Config::kValueTiles == 1 ? 88 : Config::kReadsQ ? 72 : 96;
   static constexpr bool kSummarises = false, kWithW = false;
-  /// The producer and the consumers both read Q and K. K is needed earlier and for longer, so it has more stages.
+  /// The producer and the consumers both read Q and K, which share at most eight stages. K is needed earlier and for
+  /// longer, so it gets one for each producer warpgroup and two more. Q gets the rest.
   static constexpr int kKeyStages = kGroups + 2;
   static constexpr int kQueryStages = 8 - kKeyStages - (kIsCrowded && Config::kValueTiles > 1 ? 1 : 0);
   /// Each warpgroup has two sets of gates and of load barriers: one for its current chunk and one for its next. No
@@ -47,7 +48,7 @@ struct PreparingProducer {
       for (int step = group; step < kQueryStages; step += kGroups) start_loading_q(in, task, step);
     }
     const PendingPair first_gates = fetch_gates(in, task, group, warp);
-    // The blocks above the diagonal are never written again.
+    // The fragments above the diagonal are never written again.
     clear(t[group]);
     clear(p[group]);
     write_gates(in, task, first_gates, group, warp);

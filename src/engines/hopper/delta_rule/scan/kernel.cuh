@@ -1,5 +1,5 @@
-// The warp-specialised scan kernel. A block carries one head's state along one segment, a chunk at a time. Its roles
-// are:
+// The warp-specialised scan kernel. A block carries one head's state, or a slice of its value channels, along one
+// segment: a whole sequence, or one split of it. Each step handles one chunk of 64 tokens. The block's roles are:
 //
 //   producer    one to three warpgroups that supply each chunk's `ChunkOperands` in shared memory
 //   consumers   one warpgroup for each 64 value channels, which keeps that part of the state in its accumulators
@@ -12,7 +12,8 @@
 //   kWithW                  whether the consumers may have to load GDN-2's w
 //   init_barriers(), run()  the setup, by one thread; and the mainloop of its warpgroups
 //   acquire(), release()    a consumer waits for one step's `ChunkOperands`, and hands them back
-//   refill()                optional: the loads that a copier starts for it after each step
+//   refill()                starts the loads that reuse a finished step's stages. A copier calls it, if it exists.
+//                           With `kConsumersCopy` it is required, and a warp of the last consumer calls it.
 #pragma once
 
 #include "device/launch.cuh"
@@ -33,7 +34,8 @@ struct ScanShared {
   static constexpr int kCopierRegisters = kConsumersCopy ? 0 : 32;
   static constexpr int kGroups = Producer::kGroups + Config::kValueTiles + (kConsumersCopy ? 0 : 1);
   static constexpr int kThreads = kGroups * kWarpgroupThreads;
-  /// The block's registers, less those that the other roles keep.
+  /// Registers per consumer thread. An SM has 512 for each of a warpgroup's 128 threads, and setmaxnreg takes multiples
+  /// of 8. The consumers share what the other roles leave, up to 240 each.
   static constexpr int kConsumerRegisters =
       std::min((512 / kGroups / 8 * 8 * kGroups - Producer::kGroups * Producer::kRegisters - kCopierRegisters) /
                    Config::kValueTiles / 8 * 8,
@@ -163,7 +165,7 @@ template <template <class> class Producer, class Config>
 __global__ void __launch_bounds__(ScanShared<Config, Producer<Config>>::kThreads, 1)
     one_scan(const __grid_constant__ KeyInputs in, const __grid_constant__ ScanArguments args,
              const __grid_constant__ ScanGrid grid) {
-  // This lets the check of the indices, which follows, start meanwhile.
+  // Programmatic dependent launch: the next kernel, which validates the indices, may start while this one runs.
   gpu::await_previous_kernel();
   scan<Config, Producer<Config>>(in, args, grid, grid.first_block + blockIdx.x);
 }

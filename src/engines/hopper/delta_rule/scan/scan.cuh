@@ -15,7 +15,8 @@ enum class ScanKind {
   states,
   /// The state's gradient D, backwards. It writes dZ, and the D that leaves each chunk.
   gradients,
-  /// The summary [N | M] of each split but a sequence's last, for a forward or for a reverse scan. See merge.cuh.
+  /// The summary [N | M] of each split that the scan leaves at a split point: all but a sequence's last in a forward
+  /// scan, and all but its first in a reverse scan. See merge.cuh.
   summary,
   gradient_summary,
 };
@@ -89,8 +90,11 @@ struct Task {
   }
 };
 
-/// What a producer gives the consumers for one chunk. With the diagonal factors `write`, `erase`, `read`, `carry` and
-/// `decay`:
+/// What a producer gives the consumers for one chunk. S is the K x V state that enters the chunk, and S+ the one that
+/// leaves it. D is the gradient of S+, and D- that of S. E holds the keys that erase, and is K with a scalar gate. P is
+/// the causally masked, decayed Q K', and T the WY representation's triangular inverse. U holds the values that are
+/// written to the state, and dZ is the gradient of the residual that T multiplies. A prime transposes. With the
+/// diagonal factors `write`, `erase`, `read`, `carry` and `decay`:
 ///
 ///   U  = T (write V - erase E S)              dZ = T' (P' dO + carry K D)
 ///   O  = read Q S + P U                       D- = decay D + Q' read dO - E' erase dZ

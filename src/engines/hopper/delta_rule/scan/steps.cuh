@@ -35,10 +35,11 @@ __device__ void subtract_from_values(Accumulators& x, const FragmentRow& packed,
   }
 }
 
-/// Rounds x to fp16 for the MMA with T, which is in fp16 in every call, scaling the rows that need it.
+/// Rounds x to fp16 for the MMA with the triangular inverse, which is fp16 whatever the call's dtype `T` is. Rows that
+/// are outside fp16's range are scaled first.
 template <class T>
 __device__ RowScale<T> round_for_solve(FragmentRow& operand, Accumulators& x) {
-  // Rounding first fills the wait for the vote, and is usually all that is needed.
+  // Rounding before the range check hides the latency of its warp vote. Usually no row needs a scale.
   round_all<gpu::fp16>(operand, x);
   const RowScale<T> scale(x);
   if (!scale.is_one()) {
@@ -48,9 +49,8 @@ __device__ RowScale<T> round_for_solve(FragmentRow& operand, Accumulators& x) {
   return scale;
 }
 
-/// Prepares that MMA's result for rounding to T, and returns the scale that is still on it. bfloat16 has the range for
-/// the true values. In fp16 they stay scaled, so an accumulator must take on the same scale while a product of them is
-/// added to it.
+/// Prepares that MMA's result for rounding to the dtype `T`, and returns the scale that is still on it. For bfloat16
+/// the scale is undone here. For fp16 it stays, so a later MMA that reads the result must accumulate at the same scale.
 template <class T>
 __device__ auto fit_solution(Accumulators& solution, const RowScale<T>& scale) {
   if constexpr (std::is_same_v<T, gpu::fp16>) {
@@ -67,11 +67,11 @@ template <class Config>
 struct SavedChunk {
   ChunkState* state;
   ChunkScales* scales;
-  /// Counts blocks along V.
-  int block;
+  /// The index of this warp's 16 value channels along V.
+  int value_fragment;
 
-  __device__ void store_state(const Fragment& x, int key_block) const {
-    if constexpr (Config::kSavesStates) state->store(block, key_block, x);
+  __device__ void store_state(const Fragment& x, int key_fragment) const {
+    if constexpr (Config::kSavesStates) state->store(value_fragment, key_fragment, x);
   }
 
   /// Stores U or dZ, which is diag(`factors`) times the solution.
@@ -87,7 +87,7 @@ struct SavedChunk {
   template <class Scale>
   __device__ void store_scale(const Scale& scale, float (ChunkScales::*which)[kHead]) const {
     if constexpr (Config::kSavesStates && !std::is_same_v<Scale, NoScale>)
-      scale.store(scales->*which + block * kFragmentSize);
+      scale.store(scales->*which + value_fragment * kFragmentSize);
   }
 };
 
@@ -98,7 +98,8 @@ __device__ auto step_forwards(StateSlice<Config::kKeyTiles>& state, const Operan
                               const SavedChunk<Config>& saved) {
   using T = typename Config::T;
   constexpr bool kOutputs = Config::kKind == ScanKind::outputs;
-  // Only E S is on the serial path. If the whole rounded state fits in registers, Q S runs while the residual is made.
+  // The next state depends on E S but not on Q S. If the whole rounded state fits in registers, Q S is committed
+  // separately, and overlaps the computation of the residual.
   constexpr bool kDefersQ = kOutputs && (Registers >= 200 || Config::kKeyTiles == 1);
   Accumulators o, u;
 
