@@ -145,10 +145,39 @@ def test_packed_samples_equal_the_same_samples_alone(models, keyword):
 
 
 @torch.no_grad()
-def test_a_flattening_collator_keeps_samples_apart(models):
+def test_positions_alone_pack_each_row(models):
+    model, stock = models
+    ids, rows = tokens(model, 2, 12), ([5, 1, 6], [12])
+    positions = torch.stack([torch.cat([torch.arange(n, device=model.device) for n in row]) for row in rows])
+    alone = [torch.cat([stock(x[None]).logits[0] for x in ids[n].split(row)]) for n, row in enumerate(rows)]
+    assert_close(model(ids, position_ids=positions).logits, torch.stack(alone))
+    assert_close(model(ids[[0, 0]], position_ids=positions[:1]).logits, torch.stack([alone[0]] * 2))
+    with pytest.raises(ValueError, match=r"attention_mask is given, .* would mix the packed samples"):
+        model(ids, position_ids=positions, attention_mask=torch.ones_like(ids))
+    cache, offsets = transformers.DynamicCache(config=model.config), torch.tensor([0, 5, 6, 12, 24], device=ids.device)
+    with pytest.raises(ValueError, match="a cache is given"):
+        model(ids, position_ids=positions, cu_seq_lens_q=offsets, past_key_values=cache)
+    with pytest.raises(ValueError, match="position_ids have no axis for the text"):
+        model(ids, position_ids=positions.expand(3, 2, 12), cu_seq_lens_q=offsets)
+
+
+@torch.no_grad()
+def test_the_positions_of_padding_are_no_packing(models):
+    model, stock = models
+    ids = tokens(model, 2, 12)
+    mask = torch.tensor([[0] * 3 + [1] * 9, [1] * 8 + [0] * 4], device=model.device)
+    keywords = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)}
+    assert_close(model(ids, **keywords).logits[mask == 1], stock(ids, **keywords).logits[mask == 1])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("with_offsets", [False, True])
+def test_a_flattening_collator_keeps_samples_apart(models, with_offsets):
     model, stock = models
     samples = tokens(model, 12).split([5, 7])
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    collate = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=with_offsets, return_seq_idx=with_offsets
+    )
     batch = collate([{"input_ids": x.tolist()} for x in samples])
     logits = model(**{name: x.to(model.device) if torch.is_tensor(x) else x for name, x in batch.items()}).logits
     assert_close(logits, torch.cat([stock(x[None]).logits for x in samples], 1))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from verglas.integrations.transformers._packing import offsets_at
 from verglas.torch._mixer import State, delta_mixer
 
 _SEPARATE = ("z", "q", "k", "v", "beta", "g")
@@ -69,8 +70,7 @@ def _offsets(keywords: dict[str, Any]) -> Tensor | None:
     seq_idx = keywords.get("seq_idx")
     if offsets is not None or seq_idx is None:
         return offsets
-    starts = nn.functional.pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0), value=True)
-    return nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
+    return offsets_at(seq_idx.diff() != 0)
 
 
 def _cached_state(cache: Any, index: int, width: int) -> State | None:
