@@ -52,7 +52,7 @@ void launch_untyped(const void* kernel, const Grid& grid, const Call& call, cons
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, const Call& call, const Arguments&... arguments) {
   const auto launch_converted = [&](const Parameters&... converted) {
-    const void* const addresses[] = {&converted..., nullptr};
+    const void* const addresses[] = {&converted..., nullptr};  // NOLINT(*-pointer-conversion): some are pointers.
     launch_untyped(reinterpret_cast<const void*>(kernel), grid, call, addresses);
   };
   launch_converted(arguments...);
