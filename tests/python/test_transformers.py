@@ -162,6 +162,14 @@ def test_positions_alone_pack_each_row(models):
 
 
 @torch.no_grad()
+def test_four_axes_of_positions_pack_tokens_that_are_passed_by_position():
+    decoder = enable(build("qwen3_5_text")).model
+    ids, positions = torch.arange(12)[None], torch.tensor([[*range(5), *range(7)]]).expand(4, 1, 12)
+    alone = torch.cat([decoder(part).last_hidden_state for part in ids.split([5, 7], 1)], 1)
+    assert_close(decoder(ids, position_ids=positions).last_hidden_state, alone)
+
+
+@torch.no_grad()
 def test_the_positions_of_padding_are_no_packing(models):
     model, stock = models
     ids = tokens(model, 2, 12)

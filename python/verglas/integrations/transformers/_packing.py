@@ -20,7 +20,7 @@ def offsets_at(restarts: Tensor) -> Tensor:
     return nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
 
 
-def _tokens(keywords: dict[str, Any], arguments: tuple[Any, ...] = ()) -> Tensor | None:
+def _tokens(keywords: dict[str, Any], arguments: tuple[Any, ...]) -> Tensor | None:
     given = (*arguments[:1], *(keywords.get(name) for name in ("input_ids", "inputs_embeds", "position_ids")))
     return next((x for x in given if x is not None), None)
 
@@ -43,8 +43,8 @@ def _offsets_from_positions(keywords: dict[str, Any], arguments: tuple[Any, ...]
     return offsets if len(offsets) - 1 > len(tokens) else None
 
 
-def _is_packed(keywords: dict[str, Any]) -> bool:
-    offsets, tokens = keywords.get("cu_seq_lens_q"), _tokens(keywords)
+def _is_packed(keywords: dict[str, Any], arguments: tuple[Any, ...]) -> bool:
+    offsets, tokens = keywords.get("cu_seq_lens_q"), _tokens(keywords, arguments)
     if offsets is None:
         return keywords.get("seq_idx") is not None
     return bool(offsets.shape[0] - 1 > (1 if tokens is None else tokens.shape[0]))
@@ -55,7 +55,7 @@ def _keep_apart(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
         keywords = keywords | {"cu_seq_lens_q": offsets}
     config = model.config
     has_attention = any(kind != "linear_attention" for kind in config.layer_types)
-    if not has_attention or "flash" in config._attn_implementation or not _is_packed(keywords):
+    if not has_attention or "flash" in config._attn_implementation or not _is_packed(keywords, arguments):
         return arguments, keywords
     positions = keywords.get("position_ids")
     causes = {
