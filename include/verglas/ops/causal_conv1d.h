@@ -42,7 +42,8 @@ struct CausalConv1d {
     T state_indices{};      ///< [N]: each state's slot; by default n
     T has_initial_state{};  ///< [N], bool: false starts from zero, whatever the slot holds
     /// [N], for speculation with L = W-1 + drafts. The history is the W-1 columns from `accepted - 1`. The slot then
-    /// receives, from column 0, the last W-2 of those and the new tokens; or the last L of all these if there are more.
+    /// receives, from column 0, the last W-2 of those and the new tokens. More than L are refused, except with
+    /// `cu_seqlens`, where the slot receives the last L.
     T num_accepted_tokens{};
     /// [N] tokens seen so far, which makes each slot a ring: token i of a sequence lies in column i mod L.
     T cache_seqlens{};
