@@ -180,7 +180,7 @@ def test_errors_name_the_cause():
         vt.gated_delta_net(**{**x, "v": x["v"][:, :, :3]})
     with pytest.raises(TypeError, match="k has dtype float16, but it must have q's, float32"):
         vt.gated_delta_net(**{**x, "k": x["k"].half()})
-    with pytest.raises(TypeError, match="there is no keyword chunk_size"):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'chunk_size'"):
         vt.gated_delta_net(**x, chunk_size=64)
 
 

@@ -236,6 +236,14 @@ def test_the_backend_takes_the_sizes_of_flas_default_layer(device):
     assert verify("chunk_gated_delta_rule", **sized(256, 512, device), **gate) == (True, None)
 
 
+def test_the_backend_plans_a_kind_of_call_once():
+    verify("chunk_gated_delta_rule", **sized(8, 8))
+    plans = fla._backend._why_unsupported.cache_info().misses
+    assert verify("chunk_gated_delta_rule", **sized(8, 8)) == (True, None)
+    assert fla._backend._why_unsupported.cache_info().misses == plans
+    assert not verify("chunk_gated_delta_rule", **sized(257, 8))[0]
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -127,9 +127,20 @@ def test_engine_may_be_a_list(name, compiles, compile_once):
 
 @pytest.mark.parametrize("name", [name for name in vt.__all__ if "delta" in name])
 def test_help_shows_every_keyword(name):
-    parameters = inspect.signature(getattr(vt, name)).parameters
-    assert parameters["engine"].default is None
-    assert not any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    function = inspect.unwrap(getattr(vt, name))  # As it is written, which is what an editor reads.
+    assert function.__kwdefaults__["engine"] is None
+    assert not function.__code__.co_flags & inspect.CO_VARKEYWORDS
+
+
+def test_the_delta_rules_have_the_same_keywords():
+    def keywords(function):
+        return {k: p for k, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    for function in (vt.kimi_delta_attention, vt.gated_delta_net_v2, vt.gated_delta_product):
+        assert keywords(function) == keywords(gated_delta_net)
+    summary = keywords(vt.delta_rule_summary)
+    assert summary == keywords(vt.delta_rule_summary_backward)
+    assert {k for k, p in summary.items() if p != keywords(gated_delta_net).get(k)} == {"b", "w", "num_householder"}
 
 
 def test_the_keywords_that_help_shows_are_those_that_a_call_takes():

@@ -5,103 +5,72 @@ S <- S + k_t (w_t * v_t - S' (b_t * k_t))'
 o_t = scale S' q_t
 """
 
-import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+# mypy: disable-error-code="empty-body"
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from verglas.torch import _delta_operators as operators
+from verglas.torch._declarations import implemented_by
 from verglas.torch._fast_path import fast_path
 from verglas.torch._operator import autocast, needs_gradient
 from verglas.torch._runtime import Engines
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 Result = tuple[Tensor, Tensor | None]
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class SegmentKeywords(TypedDict, total=False):
-    """The keywords that say what the recurrence is. `gated_delta_net` describes them."""
-
-    scale: float | None
-    state_v_first: bool
-    cu_seqlens: Tensor | None
-    use_qk_l2norm_in_kernel: bool
-    use_gate_in_kernel: bool
-    A_log: Tensor | None
-    dt_bias: Tensor | None
-    lower_bound: float | None
-    use_beta_sigmoid_in_kernel: bool
-    allow_neg_eigval: bool
-    batch_invariant: bool
-    engine: Engines
-
-
-class Keywords(SegmentKeywords, total=False):
-    """The keywords of the four variants."""
-
-    initial_state: Tensor | None
-    output_final_state: bool
-    recompute: bool
-    state_pool: Tensor | None
-    state_indices: Tensor | None
-    null_slot: int | None
-    has_initial_state: Tensor | None
-    num_accepted_tokens: Tensor | None
-    checkpoints: Tensor | None
-    checkpoint_every_n_tokens: int | None
-
-
-_SEGMENT_KEYWORDS = frozenset(SegmentKeywords.__optional_keys__)
-_KEYWORDS = frozenset(Keywords.__optional_keys__)
-
-
-def _spelled_out(keywords: type) -> Callable[[_F], _F]:
-    """Show `help` and `inspect` each keyword, with the op's default, in place of `**keywords`."""
-    defaults = operators.forward.defaults | {"recompute": False}
-    spelled = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=annotation)
-        for name, annotation in keywords.__annotations__.items()
-    ]
-
-    def decorate(function: _F) -> _F:
-        signature = inspect.signature(function)
-        own = [x for x in signature.parameters.values() if x.kind is not x.VAR_KEYWORD]
-        function.__signature__ = signature.replace(parameters=own + spelled)  # type: ignore[attr-defined]
-        return function
-
-    return decorate
-
-
-def _arguments(variant: str, tensors: dict[str, Any], keywords: Any, known: frozenset[str]) -> dict[str, Any]:
-    """What the operators take. Under autocast q, k and v are cast, and gates stay in float32 or follow them."""
-    for name in keywords:
-        if name not in known:
-            raise TypeError(f"{variant}: there is no keyword {name}; the keywords are {', '.join(sorted(known))}")
-    arguments = {**tensors, **keywords, "variant": variant}
-    arguments.pop("recompute", None)
-    for name, x in tensors.items():
-        if x is not None and (name in ("q", "k", "v") or x.dtype != torch.float32):
+def _autocast(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Under autocast q, k and v are cast, and gates stay in float32 or follow them."""
+    for name in ("q", "k", "v", "d_o", "g", "beta", "b", "w"):
+        x = arguments.get(name)
+        if x is not None and (name in ("q", "k", "v", "d_o") or x.dtype != torch.float32):
             arguments[name] = autocast(x)
     return arguments
 
 
-def _attend(variant: str, tensors: dict[str, Any], keywords: Any, num_householder: int = 1) -> Result:
-    arguments = _arguments(variant, tensors, keywords, _KEYWORDS)
-    writes = keywords.get("state_pool") is not None or keywords.get("checkpoints") is not None
+def _attend(variant: str, arguments: dict[str, Any]) -> Result:
+    arguments.pop("recompute", None)
+    writes = arguments.get("state_pool") is not None or arguments.get("checkpoints") is not None
     if writes and needs_gradient(*arguments.values()):
         raise ValueError(f"{variant}: an input requires a gradient, but state_pool and checkpoints are forward only")
-    outputs = operators.forward(**arguments, num_householder=num_householder)
+    outputs = operators.forward(**_autocast(arguments), variant=variant)
     return outputs["o"], outputs.get("final_state")
 
 
-@_spelled_out(Keywords)
 @fast_path
-def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]") -> Result:
+@implemented_by(_attend)
+def gated_delta_net(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    recompute: bool = False,
+    engine: Engines = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    null_slot: int | None = None,
+    has_initial_state: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    checkpoints: Tensor | None = None,
+    checkpoint_every_n_tokens: int | None = None,
+) -> Result:
     """Gated DeltaNet: one decay for each head, with b = w = beta. Returns o and the final state or None.
 
     Args:
@@ -140,51 +109,133 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **
             after sequence.
         checkpoint_every_n_tokens: c, a multiple of 64.
     """
-    return _attend("gated_delta_net", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 
 
-@_spelled_out(Keywords)
 @fast_path
+@implemented_by(_attend)
 def kimi_delta_attention(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: "Unpack[Keywords]"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    recompute: bool = False,
+    engine: Engines = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    null_slot: int | None = None,
+    has_initial_state: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    checkpoints: Tensor | None = None,
+    checkpoint_every_n_tokens: int | None = None,
 ) -> Result:
     """KDA: as `gated_delta_net`, with one decay for each channel of the keys. g is [B,T,HV,K]."""
-    return _attend("kimi_delta_attention", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords)
 
 
-@_spelled_out(Keywords)
 @fast_path
+@implemented_by(_attend)
 def gated_delta_net_v2(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, **keywords: "Unpack[Keywords]"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    recompute: bool = False,
+    engine: Engines = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    null_slot: int | None = None,
+    has_initial_state: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    checkpoints: Tensor | None = None,
+    checkpoint_every_n_tokens: int | None = None,
 ) -> Result:
     """GDN-2: as `gated_delta_net`, with a decay g and an erase gate b, [B,T,HV,K], and a write gate w, [B,T,HV,V]."""
-    return _attend("gated_delta_net_v2", {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w}, keywords)
 
 
-@_spelled_out(Keywords)
 @fast_path
+@implemented_by(_attend)
 def gated_delta_product(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, num_householder: int, **keywords: "Unpack[Keywords]"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    num_householder: int,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    recompute: bool = False,
+    engine: Engines = None,
+    state_pool: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    null_slot: int | None = None,
+    has_initial_state: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    checkpoints: Tensor | None = None,
+    checkpoint_every_n_tokens: int | None = None,
 ) -> Result:
     """GDP: as `gated_delta_net`, but a token decays once, updates `num_householder` times and reads once.
 
     k, v and beta have that many rows for each token. `cu_seqlens` counts tokens.
     """
-    return _attend("gated_delta_product", {"q": q, "k": k, "v": v, "g": g, "beta": beta}, keywords, num_householder)
 
 
-def _segment_arguments(tensors: dict[str, Any], num_householder: int, keywords: SegmentKeywords) -> dict[str, Any]:
-    if tensors["b"] is not None:
+def _summarise(name: str, arguments: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
+    if arguments.get("b") is not None:
         variant = "gated_delta_net_v2"
-    elif tensors["g"].dim() == 4:
+    elif arguments["g"].dim() == 4:
         variant = "kimi_delta_attention"
     else:
-        variant = "gated_delta_net" if num_householder == 1 else "gated_delta_product"
-    return _arguments(variant, tensors, keywords, _SEGMENT_KEYWORDS) | {"num_householder": num_householder}
+        variant = "gated_delta_net" if arguments.get("num_householder", 1) == 1 else "gated_delta_product"
+    if name == "delta_rule_summary_backward":
+        return operators.summary_backward(**_autocast(arguments), variant=variant)["d_state"]
+    outputs = operators.summary(**_autocast(arguments), variant=variant)
+    return outputs["transition"], outputs["state"]
 
 
-@_spelled_out(SegmentKeywords)
 @torch.no_grad()
+@implemented_by(_summarise)
 def delta_rule_summary(
     q: Tensor,
     k: Tensor,
@@ -195,20 +246,28 @@ def delta_rule_summary(
     b: Tensor | None = None,
     w: Tensor | None = None,
     num_householder: int = 1,
-    **keywords: "Unpack[SegmentKeywords]",
+    scale: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    engine: Engines = None,
 ) -> tuple[Tensor, Tensor]:
     """M and N, such that each sequence, as a segment of a longer one, takes a state S to M @ S + N.
 
     The gates select the variant. M is [N,HV,K,K] and N has a state's shape; both are float32, outside autograd. With
     `state_v_first` both are transposed, and S goes to S @ M + N.
     """
-    tensors = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "b": b, "w": w}
-    outputs = operators.summary(**_segment_arguments(tensors, num_householder, keywords))
-    return outputs["transition"], outputs["state"]
 
 
-@_spelled_out(SegmentKeywords)
 @torch.no_grad()
+@implemented_by(_summarise)
 def delta_rule_summary_backward(
     d_o: Tensor,
     q: Tensor,
@@ -220,13 +279,21 @@ def delta_rule_summary_backward(
     b: Tensor | None = None,
     w: Tensor | None = None,
     num_householder: int = 1,
-    **keywords: "Unpack[SegmentKeywords]",
+    scale: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    engine: Engines = None,
 ) -> Tensor:
     """The gradient that `d_o` alone gives the state that enters each segment.
 
     With D the gradient of the state that leaves, and M from `delta_rule_summary`, the whole gradient is this plus
     M.mT @ D, or plus D @ M.mT with `state_v_first`.
     """
-    tensors = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "b": b, "w": w}
-    arguments = _segment_arguments(tensors, num_householder, keywords)
-    return operators.summary_backward(d_o=autocast(d_o), **arguments)["d_state"]

@@ -63,8 +63,9 @@ def _gate_activation(given: Arguments) -> dict[str, Any]:
     }
 
 
-def translate(function: str, kwargs: Arguments, **named: Any) -> dict[str, Any]:
-    """Verglas's arguments, by name, for a call of FLA's `function` with these `**kwargs` and named parameters."""
+def translate(function: str, named: Arguments) -> dict[str, Any]:
+    """Verglas's arguments for a call of FLA's `function`. `named` has its parameters, and its `kwargs` as a dict."""
+    kwargs = named.get("kwargs", {})
     others = {**kwargs, "cp_context": named.get("cp_context", kwargs.get("cp_context"))}
     check_keywords(function, others, _READ if "b" in named else _READ_WITH_BETA, named.get("cu_seqlens") is not None)
     given = {**kwargs, **named}

@@ -3,13 +3,14 @@
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from verglas import _core
 from verglas.compat.fla import _delta_rule
-from verglas.compat.fla._arguments import Arguments, translate
+from verglas.compat.fla._arguments import translate
 from verglas.torch._runtime import dtype_name
 
 # FLA's package for each function, what releases before 0.6 call its registry, and the variant of the op.
@@ -19,16 +20,27 @@ _ENTRY_POINTS = (
 )
 
 
-def _why_unsupported(variant: str, arguments: Arguments) -> str:
-    """Plans the op, so that its own rules and this machine's engines decide. Nothing runs."""
+class _Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: torch.Size
+    device: torch.device
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _why_unsupported(variant: str, **arguments: Any) -> str:
+    """Plans the op, so that its own rules and this machine's engines decide. A tensor is given as its `_Layout`."""
     graph = _core.Graph()
     values = {
         name: graph.input(name, _core.TensorSpec(dtype_name(x.dtype), x.shape, device=str(x.device)))
         for name, x in arguments.items()
-        if isinstance(x, Tensor)
+        if isinstance(x, _Layout)
     }
     graph.output("o", graph.add("delta_rule", variant=variant, **{**arguments, **values})["o"])
     return graph.why_unsupported()
+
+
+def _described(x: Any) -> Any:
+    return _Layout(x.dtype, x.shape, x.device) if isinstance(x, torch.Tensor) else x
 
 
 def _backend(base: type, entry_point: Callable[..., Any], variant: str) -> type:
@@ -49,7 +61,8 @@ def _backend(base: type, entry_point: Callable[..., Any], variant: str) -> type:
         named = {key: others.pop(key) for key in parameters if key in others}
         try:
             _delta_rule.check_static_shapes(named)
-            reason = _why_unsupported(variant, translate(name, others, **named))
+            arguments = translate(name, named | {"kwargs": others})
+            reason = _why_unsupported(variant, **{key: _described(x) for key, x in arguments.items()})
         except (NotImplementedError, TypeError, ValueError, _core.NotSupported) as error:
             reason = str(error)
         return not reason, reason or None

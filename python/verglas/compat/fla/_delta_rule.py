@@ -3,6 +3,9 @@
 As in FLA, the chunked functions give o in q's dtype, and the recurrent ones in v's.
 """
 
+# mypy: disable-error-code="empty-body"
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from torch.nn.functional import softplus
 from verglas.compat.fla._arguments import Arguments, Function, attend, translate
 from verglas.compat.fla._chunk_states import attend_with_chunk_states
 from verglas.compat.fla._value_gates import attend_by_column
+from verglas.torch._declarations import implemented_by
 from verglas.torch._delta_rule import (
     Result,
     gated_delta_net,
@@ -31,21 +35,35 @@ def check_static_shapes(named: Arguments) -> None:
         raise NotImplementedError("verglas.compat.fla does not support return_intermediate_states with use_graph")
 
 
-def _chunked(name: str, function: Function, kwargs: Arguments, **named: Any) -> ChunkedResult:
-    arguments = translate(name, kwargs, **named)
-    if not named["return_intermediate_states"]:
+def _chunked(function: Function, name: str, named: Arguments) -> ChunkedResult:
+    arguments = translate(name, named)
+    if not named.get("return_intermediate_states"):
         o, final_state = attend(function, arguments)
         return o.to(named["q"].dtype), final_state
     check_static_shapes(named)
-    chunk_size = kwargs.get("chunk_size", 64)
-    o, final_state, states = attend_with_chunk_states(function, arguments, chunk_size, named["cu_seqlens_cpu"])
+    chunk_size = named["kwargs"].get("chunk_size", 64)
+    o, final_state, states = attend_with_chunk_states(function, arguments, chunk_size, named.get("cu_seqlens_cpu"))
     return o.to(named["q"].dtype), final_state, states.to(named["k"].dtype)
 
 
-def _recurrent(function: Function, arguments: Arguments, dtype: torch.dtype, gv: Tensor | None = None) -> Result:
+def _recurrent(function: Function, name: str, named: Arguments) -> Result:
+    arguments, gk, gv = translate(name, named), named.get("gk"), named.get("gv")
+    if gk is not None or gv is not None:
+        arguments = _with_activated_gate(arguments)
+    if gk is not None:
+        function, arguments = kimi_delta_attention, arguments | {"g": arguments["g"][..., None] + gk.float()}
     is_by_column = gv is not None or ("beta" in arguments and arguments["beta"].dim() == 4)
     o, final_state = attend_by_column(function, arguments, gv) if is_by_column else attend(function, arguments)
-    return o.to(dtype), final_state
+    return o.to(named["v"].dtype), final_state
+
+
+def _with_default_gates(run: Callable[..., Any], function: Function, name: str, named: Arguments) -> Any:
+    """Without g nothing decays, and without beta it is 1."""
+    if named.get("use_gate_in_kernel") and named.get("g") is None:
+        raise ValueError(f"{name}: use_gate_in_kernel is true, but g is missing")
+    missing = {gate: value for gate, value in (("g", 0), ("beta", 1)) if named.get(gate) is None}
+    gates = {gate: _constant_gate(value, named["q"], named["v"]) for gate, value in missing.items()}
+    return run(function, name, {**named, **gates})
 
 
 def _constant_gate(value: float, q: Tensor, v: Tensor) -> Tensor:
@@ -63,6 +81,7 @@ def _with_activated_gate(arguments: Arguments) -> dict[str, Any]:
 
 
 @fast_path
+@implemented_by(_chunked, gated_delta_net)
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -87,31 +106,10 @@ def chunk_gated_delta_rule(
     **kwargs: Any,
 ) -> ChunkedResult:
     """See `verglas.torch.gated_delta_net`."""
-    return _chunked(
-        "chunk_gated_delta_rule",
-        gated_delta_net,
-        kwargs,
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        beta=beta,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-        cu_seqlens_cpu=cu_seqlens_cpu,
-        cp_context=cp_context,
-        return_intermediate_states=return_intermediate_states,
-        use_graph=use_graph,
-    )
 
 
 @fast_path
+@implemented_by(_chunked, kimi_delta_attention)
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -138,33 +136,10 @@ def chunk_kda(
     **kwargs: Any,
 ) -> ChunkedResult:
     """See `verglas.torch.kimi_delta_attention`."""
-    return _chunked(
-        "chunk_kda",
-        kimi_delta_attention,
-        kwargs,
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        beta=beta,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        lower_bound=lower_bound,
-        return_intermediate_states=return_intermediate_states,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-        cu_seqlens_cpu=cu_seqlens_cpu,
-        cp_context=cp_context,
-        use_graph=use_graph,
-    )
 
 
 @fast_path
+@implemented_by(_chunked, gated_delta_net_v2)
 def chunk_gdn2(
     q: Tensor,
     k: Tensor,
@@ -188,31 +163,10 @@ def chunk_gdn2(
     **kwargs: Any,
 ) -> ChunkedResult:
     """See `verglas.torch.gated_delta_net_v2`."""
-    return _chunked(
-        "chunk_gdn2",
-        gated_delta_net_v2,
-        kwargs,
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        b=b,
-        w=w,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        cu_seqlens=cu_seqlens,
-        cu_seqlens_cpu=cu_seqlens_cpu,
-        lower_bound=lower_bound,
-        return_intermediate_states=return_intermediate_states,
-        state_v_first=state_v_first,
-        cp_context=cp_context,
-    )
 
 
 @fast_path
+@implemented_by(_with_default_gates, _chunked, gated_delta_product)
 def chunk_gated_delta_product(
     q: Tensor,
     k: Tensor,
@@ -229,28 +183,10 @@ def chunk_gated_delta_product(
     cp_context: object = None,
 ) -> Result:
     """See `verglas.torch.gated_delta_product`. Without g nothing decays."""
-    g = _constant_gate(0, q, v) if g is None else g
-    arguments = translate(
-        "chunk_gated_delta_product",
-        {},
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        beta=beta,
-        num_householder=num_householder,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
-        cp_context=cp_context,
-    )
-    o, final_state = attend(gated_delta_product, arguments)
-    return o.to(q.dtype), final_state
 
 
 @fast_path
+@implemented_by(_with_default_gates, _recurrent, gated_delta_net)
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -276,38 +212,10 @@ def fused_recurrent_gated_delta_rule(
 
     gk and gv are further log decays, for each channel of the keys and of the values.
     """
-    if use_gate_in_kernel and g is None:
-        raise ValueError("fused_recurrent_gated_delta_rule: use_gate_in_kernel is true, but g is missing")
-    g = _constant_gate(0, q, v) if g is None else g
-    beta = _constant_gate(1, q, v) if beta is None else beta
-    arguments = translate(
-        "fused_recurrent_gated_delta_rule",
-        kwargs,
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        beta=beta,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-    )
-    if gk is not None or gv is not None:
-        arguments = _with_activated_gate(arguments)
-    if gk is None:
-        return _recurrent(gated_delta_net, arguments, v.dtype, gv)
-    return _recurrent(kimi_delta_attention, arguments | {"g": arguments["g"][..., None] + gk.float()}, v.dtype, gv)
 
 
 @fast_path
+@implemented_by(_recurrent, kimi_delta_attention)
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -329,31 +237,10 @@ def fused_recurrent_kda(
     **kwargs: Any,
 ) -> Result:
     """See `verglas.torch.kimi_delta_attention`. beta may be [B,T,HV,V]."""
-    arguments = translate(
-        "fused_recurrent_kda",
-        kwargs,
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        beta=beta,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        lower_bound=lower_bound,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-    )
-    return _recurrent(kimi_delta_attention, arguments, v.dtype)
 
 
 @fast_path
+@implemented_by(_recurrent, gated_delta_net_v2)
 def fused_recurrent_gdn2(
     q: Tensor,
     k: Tensor,
@@ -374,24 +261,3 @@ def fused_recurrent_gdn2(
     **kwargs: Any,
 ) -> Result:
     """See `verglas.torch.gated_delta_net_v2`."""
-    arguments = translate(
-        "fused_recurrent_gdn2",
-        kwargs,
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        b=b,
-        w=w,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        lower_bound=lower_bound,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-    )
-    return _recurrent(gated_delta_net_v2, arguments, v.dtype)
