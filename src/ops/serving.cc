@@ -31,4 +31,15 @@ void check_serving(const Serving<Operand>& serving, int64_t sequences, Drafts dr
   require_index(accepted);
 }
 
+void check_checkpoints(std::optional<int64_t> every, const Operand& checkpoints, const Operand& num_accepted_tokens,
+                       const Operand& x) {
+  if (!every) return require_absent(checkpoints, "without checkpoint_every_n_tokens");
+  require(*every > 0 && *every % 64 == 0 && *every <= INT32_MAX, "checkpoint_every_n_tokens is ", *every,
+          ", but it must be a positive multiple of 64 below 2^31");
+  require_present(checkpoints);
+  require_absent(num_accepted_tokens, "with checkpoints");
+  const int64_t needed = x.shape[0] * (x.shape[1] / *every);
+  require(checkpoints.shape[0] >= needed, "checkpoints has ", checkpoints.shape[0], " states, but it needs ", needed);
+}
+
 }  // namespace verglas

@@ -33,6 +33,10 @@ Serving<decltype(Inputs::state_pool)> serving_of(const O& op, const Inputs& in) 
 void check_serving(const Serving<Operand>& serving, int64_t sequences, Drafts drafts, const Operand& initial_state,
                    bool output_final_state);
 
+/// For `infer`, once the rank of `checkpoints` is checked. `x` is an activation, [B,T,...].
+void check_checkpoints(std::optional<int64_t> every, const Operand& checkpoints, const Operand& num_accepted_tokens,
+                       const Operand& x);
+
 /// For `check_indices`: no two sequences share a slot, and each one that is not padding has accepted from 0 to
 /// `most_accepted` tokens. Engines count 0 as 1.
 void check_slots(const Serving<TensorView>& serving, int64_t sequences, int64_t most_accepted, const HostReader& read);

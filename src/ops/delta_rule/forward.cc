@@ -86,19 +86,6 @@ void check_states(const DeltaRule& op, const Operand& x, const delta::Sizes& s) 
   require_dtype(x, {DType::float32, DType::bfloat16});
 }
 
-void check_checkpoints(const DeltaRule& op, const Inputs& in, const delta::Sizes& s) {
-  if (!op.checkpoint_every_n_tokens) return require_absent(in.checkpoints, "without checkpoint_every_n_tokens");
-  const int64_t every = *op.checkpoint_every_n_tokens;
-  require(every > 0 && every % 64 == 0 && every <= INT32_MAX, "checkpoint_every_n_tokens is ", every,
-          ", but it must be a positive multiple of 64 below 2^31");
-  require_present(in.checkpoints);
-  require_absent(in.num_accepted_tokens, "with checkpoints");
-  check_states(op, in.checkpoints, s);
-  const int64_t needed = s.batch * (s.tokens / every);
-  require(in.checkpoints.shape[0] >= needed, "checkpoints has ", in.checkpoints.shape[0], " states, but it needs ",
-          needed);
-}
-
 }  // namespace
 
 std::string_view DeltaRule::label() const { return delta::label_of(*this); }
@@ -114,7 +101,8 @@ DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const
   require_dtype(in.initial_state, {DType::float32, DType::bfloat16});
   check_states(*this, in.state_pool, s);
   check_serving(serving_of(*this, in), s.sequences, Drafts::slot_each, in.initial_state, output_final_state);
-  check_checkpoints(*this, in, s);
+  check_states(*this, in.checkpoints, s);
+  check_checkpoints(checkpoint_every_n_tokens, in.checkpoints, in.num_accepted_tokens, in.q);
 
   Outputs<TensorSpec> out;
   out.o = TensorSpec::contiguous(in.v.dtype, {s.batch, s.tokens, s.out_heads(), s.value_size}, in.v.device);

@@ -104,7 +104,7 @@ void write_parameter(const Params& params, Matrix parts, const TensorView& gradi
 Decision configure_backward(const Problem& problem) {
   const DeltaRule& op = problem.op<DeltaRuleBackward>();
   const delta::Sizes sizes = delta::sizes_of(problem.inputs<DeltaRuleBackward>());
-  const Workers<Scratch> workers(problem, op, sizes, sizes.sequences * sizes.k_heads);
+  const Workers<Scratch, DeltaRule, delta::Sizes> workers(problem.device, sizes.sequences * sizes.k_heads, op, sizes);
   WorkspaceAllocator shared;
   parameter_parts(shared, op, sizes);
   const auto run = [op, workers](const Call& call) {
@@ -114,8 +114,8 @@ Decision configure_backward(const Problem& problem) {
     WorkspaceAllocator allocator(call.workspace() + workers.bytes());
     const Matrix parts = parameter_parts(allocator, op, params.sizes);
     for (const TensorView& x : {out.d_q, out.d_k, out.d_v, out.d_g, out.d_beta, out.d_b, out.d_w})
-      clear_padding(params, x);
-    workers.run(params, call.workspace(), [&](int64_t task, Scratch& scratch) {
+      host::clear_unused_tokens(x, in.cu_seqlens, params.sizes.tokens);
+    workers.run(call.workspace(), [&](int64_t task, Scratch& scratch) {
       const int64_t group = params.steps.k_group(), heads = params.sizes.v_heads;
       for (int64_t i = task * group; i < (task + 1) * group; ++i) {
         run_head(Head(params, i / heads, i % heads), in, out, parts.from(op.use_gate_in_kernel ? 2 * i : 0), scratch);
@@ -124,7 +124,7 @@ Decision configure_backward(const Problem& problem) {
     write_parameter(params, parts, out.d_A_log);
     write_parameter(params, parts.from(1), out.d_dt_bias);
   };
-  return Launch{.run = run, .workspace_bytes = workers.bytes() + shared.bytes(), .detail = workers.detail()};
+  return Launch{.run = run, .workspace_bytes = workers.bytes() + shared.bytes(), .detail = detail()};
 }
 
 }  // namespace verglas::cpu::VERGLAS_ISA::delta_rule

@@ -5,10 +5,12 @@
 // product of the factors of steps j+1 to i. T is never formed: U comes from forward substitution with I + A.
 #pragma once
 
-#include "engines/cpu/delta_rule/matrix.h"
+#include "engines/cpu/simd/matrix.h"
 #include "ops/delta_rule/steps.h"
 
 namespace verglas::cpu::VERGLAS_ISA::delta_rule {
+
+using namespace dense;
 
 /// Short chunks waste the least arithmetic, and this many steps already hide the state's trips through the cache.
 constexpr int kChunk = 16;

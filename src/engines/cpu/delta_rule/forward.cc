@@ -1,6 +1,6 @@
 // The forward pass: each thread takes one head of one sequence through its chunks.
 #include "engines/cpu/delta_rule/tasks.h"
-#include "ops/delta_rule/places.h"
+#include "ops/places.h"
 
 namespace verglas::cpu::VERGLAS_ISA::delta_rule {
 namespace {
@@ -30,15 +30,15 @@ void run_head(const Head& head, const DeltaRule::Inputs<TensorView>& in, const O
     return scratch.transposed ? states : delta::key_first(states, op);
   };
   const int64_t per_token = head.params.steps.per_token();
-  const delta::Places places(op, in, out.final_state, head.sequence);
+  const Places places(op, in, in.q.shape[1], out.final_state, head.sequence);
   if (places.is_padding()) {
-    if (head.index == 0) clear_tokens(head.params, out.o, head.batch, head.begin / per_token, head.end / per_token);
+    if (head.index == 0) host::clear_tokens(out.o, {head.batch, head.begin / per_token, head.end / per_token});
     return;
   }
-  const auto store = [&](const delta::Places::Place& place) {
+  const auto store = [&](const Places::Place& place) {
     write_state(state, oriented(place.states), place.slot, head.index);
   };
-  const delta::Places::Place initial = places.initial();
+  const Places::Place initial = places.initial();
   read_state(state, oriented(initial.states), initial.slot, head.index, scratch.lines, scratch.width);
   for (int64_t done = 0; head.begin + done < head.end;) {
     // A draft needs the state after each token. Checkpoints fall on the ends of chunks as it is.

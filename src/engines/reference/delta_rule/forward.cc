@@ -1,7 +1,7 @@
 // The forward pass and the segment summaries.
 #include "engines/reference/delta_rule/recurrence.h"
 #include "engines/reference/engine.h"
-#include "ops/delta_rule/places.h"
+#include "ops/places.h"
 
 namespace verglas::reference {
 namespace delta_rule {
@@ -20,10 +20,10 @@ void for_each_head(const DeltaRule& op, const Inputs& in, Body body) {
 void forward(const DeltaRule& op, const Inputs& in, const DeltaRule::Outputs<TensorView>& out) {
   host::fill(out.o, 0);
   for_each_head(op, in, [&](const Recurrence& r, int64_t n) {
-    const delta::Places places(op, in, out.final_state, n);
+    const Places places(op, in, in.q.shape[1], out.final_state, n);
     if (places.is_padding()) return;
     State state = r.load_state(places.initial().states, places.initial().slot);
-    const auto store = [&](const delta::Places::Place& place) { r.store_state(state, place.states, place.slot); };
+    const auto store = [&](const Places::Place& place) { r.store_state(state, place.states, place.slot); };
     for (int64_t t = r.sequence.begin; t < r.sequence.end; ++t) {
       r.advance(state, t);
       for (int64_t out_head = r.head * r.readers; out_head < (r.head + 1) * r.readers; ++out_head) {

@@ -5,7 +5,7 @@
 #include "host/elements.h"
 #include "host/workspace_allocator.h"
 
-namespace verglas::cpu::VERGLAS_ISA::delta_rule {
+namespace verglas::cpu::VERGLAS_ISA::dense {
 
 /// Row-major, with rows of whole vectors.
 struct Matrix {
@@ -69,4 +69,4 @@ void read_state(Matrix state, const TensorView& x, int64_t n, int64_t head, int6
 /// Does nothing if x is absent.
 void write_state(Matrix state, const TensorView& x, int64_t n, int64_t head);
 
-}  // namespace verglas::cpu::VERGLAS_ISA::delta_rule
+}  // namespace verglas::cpu::VERGLAS_ISA::dense

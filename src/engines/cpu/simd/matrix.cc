@@ -1,8 +1,8 @@
-#include "engines/cpu/delta_rule/matrix.h"
+#include "engines/cpu/simd/matrix.h"
 
 #include "engines/cpu/simd/rows.h"
 
-namespace verglas::cpu::VERGLAS_ISA::delta_rule {
+namespace verglas::cpu::VERGLAS_ISA::dense {
 namespace {
 
 // A tile's accumulators, a row of b and one element of a fill the registers.
@@ -116,4 +116,4 @@ void write_state(Matrix state, const TensorView& x, int64_t n, int64_t head) {
   for (int64_t i = 0; x && i < x.shape[2]; ++i) write_row(state[i], x, n, head, i);
 }
 
-}  // namespace verglas::cpu::VERGLAS_ISA::delta_rule
+}  // namespace verglas::cpu::VERGLAS_ISA::dense
