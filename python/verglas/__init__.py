@@ -3,7 +3,7 @@
 The PyTorch functions are in `verglas.torch`.
 """
 
-from verglas import _core
+from verglas import _core, integrations
 from verglas._core import (
     Call,
     DeviceError,
@@ -51,5 +51,6 @@ __all__ = [
     "Value",
     "devices",
     "engines",
+    "integrations",
     "ops",
 ]

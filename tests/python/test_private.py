@@ -15,7 +15,7 @@ import verglas  # noqa: E402
 from verglas.torch import _private  # noqa: E402
 
 # Those that are reached through a tensor, an operator or a node, and not through a module.
-MEMBERS = {"_version", "_schema", "_base", "maybe_clear_saved_tensors"}
+MEMBERS = {"_version", "_schema", "_base", "_forward_hooks", "maybe_clear_saved_tensors"}
 
 
 def private_names(path):
@@ -75,6 +75,14 @@ def test_versions_dlpack_and_assertions():
     assert torch.from_dlpack(_private.to_dlpack(x)).data_ptr() == x.data_ptr()
     with pytest.raises(RuntimeError, match="the message"):
         _private.assert_async(torch.tensor(False), "the message")
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_a_hook_is_noticed(kind):
+    module = torch.nn.Identity()
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert _private.has_hooks(module)
+    assert not _private.has_hooks(module)
 
 
 def test_the_raw_stream_is_the_current_one(gpu):

@@ -20,6 +20,12 @@ def version_of(x: torch.Tensor) -> int:
     return x._version
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs hooks of its own."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

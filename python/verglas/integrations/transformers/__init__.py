@@ -1,48 +1,78 @@
 """Speeds up a Hugging Face Transformers model in place: `enable(model)`.
 
-It takes the linear-attention layers and RMS norms of qwen3_next, qwen3_5, qwen3_5_moe, kimi_linear and olmo_hybrid,
-and the experts of any mixture-of-experts model. Its classes, parameters, `state_dict` and caches stay as they are.
+It takes the delta-rule layers, short convolutions and RMS norms of the families that `_families.py` describes, and the
+experts of any mixture-of-experts model. It also keeps the samples of a packed batch apart in every layer. The model's
+classes, parameters, `state_dict` and caches stay as they are.
 """
 
 import warnings
-from functools import partial
-from typing import TypeVar
+from collections import Counter
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 
-from verglas.integrations.transformers import _experts, _linear_attention, _norms, _packing
+from verglas.integrations.transformers import _experts, _mixers, _modules, _norms, _packing
 
-__all__ = ["disable", "enable"]
+__all__ = ["Placement", "Report", "disable", "enable", "report"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_REPLACED = "_verglas_replaced"
+_KINDS = {"mixer": _mixers, "experts": _experts, "norm": _norms}
+"""Each has `is_candidate`, `why_left`, `enable` and `op_of`, which take a module."""
 
 
-def _forward_name(module: nn.Module) -> str:
-    """Accelerate wraps the `forward` of a model that spans devices, and keeps the inner one under this name."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+class Placement(NamedTuple):
+    """Where one module runs."""
+
+    name: str
+    """As in `named_modules`."""
+    class_name: str
+    kind: str
+    """"mixer", "experts" or "norm"."""
+    op: str | None
+    """The op of Verglas that runs it, or None if its own code does."""
+    reason: str | None
+    """Why it has no op."""
+
+
+class Report(list[Placement]):
+    """It prints as one line for each class and outcome."""
+
+    def __str__(self) -> str:
+        counts = Counter((x.class_name, f"verglas {x.op}" if x.op else f"its own code: {x.reason}") for x in self)
+        return "\n".join(f"{count:4} x {name}: {where}" for (name, where), count in counts.items())
+
+
+def _candidates(model: nn.Module) -> list[tuple[str, nn.Module, str]]:
+    modules = list(model.named_modules())
+    return [(name, x, kind) for name, x in modules for kind, rules in _KINDS.items() if rules.is_candidate(x)]
+
+
+def report(model: nn.Module) -> Report:
+    """Where each recurrent or convolutional mixer, each set of experts and each RMS norm of the model runs."""
+    placements = Report()
+    for name, module, kind in _candidates(model):
+        op = _KINDS[kind].op_of(module)
+        reason = None if op else _KINDS[kind].why_left(module) or "it is not enabled"
+        placements.append(Placement(name, type(module).__name__, kind, op, reason))
+    return placements
 
 
 def enable(model: _Model) -> _Model:
-    """Run the model's linear attention, RMS norms and experts on Verglas, and return it. Warns if it has none."""
-    # A checkpoint's own code may use the same class names for other layers.
-    stock = [module for module in model.modules() if type(module).__module__.startswith("transformers.models.")]
-    found = [(x, forward) for x in stock if (forward := _linear_attention.forward_for(x) or _norms.forward_for(x))]
-    experts = [module for module in stock if _experts.is_experts(module)]
-    if not found and not experts:
+    """Run the model's mixers, experts and RMS norms on Verglas, and return it.
+
+    It warns about the mixers and experts that it leaves, and if the model has nothing that it can take.
+    """
+    for _, module, kind in _candidates(model):
+        if _KINDS[kind].why_left(module) is None:
+            _KINDS[kind].enable(module)
+    for module in model.modules():
+        _packing.enable(module)
+
+    placements = report(model)
+    if left := Report(x for x in placements if x.op is None and x.kind != "norm"):
+        warnings.warn(f"Verglas does not speed up these modules of {type(model).__name__}:\n{left}", stacklevel=2)
+    elif not any(x.op for x in placements):
         warnings.warn(f"{type(model).__name__} has no layer that Verglas can speed up, and is unchanged", stacklevel=2)
-    for module in experts:
-        _experts.enable(module)
-    for module, forward in found:
-        name = _forward_name(module)
-        vars(module).setdefault(_REPLACED, vars(module).get(name))
-        # Unlike a bound method, this survives pickling.
-        setattr(module, name, partial(forward, module))
-    mixers = {module for module, forward in found if forward is _linear_attention.forward}
-    for module in stock:
-        layers = getattr(module, "layers", None)
-        if isinstance(layers, nn.ModuleList) and not mixers.isdisjoint(layers.modules()):
-            _packing.enable(module)
     return model
 
 
@@ -50,12 +80,5 @@ def disable(model: _Model) -> _Model:
     """Undo `enable`, and return the model."""
     for module in model.modules():
         _experts.disable(module)
-        _packing.disable(module)
-        if _REPLACED not in vars(module):
-            continue
-        name, previous = _forward_name(module), vars(module).pop(_REPLACED)
-        if previous is None and name == "forward":
-            del module.forward
-        else:
-            setattr(module, name, previous or partial(type(module).forward, module))
+        _modules.restore_forward(module)
     return model

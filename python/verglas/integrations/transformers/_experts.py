@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from verglas.integrations.transformers._modules import stock_class
 from verglas.torch import grouped_matmul, moe
 
 _NAME = "verglas"
@@ -51,23 +52,46 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     return rows[order.argsort()].view(*top_k_index.shape, down.shape[1]).sum(1).to(hidden_states.dtype)
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether the module uses the interface, and has nothing after its second GEMM."""
-    flags = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
-    return all(hasattr(module, flag) for flag in flags) and not getattr(module, "has_post_expert_norm", False)
+def is_candidate(module: nn.Module) -> bool:
+    has_list = isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict)
+    return has_list or hasattr(type(module), "_apply_gate") or type(module).__name__.endswith("Experts")
+
+
+def why_left(module: nn.Module) -> str | None:
+    if stock_class(module) is None:
+        return "it is quantised, or is not Transformers' own code"
+    if not all(hasattr(module, flag) for flag in ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")):
+        return "it does not use Transformers' interface for experts"
+    return "it ends in a norm" if getattr(module, "has_post_expert_norm", False) else None
+
+
+class _Registration:
+    """Making one registers the implementation. An enabled module holds one, so unpickling it does so too."""
+
+    def __init__(self) -> None:
+        from transformers.integrations.moe import ExpertsInterface
+
+        ExpertsInterface.register(_NAME, _forward)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Registration, ()
 
 
 def enable(module: Any) -> None:
-    from transformers.integrations.moe import ExpertsInterface
-
-    ExpertsInterface.register(_NAME, _forward)
+    module._verglas_registration = _Registration()
     # The module reads its choice from its configuration, which other models may share.
     module.config = copy.deepcopy(vars(module).setdefault(_STOCK_CONFIG, module.config))
     module.config._experts_implementation = _NAME
     module._verglas_activation = _activation_options(module)
 
 
+def op_of(module: nn.Module) -> str | None:
+    if _STOCK_CONFIG not in vars(module):
+        return None
+    return "grouped_matmul" if module._verglas_activation is None else "moe"
+
+
 def disable(module: Any) -> None:
     if _STOCK_CONFIG in vars(module):
         module.config = vars(module).pop(_STOCK_CONFIG)
-        del module._verglas_activation
+        del module._verglas_activation, module._verglas_registration

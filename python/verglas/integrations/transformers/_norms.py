@@ -1,10 +1,11 @@
 """The families' RMS norms."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
+from verglas.integrations.transformers import _modules
+from verglas.integrations.transformers._families import NORMS
 from verglas.torch import rms_norm
 
 
@@ -16,14 +17,21 @@ def _plain(self: Any, hidden_states: Tensor) -> Tensor:
     return rms_norm(hidden_states, self.weight, eps=self.variance_epsilon)
 
 
-_FORWARDS: dict[str, Callable[..., Tensor]] = {
-    "Qwen3NextRMSNorm": _zero_centered,
-    "Qwen3_5RMSNorm": _zero_centered,
-    "Qwen3_5MoeRMSNorm": _zero_centered,
-    "KimiLinearRMSNorm": _plain,
-    "OlmoHybridRMSNorm": _plain,
-}
+def is_candidate(module: nn.Module) -> bool:
+    return (_modules.stock_class(module) or type(module)).__name__.endswith("RMSNorm")
 
 
-def forward_for(module: nn.Module) -> Callable[..., Tensor] | None:
-    return _FORWARDS.get(type(module).__name__)
+def why_left(module: nn.Module) -> str | None:
+    if _modules.look_up(NORMS, module) is None:
+        return "Verglas does not know this class"
+    if getattr(module, "group_size", None) is not None:
+        return "it normalises groups of channels"
+    return _modules.why_customised(module)
+
+
+def enable(module: nn.Module) -> None:
+    _modules.replace_forward(module, _plain if _modules.look_up(NORMS, module) == "plain" else _zero_centered)
+
+
+def op_of(module: nn.Module) -> str | None:
+    return "rms_norm" if _modules.is_replaced(module) else None

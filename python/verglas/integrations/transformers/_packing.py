@@ -1,82 +1,186 @@
 """Keeps the samples of a packed batch apart in all the layers of a hybrid model.
 
-Verglas's layers read the offsets, which are found from `position_ids` if the caller gives none. Unless it is a flash
-kernel, Transformers' attention does not read them: it finds the samples from `position_ids`, and only when there is
-neither a cache nor a mask. Otherwise they would see each other.
+The decoder finds the samples, and hands them to its layers with its other keywords. Verglas's layers and flash
+attention read the offsets, and PyTorch's attention gets a block-diagonal mask. Any other module that mixes tokens is
+called with one sample in each row, padded on the right, which no causal module can get wrong.
 """
 
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-_HOOK = "_verglas_packing_hook"
-# Its names before Transformers 5.27, and since.
-_CACHE = ("past_key_values", "cache")
+from verglas.integrations.transformers import _mixers
+from verglas.integrations.transformers._cache import cache_in
+from verglas.integrations.transformers._modules import (
+    call_replaced,
+    is_stock,
+    parameters_of,
+    replace_forward,
+    stock_class,
+)
+from verglas.integrations.transformers._samples import KEYWORD, Samples, find_samples, samples_for
+
+_READS_A_MASK = ("eager", "sdpa", "flex_attention")
+_DENSE = ("full_attention", "sliding_attention")
+_DESCRIPTIONS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", KEYWORD)
+_FOR_EACH_TOKEN = ("hidden_states", "input_ids", "position_ids", "position_embeddings")
 
 
-def offsets_at(restarts: Tensor) -> Tensor:
-    """The samples' offsets in the rows laid end to end. `restarts` is [B,T-1]: whether the next token starts one."""
-    starts = nn.functional.pad(restarts, (1, 0), value=True)
-    return nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
+class _Decoder(NamedTuple):
+    parameters: tuple[str, ...]
+    has_attention: bool
+    unknown: tuple[str, ...]
+    """The classes of its mixers that have no description."""
 
 
-def _tokens(keywords: dict[str, Any], arguments: tuple[Any, ...]) -> Tensor | None:
-    given = (*arguments[:1], *(keywords.get(name) for name in ("input_ids", "inputs_embeds", "position_ids")))
-    return next((x for x in given if x is not None), None)
+def _by_name(parameters: tuple[str, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(parameters, arguments, strict=False), **keywords)
 
 
-def _offsets_from_positions(keywords: dict[str, Any], arguments: tuple[Any, ...]) -> Tensor | None:
-    """A sample starts where the position does not rise. Padding does not count, nor does generation from a cache."""
-    positions, mask = keywords.get("position_ids"), keywords.get("attention_mask")
-    if positions is None or any(keywords.get(x) is not None for x in ("cu_seq_lens_q", "seq_idx", *_CACHE)):
+def _without_descriptions(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name not in _DESCRIPTIONS}
+
+
+def _reads_samples(config: Any) -> bool:
+    """Whether the implementation of attention is known to keep samples apart, given a mask or offsets."""
+    return config._attn_implementation in _READS_A_MASK or "flash" in config._attn_implementation
+
+
+def _block_diagonal_mask(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
+    from transformers import masking_utils as masks
+
+    causal = masks.causal_mask_function
+    if kind == "sliding_attention":
+        causal = masks.sliding_window_causal_mask_function(config.sliding_window)
+    rows, tokens = samples.ids.shape
+    return masks.ALL_MASK_ATTENTION_FUNCTIONS[config._attn_implementation](
+        batch_size=rows,
+        q_length=tokens,
+        kv_length=tokens,
+        mask_function=masks.and_masks(causal, masks.packed_sequence_mask_function(samples.ids)),
+        allow_is_causal_skip=False,
+        dtype=dtype,
+        device=samples.ids.device,
+    )
+
+
+def _mask_of_rows(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
+    """The mask that the stock model makes for one sample in each row."""
+    from transformers import masking_utils as masks
+
+    rows = samples.ids.new_empty(len(samples.offsets) - 1, samples.longest, 0, dtype=dtype)
+    if kind == "deepseek_sparse_attention":  # GLM-5-Next in Transformers 5.17, whose indexer takes a padding mask.
+        return rows.new_ones(rows.shape[:2], dtype=torch.bool)
+    return masks.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING[kind](config, rows, None, None)
+
+
+def _mask(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
+    if kind == "linear_attention" or not kind.endswith("attention"):
         return None
-    # Of four axes the first counts the text. The three of a vision model also fall within an image.
-    if positions.dim() == 3 and len(positions) == 4:
-        positions = positions[0]
-    tokens = _tokens(keywords, arguments)
-    if tokens is None or positions.dim() != 2 or positions.shape[1] < 2:
-        return None
-    restarts = (positions.diff() <= 0).expand(len(tokens), -1)
-    if isinstance(mask, Tensor) and mask.dim() == 2:
-        restarts = restarts & mask[:, 1:].bool() & mask[:, :-1].bool()
-    offsets = offsets_at(restarts)
-    return offsets if len(offsets) - 1 > len(tokens) else None
+    if kind not in _DENSE or not _reads_samples(config):
+        return _mask_of_rows(config, kind, samples, dtype)
+    return _block_diagonal_mask(config, kind, samples, dtype) if config._attn_implementation in _READS_A_MASK else None
 
 
-def _is_packed(keywords: dict[str, Any], arguments: tuple[Any, ...]) -> bool:
-    offsets, tokens = keywords.get("cu_seq_lens_q"), _tokens(keywords, arguments)
-    if offsets is None:
-        return keywords.get("seq_idx") is not None
-    return bool(offsets.shape[0] - 1 > (1 if tokens is None else tokens.shape[0]))
+def _for_attention(decoder: Any, samples: Samples) -> dict[str, Any]:
+    """The decoder's keywords that keep its attention within each sample."""
+    config = decoder.config
+    kinds = list(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", ["hybrid"]))
+    kinds = ["linear_attention", "conv", *["full_attention" if kind == "hybrid" else kind for kind in kinds]]
+    dtype = decoder.get_input_embeddings().weight.dtype
+    keywords: dict[str, Any] = {"attention_mask": {x: _mask(config, x, samples, dtype) for x in dict.fromkeys(kinds)}}
+    if "flash" in config._attn_implementation:
+        keywords |= {"cu_seq_lens_q": samples.offsets, "cu_seq_lens_k": samples.offsets}
+        keywords |= {"max_length_q": samples.longest, "max_length_k": samples.longest}
+    return keywords
 
 
-def _keep_apart(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    if (offsets := _offsets_from_positions(keywords, arguments)) is not None:
-        keywords = keywords | {"cu_seq_lens_q": offsets}
-    config = model.config
-    has_attention = any(kind != "linear_attention" for kind in config.layer_types)
-    if not has_attention or "flash" in config._attn_implementation or not _is_packed(keywords, arguments):
-        return arguments, keywords
-    positions = keywords.get("position_ids")
-    causes = {
-        "position_ids are missing": positions is None,
-        "position_ids have no axis for the text": positions is not None and positions.shape[:-2] == (3,),
-        "attention_mask is given": keywords.get("attention_mask") is not None,
-        "a cache is given": any(keywords.get(name) is not None for name in _CACHE),
-        "use_cache is true": keywords.get("use_cache"),
-    }
-    for cause, holds in causes.items():
-        if holds:
-            raise ValueError(f"{cause}, so {config._attn_implementation} attention would mix the packed samples")
-    return arguments, keywords | {"use_cache": False}
+def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    given = _by_name(facts.parameters, arguments, keywords)
+    x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    use_cache = given.get("use_cache")
+    by_default = getattr(decoder.config, "use_cache", False) and not decoder.training
+    makes_cache = by_default if use_cache is None else use_cache
+    samples = None if x is None else find_samples(x, given, cache_in(given), makes_cache)
+    if samples is None:
+        if cache_in(given) is None:  # Sparse attention takes any offsets to mean one packed row.
+            keywords = _without_descriptions(keywords)
+        return call_replaced(decoder, *arguments, **keywords, **({} if facts.unknown else {KEYWORD: None}))
+    if facts.unknown:
+        problem = f"the batch is packed, but Verglas cannot keep its samples apart in {', '.join(facts.unknown)}"
+        raise ValueError(f"{problem}; pad the batch instead, or call disable(model)")
+    if use_cache and not torch.compiler.is_compiling():
+        warnings.warn("use_cache is true, but a packed batch gives no cache", stacklevel=2)
+    given = _without_descriptions(given)
+    given |= {KEYWORD: samples, "position_ids": samples.positions, "attention_mask": None, "use_cache": False}
+    return call_replaced(decoder, **given | (_for_attention(decoder, samples) if facts.has_attention else {}))
 
 
-def enable(model: nn.Module) -> None:
-    """`model` is the module whose `layers` are the decoder's."""
-    disable(model)
-    vars(model)[_HOOK] = model.register_forward_pre_hook(_keep_apart, with_kwargs=True)
+def _call_by_rows(module: nn.Module, given: dict[str, Any], samples: Samples) -> Any:
+    """Calls the module with one sample in each row. A short sample repeats its last token."""
+    device = given["hidden_states"].device
+    offsets, ids = samples.offsets.to(device), samples.ids.to(device)
+    tokens = torch.minimum(offsets[:-1, None] + torch.arange(samples.longest, device=device), offsets[1:, None] - 1)
+
+    def by_rows(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(map(by_rows, x))
+        return None if x is None else x.expand(*ids.shape, *x.shape[2:]).flatten(0, 1)[tokens]
+
+    kept = _without_descriptions(given)
+    result = call_replaced(module, **kept | {name: by_rows(given[name]) for name in _FOR_EACH_TOKEN if name in given})
+    columns = torch.arange(ids.numel(), device=device).view_as(ids) - offsets[ids]
+    return result[ids, columns] if isinstance(result, Tensor) else (result[0][ids, columns], *result[1:])
 
 
-def disable(module: nn.Module) -> None:
-    if _HOOK in vars(module):
-        vars(module).pop(_HOOK).remove()
+def _attention_forward(parameters: tuple[str, ...], module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    samples = keywords.pop(KEYWORD, None)
+    # Sparse attention makes its own mask, from groups of tokens that an indexer picks.
+    if samples is None or (_reads_samples(module.config) and not hasattr(module, "indexer")):
+        return call_replaced(module, *arguments, **keywords)
+    return _call_by_rows(module, _by_name(parameters, arguments, keywords), samples)
+
+
+def _stock_mixer_forward(parameters: tuple[str, ...], module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    given = _by_name(parameters, arguments, keywords)
+    samples = samples_for(module, given["hidden_states"], given, given.get("attention_mask"), cache_in(given))
+    keywords.pop(KEYWORD, None)
+    return call_replaced(module, *arguments, **keywords) if samples is None else _call_by_rows(module, given, samples)
+
+
+def _relaying_forward(mixers: tuple[nn.Module, ...], layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    """For a decoder layer that may not hand its keywords on. Its mixers hold the samples while it runs."""
+    if keywords.get(KEYWORD) is None:
+        return call_replaced(layer, *arguments, **keywords)
+    for mixer in mixers:
+        setattr(mixer, KEYWORD, keywords[KEYWORD])
+    try:
+        return call_replaced(layer, *arguments, **keywords)
+    finally:
+        for mixer in mixers:
+            setattr(mixer, KEYWORD, None)
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return stock_class(module) is not None and hasattr(module, "is_causal") and hasattr(module, "config")
+
+
+def enable(module: nn.Module) -> None:
+    """Do the module's part, if it has one. The mixers that Verglas runs have been taken by now."""
+    if _mixers.is_described(module):
+        replace_forward(module, _stock_mixer_forward, parameters_of(module))
+    own = tuple(filter(_mixers.is_described, module.children()))
+    if any(not is_stock(type(module).forward) or "kwargs" not in parameters_of(x) for x in own):
+        replace_forward(module, _relaying_forward, own)
+
+    layers = dict(module.named_children()).get("layers")
+    if layers is None or stock_class(module) is None or not hasattr(module, "get_input_embeddings"):
+        return
+    if mixers := list(filter(_mixers.is_candidate, layers.modules())):
+        attention = list(filter(_is_attention, layers.modules()))
+        unknown = tuple(dict.fromkeys(type(x).__name__ for x in mixers if not _mixers.is_described(x)))
+        replace_forward(module, _decoder_forward, _Decoder(parameters_of(module), bool(attention), unknown))
+        for x in () if unknown else attention:
+            replace_forward(x, _attention_forward, parameters_of(x))

@@ -1,0 +1,197 @@
+"""`enable` before and after the things that users do to models."""
+
+import copy
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+transformers = pytest.importorskip("transformers", reason="Transformers is not installed")
+
+from ranks import needs_distributed, on_two_and_three_ranks  # noqa: E402
+from transformers_models import (  # noqa: E402
+    assert_close,
+    assert_same_training,
+    build,
+    enabled_copy,
+    tokens,
+    verglas_calls,
+    with_gradients,
+)
+
+from verglas.integrations.transformers import disable, enable, report  # noqa: E402
+
+LENGTHS = [5, 1, 6]
+POSITIONS = torch.cat([torch.arange(n) for n in LENGTHS])[None]
+in_either_order = pytest.mark.parametrize("enables_first", [True, False])
+
+
+def changed_pair(family, change, enables_first, device="cpu", **sizes):
+    """An enabled model and its stock twin, each after `change`."""
+    models = []
+    for is_enabled in (True, False):
+        model = build(family, device, **sizes)
+        model = change(enable(model) if is_enabled and enables_first else model) or model
+        models.append(enable(model) if is_enabled and not enables_first else model)
+    return models
+
+
+def alone(stock, ids):
+    return torch.cat([stock(input_ids=part).logits for part in ids.split(LENGTHS, 1)], 1)
+
+
+def assert_trains_and_generates_alike(model, stock):
+    ids = tokens(model, 1, 12)
+    packed, expected = model(input_ids=ids, position_ids=POSITIONS.to(ids.device)).logits, alone(stock, ids)
+    assert_same_training(*(with_gradients(m, x, x.logsumexp(2).sum()) for m, x in ((model, packed), (stock, expected))))
+    assert torch.equal(*(x.generate(input_ids=ids, max_new_tokens=4) for x in (model, stock)))
+
+
+@in_either_order
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen3_5_text", "linear_attn.norm"),
+        ("olmo_hybrid", "linear_attn.o_norm"),
+        ("kimi_linear", "self_attn.o_norm"),
+        ("kimi_linear", "self_attn.forget_gate"),
+    ],
+)
+def test_a_hook_on_a_fused_module_runs(family, name, enables_first, device):
+    shapes = []
+
+    def halve(module, inputs, output):
+        shapes.append(output.shape)
+        return output / 2
+
+    def add_hook(model):
+        model.model.layers[0].get_submodule(name).register_forward_hook(halve)
+
+    model, stock = changed_pair(family, add_hook, enables_first, device)
+    ids = tokens(model, 2, 7)
+    assert verglas_calls(lambda: (model(ids), stock(ids))) >= {"causal_conv1d", "delta_rule", "delta_mixer"}
+    assert shapes == [shapes[0]] * 2
+    assert_trains_and_generates_alike(model, stock)
+
+
+def test_takes_a_convolution_with_another_activation(device):
+    stock = build("qwen3_5_text", device, hidden_act="gelu")
+    model = enabled_copy(stock)
+    assert "delta_rule" in verglas_calls(lambda: model(tokens(model, 1, 5)))
+    assert_trains_and_generates_alike(model, stock)
+
+
+@in_either_order
+def test_takes_subclasses(enables_first):
+    def subclass(model):
+        for module in (x for x in model.modules() if list(x.parameters())):
+            module.__class__ = type("Mine", (type(module),), {})
+
+    model, stock = changed_pair("qwen3_5_moe_text", subclass, enables_first)
+    assert {x.op for x in report(model)} == {"delta_mixer", "moe", "rms_norm"}
+    assert_trains_and_generates_alike(model, stock)
+
+
+def test_a_decoder_layer_need_not_hand_on_its_keywords():
+    def subclass(model):
+        class Layer(type(model.model.layers[0])):
+            def forward(self, hidden_states, cache=None, past_key_values=None, **_):
+                return hidden_states + self.linear_attn(hidden_states, past_key_values if cache is None else cache)
+
+        model.model.layers[0].__class__ = Layer
+
+    assert_trains_and_generates_alike(*changed_pair("qwen3_5_text", subclass, enables_first=False))
+
+
+@in_either_order
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "kimi_linear"])
+def test_works_with_peft(family, enables_first):
+    peft = pytest.importorskip("peft", reason="PEFT is not installed")
+
+    def adapt(model):
+        torch.manual_seed(1)
+        settings = {"target_modules": "all-linear", "modules_to_save": ["linear_attn.norm", "o_norm"], "r": 2}
+        experts = ["experts.gate_up_proj", "experts.down_proj"]
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**settings, target_parameters=experts))
+        for parameter in adapted.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+        return adapted
+
+    model, stock = changed_pair(family, adapt, enables_first)
+    assert verglas_calls(lambda: model(tokens(model, 1, 5))) >= {"delta_rule", "moe"}
+    assert_trains_and_generates_alike(model, stock)
+
+
+def _check_fsdp(group):
+    from torch.distributed.fsdp import fully_shard
+
+    if group.size() != 2:
+        return
+    mesh = torch.distributed.DeviceMesh.from_group(group, "cpu")
+    stock = build("qwen3_5_moe_text")
+    ids = tokens(stock, 2, 12)
+    expected = with_gradients(stock, logits := alone(stock, ids), logits.logsumexp(2).mean())
+    for innermost in (["linear_attn", "mlp.experts"], ["linear_attn.norm", "linear_attn.conv1d", "input_layernorm"]):
+        for enables_first in (True, False):
+            model = enabled_copy(stock) if enables_first else copy.deepcopy(stock)
+            inner = [model.model.layers[0].get_submodule(name) for name in innermost]
+            for module in (*inner, *model.model.layers, model.model, model):
+                fully_shard(module, mesh=mesh)
+            model = model if enables_first else enable(model)
+            assert {x.op for x in report(model)} == {"delta_mixer", "moe", "rms_norm"}
+            logits = model(ids[group.rank()][None], position_ids=POSITIONS).logits
+            logits.logsumexp(2).mean().backward()
+            assert_close(logits[0], expected["logits"][group.rank()])
+            for name, parameter in model.named_parameters():
+                assert_close(parameter.grad.full_tensor(), expected[name], name)
+
+
+@needs_distributed
+def test_works_with_fsdp_at_any_module(tmp_path):
+    on_two_and_three_ranks(_check_fsdp, tmp_path)
+
+
+def test_a_saved_model_runs_in_another_process(tmp_path):
+    stock = build("qwen3_5_moe_text")
+    ids = tokens(stock, 1, 12)
+    torch.save((enabled_copy(stock), ids, POSITIONS, alone(stock, ids).detach()), tmp_path / "saved")
+    code = (
+        "import sys, torch\n"
+        "model, ids, positions, expected = torch.load(sys.argv[1], weights_only=False)\n"
+        "torch.testing.assert_close(model(ids, position_ids=positions).logits, expected, atol=1e-4, rtol=0)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", code, tmp_path / "saved"], env=environment, check=True)
+
+
+def test_is_reached_from_the_package_alone():
+    code = "import verglas; verglas.integrations.transformers.enable; assert not hasattr(verglas.integrations, 'x')"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
+
+
+def test_says_what_it_leaves_and_why():
+    stock = build("qwen3_5_moe_text")
+    model = copy.deepcopy(stock)
+    first, _, last = model.model.layers
+    first.linear_attn.forward = own = lambda *x, **named: type(first.linear_attn).forward(
+        first.linear_attn, *x, **named
+    )
+    assert {x.reason for x in report(stock)} == {"it is not enabled"}
+    last.mlp.experts.has_post_expert_norm = True
+    with pytest.warns(UserWarning, match="(?s)GatedDeltaNet: .*replaced its forward.*Experts: .*it ends in a norm"):
+        enable(model)
+    left = ["model.layers.0.linear_attn", "model.layers.2.mlp.experts"]
+    assert [x.name for x in report(model) if x.op is None] == left
+    assert "   2 x Qwen3_5MoeExperts: verglas moe" in str(report(model)).splitlines()
+    assert disable(model).model.layers[0].linear_attn.forward is own
+
+
+def test_a_whole_family_gives_no_warning_and_disable_leaves_nothing():
+    stock = build("lfm2_moe")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = disable(enable(copy.deepcopy(stock)))
+    assert [set(vars(x)) for x in model.modules()] == [set(vars(x)) for x in stock.modules()]
