@@ -1,5 +1,8 @@
 """The whole layers against the same ops called one by one."""
 
+import re
+from functools import partial
+
 import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
@@ -107,12 +110,53 @@ def test_trains_under_autocast(layer, device):
     assert all(p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in layer.parameters())
 
 
-def test_misuse_is_named():
-    layer = vt.GatedDeltaNet(24, 2, 4, 8, 16)
-    with pytest.raises(ValueError, match=r"x has shape \[5, 24\], but it must be \[B,T,hidden_size\]"):
-        layer(torch.zeros(5, 24))
-    with pytest.raises(ValueError, match=r"conv_state has shape \[1, 200, 4\]"):
-        layer(torch.zeros(1, 5, 24), initial_state=(torch.zeros(1, 200, 4), torch.zeros(1, 4, 8, 16)))
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_padding_is_as_if_it_were_not_there(layer, device, is_packed):
+    mask = torch.tensor([[0, 0, 0] + [1] * 7, [1, 1, 0, 0, 1, 1, 1, 0, 0, 0], [0] * 10], device=device)
+    real = mask.flatten().nonzero()[:, 0]
+
+    def padded(x, state):
+        x = x.masked_fill(mask.view(*x.shape[:2], 1) == 0, torch.nan)
+        offsets = torch.arange(0, 31, 10, device=device) if is_packed else None
+        keywords = {"initial_state": state, "output_final_state": True, "cu_seqlens": offsets}
+        return layer(x, attention_mask=mask.view(x.shape[:2]), **keywords)
+
+    def without(x, state):
+        offsets, rows = torch.tensor([0, 7, 12, 12], device=device), x.flatten(0, 1)
+        y, final = layer(rows[None, real], initial_state=state, output_final_state=True, cu_seqlens=offsets)
+        return torch.zeros_like(rows).index_copy(0, real, y[0]).view_as(x), final
+
+    results = [with_gradients(layer, f, 3, 1 if is_packed else 3, device) for f in (padded, without)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("make", [partial(vt.GatedDeltaNet, 24, 2, 4, 8, 16), partial(vt.KimiDeltaAttention, 24, 4, 8)])
+def test_is_made_on_a_device_in_a_dtype(make, device):
+    assert all(p.is_meta for p in make(device="meta").parameters())
+    layer = make(device=device, dtype=torch.bfloat16)
+    assert {(p.device.type, p.dtype) for p in layer.parameters()} == {(device, torch.bfloat16)}
+    assert layer(normal(device, (2, 5, 24))[0].bfloat16())[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "keywords", "message"),
+    [
+        ({"num_k_heads": 3}, {}, "num_v_heads is 4, but it must be a multiple of num_k_heads, 3"),
+        ({"num_k_heads": 0}, {}, "num_k_heads is 0, but it must be at least 1"),
+        ({"head_k_dim": 257}, {}, "head_k_dim is 257, but it must be from 1 to 256"),
+        ({"head_v_dim": 513}, {}, "head_v_dim is 513, but it must be from 1 to 512"),
+        ({"conv_size": 1}, {}, "conv_size is 1, but it must be from 2 to 256"),
+        ({"hidden_size": 20}, {}, "x has shape [1, 5, 24], but it must be [B,T,hidden_size = 20]"),
+        ({}, {"attention_mask": torch.ones(5)}, "attention_mask has shape [5], but x's [B,T] is [1, 5]"),
+        ({}, {"attention_mask": torch.ones(1, 5), "cu_seqlens": torch.tensor([0, 7])}, "cu_seqlens[1] is 7"),
+        ({}, {"initial_state": (torch.zeros(1, 9, 4), torch.zeros(1, 4, 8, 16))}, "initial_state[0] has shape [1, 9,"),
+        ({}, {"initial_state": (torch.zeros(1, 96, 4), torch.zeros(1, 4, 8, 8))}, "initial_state[1] has shape [1, 4,"),
+    ],
+)
+def test_misuse_is_named(sizes, keywords, message):
+    usual = {"hidden_size": 24, "num_k_heads": 2, "num_v_heads": 4, "head_k_dim": 8, "head_v_dim": 16}
+    with pytest.raises(ValueError, match=re.escape(f"GatedDeltaNet: {message}")):
+        vt.GatedDeltaNet(**usual | sizes)(torch.zeros(1, 5, 24), **keywords)
 
 
 def reversed_in_memory(tensors):
