@@ -4,6 +4,7 @@ Each function takes `engine`, the name of the one engine to use, or a list of na
 the fastest that applies is chosen.
 """
 
+from verglas.torch import _flops  # noqa: F401 (it registers formulas)
 from verglas.torch._context_parallel import ContextParallel
 from verglas.torch._conv import b2b_causal_conv1d, causal_conv1d
 from verglas.torch._delta_rule import (

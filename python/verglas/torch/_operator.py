@@ -68,6 +68,12 @@ class Operator:
         self._derivative.register(_library, self._functional[1], self.outputs)
         self._update = self._register(f"{self.__name__}_update", arguments) if self._written else self._functional
 
+    @property
+    def signatures(self) -> dict[str, tuple[str, ...]]:
+        """The names of the arguments of each of its operators in `torch.ops.verglas`, by that operator's name."""
+        update = {f"{self.__name__}_update": self._update[1]} if self._written else {}
+        return {self.__name__: self._functional[1], **update}
+
     def __call__(self, **arguments: Any) -> dict[str, Tensor]:
         if not _private.is_observed():
             needed = runtime.inspect(arguments, self._plain_types, torch.is_grad_enabled())
