@@ -19,6 +19,7 @@ class Signature {
   Signature(const Framework& framework, bool tracks_gradients)
       : framework_(framework), tracks_gradients_(tracks_gradients) {
     key.reserve(2048);
+    layouts_.reserve(1000);
     put(tracks_gradients);
     tensors.reserve(32);
     addresses.reserve(32);
@@ -35,6 +36,13 @@ class Signature {
     if (PyTuple_Check(x)) return add_items('(', nb::borrow<nb::tuple>(x));
     if (PyList_CheckExact(x)) return add_items('[', nb::borrow<nb::list>(x));
     return PyDict_CheckExact(x) && add_entries(nb::borrow<nb::dict>(x));
+  }
+
+  // Appends the tensors' layouts to the key, and returns the size of what comes before them.
+  size_t finish() {
+    const size_t size = key.size();
+    key += layouts_;
+    return size;
   }
 
   std::string key;
@@ -92,19 +100,22 @@ class Signature {
     tensors.push_back(nb::borrow(tensor));
     addresses.push_back(static_cast<std::byte*>(x.data) + x.byte_offset);
     const auto misalignment = reinterpret_cast<uintptr_t>(addresses.back()) % TensorSpec::kFullAlignment;
-    put('t', x.device, x.dtype, x.ndim, misalignment, tracks_gradients_ && requires_gradient(tensor));
+    put('t', x.device, x.dtype, x.ndim, tracks_gradients_ && requires_gradient(tensor));
+    layouts_ += static_cast<char>(misalignment);
     for (const int64_t* sizes : {x.shape, x.strides})
-      key.append(reinterpret_cast<const char*>(sizes), x.ndim * sizeof(int64_t));
+      layouts_.append(reinterpret_cast<const char*>(sizes), x.ndim * sizeof(int64_t));
     return true;
   }
 
   const Framework& framework_;
   bool tracks_gradients_;
+  std::string layouts_;
 };
 
 class FastPath {
  public:
-  FastPath(Runtime& runtime, nb::object function) : runtime_(runtime), function_(std::move(function)) {}
+  FastPath(Runtime& runtime, nb::object function, bool ignores_layouts)
+      : runtime_(runtime), function_(std::move(function)), ignores_layouts_(ignores_layouts) {}
 
   // `settings` holds all else that the function depends on.
   nb::object call(bool tracks_gradients, const nb::tuple& settings, const nb::tuple& arguments,
@@ -125,35 +136,60 @@ class FastPath {
  private:
   static constexpr size_t kMostSignatures = 4096;
 
+  // Null stands for a call that cannot be repeated. Another thread may clear a table whenever Python runs.
+  using Table = std::unordered_map<std::string, std::shared_ptr<const CachedCall>>;
+
+  static void store(Table& table, const std::string& key, std::shared_ptr<const CachedCall> call) {
+    if (table.size() >= kMostSignatures) table.clear();
+    table[key] = std::move(call);
+  }
+
+  // A call that differs from an earlier one in its layouts alone needs only new plans.
+  std::shared_ptr<const CachedCall> plan_like_earlier(const Signature& signature, size_t kind_bytes) {
+    const auto found = kinds_.find(signature.key.substr(0, kind_bytes));
+    if (found == kinds_.end()) return nullptr;
+    const std::shared_ptr<const CachedCall> earlier = found->second;
+    std::shared_ptr<const CachedCall> call = earlier->planned_for(runtime_, signature.tensors);
+    if (call) store(known_, signature.key, call);
+    return call;
+  }
+
   nb::object repeat_or_record(Signature& signature, bool is_described, size_t most_runs, const auto& call_function,
                               const auto& drop_arguments) {
+    const size_t kind_bytes = signature.finish();
     const bool may_cache = is_described && Recording::current() == nullptr;
     const auto found = may_cache ? known_.find(signature.key) : known_.end();
-    // Another thread may clear the table during the run.
-    if (const std::shared_ptr<const CachedCall> cached = found != known_.end() ? found->second : nullptr) {
+    const bool is_new = may_cache && found == known_.end();
+    std::shared_ptr<const CachedCall> cached = found != known_.end() ? found->second : nullptr;
+    if (is_new) cached = plan_like_earlier(signature, kind_bytes);
+    if (cached) {
       drop_arguments();
       return cached->repeat(runtime_, std::move(signature.tensors), std::move(signature.addresses));
     }
     std::optional<Recording> recording;
-    if (may_cache && found == known_.end()) recording.emplace(signature.tensors);
+    if (is_new) recording.emplace(signature.tensors);
     signature.tensors.clear();  // The function may want to free one early.
     nb::object result = call_function();
     if (!recording) return result;
-    if (known_.size() >= kMostSignatures) known_.clear();
-    known_[signature.key] = recording->finish(result, most_runs);
+    cached = recording->finish(result, most_runs);
+    store(known_, signature.key, cached);
+    if (cached && ignores_layouts_) store(kinds_, signature.key.substr(0, kind_bytes), cached);
     return result;
   }
 
   Runtime& runtime_;
   nb::object function_;
-  std::unordered_map<std::string, std::shared_ptr<const CachedCall>> known_;
+  bool ignores_layouts_;
+  // By the whole signature, and by the signature without layouts.
+  Table known_, kinds_;
 };
 
 }  // namespace
 
 void bind_fast_path(nb::module_& module) {
   nb::class_<FastPath>(module, "_FastPath", "Calls a function, or runs the plan that it ran on like arguments before.")
-      .def(nb::init<Runtime&, nb::object>(), "runtime"_a, "function"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<Runtime&, nb::object, bool>(), "runtime"_a, "function"_a, "ignores_layouts"_a,
+           nb::keep_alive<1, 2>())
       .def("call", &FastPath::call,
            nb::sig("def call(self, tracks_gradients: bool, settings: object, arguments: object, keywords: object, /)"
                    " -> typing.Any"))

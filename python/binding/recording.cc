@@ -25,8 +25,10 @@ nb::object map_leaves(nb::handle tree, const Change& change) {
 }  // namespace
 
 nb::object CachedCall::repeat(Runtime& runtime, Tensors tensors, std::vector<void*> addresses) const {
-  for (const Run& run : runs) {
-    const std::span<const Port> ports = run.plan.ports();
+  const auto& [runs, link, result] = *wiring;
+  for (size_t position = 0; position < runs.size(); ++position) {
+    const Run& run = runs[position];
+    const std::span<const Port> ports = plans[position].ports();
     Tensors of_ports;
     std::vector<Binding> bindings;
     of_ports.reserve(ports.size());
@@ -36,7 +38,7 @@ nb::object CachedCall::repeat(Runtime& runtime, Tensors tensors, std::vector<voi
       bindings.push_back({port.name, {addresses[source], port.spec}});
       of_ports.push_back(tensors[source]);
     }
-    runtime.run(run.plan, of_ports, bindings);
+    runtime.run(plans[position], of_ports, bindings);
     for (size_t port = run.sources.size(); port < ports.size(); ++port) {
       tensors.push_back(std::move(of_ports[port]));
       addresses.push_back(bindings[port].view.data);
@@ -47,6 +49,26 @@ nb::object CachedCall::repeat(Runtime& runtime, Tensors tensors, std::vector<voi
   // This changes the outputs in place. Had it made new tensors, the recording would not have known the result.
   if (link) link->function(link->node, *map_leaves(link->operands, tensor_of));
   return map_leaves(result, tensor_of);
+}
+
+std::shared_ptr<const CachedCall> CachedCall::planned_for(Runtime& runtime, const Tensors& arguments) const {
+  std::vector<TensorView> views;
+  std::vector<Binding> inputs;
+  views.reserve(2 * arguments.size());
+  inputs.reserve(2 * arguments.size());
+  for (const nb::handle tensor : arguments) views.push_back(runtime.view_of("a tensor", tensor));
+  auto other = std::make_shared<CachedCall>(CachedCall{wiring, {}});
+  for (size_t position = 0; position < plans.size(); ++position) {
+    const Run& run = wiring->runs[position];
+    if (!run.request) return nullptr;
+    const std::span<const Port> known = plans[position].ports();
+    inputs.clear();
+    for (const size_t source : run.sources) inputs.push_back({known[inputs.size()].name, views[source]});
+    const std::span<const Port> ports = other->plans.emplace_back(runtime.plan(*run.request, inputs)).ports();
+    if (!std::ranges::equal(ports, known, {}, &Port::name, &Port::name)) return nullptr;
+    for (const Port& output : ports.subspan(inputs.size())) views.emplace_back(nullptr, output.spec);
+  }
+  return other;
 }
 
 Recording::Recording(const Tensors& arguments) : arguments_(arguments.size()) {
@@ -79,9 +101,10 @@ nb::object Recording::numbered(nb::handle tree) {
   });
 }
 
-void Recording::note_run(const Plan& plan, const Tensors& tensors, size_t given) {
+void Recording::note_run(const Plan& plan, std::optional<OpRequest> request, const Tensors& tensors, size_t given) {
   const auto position = static_cast<int>(call_.runs.size());
-  CachedCall::Run run{plan};
+  CachedCall::Run run{std::move(request)};
+  plans_.push_back(plan);
   for (const nb::handle tensor : std::span(tensors).first(given)) {
     known_[run.sources.emplace_back(number_of(tensor))].last_run = position;
   }
@@ -103,7 +126,8 @@ std::shared_ptr<const CachedCall> Recording::finish(nb::handle result, size_t mo
     if (known_[number].last_run < 0) return nullptr;
     if (!known_[number].is_returned) call_.runs[known_[number].last_run].released.push_back(number);
   }
-  return std::make_shared<CachedCall>(std::move(call_));
+  return std::make_shared<CachedCall>(
+      CachedCall{std::make_shared<CachedCall::Wiring>(std::move(call_)), std::move(plans_)});
 }
 
 }  // namespace verglas::python

@@ -15,18 +15,27 @@ struct Link {
 /// How to repeat a call. Its tensors are numbered: its arguments first, then those that its runs allocate.
 struct CachedCall {
   struct Run {
-    Plan plan;
+    /// Absent for a graph that Python builds, or one that writes given outputs.
+    std::optional<OpRequest> request;
     /// The tensors of the ports that are given, and those that nothing needs after this run.
     std::vector<size_t> sources{}, released{};
   };
+  /// All that does not depend on the tensors' layouts.
+  struct Wiring {
+    std::vector<Run> runs;
+    /// For a call that needs gradients. Here and in `result`, numbers stand for tensors.
+    std::optional<Link> link;
+    nanobind::object result;
+  };
 
-  std::vector<Run> runs;
-  /// For a call that needs gradients. Here and in `result`, numbers stand for tensors.
-  std::optional<Link> link;
-  nanobind::object result;
+  std::shared_ptr<const Wiring> wiring;
+  /// One for each run.
+  std::vector<Plan> plans;
 
   /// Takes the arguments' tensors, so that it can free each after its last use.
   nanobind::object repeat(Runtime& runtime, Tensors tensors, std::vector<void*> addresses) const;
+  /// The same call, planned for the layouts of these arguments. Null if it cannot be, or would have other outputs.
+  std::shared_ptr<const CachedCall> planned_for(Runtime& runtime, const Tensors& arguments) const;
 };
 
 /// Collects this thread's runs while it lives. It keeps no tensor alive.
@@ -40,7 +49,7 @@ class Recording {
   static Recording* current();
 
   /// `tensors` are those of the plan's ports. The first `given` were not allocated by the run.
-  void note_run(const Plan& plan, const Tensors& tensors, size_t given);
+  void note_run(const Plan& plan, std::optional<OpRequest> request, const Tensors& tensors, size_t given);
   void note_link(const Link& link);
   /// Null unless the call ran up to `most_runs` plans, on all its own tensors and no others, and `result` has nothing
   /// but those and the plans' outputs.
@@ -61,7 +70,8 @@ class Recording {
 
   std::vector<Known> known_;
   size_t arguments_;
-  CachedCall call_;
+  CachedCall::Wiring call_;
+  std::vector<Plan> plans_;
   bool is_repeatable_ = true;
 };
 

@@ -156,7 +156,14 @@ void Runtime::run(const Plan& plan, Tensors& tensors, std::vector<Binding>& bind
     if (ports[i].is_written) written.append(tensors[i]);
   }
   if (!written.empty()) framework_.mark_written(written);
-  if (Recording* recording = Recording::current()) recording->note_run(plan, tensors, given);
+}
+
+Plan Runtime::plan(const OpRequest& request, std::span<const Binding> inputs) {
+  std::vector<NamedOption> options;
+  options.reserve(request.options.size());
+  for (const auto& [name, value] : request.options) options.push_back({name, value});
+  return plans_.plan(
+      {.op = request.op, .options = options, .inputs = inputs, .engine = request.engine, .threads = request.threads});
 }
 
 nb::dict Runtime::call(std::string_view op, const nb::dict& arguments, const nb::dict& into, nb::handle build) {
@@ -190,14 +197,24 @@ nb::dict Runtime::call(std::string_view op, const nb::dict& arguments, const nb:
 
   const bool is_cpu = inputs > 0 && bindings[0].view.device.type == DeviceType::cpu;
   ++lookups_;
+  const size_t given = bindings.size();
+  const int threads = is_cpu ? nb::cast<int>(framework_.threads()) : 0;
   const Plan plan = plans_.plan({.op = op,
                                  .options = options,
                                  .inputs = std::span(bindings).first(inputs),
                                  .outputs = std::span(bindings).subspan(inputs),
                                  .engine = engine,
-                                 .threads = is_cpu ? nb::cast<int>(framework_.threads()) : 0},
+                                 .threads = threads},
                                 build.is_none() ? PlanCache::Build() : std::bind_front(build_in_python, build));
   run(plan, tensors, bindings);
+  if (Recording* recording = Recording::current()) {
+    std::optional<OpRequest> request;
+    if (build.is_none() && given == inputs) {
+      request = {.op = std::string(op), .engine = std::string(engine), .options = {}, .threads = threads};
+      for (NamedOption& option : options) request->options.emplace_back(option.name, std::move(option.value));
+    }
+    recording->note_run(plan, std::move(request), tensors, given);
+  }
   nb::dict outputs;
   for (size_t i = inputs; i < tensors.size(); ++i) outputs[plan.ports()[i].name.c_str()] = tensors[i];
   return outputs;

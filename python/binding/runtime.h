@@ -26,6 +26,13 @@ bool requires_gradient(nanobind::handle tensor);
 /// Whether the tensor's values are the negatives of those in its memory.
 bool is_negated(nanobind::handle tensor);
 
+/// A call of an op but for its tensors, so that it can be planned for others.
+struct OpRequest {
+  std::string op, engine;
+  std::vector<std::pair<std::string, OptionValue>> options;
+  int threads = 0;
+};
+
 class Runtime {
  public:
   explicit Runtime(Framework framework) : framework_(std::move(framework)) {}
@@ -36,6 +43,11 @@ class Runtime {
   /// or adds the ops to the graph. Returns the outputs by name.
   nanobind::dict call(std::string_view op, const nanobind::dict& arguments, const nanobind::dict& into,
                       nanobind::handle build);
+
+  /// The plan of an earlier call, for inputs with the same names and other layouts.
+  Plan plan(const OpRequest& request, std::span<const Binding> inputs);
+
+  TensorView view_of(std::string_view name, nanobind::handle tensor);
 
   /// `tensors` and `bindings` are those of the plan's first ports. The others are allocated and appended.
   void run(const Plan& plan, Tensors& tensors, std::vector<Binding>& bindings);
@@ -49,7 +61,6 @@ class Runtime {
   };
 
   DType dtype_of(std::string_view name, nanobind::handle dtype);
-  TensorView view_of(std::string_view name, nanobind::handle tensor);
   nanobind::object allocate(const TensorSpec& spec);
 
   Framework framework_;

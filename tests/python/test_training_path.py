@@ -20,8 +20,8 @@ from verglas.torch._runtime import runtime  # noqa: E402
 RAW = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
 
 
-def moe(x, weights, gate_up, down):
-    return (vt.moe(x, torch.arange(2, device=x.device).repeat(len(x), 1), weights, gate_up, down),)
+def moe(x, weights, gate_up, down, **options):
+    return (vt.moe(x, torch.arange(2, device=x.device).repeat(len(x), 1), weights, gate_up, down, **options),)
 
 
 CALLS = {
@@ -67,6 +67,25 @@ def test_a_repeated_call_skips_python_and_gives_the_same_bits(case):
     results = step(function, tensors)
     assert runtime.lookups == before
     assert_equal(results, step(dispatched(function), tensors))
+
+
+def test_a_new_shape_skips_python_and_gives_the_same_bits(case):
+    function, tensors = case
+    axis = 0 if tensors[0].dim() == 2 else 1
+    for copies, used in itertools.product((2, 3), (slice(None), slice(-1, None))):
+        is_by_token = [x.shape[: axis + 1] == tensors[0].shape[: axis + 1] for x in tensors]
+        longer = leaves(
+            [
+                torch.cat([x.detach()] * copies, axis) if flag else x.detach()
+                for x, flag in zip(tensors, is_by_token, strict=True)
+            ]
+        )
+        before = runtime.lookups
+        results = step(function, longer, used)
+        assert runtime.lookups == before or used != slice(None)
+        assert_equal(results, step(dispatched(function), longer, used))
+    with pytest.raises(ValueError, match=r"has shape|size|channels"):
+        function(tensors[0][..., 1:], *tensors[1:])
 
 
 def test_each_layout_of_the_gradient_has_its_own_plan(case):
@@ -167,10 +186,10 @@ def test_moe_frees_its_pre_activation_between_its_backward_plans(device):
             weakref.finalize(x.untyped_storage(), lambda: freed_after.append(runtime.lookups - before))
         return x
 
-    freed_after = []
-    for _ in range(2):  # The second backward pass is recorded.
+    freed_after, unusual = [], {"activation": "clamped_swiglu", "limit": 6.125}
+    for _ in range(2):  # No other call has this limit, so the first backward pass is new, and the second is recorded.
         with torch.autograd.graph.saved_tensors_hooks(watch, lambda x: x):
-            (y,) = moe(*leaves(normal(device, (7, 16), (7, 2), (2, 32, 16), (2, 16, 16))))
+            (y,) = moe(*leaves(normal(device, (7, 16), (7, 2), (2, 32, 16), (2, 16, 16))), **unusual)
         before = runtime.lookups
         y.sum().backward()
     assert freed_after == [1, 1]
@@ -197,7 +216,7 @@ def test_a_repeated_backward_pass_frees_each_tensor_after_its_last_use():
         mark_written=list,
         to_dlpack=torch.utils.dlpack.to_dlpack,
     )
-    cached, alive = _core._FastPath(own, norm_twice), []
+    cached, alive = _core._FastPath(own, norm_twice, False), []
     for _ in range(2):
         tensors = [torch.full((3, 8), 2.0)]
         first = weakref.ref(tensors[0])

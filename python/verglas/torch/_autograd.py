@@ -23,7 +23,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 @dataclass(slots=True)
 class _Node:
-    """All that backward knows of a call but its tensors. The fast path keeps one for each kind of call."""
+    """All that backward knows of a call but its tensors. The fast path shares one among calls of a kind."""
 
     options: Arguments
     saved: Sequence[str]
@@ -31,15 +31,15 @@ class _Node:
     """Of the saved lists, whose items come after the other saved tensors."""
     gradients: Sequence[str]
     """`d_<output>` for each result."""
-    first_output: tuple[str, torch.Size, torch.dtype]
     needed: Sequence[str]
     is_used: bool = False
     fast_path: _core._FastPath | None = None
     """Of the backward pass. It is made at the second use, since a call of a new shape may never come again."""
 
 
-def _save(ctx: Any, node: _Node, saved: Sequence[Tensor | None]) -> None:
-    ctx.node = node
+def _save(ctx: Any, node: _Node, saved: Sequence[Tensor | None], outputs: Sequence[Any], first: int) -> None:
+    """`first` is the position of the first output that is not None."""
+    ctx.node, ctx.first_output = node, (first, outputs[first].shape, outputs[first].dtype)
     ctx.save_for_backward(*saved)
     # Otherwise an output that nothing reads would get a gradient of zeros, which costs two passes over memory.
     ctx.set_materialize_grads(False)
@@ -49,6 +49,9 @@ def _take_tensors(ctx: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
     """The gradients and the saved tensors. The list holds the last reference to one that nothing else needs."""
     tensors = [*gradients, *ctx.saved_tensors]
     _private.release_saved_tensors(ctx)
+    first, shape, dtype = ctx.first_output
+    if tensors[first] is None:  # Every backward op needs this one.
+        tensors[first] = next((x.new_zeros(shape, dtype=dtype) for x in gradients if x is not None), None)
     return tensors
 
 
@@ -63,15 +66,24 @@ def _by_name(node: _Node, tensors: list[Any]) -> Arguments:
 
 
 class Derivative:
-    """`options` names the arguments that are not tensors, and `lists` those that are lists of them."""
+    """`options` names the arguments that are not tensors, and `lists` those that are lists of them.
+
+    `ignores_layouts` says that `backward` runs the same ops whatever the gradients' strides are.
+    """
 
     def __init__(
-        self, name: str, options: Sequence[str], lists: Sequence[str], saves: Saves, backward: Backward | None
+        self,
+        name: str,
+        options: Sequence[str],
+        lists: Sequence[str],
+        saves: Saves,
+        backward: Backward | None,
+        ignores_layouts: bool,
     ) -> None:
         self._name, self._options, self._lists, self._saves, self._backward = name, options, lists, saves, backward
 
         def forward(ctx: Any, node: _Node, saved: Sequence[Tensor], outputs: Any, *_: Tensor) -> Any:
-            _save(ctx, node, saved)
+            _save(ctx, node, saved, outputs, 0)
             return outputs
 
         def by_position(node: _Node, tensors: list[Any]) -> Any:
@@ -85,7 +97,7 @@ class Derivative:
             if not node.is_used:
                 node.is_used = True
                 return by_position(node, tensors)
-            node.fast_path = node.fast_path or _core._FastPath(runtime, by_position)
+            node.fast_path = node.fast_path or _core._FastPath(runtime, by_position, ignores_layouts)
             return node.fast_path.consume(node, torch.get_num_threads(), tensors)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
@@ -104,7 +116,8 @@ class Derivative:
             arguments = dict(zip(names, inputs, strict=True))
             ctx.no_gradients = {name: [None] * len(arguments[name]) for name in self._lists}
             results = dict(zip(outputs, output if len(outputs) > 1 else (output,), strict=True))
-            _save(ctx, *self._describe(arguments, results, ()))
+            first = next(n for n, x in enumerate(results.values()) if x is not None)
+            _save(ctx, *self._describe(arguments, results, ()), list(results.values()), first)
 
         def differentiate(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
             flags = zip(names, ctx.needs_input_grad, strict=False)
@@ -117,20 +130,17 @@ class Derivative:
 
     def _describe(self, arguments: Arguments, outputs: Results, needed: Sequence[str]) -> tuple[_Node, tuple[Any, ...]]:
         """The node of a call, and the tensors to save."""
-        present = {name: x for name, x in outputs.items() if x is not None}
-        known = arguments | present
+        known = arguments | {name: x for name, x in outputs.items() if x is not None}
         saved: Arguments = (
             self._saves(known) if callable(self._saves) else {name: known.get(name) for name in self._saves}
         )
         lists = {name: saved.pop(name) for name in self._lists if name in saved}
         saved = {name: x for name, x in saved.items() if x is not None}
-        first_name, first = next(iter(present.items()))
         node = _Node(
             {name: arguments[name] for name in self._options},
             tuple(saved),
             {name: len(items) for name, items in lists.items()},
             ["d_" + name for name in outputs],
-            ("d_" + first_name, first.shape, first.dtype),
             needed,
         )
         return node, (*saved.values(), *[x for items in lists.values() for x in items])
@@ -139,10 +149,4 @@ class Derivative:
         if self._backward is None:
             raise NotImplementedError(f"{self._name} is not differentiable: Verglas's ops have no second derivative")
         given = _by_name(node, tensors)
-        present = [name for name in node.gradients if name in given]
-        if not present:
-            return {}
-        name, shape, dtype = node.first_output
-        if name not in given:  # Every backward op needs this one.
-            given[name] = given[present[0]].new_zeros(shape, dtype=dtype)
-        return self._backward(given, needed)
+        return {} if given.keys().isdisjoint(node.gradients) else self._backward(given, needed)

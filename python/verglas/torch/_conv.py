@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from verglas.torch._autograd import Arguments, Results
-from verglas.torch._fast_path import fast_path
+from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
 from verglas.torch._runtime import Engines
 
@@ -60,7 +60,7 @@ b2b = Operator(
 )
 
 
-@fast_path
+@fast_path_for_any_shape
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -136,7 +136,7 @@ def causal_conv1d(
     return outputs["y"], outputs.get("final_state")
 
 
-@fast_path
+@fast_path_for_any_shape
 def b2b_causal_conv1d(
     x: Tensor, weights_proj: Tensor, weights_mixer: Tensor, skip_bias: Tensor, *, engine: Engines = None
 ) -> Tensor:

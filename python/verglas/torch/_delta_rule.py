@@ -14,7 +14,7 @@ from torch import Tensor
 
 from verglas.torch import _delta_operators as operators
 from verglas.torch._declarations import implemented_by
-from verglas.torch._fast_path import fast_path
+from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._operator import autocast, needs_gradient
 from verglas.torch._runtime import Engines
 
@@ -39,7 +39,7 @@ def _attend(variant: str, arguments: dict[str, Any]) -> Result:
     return outputs["o"], outputs.get("final_state")
 
 
-@fast_path
+@fast_path_for_any_shape
 @implemented_by(_attend)
 def gated_delta_net(
     q: Tensor,
@@ -111,7 +111,7 @@ def gated_delta_net(
     """
 
 
-@fast_path
+@fast_path_for_any_shape
 @implemented_by(_attend)
 def kimi_delta_attention(
     q: Tensor,
@@ -146,7 +146,7 @@ def kimi_delta_attention(
     """KDA: as `gated_delta_net`, with one decay for each channel of the keys. g is [B,T,HV,K]."""
 
 
-@fast_path
+@fast_path_for_any_shape
 @implemented_by(_attend)
 def gated_delta_net_v2(
     q: Tensor,
@@ -182,7 +182,7 @@ def gated_delta_net_v2(
     """GDN-2: as `gated_delta_net`, with a decay g and an erase gate b, [B,T,HV,K], and a write gate w, [B,T,HV,V]."""
 
 
-@fast_path
+@fast_path_for_any_shape
 @implemented_by(_attend)
 def gated_delta_product(
     q: Tensor,

@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from verglas.torch import _moe_operators as operators
-from verglas.torch._fast_path import fast_path
+from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._matmul import Operand, _parts
 from verglas.torch._operator import needs_gradient
 from verglas.torch._runtime import Engines
 
 
-@fast_path
+@fast_path_for_any_shape
 def moe(
     x: Tensor,
     topk_indices: Tensor,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from verglas.torch._autograd import Results
-from verglas.torch._fast_path import fast_path
+from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
 from verglas.torch._runtime import Engines
 
@@ -52,7 +52,7 @@ def _pair(name: str, states: State | None) -> tuple[Tensor | None, Tensor | None
     return states
 
 
-@fast_path
+@fast_path_for_any_shape
 def delta_mixer(
     projection: Tensor | None,
     conv_weight: Tensor,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from verglas.torch._autograd import Arguments, Results
-from verglas.torch._fast_path import fast_path
+from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._operator import Operator, empty_like_each
 from verglas.torch._runtime import Engines
 
@@ -38,7 +38,7 @@ def _promoted(x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     return x.to(dtype), other.to(dtype)
 
 
-@fast_path
+@fast_path_for_any_shape
 def rms_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -73,7 +73,7 @@ def rms_norm(
     )["y"]
 
 
-@fast_path
+@fast_path_for_any_shape
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,

@@ -61,7 +61,7 @@ class Operator:
         self._requests = {name: name.removeprefix("output_d_") for name in arguments if name.startswith("output_d_")}
         options = [name for name, x in arguments.items() if x.kind not in (Tensor, list[Tensor])]
         lists = [name for name, x in arguments.items() if x.kind == list[Tensor]]
-        self._derivative = Derivative(self.__name__, options, lists, saves, backward)
+        self._derivative = Derivative(self.__name__, options, lists, saves, backward, ignores_layouts=run is None)
         self._has_own_run = run is not None
 
         self._functional = self._register(self.__name__, {k: x for k, x in arguments.items() if not x.is_written})
