@@ -85,6 +85,12 @@ def test_a_hook_is_noticed(kind):
     assert not _private.has_hooks(module)
 
 
+def test_flash_attention_takes_offsets():
+    q, offsets = torch.empty(9, 2, 8, device="meta", requires_grad=True), torch.empty(3, device="meta").int()
+    o = _private.varlen_attention(q, q, q, offsets, 5, 0.0, None)
+    assert torch.autograd.grad(o, q, o)[0].shape == q.shape
+
+
 def test_the_raw_stream_is_the_current_one(gpu):
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert _private.current_raw_stream(stream.device.index) == stream.cuda_stream

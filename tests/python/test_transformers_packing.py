@@ -278,6 +278,41 @@ def test_compiles_as_a_whole(name, device):
             assert_same_training(training(model, logits), training(stock, alone(stock, ids, rows)))
 
 
+def test_layers_that_are_compiled_one_by_one(device):
+    model, stock = pair(device=device)
+    ids = tokens(model, 2, 12)
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager")
+    logits = model(ids, position_ids=descriptions(ROWS, device)["position_ids"]).logits
+    assert_same_training(training(model, logits), training(stock, alone(stock, ids, ROWS)))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5_text", {"num_key_value_heads": 1, "head_dim": 256}),
+        ("lfm2", {}),
+        ("kimi_linear", {"v_head_dim": 8, "num_experts_per_tok": 4}),  # With all experts, rounding changes no routing.
+    ],
+)
+def test_sixteen_bit_attention_runs_on_the_flash_kernel_for_variable_lengths(family, changes, gpu):
+    model, stock = pair(family, gpu, **changes)
+    rows = [70, 1, 129], [200]
+    ids = tokens(model, 2, 200)
+    exact = training(stock, alone(stock, ids, rows))
+    with (
+        torch.autocast(gpu, torch.float16),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
+        ours = training(model, model(ids, position_ids=descriptions(rows, gpu)["position_ids"]).logits)
+    with torch.autocast(gpu, torch.float16):
+        theirs = training(stock, alone(stock, ids, rows))
+    assert "aten::_flash_attention_forward" in {event.name for event in profile.events()}
+    errors = [torch.stack([(x[name] - y).norm() / y.norm() for name, y in exact.items()]) for x in (ours, theirs)]
+    assert errors[0].max() < 2 * errors[1].max()
+
+
 def test_synchronises_once_and_not_in_a_decode_step(gpu):
     model, _ = pair("qwen3_5_moe_text", gpu)
     ids, given = tokens(model, 2, 12), descriptions(ROWS, gpu)

@@ -106,6 +106,37 @@ def test_a_decoder_layer_need_not_hand_on_its_keywords():
     assert_trains_and_generates_alike(*changed_pair("qwen3_5_text", subclass, enables_first=False))
 
 
+@pytest.mark.filterwarnings("ignore:Verglas does not speed up.*\n.*PLELayer")
+@in_either_order
+@pytest.mark.parametrize("family", ["lfm2", "qwen4_exp_text"])
+def test_each_module_of_a_layer_may_be_checkpointed(family, enables_first):
+    """In Transformers 5.17 these families' layers do not hand their keywords on."""
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def wrap(model):
+        for layer in model.model.layers:
+            for name, child in list(layer.named_children()):
+                setattr(layer, name, checkpoint_wrapper(child))
+
+    model, stock = changed_pair(family, wrap, enables_first)[0], build(family)
+    ids = tokens(model, 1, 12)
+    pairs = (model, model(ids, position_ids=POSITIONS).logits), (stock, alone(stock, ids))
+    ours, theirs = (with_gradients(m, x, x.logsumexp(2).sum()) for m, x in pairs)
+    assert_same_training({name.replace("_checkpoint_wrapped_module.", ""): x for name, x in ours.items()}, theirs)
+
+
+@in_either_order
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "kimi_linear", "lfm2"])
+@torch.no_grad()
+def test_weights_may_be_offloaded(family, enables_first, device):
+    accelerate = pytest.importorskip("accelerate", reason="Accelerate is not installed")
+    model, _ = changed_pair(family, lambda x: accelerate.cpu_offload(x, torch.device(device)), enables_first)
+    stock = build(family, device)
+    ids = tokens(stock, 1, 12)
+    assert all(x.op for x in report(model))
+    assert_close(model(ids, position_ids=POSITIONS.to(device)).logits, alone(stock, ids))
+
+
 @in_either_order
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "kimi_linear"])
 def test_works_with_peft(family, enables_first):

@@ -26,6 +26,21 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def varlen_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    offsets: torch.Tensor,
+    longest: int,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor:
+    """Causal flash attention within each sequence, on [T,heads,size], with a derivative. The offsets are int32."""
+    attend = torch.ops.aten._flash_attention_forward
+    o: torch.Tensor = attend(q, k, v, offsets, offsets, longest, longest, dropout, True, False, scale=scale)[0]
+    return o
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

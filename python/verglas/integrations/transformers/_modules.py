@@ -62,14 +62,16 @@ def _copies_of_parameters(conv: Any) -> tuple[Tensor, Tensor | None]:
 
 def conv_parameters(conv: Any) -> tuple[Tensor, Tensor | None]:
     """The weight, [C,W], and the bias of a depthwise `Conv1d`. The stock layers read them too, and do not call it."""
-    if not hasattr(conv, "unshard"):
+    if not (hasattr(conv, "unshard") or hasattr(conv, "_hf_hook")):
         return conv.weight.squeeze(1), conv.bias
-    # FSDP2 gathers a module's parameters only while the module is being called.
-    conv.forward = partial(_copies_of_parameters, conv)
+    # FSDP2 gathers a module's parameters, and Accelerate loads offloaded ones, only while the module is being called.
+    name = _forward_name(conv)
+    forward = getattr(conv, name)
+    setattr(conv, name, partial(_copies_of_parameters, conv))
     try:
         parameters: tuple[Tensor, Tensor | None] = conv()
     finally:
-        del conv.forward
+        setattr(conv, name, forward)
     return parameters
 
 

@@ -1,11 +1,12 @@
 """Keeps the samples of a packed batch apart in all the layers of a hybrid model.
 
 The decoder finds the samples, and hands them to its layers with its other keywords. Verglas's layers and flash
-attention read the offsets, and PyTorch's attention gets a block-diagonal mask. Any other module that mixes tokens is
-called with one sample in each row, padded on the right, which no causal module can get wrong.
+attention read the offsets, and PyTorch's other attention gets a block-diagonal mask. Any other module that mixes tokens
+is called with one sample in each row, padded on the right, which no causal module can get wrong.
 """
 
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +20,10 @@ from verglas.integrations.transformers._modules import (
     parameters_of,
     replace_forward,
     stock_class,
+    why_customised,
 )
 from verglas.integrations.transformers._samples import KEYWORD, Samples, find_samples, samples_for
+from verglas.integrations.transformers._sdpa import SampleMask
 
 _READS_A_MASK = ("eager", "sdpa", "flex_attention")
 _DENSE = ("full_attention", "sliding_attention")
@@ -31,6 +34,7 @@ _FOR_EACH_TOKEN = ("hidden_states", "input_ids", "position_ids", "position_embed
 class _Decoder(NamedTuple):
     parameters: tuple[str, ...]
     has_attention: bool
+    attention_is_stock: bool
     unknown: tuple[str, ...]
     """The classes of its mixers that have no description."""
 
@@ -49,17 +53,22 @@ def _reads_samples(config: Any) -> bool:
 
 
 def _block_diagonal_mask(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
-    from transformers import masking_utils as masks
+    # Older releases of torch.compile cannot import from `transformers` itself, which is a lazy module.
+    from transformers.masking_utils import (
+        ALL_MASK_ATTENTION_FUNCTIONS,
+        and_masks,
+        causal_mask_function,
+        packed_sequence_mask_function,
+        sliding_window_causal_mask_function,
+    )
 
-    causal = masks.causal_mask_function
-    if kind == "sliding_attention":
-        causal = masks.sliding_window_causal_mask_function(config.sliding_window)
-    rows, tokens = samples.ids.shape
-    return masks.ALL_MASK_ATTENTION_FUNCTIONS[config._attn_implementation](
+    is_sliding, (rows, tokens) = kind == "sliding_attention", samples.ids.shape
+    causal = sliding_window_causal_mask_function(config.sliding_window) if is_sliding else causal_mask_function
+    return ALL_MASK_ATTENTION_FUNCTIONS[config._attn_implementation](
         batch_size=rows,
         q_length=tokens,
         kv_length=tokens,
-        mask_function=masks.and_masks(causal, masks.packed_sequence_mask_function(samples.ids)),
+        mask_function=and_masks(causal, packed_sequence_mask_function(samples.ids)),
         allow_is_causal_skip=False,
         dtype=dtype,
         device=samples.ids.device,
@@ -68,12 +77,12 @@ def _block_diagonal_mask(config: Any, kind: str, samples: Samples, dtype: torch.
 
 def _mask_of_rows(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
     """The mask that the stock model makes for one sample in each row."""
-    from transformers import masking_utils as masks
+    from transformers.masking_utils import LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
 
     rows = samples.ids.new_empty(len(samples.offsets) - 1, samples.longest, 0, dtype=dtype)
     if kind == "deepseek_sparse_attention":  # GLM-5-Next in Transformers 5.17, whose indexer takes a padding mask.
         return rows.new_ones(rows.shape[:2], dtype=torch.bool)
-    return masks.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING[kind](config, rows, None, None)
+    return LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING[kind](config, rows, None, None)
 
 
 def _mask(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
@@ -84,13 +93,18 @@ def _mask(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
     return _block_diagonal_mask(config, kind, samples, dtype) if config._attn_implementation in _READS_A_MASK else None
 
 
-def _for_attention(decoder: Any, samples: Samples) -> dict[str, Any]:
+def _for_attention(facts: _Decoder, decoder: Any, samples: Samples) -> dict[str, Any]:
     """The decoder's keywords that keep its attention within each sample."""
     config = decoder.config
     kinds = list(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", ["hybrid"]))
     kinds = ["linear_attention", "conv", *["full_attention" if kind == "hybrid" else kind for kind in kinds]]
     dtype = decoder.get_input_embeddings().weight.dtype
-    keywords: dict[str, Any] = {"attention_mask": {x: _mask(config, x, samples, dtype) for x in dict.fromkeys(kinds)}}
+    masks: dict[str, Any] = {}
+    # Code that is not stock may need a tensor.
+    if config._attn_implementation == "sdpa" and facts.attention_is_stock and not torch.compiler.is_compiling():
+        masks["full_attention"] = SampleMask(samples)
+    masks |= {kind: _mask(config, kind, samples, dtype) for kind in dict.fromkeys(kinds) if kind not in masks}
+    keywords: dict[str, Any] = {"attention_mask": masks}
     if "flash" in config._attn_implementation:
         keywords |= {"cu_seq_lens_q": samples.offsets, "cu_seq_lens_k": samples.offsets}
         keywords |= {"max_length_q": samples.longest, "max_length_k": samples.longest}
@@ -115,7 +129,7 @@ def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywor
         warnings.warn("use_cache is true, but a packed batch gives no cache", stacklevel=2)
     given = _without_descriptions(given)
     given |= {KEYWORD: samples, "position_ids": samples.positions, "attention_mask": None, "use_cache": False}
-    return call_replaced(decoder, **given | (_for_attention(decoder, samples) if facts.has_attention else {}))
+    return call_replaced(decoder, **given | (_for_attention(facts, decoder, samples) if facts.has_attention else {}))
 
 
 def _call_by_rows(module: nn.Module, given: dict[str, Any], samples: Samples) -> Any:
@@ -150,17 +164,36 @@ def _stock_mixer_forward(parameters: tuple[str, ...], module: nn.Module, /, *arg
     return call_replaced(module, *arguments, **keywords) if samples is None else _call_by_rows(module, given, samples)
 
 
-def _relaying_forward(mixers: tuple[nn.Module, ...], layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-    """For a decoder layer that may not hand its keywords on. Its mixers hold the samples while it runs."""
-    if keywords.get(KEYWORD) is None:
+def _relaying_forward(mixers: dict[str, nn.Module], layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    """For a decoder layer that may not hand its keywords on. Its mixers hold the samples while it runs.
+
+    A wrapper gets them as a keyword, since it may call a copy of the mixer, or call it again in the backward pass.
+    """
+    if (samples := keywords.get(KEYWORD)) is None:
         return call_replaced(layer, *arguments, **keywords)
-    for mixer in mixers:
-        setattr(mixer, KEYWORD, keywords[KEYWORD])
+    hooks = []
+    for name, mixer in mixers.items():
+        setattr(mixer, KEYWORD, samples)
+        if (wrapper := getattr(layer, name)) is not mixer:
+            hooks.append(wrapper.register_forward_pre_hook(partial(_add_samples, samples), with_kwargs=True))
     try:
         return call_replaced(layer, *arguments, **keywords)
     finally:
-        for mixer in mixers:
+        for mixer in mixers.values():
             setattr(mixer, KEYWORD, None)
+        for hook in hooks:
+            hook.remove()
+
+
+def _add_samples(samples: Samples, _: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+    return arguments, keywords | {KEYWORD: samples}
+
+
+def _mixer_in(module: nn.Module) -> nn.Module | None:
+    """The described mixer that the module is, or wraps."""
+    if stock_class(module) is not None or isinstance(module, nn.ModuleList):
+        return module if _mixers.is_described(module) else None
+    return next(filter(None, map(_mixer_in, module.children())), None)
 
 
 def _is_attention(module: nn.Module) -> bool:
@@ -171,8 +204,8 @@ def enable(module: nn.Module) -> None:
     """Do the module's part, if it has one. The mixers that Verglas runs have been taken by now."""
     if _mixers.is_described(module):
         replace_forward(module, _stock_mixer_forward, parameters_of(module))
-    own = tuple(filter(_mixers.is_described, module.children()))
-    if any(not is_stock(type(module).forward) or "kwargs" not in parameters_of(x) for x in own):
+    own = {name: mixer for name, child in module.named_children() if (mixer := _mixer_in(child))}
+    if any(not is_stock(type(module).forward) or "kwargs" not in parameters_of(x) for x in own.values()):
         replace_forward(module, _relaying_forward, own)
 
     layers = dict(module.named_children()).get("layers")
@@ -181,6 +214,7 @@ def enable(module: nn.Module) -> None:
     if mixers := list(filter(_mixers.is_candidate, layers.modules())):
         attention = list(filter(_is_attention, layers.modules()))
         unknown = tuple(dict.fromkeys(type(x).__name__ for x in mixers if not _mixers.is_described(x)))
-        replace_forward(module, _decoder_forward, _Decoder(parameters_of(module), bool(attention), unknown))
+        facts = _Decoder(parameters_of(module), bool(attention), not any(map(why_customised, attention)), unknown)
+        replace_forward(module, _decoder_forward, facts)
         for x in () if unknown else attention:
             replace_forward(x, _attention_forward, parameters_of(x))
