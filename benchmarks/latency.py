@@ -75,23 +75,24 @@ def _forward_only(tiny: Tiny) -> Callable[[], object]:
     return torch.no_grad()(tiny[0])
 
 
-def _cost_of_new_shape(calls: Sequence[Callable[[], object]]) -> float:
-    """In microseconds: how much longer a first call takes than the fourth. Each of `calls` has a shape of its own."""
-    times = [[_seconds([call], wait=False) for _ in range(4)] for call in calls]
-    return 1e6 * statistics.median(row[0] - row[-1] for row in times)
+def _cost_of_new_shape(twins: Sequence[Sequence[Callable[[], object]]]) -> float:
+    """In microseconds. Twins have a shape of their own, and each has its own tensors, as each step of a model does."""
+    times = [[_seconds([call], wait=False) for call in calls] for calls in twins]
+    return 1e6 * statistics.median(first - second for first, second in times)
 
 
 def _print_tiny_calls(device: torch.device) -> None:
     tokens = 64 if device.type == "cuda" else 1
-    others = [_tiny_calls(device, tokens + more) for more in range(1, 1 + 4 * _REPEATS)]
+    others = [[_tiny_calls(device, tokens + more) for _ in range(2)] for more in range(1, 1 + 8 * _REPEATS)]
     print(f"{'host time in us':<28} forward  with backward  ratio  a new shape adds: inference  training")
     baseline = 0.0
     for name, tiny in _tiny_calls(device, tokens).items():
         forward, both = _host_microseconds(tiny[0]), _host_microseconds(_with_backward(tiny))
         row = f"{name:<28} {forward:7.1f} {both:14.1f} {both / (baseline or both):6.2f}"
         if baseline:  # PyTorch's attention may compile a kernel for each shape.
-            row += f" {_cost_of_new_shape([_forward_only(calls[name]) for calls in others[::2]]):28.1f}"
-            row += f" {_cost_of_new_shape([_with_backward(calls[name]) for calls in others[1::2]]):9.1f}"
+            inference = _cost_of_new_shape([[_forward_only(x[name]) for x in twins] for twins in others[::2]])
+            training = _cost_of_new_shape([[_with_backward(x[name]) for x in twins] for twins in others[1::2]])
+            row += f" {inference:28.1f} {training:9.1f}"
         baseline = baseline or both
         print(row, flush=True)
 

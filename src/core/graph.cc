@@ -12,6 +12,8 @@ namespace {
 using detail::Buffer;
 using detail::GraphData;
 
+constexpr Operand kAbsent{};
+
 Operand make_operand(const TensorSpec& spec, int buffer, int64_t offset = 0) {
   Operand operand;
   static_cast<TensorSpec&>(operand) = spec;
@@ -35,7 +37,7 @@ int add_port(GraphData& graph, std::string_view name, const TensorSpec& spec, bo
 }
 
 // Applies `change` to a buffer's operands, wherever it is used.
-void update_operands(GraphData& graph, int buffer, const std::function<void(Operand&)>& change) {
+void update_operands(GraphData& graph, int buffer, const auto& change) {
   const auto update = [&](std::vector<Operand>& operands) {
     for (Operand& operand : operands) {
       if (operand.buffer == buffer) change(operand);
@@ -124,7 +126,8 @@ Graph::Graph() : data_(std::make_unique<GraphData>()) {
   constexpr int kUsualValues = 32;
   data_->ports.reserve(kUsualValues);
   data_->buffers.reserve(kUsualValues);
-  data_->values.reserve(kUsualValues);
+  data_->values.reserve(2 * kUsualValues);
+  data_->nodes.reserve(kUsualValues / 4);
 }
 
 Graph::Graph(Graph&&) noexcept = default;
@@ -151,7 +154,7 @@ std::vector<Value> Graph::add(const Op& op, std::span<const Value> inputs) {
   Node node{.op = op, .inputs = {}, .outputs = {}};
   node.inputs.reserve(input_count);
   for (int i = 0; i < input_count; ++i) {
-    Operand& input = node.inputs.emplace_back(inputs[i] ? data_->values[index_of(inputs[i])] : Operand{});
+    Operand& input = node.inputs.emplace_back(inputs[i] ? data_->values[index_of(inputs[i])] : kAbsent);
     input.name = op.input_names()[i];
   }
   for (int i = 0; i < input_count; ++i) {
@@ -176,7 +179,7 @@ std::vector<Value> Graph::add(const Op& op, std::span<const Value> inputs) {
     if (op.writes(i) && buffer.port >= 0) data_->ports[buffer.port].is_written = true;
   }
   std::vector<Value> results(specs.size());
-  node.outputs.resize(specs.size());
+  node.outputs.assign(specs.size(), kAbsent);
   for (size_t i = 0; i < specs.size(); ++i) {
     if (specs[i]) {
       results[i] = {data_->id, add_buffer(*data_, {.spec = specs[i], .producer = position, .last_use = position})};
@@ -225,13 +228,14 @@ Value Graph::concatenate(std::span<const Value> parts, int axis) {
   const int index = add_buffer(*data_, whole);
   int64_t offset = 0;
   for (const Operand& part : operands) {
+    const int64_t run = run_of(part, axis), pitch = run_of(whole.spec, axis);
     update_operands(*data_, part.buffer, [&](Operand& x) {
-      x.strides = spread(x, run_of(part, axis), run_of(whole.spec, axis)).value_or(x.strides);
+      x.strides = spread(x, run, pitch).value_or(x.strides);
       x.buffer = data_->values[index].buffer;
       x.offset = x.elements() == 0 ? 0 : offset;
       x.alignment = alignment_of(x.offset);
     });
-    offset += run_of(part, axis) * size_of(part.dtype);
+    offset += run * size_of(part.dtype);
   }
   return {data_->id, index};
 }

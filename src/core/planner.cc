@@ -1,6 +1,7 @@
 #include "core/planner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/program.h"
 #include "core/text.h"
@@ -64,10 +65,12 @@ class Planner {
   std::vector<Offer> offers_at(int first) const {
     std::vector<Offer> offers;
     const auto chain_length = [](const Offer& offer) { return offer.kernel->chain.size(); };
+    const std::string_view op = graph_.nodes[first].op.name();
     for (const Engine* engine : engines_) {
       const auto earlier = std::ssize(offers);
       for (const Kernel& kernel : engine->kernels) {
-        if (matches(kernel, first)) offers.push_back({engine, &kernel});
+        const bool starts_here = !kernel.chain.empty() && kernel.chain[0] == op;
+        if (starts_here && matches(kernel, first)) offers.push_back({engine, &kernel});
       }
       std::ranges::stable_sort(offers.begin() + earlier, offers.end(), std::greater{}, chain_length);
     }
@@ -154,15 +157,16 @@ class Planner {
     const size_t found_before = result_.plans.size();
     const std::vector<Offer> offers = offers_at(first);
     std::vector<std::string> declined;
+    std::vector<Node> nodes;  // Offers of one length share them, until one is taken.
     for (const Offer& offer : offers) {
       const int next = first + static_cast<int>(offer.kernel->chain.size());
-      std::vector<Node> nodes = chain_nodes(first, next - 1);
+      if (std::ssize(nodes) != next - first) nodes = chain_nodes(first, next - 1);
       Decision decision = ask(offer, nodes, next == node_count());
       if (const auto* refusal = std::get_if<Refusal>(&decision)) {
         declined.push_back(offer.name() + ": " + refusal->reason);
         continue;
       }
-      push_step(offer, first, std::move(nodes), std::get<Launch>(std::move(decision)), declined);
+      push_step(offer, first, std::exchange(nodes, {}), std::get<Launch>(std::move(decision)), declined);
       const std::string excess = why_too_large();
       excess.empty() ? cover_from(next) : declined.push_back(concat(offer.name(), ": ", excess));
       if (std::ssize(result_.plans) >= request_.limit) return;

@@ -67,7 +67,7 @@ bool has_float_rows(const Operand& input) {
 
 // Whether the op gathers fewer rows than the input has. It may then be a table far larger than the work.
 bool is_sparsely_gathered(const Node& node, const Operand& input) {
-  const auto rows = std::ranges::find(node.inputs, concat(input.name, "_rows"), &Operand::name);
+  const auto rows = std::ranges::find(node.inputs, std::string(input.name) + "_rows", &Operand::name);
   return rows != node.inputs.end() && *rows && rows->shape[0] < input.shape[0];
 }
 

@@ -18,7 +18,7 @@ const Operand& check_projections(const Inputs& in, const layer::Sizes& s) {
   std::string remaining_names;
   const auto check = [&](const Operand& part, std::string_view axes, int64_t channels) {
     if (part) return require_shape(part, axes, {x.shape[0], x.shape[1], channels});
-    remaining_names += concat(remaining == 0 ? "" : " + ", part.name);
+    remaining_names.append(remaining == 0 ? "" : " + ").append(part.name);
     remaining += channels;
   };
   check(in.z, "[B,T,HV V]", s.values());
@@ -30,7 +30,7 @@ const Operand& check_projections(const Inputs& in, const layer::Sizes& s) {
   if (remaining == 0) {
     require_absent(in.projection, "with all of z, q, k, v, beta and g");
   } else {
-    require_shape(in.projection, concat("[B,T,", remaining_names, "]"), {x.shape[0], x.shape[1], remaining});
+    require_shape(in.projection, "[B,T," + remaining_names + "]", {x.shape[0], x.shape[1], remaining});
   }
   for (const Operand* part : {&in.projection, &in.z, &in.k, &in.v}) require_same_dtype(*part, x);
   for (const Operand* part : {&in.beta, &in.g}) require_float32_or_same_dtype(*part, x);
