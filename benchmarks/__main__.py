@@ -15,6 +15,8 @@ from verglas._tools.patterns import regular_expression
 
 from . import _chart, harness
 
+_WITHOUT_CASES = ("harness", "latency", "training")
+
 
 class Row(NamedTuple):
     workload: str
@@ -25,7 +27,7 @@ class Row(NamedTuple):
 
 def all_cases(device: torch.device, engine: str | None) -> Iterator[harness.Case]:
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if not module.name.startswith("_") and module.name not in ("harness", "latency"):
+        if not module.name.startswith("_") and module.name not in _WITHOUT_CASES:
             yield from importlib.import_module(f".{module.name}", __package__).cases(device, engine)
 
 

@@ -200,15 +200,37 @@ def test_works_under_the_hooks_of_accelerate():
     assert layer._old_forward is inner
 
 
-def test_the_example_generates_the_same_text_twice(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def checkpoint(tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     build("qwen3_5_text").save_pretrained(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["generate.py", str(tmp_path), "--prompt", "w3 w9", "--tokens", "6"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"), run_name="__main__")
+    return tmp_path
+
+
+def run_example(monkeypatch, name, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
+
+
+@pytest.mark.parametrize("options", [[], ["--lora", 4, "--checkpointing"]], ids=["whole", "lora"])
+def test_the_example_fine_tunes(checkpoint, options, monkeypatch):
+    pytest.importorskip("accelerate", reason="Accelerate is not installed")
+    if options:
+        pytest.importorskip("peft", reason="PEFT is not installed")
+    samples, output = checkpoint / "samples.txt", checkpoint / "output"
+    samples.write_text("\n".join(" ".join(f"w{n + t}" for t in range(3 + n)) for n in range(1, 9)))
+    settings = ["--output", output, "--batch", 4, "--epochs", 8, "--rate", 0.01]
+    run_example(monkeypatch, "finetune.py", checkpoint, samples, *settings, *options)
+    ids, load = torch.arange(5, 13)[None], transformers.AutoModelForCausalLM.from_pretrained
+    assert load(output)(ids, labels=ids).loss < 0.7 * load(checkpoint)(ids, labels=ids).loss
+
+
+def test_the_example_generates_the_same_text_twice(checkpoint, monkeypatch, capsys):
+    run_example(monkeypatch, "generate.py", checkpoint, "--prompt", "w3 w9", "--tokens", 6)
     stock_rate, stock_text, our_rate, our_text = capsys.readouterr().out.splitlines()
     assert (stock_rate.split(":")[0], our_rate.split(":")[0]) == ("stock", "Verglas")
     assert stock_text == our_text
