@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verglas._declarations import implemented_by
 from verglas.torch import _delta_operators as operators
-from verglas.torch._declarations import implemented_by
 from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._operator import autocast, needs_gradient
 from verglas.torch._runtime import Engines

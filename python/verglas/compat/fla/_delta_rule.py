@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from verglas._declarations import implemented_by
 from verglas.compat.fla._arguments import Arguments, Function, attend, translate
 from verglas.compat.fla._chunk_states import attend_with_chunk_states
 from verglas.compat.fla._value_gates import attend_by_column
-from verglas.torch._declarations import implemented_by
 from verglas.torch._delta_rule import (
     Result,
     gated_delta_net,
