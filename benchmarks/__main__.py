@@ -15,7 +15,7 @@ from verglas._tools.patterns import regular_expression
 
 from . import _chart, harness
 
-_WITHOUT_CASES = ("harness", "latency", "training")
+_WITHOUT_CASES = ("harness", "in_jax", "latency", "training")
 
 
 class Row(NamedTuple):

@@ -11,6 +11,7 @@
 #include "graph.h"
 #include "runtime.h"
 #include "verglas/builtin.h"
+#include "xla.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -142,4 +143,5 @@ NB_MODULE(_core, module) {
   bind_graph(module);
   bind_runtime(module);
   bind_fast_path(module);
+  bind_xla(module);
 }

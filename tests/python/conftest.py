@@ -5,6 +5,8 @@ import pytest
 
 import verglas
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with the other tests.
+
 
 def _require_engine(name):
     status = next(engine for engine in verglas.engines() if engine.name == name)

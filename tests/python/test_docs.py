@@ -32,6 +32,8 @@ def blocks(*languages):
 def require_packages(text):
     if re.search(r"torch|compat|integrations|_tools|_benchmarks|check|bench", text):
         pytest.importorskip("torch", reason="PyTorch is not installed")
+    if "jax" in text:
+        pytest.importorskip("jax", reason="JAX is not installed")
     if "numpy" in text:
         pytest.importorskip("numpy", reason="NumPy is not installed")
     if "transformers" in text:

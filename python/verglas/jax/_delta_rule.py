@@ -1,0 +1,158 @@
+"""Delta-rule linear attention."""
+
+# mypy: disable-error-code="empty-body"
+
+from typing import Any
+
+from jax import Array
+
+from verglas._declarations import implemented_by
+from verglas.jax._primitive import Engines
+from verglas.jax._vjp import differentiable
+
+Result = tuple[Array, Array | None] | tuple[Array, Array | None, Array]
+"""o; the final state, the new `state_pool` or None; and the new `checkpoints` if they are given."""
+
+
+def _attend(variant: str, arguments: dict[str, Any]) -> Result:
+    outputs = differentiable("delta_rule", arguments | {"variant": variant}, ["delta_rule_backward"])
+    o, state = outputs["o"], outputs.get("final_state", outputs.get("state_pool"))
+    return (o, state, outputs["checkpoints"]) if "checkpoints" in outputs else (o, state)
+
+
+@implemented_by(_attend)
+def gated_delta_net(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    recompute: bool = False,
+    engine: Engines = None,
+    state_pool: Array | None = None,
+    state_indices: Array | None = None,
+    null_slot: int | None = None,
+    has_initial_state: Array | None = None,
+    num_accepted_tokens: Array | None = None,
+    checkpoints: Array | None = None,
+    checkpoint_every_n_tokens: int | None = None,
+) -> Result:
+    """See `verglas.torch.gated_delta_net`."""
+
+
+@implemented_by(_attend)
+def kimi_delta_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    recompute: bool = False,
+    engine: Engines = None,
+    state_pool: Array | None = None,
+    state_indices: Array | None = None,
+    null_slot: int | None = None,
+    has_initial_state: Array | None = None,
+    num_accepted_tokens: Array | None = None,
+    checkpoints: Array | None = None,
+    checkpoint_every_n_tokens: int | None = None,
+) -> Result:
+    """See `verglas.torch.kimi_delta_attention`."""
+
+
+@implemented_by(_attend)
+def gated_delta_net_v2(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    b: Array,
+    w: Array,
+    *,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    recompute: bool = False,
+    engine: Engines = None,
+    state_pool: Array | None = None,
+    state_indices: Array | None = None,
+    null_slot: int | None = None,
+    has_initial_state: Array | None = None,
+    num_accepted_tokens: Array | None = None,
+    checkpoints: Array | None = None,
+    checkpoint_every_n_tokens: int | None = None,
+) -> Result:
+    """See `verglas.torch.gated_delta_net_v2`."""
+
+
+@implemented_by(_attend)
+def gated_delta_product(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    num_householder: int,
+    *,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    batch_invariant: bool = False,
+    recompute: bool = False,
+    engine: Engines = None,
+    state_pool: Array | None = None,
+    state_indices: Array | None = None,
+    null_slot: int | None = None,
+    has_initial_state: Array | None = None,
+    num_accepted_tokens: Array | None = None,
+    checkpoints: Array | None = None,
+    checkpoint_every_n_tokens: int | None = None,
+) -> Result:
+    """See `verglas.torch.gated_delta_product`."""
