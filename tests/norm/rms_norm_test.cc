@@ -18,7 +18,9 @@ class Norm : public TargetTest {
   void check(const Inputs& in, const RmsNorm& op = {}) {
     SCOPED_TRACE(concat(static_cast<const TensorSpec&>(in.x), in.gate ? ", gate" : "", in.d_sum ? ", residual" : ""));
     expect_matches_reference(target(), op, forward(in));
-    expect_matches_reference(target(), RmsNormBackward{op.eps, op.zero_centered, op.gate_activation}, in);
+    expect_matches_reference(
+        target(), RmsNormBackward{op.eps, op.zero_centered, op.gate_activation, op.group_size, op.norm_before_gate},
+        in);
   }
 
   Random random{11};
@@ -32,6 +34,17 @@ TEST_P(Norm, MatchesWithEveryOption) {
         check(inputs(dtype, {21, width}, true, residual), {.zero_centered = !residual});
         check(inputs(dtype, {21, width}, true, residual), {.gate_activation = GateActivation::sigmoid});
       }
+    }
+  }
+}
+
+TEST_P(Norm, MatchesInGroupsWithTheGateFirstOrLast) {
+  for (const auto& [rows, groups, size] :
+       {std::tuple{5, 8, 1024}, {700, 3, 24}, {9, 5, 7}, {3, 2, 8200}, {4, 1, 512}}) {
+    for (const bool norm_before_gate : {false, true}) {
+      Inputs in = inputs(DType::bfloat16, {rows, groups * size}, true, groups == 3);
+      in.gate = in.gate.with_strides({groups * size + 40, 1});
+      check(in, {.group_size = size, .norm_before_gate = norm_before_gate});
     }
   }
 }
@@ -138,6 +151,7 @@ TEST(NormChecks, NameTheOperandThatBreaksARule) {
   expect_refused(RmsNorm{}, {x, x}, "weight has shape [2, 4], but it must be [D] = [4]");
   expect_refused(RmsNorm{}, {.x = x, .gate = x.slice(0, 0, 1)}, "gate has shape [1, 4]");
   expect_refused<InvalidDType>(RmsNorm{}, {.x = x, .residual = x.to(DType::float16)}, "residual has dtype float16");
+  expect_refused(RmsNorm{.group_size = 3}, {x}, "group_size is 3, but it must divide x's 4 channels");
   expect_refused(RmsNormBackward{}, {x}, "rms_norm_backward: d_y is missing");
 }
 

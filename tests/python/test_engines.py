@@ -24,7 +24,8 @@ def test_a_fused_kernel_sees_options_layouts_and_memory():
 
     def configure(nodes, device):
         first, second = nodes
-        assert first.op.options == {"eps": 0.5, "zero_centered": False, "gate_activation": "sigmoid"}
+        defaults = {"zero_centered": False, "group_size": None, "norm_before_gate": True}
+        assert first.op.options == {"eps": 0.5, "gate_activation": "sigmoid", **defaults}
         assert (first.inputs["x"].strides, device.device) == ((-3, 1), "cpu")
         assert first.outputs["y"].same_value(second.inputs["x"])
         assert not second.inputs["x"].stored

@@ -79,7 +79,8 @@ def test_the_fake_gives_what_the_op_infers(name, all_samples):
 def test_the_schema_is_the_ops_declaration():
     assert str(torch.ops.verglas.rms_norm.default._schema) == (
         "verglas::rms_norm(Tensor? x, Tensor? weight, Tensor? gate, Tensor? residual, float eps, "
-        "str gate_activation, bool zero_centered, str? engine) -> (Tensor, Tensor)"
+        "str gate_activation, SymInt? group_size, bool norm_before_gate, bool zero_centered, str? engine) "
+        "-> (Tensor, Tensor)"
     )
     update = torch.ops.verglas.delta_rule_update.default._schema
     assert [x.name for x in update.arguments if x.alias_info and x.alias_info.is_write] == ["state_pool", "checkpoints"]

@@ -2,6 +2,8 @@
 //
 //   sum = x + residual, rounded to x's dtype
 //   y   = sum / sqrt(mean(sum^2) + eps) * w * activation(gate)
+//
+// Without `norm_before_gate`, sum * activation(gate) takes the place of sum in y, and the last factor is left out.
 #pragma once
 
 #include "verglas/op.h"
@@ -19,7 +21,10 @@ struct RmsNorm {
   /// w is 1 + weight instead of weight.
   bool zero_centered = false;
   GateActivation gate_activation = GateActivation::silu;
-  VERGLAS_FIELDS(eps, zero_centered, gate_activation)
+  /// Take a mean for each run of this many channels, instead of one for all D. It divides D.
+  std::optional<int64_t> group_size{};
+  bool norm_before_gate = true;
+  VERGLAS_FIELDS(eps, zero_centered, gate_activation, group_size, norm_before_gate)
 
   template <class T>
   struct Inputs {
@@ -47,7 +52,9 @@ struct RmsNormBackward {
   double eps = 1e-6;
   bool zero_centered = false;
   GateActivation gate_activation = GateActivation::silu;
-  VERGLAS_FIELDS(eps, zero_centered, gate_activation)
+  std::optional<int64_t> group_size{};
+  bool norm_before_gate = true;
+  VERGLAS_FIELDS(eps, zero_centered, gate_activation, group_size, norm_before_gate)
 
   template <class T>
   struct Inputs {

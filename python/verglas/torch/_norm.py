@@ -47,6 +47,8 @@ def rms_norm(
     zero_centered: bool = False,
     gate: Tensor | None = None,
     gate_activation: str = "silu",
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
     engine: Engines = None,
 ) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight * activation(gate), in x's dtype.
@@ -58,6 +60,8 @@ def rms_norm(
         zero_centered: use 1 + weight, as Qwen does.
         gate: of x's shape and dtype.
         gate_activation: "silu" (Qwen) or "sigmoid" (Kimi).
+        group_size: take a mean for each run of this many channels. The weight keeps the full width.
+        norm_before_gate: False normalises x * activation(gate) instead, as most Mamba-2 models do.
         engine: the engine to use, or a list of engines in order of preference.
     """
     if gate is not None:
@@ -69,6 +73,8 @@ def rms_norm(
         eps=eps,
         zero_centered=zero_centered,
         gate_activation=gate_activation,
+        group_size=group_size,
+        norm_before_gate=norm_before_gate,
         engine=engine,
     )["y"]
 

@@ -13,16 +13,40 @@ struct Opening {
   float value = 1, slope = 0;
 };
 
-/// One element's share of the backward pass, before the row's sums are known. With r = 1 / rms:
-///   dx = r (dunit - x r^2 mean(dunit x))      dweight += r x dweighted      dgate = r x dgated
+/// Where the gate is applied, if there is one.
+enum class Gate : uint8_t { none, after, before };
+
+template <class O, class Inputs>
+Gate gate_of(const O& op, const Inputs& in) {
+  return !in.gate ? Gate::none : op.norm_before_gate ? Gate::after : Gate::before;
+}
+
+/// Calls `use` with `gate` as a compile-time constant.
+template <class Use>
+auto with_gate(Gate gate, const Use& use) {
+  if (gate == Gate::none) return use(std::integral_constant<Gate, Gate::none>{});
+  if (gate == Gate::after) return use(std::integral_constant<Gate, Gate::after>{});
+  return use(std::integral_constant<Gate, Gate::before>{});
+}
+
+/// One element's share of the backward pass, before the row's sums are known. With u what is normalised, and r = 1 /
+/// rms:
+///   du = r (dunit - u r^2 mean(dunit u))      dweight += r u dweighted
+/// A gate after the norm has the gradient r u dgated. One before it has du dgated, and then dx = du opening.
 struct Terms {
-  float dweighted, dunit, dgated;
+  float u, dweighted, dunit, dgated, opening;
+};
+
+struct Gradients {
+  float dx, dgate;
 };
 
 struct Formula {
   gpu::Tensor<1> weight;
   float eps, weight_offset, inverse_width;
   bool silu;
+  /// Row r has the weights from (r mod groups) times its width.
+  int64_t groups;
 
   template <class O, class Inputs>
   Formula(const O& op, const Inputs& in)
@@ -30,7 +54,8 @@ struct Formula {
         eps(static_cast<float>(op.eps)),
         weight_offset(op.zero_centered || !in.weight ? 1 : 0),
         inverse_width(1 / static_cast<float>(in.x.shape[-1])),
-        silu(op.gate_activation == GateActivation::silu) {}
+        silu(op.gate_activation == GateActivation::silu),
+        groups(rms::weight_groups(in)) {}
 
   __device__ float weight_at(int64_t i) const { return (weight ? weight.at(i) : 0) + weight_offset; }
   /// r.
@@ -41,12 +66,16 @@ struct Formula {
     return silu ? Opening{z * s, gpu::silu_slope(z)} : Opening{s, s * (1 - s)};
   }
 
-  __device__ static Terms terms(float dy, float w, const Opening& gate) {
-    return {dy * gate.value, dy * gate.value * w, dy * w * gate.slope};
+  __device__ Terms terms(Gate gate, float x, float dy, float w, float z) const {
+    const auto [value, slope] = gate == Gate::none ? Opening{} : open(z);
+    if (gate == Gate::before) return {x * value, dy, dy * w, x * slope, value};
+    return {x, dy * value, dy * value * w, dy * w * slope, 1};
   }
-  /// `along` is the row's sum of dunit x.
-  __device__ float dx(float x, float dunit, float r, float along) const {
-    return r * fmaf(-x * r, along * inverse_width * r, dunit);
+  /// `along` is the row's sum of dunit u.
+  __device__ Gradients gradients(Gate gate, const Terms& terms, float r, float along) const {
+    const float du = r * fmaf(-terms.u * r, along * inverse_width * r, terms.dunit);
+    return gate == Gate::before ? Gradients{du * terms.opening, du * terms.dgated}
+                                : Gradients{du, terms.u * r * terms.dgated};
   }
 };
 
@@ -78,6 +107,12 @@ class Group {
  private:
   int size_, first_warp_, turn_ = 0;
 };
+
+/// The operands of a problem or a call, with each group of channels as a row.
+template <class O>
+auto operands_of(const O& op, const auto& source) {
+  return std::pair{rms::in_groups(op, source.template inputs<O>()), rms::in_groups(op, source.template outputs<O>())};
+}
 
 // These take rows of whole vectors, up to 16 KiB, and refuse others.
 Decision configure_vectorised_forward(const Problem& problem);

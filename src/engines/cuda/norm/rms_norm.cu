@@ -17,10 +17,11 @@ struct Shape {
     std::ranges::copy(x.shape, sizes);
   }
 
-  gpu::Grid grid(const DeviceInfo& device) const {
+  /// A block stays with one of the `groups`.
+  gpu::Grid grid(const DeviceInfo& device, int64_t groups) const {
     constexpr int64_t kElementsPerThread = 4, kThreadsPerSm = 1024;
     const int64_t threads = 32 * std::clamp<int64_t>(width / (32 * kElementsPerThread), 1, 16);
-    return {.blocks = dim3(std::min(rows, device.processors * kThreadsPerSm / threads)),
+    return {.blocks = dim3(std::min(rows, gpu::ceil_div(device.processors * kThreadsPerSm / threads, groups) * groups)),
             .threads = static_cast<int>(threads)};
   }
 };
@@ -42,15 +43,17 @@ struct Row {
 
 struct Forward {
   Formula formula;
+  Gate order;
   Shape shape;
   Tensor x, gate, residual, y, sum;
 };
 
 struct Backward {
   Formula formula;
+  Gate order;
   Shape shape;
   Tensor x, gate, dy, dsum, dx, dgate;
-  /// [blocks, D], if there is a weight.
+  /// [blocks, width], if there is a weight.
   float* parts;
 };
 
@@ -59,16 +62,19 @@ __global__ void rms_forward(const __grid_constant__ Forward a) {
   for (int64_t row = blockIdx.x; row < a.shape.rows; row += gridDim.x) {
     const auto of = [&](const Tensor& x) { return Row(x, a.shape, row); };
     const Row x = of(a.x), gate = of(a.gate), residual = of(a.residual), y = of(a.y), sum = of(a.sum);
+    const auto opening = [&](Gate order, int64_t i) { return a.order == order ? a.formula.open(gate[i]).value : 1; };
+    const auto normalised = [&](int64_t i) { return (residual ? sum[i] : x[i]) * opening(Gate::before, i); };
+    const int64_t first = row % a.formula.groups * a.shape.width;
     float squares[1] = {};
     for (int64_t i = threadIdx.x; i < a.shape.width; i += blockDim.x) {
       if (residual) sum.put(i, x[i] + residual[i]);
-      const float value = residual ? sum[i] : x[i];
+      const float value = normalised(i);
       squares[0] = fmaf(value, value, squares[0]);
     }
     row_threads.sum(squares);
     const float r = a.formula.scale(squares[0]);
     for (int64_t i = threadIdx.x; i < a.shape.width; i += blockDim.x) {
-      y.put(i, (residual ? sum[i] : x[i]) * r * a.formula.weight_at(i) * (gate ? a.formula.open(gate[i]).value : 1));
+      y.put(i, normalised(i) * r * a.formula.weight_at(first + i) * opening(Gate::after, i));
     }
   }
 }
@@ -78,48 +84,57 @@ __global__ void rms_backward(const __grid_constant__ Backward a) {
   for (int64_t row = blockIdx.x; row < a.shape.rows; row += gridDim.x) {
     const auto of = [&](const Tensor& x) { return Row(x, a.shape, row); };
     const Row x = of(a.x), gate = of(a.gate), dy = of(a.dy), dsum = of(a.dsum), dx = of(a.dx), dgate = of(a.dgate);
+    const int64_t first = row % a.formula.groups * a.shape.width;
     const auto terms_at = [&](int64_t i) {
-      return Formula::terms(dy[i], a.formula.weight_at(i), gate ? a.formula.open(gate[i]) : Opening{});
+      return a.formula.terms(a.order, x[i], dy[i], a.formula.weight_at(first + i), gate ? gate[i] : 0);
     };
     float sums[2] = {};
     for (int64_t i = threadIdx.x; i < a.shape.width; i += blockDim.x) {
-      sums[0] = fmaf(x[i], x[i], sums[0]);
-      sums[1] = fmaf(x[i], terms_at(i).dunit, sums[1]);
+      const Terms terms = terms_at(i);
+      sums[0] = fmaf(terms.u, terms.u, sums[0]);
+      sums[1] = fmaf(terms.u, terms.dunit, sums[1]);
     }
     row_threads.sum(sums);
     const float r = a.formula.scale(sums[0]);
     for (int64_t i = threadIdx.x; i < a.shape.width; i += blockDim.x) {
-      const float value = x[i];
       const Terms terms = terms_at(i);
-      dx.put(i, a.formula.dx(value, terms.dunit, r, sums[1]) + (dsum ? dsum[i] : 0));
-      if (gate) dgate.put(i, value * r * terms.dgated);
+      const Gradients found = a.formula.gradients(a.order, terms, r, sums[1]);
+      dx.put(i, found.dx + (dsum ? dsum[i] : 0));
+      if (gate) dgate.put(i, found.dgate);
       if (!a.formula.weight) continue;
       float& dweight = a.parts[blockIdx.x * a.shape.width + i];
-      dweight = fmaf(value * r, terms.dweighted, row == blockIdx.x ? 0 : dweight);
+      dweight = fmaf(terms.u * r, terms.dweighted, row == blockIdx.x ? 0 : dweight);
     }
   }
 }
 
 Decision configure_forward(const Problem& problem) {
-  const Shape shape(problem.inputs<RmsNorm>().x);
-  return Launch{.run = [=, op = problem.op<RmsNorm>(), grid = shape.grid(problem.device)](const Call& call) {
-    const auto in = call.inputs<RmsNorm>();
-    const auto out = call.outputs<RmsNorm>();
-    gpu::launch(
-        rms_forward, grid, call,
-        Forward{{op, in}, shape, Tensor(in.x), Tensor(in.gate), Tensor(in.residual), Tensor(out.y), Tensor(out.sum)});
+  const Shape shape(operands_of(problem.op<RmsNorm>(), problem).first.x);
+  return Launch{.run = [=, op = problem.op<RmsNorm>(), grid = shape.grid(problem.device, 1)](const Call& call) {
+    const auto [in, out] = operands_of(op, call);
+    gpu::launch(rms_forward, grid, call,
+                Forward{{op, in},
+                        gate_of(op, in),
+                        shape,
+                        Tensor(in.x),
+                        Tensor(in.gate),
+                        Tensor(in.residual),
+                        Tensor(out.y),
+                        Tensor(out.sum)});
   }};
 }
 
 Decision configure_backward(const Problem& problem) {
-  const Shape shape(problem.inputs<RmsNormBackward>().x);
-  const gpu::Grid grid = shape.grid(problem.device);
+  const auto operands = operands_of(problem.op<RmsNormBackward>(), problem).first;
+  const Shape shape(operands.x);
+  const int64_t groups = rms::weight_groups(operands);
+  const gpu::Grid grid = shape.grid(problem.device, groups);
   const auto run = [=, op = problem.op<RmsNormBackward>()](const Call& call) {
-    const auto in = call.inputs<RmsNormBackward>();
-    const auto out = call.outputs<RmsNormBackward>();
+    const auto [in, out] = operands_of(op, call);
     auto* parts = reinterpret_cast<float*>(call.workspace());
     gpu::launch(rms_backward, grid, call,
                 Backward{{op, in},
+                         gate_of(op, in),
                          shape,
                          Tensor(in.x),
                          Tensor(in.gate),
@@ -128,7 +143,7 @@ Decision configure_backward(const Problem& problem) {
                          Tensor(out.d_x),
                          Tensor(out.d_gate),
                          parts});
-    gpu::sum_parts(call, parts, grid.blocks.x, shape.width, {out.d_weight});
+    gpu::sum_parts(call, parts, grid.blocks.x / groups, groups * shape.width, {out.d_weight});
   };
   return Launch{.run = run, .workspace_bytes = grid.blocks.x * shape.width * size_of(DType::float32)};
 }

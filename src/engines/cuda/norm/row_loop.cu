@@ -1,4 +1,5 @@
 #include <bit>
+#include <numeric>
 
 #include "engines/cuda/norm/row_loop.cuh"
 
@@ -27,7 +28,8 @@ std::variant<Schedule, Refusal> schedule_rows(std::initializer_list<TensorSpec> 
   const int64_t per_sm = ceil_div(pace.threads_per_sm.value_or(kMostThreads), block_rows * row_threads);
   const int64_t share = ceil_div(rows, per_sm * device.processors * block_rows);
   const int64_t iterations = pace.threads_per_sm ? share : std::min<int64_t>(share, pace.stages - 1);
-  const int64_t blocks = ceil_div(rows, iterations * block_rows);
+  const int64_t unit = pace.weight_groups / std::gcd(pace.weight_groups, block_rows);
+  const int64_t blocks = ceil_div(rows, iterations * block_rows * unit) * unit;
 
   return Schedule{.rows = row_grid,
                   .step = row_grid.place_of(blocks * block_rows),

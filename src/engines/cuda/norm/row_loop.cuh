@@ -32,6 +32,8 @@ struct Pace {
   /// The size of a persistent grid, whose blocks take many rows, which keeps the partial sums few. Without it each
   /// block takes only a few rows, so that memory is traversed in order.
   std::optional<int> threads_per_sm{};
+  /// The stride between a thread's rows is a multiple of this, so that they all have the same weights.
+  int64_t weight_groups = 1;
 };
 
 /// The first input is x. Inputs and outputs may be absent.
@@ -50,8 +52,7 @@ class RowLoop {
         inputs_(inputs),
         queue_(blockDim.x, Inputs * kVectors),
         member_(threadIdx.x % schedule.row_threads) {
-    const unsigned row = (blockIdx.x * blockDim.x + threadIdx.x) / schedule.row_threads;
-    current_ = ahead_ = schedule.rows.place_of(row);
+    current_ = ahead_ = schedule.rows.place_of(first_row());
     for (int i = 0; i < queue_.kAhead; ++i) request();
   }
 
@@ -67,6 +68,7 @@ class RowLoop {
     }
   }
 
+  __device__ unsigned first_row() const { return (blockIdx.x * blockDim.x + threadIdx.x) / schedule_.row_threads; }
   __device__ int column(int vector) const { return (member_ + vector * schedule_.row_threads) * kSize; }
   __device__ bool has_column(int vector) const { return column(vector) < schedule_.vectors * kSize; }
   __device__ bool has(int vector) const { return exists(current_) && has_column(vector); }
@@ -80,11 +82,15 @@ class RowLoop {
   }
 
   __device__ void load_weights(float (&w)[kVectors][kSize], const Formula& formula) const {
+    const int64_t first = formula.groups > 1
+                              ? int64_t{first_row() % static_cast<unsigned>(formula.groups)} * schedule_.vectors * kSize
+                              : 0;
     gpu::with_float_type(formula.weight.dtype, [&]<class W>(W) {
+      const W* weights = formula.weight.as<W>() + formula.weight.offset(first);
 #pragma unroll
       for (int i = 0; i < kVectors * kSize; ++i) {
         const int64_t offset = formula.weight.offset(column(i / kSize) + i % kSize);
-        const W value = formula.weight && has_column(i / kSize) ? formula.weight.as<W>()[offset] : W{};
+        const W value = formula.weight && has_column(i / kSize) ? weights[offset] : W{};
         w[i / kSize][i % kSize] = static_cast<float>(value) + formula.weight_offset;
       }
     });

@@ -1,4 +1,4 @@
-// RMS norm for rows of whole 16-byte vectors: y = x rsqrt(mean(x^2) + eps) w, times the activated gate if `Gated`. With
+// RMS norm for rows of whole 16-byte vectors: y = x rsqrt(mean(x^2) + eps) w, with the gate where `Order` says. With
 // `Adds`, x + residual replaces x and is also stored. Each row is read once, and stays in registers while it is
 // reduced.
 #include "device/sum_parts.h"
@@ -14,7 +14,7 @@ struct Arguments {
   Formula formula;
   Schedule schedule;
   Rows inputs[4], outputs[2];
-  /// Backward with a weight: [blocks, D].
+  /// Backward with a weight: a row for each block, or if the weight has groups, for each of a block's rows.
   float* parts;
 
   Arguments(const Formula& of_op, const Schedule& chosen, std::initializer_list<TensorView> from,
@@ -31,17 +31,18 @@ struct Arguments {
   }
 };
 
-template <class T, bool Gated, bool Adds>
+template <class T, Gate Order, bool Adds>
 __global__ void __launch_bounds__(kMostThreads, kForwardBlocks) rms_forward(const __grid_constant__ Arguments a) {
-  constexpr int kSize = Vector<T>::kSize, kX = 0, kGate = 1, kResidual = 1 + Gated;
+  constexpr bool kGated = Order != Gate::none;
+  constexpr int kSize = Vector<T>::kSize, kX = 0, kGate = 1, kResidual = 1 + kGated;
   const Rows &y = a.outputs[0], &sum = a.outputs[1];
-  RowLoop<T, 1 + Gated + Adds> rows(a.schedule, a.inputs);
+  RowLoop<T, 1 + kGated + Adds> rows(a.schedule, a.inputs);
   Group row_threads(a.schedule.row_threads);
   float w[kVectors][kSize];
   rows.load_weights(w, a.formula);
   rows.for_each_row([&] {
     Vector<T> x[kVectors];
-    float squares[1] = {};
+    float squares[1] = {}, gated[kVectors][kSize];
 #pragma unroll
     for (int p = 0; p < kVectors; ++p) {
       x[p] = rows.read(kX, p);
@@ -50,15 +51,21 @@ __global__ void __launch_bounds__(kMostThreads, kForwardBlocks) rms_forward(cons
         x[p] = Vector<T>::of([&](int i) { return x[p][i] + residual[i]; });
         rows.write(sum, p, x[p]);
       }
+      const Vector<T> z = Order == Gate::before ? rows.read(kGate, p) : Vector<T>{};
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) squares[0] = fmaf(x[p][i], x[p][i], squares[0]);
+      for (int i = 0; i < kSize; ++i) {
+        gated[p][i] = Order == Gate::before ? x[p][i] * a.formula.open(z[i]).value : x[p][i];
+        squares[0] = fmaf(gated[p][i], gated[p][i], squares[0]);
+      }
     }
     row_threads.sum(squares);
     const float r = a.formula.scale(squares[0]);
 #pragma unroll
     for (int p = 0; p < kVectors; ++p) {
-      const Vector<T> z = Gated ? rows.read(kGate, p) : Vector<T>{};
-      const auto result = [&](int i) { return x[p][i] * r * w[p][i] * (Gated ? a.formula.open(z[i]).value : 1); };
+      const Vector<T> z = Order == Gate::after ? rows.read(kGate, p) : Vector<T>{};
+      const auto result = [&](int i) {
+        return gated[p][i] * r * w[p][i] * (Order == Gate::after ? a.formula.open(z[i]).value : 1);
+      };
       rows.write(y, p, Vector<T>::of(result));
     }
   });
@@ -70,7 +77,9 @@ __device__ void store_part(const Arguments& a, const RowLoop<T, Inputs, Stages>&
                            const float (&dweight)[kVectors][Vector<T>::kSize]) {
   extern __shared__ __align__(gpu::kVectorBytes) float of_rows[];
   const int width = a.schedule.vectors * Vector<T>::kSize, block_rows = blockDim.x / a.schedule.row_threads;
-  float* own = of_rows + threadIdx.x / a.schedule.row_threads * width;
+  const bool has_groups = a.formula.groups > 1;
+  float* own =
+      has_groups ? a.parts + int64_t{rows.first_row()} * width : of_rows + threadIdx.x / a.schedule.row_threads * width;
   __syncthreads();
 #pragma unroll
   for (int p = 0; p < kVectors; ++p) {
@@ -80,6 +89,7 @@ __device__ void store_part(const Arguments& a, const RowLoop<T, Inputs, Stages>&
       Vector<float>::of([&](int i) { return dweight[p][first + i]; }).store(own + rows.column(p) + first);
     }
   }
+  if (has_groups) return;
   __syncthreads();
   for (int column = threadIdx.x; column < width; column += blockDim.x) {
     float sum = 0;
@@ -89,27 +99,26 @@ __device__ void store_part(const Arguments& a, const RowLoop<T, Inputs, Stages>&
   }
 }
 
-template <class T, bool Gated, bool Adds>
+template <class T, Gate Order, bool Adds>
 __global__ void __launch_bounds__(kMostThreads, kBackwardBlocks) rms_backward(const __grid_constant__ Arguments a) {
-  constexpr int kSize = Vector<T>::kSize, kX = 0, kDy = 1, kGate = 2, kDsum = 2 + Gated;
+  constexpr bool kGated = Order != Gate::none;
+  constexpr int kSize = Vector<T>::kSize, kX = 0, kDy = 1, kGate = 2, kDsum = 2 + kGated;
   const Rows &dx = a.outputs[0], &dgate = a.outputs[1];
-  RowLoop<T, 2 + Gated + Adds, Gated ? kGatedBackwardStages : kStages> rows(a.schedule, a.inputs);
+  RowLoop<T, 2 + kGated + Adds, kGated ? kGatedBackwardStages : kStages> rows(a.schedule, a.inputs);
   Group row_threads(a.schedule.row_threads);
   float w[kVectors][kSize], dweight[kVectors][kSize] = {};
   rows.load_weights(w, a.formula);
   rows.for_each_row([&] {
-    Vector<T> x[kVectors];
     Terms terms[kVectors][kSize];
     float sums[2] = {};
 #pragma unroll
     for (int p = 0; p < kVectors; ++p) {
-      x[p] = rows.read(kX, p);
-      const Vector<T> dy = rows.read(kDy, p), z = Gated ? rows.read(kGate, p) : Vector<T>{};
+      const Vector<T> x = rows.read(kX, p), dy = rows.read(kDy, p), z = kGated ? rows.read(kGate, p) : Vector<T>{};
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
-        terms[p][i] = Formula::terms(dy[i], w[p][i], Gated ? a.formula.open(z[i]) : Opening{});
-        sums[0] = fmaf(x[p][i], x[p][i], sums[0]);
-        sums[1] = fmaf(x[p][i], terms[p][i].dunit, sums[1]);
+        terms[p][i] = a.formula.terms(Order, x[i], dy[i], w[p][i], z[i]);
+        sums[0] = fmaf(terms[p][i].u, terms[p][i].u, sums[0]);
+        sums[1] = fmaf(terms[p][i].u, terms[p][i].dunit, sums[1]);
       }
     }
     row_threads.sum(sums);
@@ -118,14 +127,11 @@ __global__ void __launch_bounds__(kMostThreads, kBackwardBlocks) rms_backward(co
     for (int p = 0; p < kVectors; ++p) {
       if (!rows.has(p)) continue;
       const Vector<T> dsum = Adds ? rows.read(kDsum, p) : Vector<T>{};
-      const auto gradient = [&](int i) {
-        const float through_norm = a.formula.dx(x[p][i], terms[p][i].dunit, r, sums[1]);
-        return Adds ? through_norm + dsum[i] : through_norm;
-      };
-      rows.write(dx, p, Vector<T>::of(gradient));
-      if (Gated) rows.write(dgate, p, Vector<T>::of([&](int i) { return x[p][i] * r * terms[p][i].dgated; }));
+      const auto found = [&](int i) { return a.formula.gradients(Order, terms[p][i], r, sums[1]); };
+      rows.write(dx, p, Vector<T>::of([&](int i) { return Adds ? found(i).dx + dsum[i] : found(i).dx; }));
+      if (kGated) rows.write(dgate, p, Vector<T>::of([&](int i) { return found(i).dgate; }));
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) dweight[p][i] = fmaf(x[p][i] * r, terms[p][i].dweighted, dweight[p][i]);
+      for (int i = 0; i < kSize; ++i) dweight[p][i] = fmaf(terms[p][i].u * r, terms[p][i].dweighted, dweight[p][i]);
     }
   });
   if (a.formula.weight) store_part(a, rows, dweight);
@@ -133,22 +139,24 @@ __global__ void __launch_bounds__(kMostThreads, kBackwardBlocks) rms_backward(co
 
 using Function = void (*)(Arguments);
 
-template <bool Gated, bool Adds>
+template <Gate Order, bool Adds>
 Function function_of(DType dtype, bool backward) {
   return gpu::with_float_type(
-      dtype, [&]<class T>(T) { return backward ? rms_backward<T, Gated, Adds> : rms_forward<T, Gated, Adds>; });
+      dtype, [&]<class T>(T) { return backward ? rms_backward<T, Order, Adds> : rms_forward<T, Order, Adds>; });
 }
 
-Function function_for(const Operand& x, const Operand& gate, const Operand& addend, bool backward) {
-  if (gate) return (addend ? function_of<true, true> : function_of<true, false>)(x.dtype, backward);
-  return (addend ? function_of<false, true> : function_of<false, false>)(x.dtype, backward);
+Function function_for(const Operand& x, Gate gate, const Operand& addend, bool backward) {
+  return with_gate(gate, [&]<Gate Order>(std::integral_constant<Gate, Order>) {
+    return (addend ? function_of<Order, true> : function_of<Order, false>)(x.dtype, backward);
+  });
 }
 
 Pace backward_pace(const RmsNormBackward::Inputs<Operand>& in) {
   constexpr int kThreadsPerSm = 256, kNarrow = 256, kNarrowThreadsPerSm = 2048;
-  if (!in.gate) return {kStages, kThreadsPerSm};
+  if (!in.gate) return {kStages, kThreadsPerSm, rms::weight_groups(in)};
   // The partial sums of narrow rows cost little, and several waves of blocks end more evenly than one.
-  return {kGatedBackwardStages, in.x.shape[-1] <= kNarrow ? kNarrowThreadsPerSm : kThreadsPerSm};
+  return {kGatedBackwardStages, in.x.shape[-1] <= kNarrow ? kNarrowThreadsPerSm : kThreadsPerSm,
+          rms::weight_groups(in)};
 }
 
 std::string describe(const Schedule& schedule) { return concat(schedule.row_threads, " threads for each row"); }
@@ -156,15 +164,14 @@ std::string describe(const Schedule& schedule) { return concat(schedule.row_thre
 }  // namespace
 
 Decision configure_vectorised_forward(const Problem& problem) {
-  const auto in = problem.inputs<RmsNorm>();
-  const auto out = problem.outputs<RmsNorm>();
-  const auto found = schedule_rows({in.x, in.gate, in.residual}, {out.y, out.sum}, problem.device, {});
+  const auto [in, out] = operands_of(problem.op<RmsNorm>(), problem);
+  const auto found = schedule_rows({in.x, in.gate, in.residual}, {out.y, out.sum}, problem.device,
+                                   {.weight_groups = rms::weight_groups(in)});
   if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
   const Schedule schedule = std::get<Schedule>(found);
-  const Function function = function_for(in.x, in.gate, in.residual, false);
+  const Function function = function_for(in.x, gate_of(problem.op<RmsNorm>(), in), in.residual, false);
   const auto run = [=, op = problem.op<RmsNorm>()](const Call& call) {
-    const auto from = call.inputs<RmsNorm>();
-    const auto to = call.outputs<RmsNorm>();
+    const auto [from, to] = operands_of(op, call);
     gpu::launch(function, schedule.grid, call,
                 Arguments({op, from}, schedule, {from.x, from.gate, from.residual}, to.y, to.sum, nullptr));
   };
@@ -172,24 +179,24 @@ Decision configure_vectorised_forward(const Problem& problem) {
 }
 
 Decision configure_vectorised_backward(const Problem& problem) {
-  const auto in = problem.inputs<RmsNormBackward>();
-  const auto out = problem.outputs<RmsNormBackward>();
+  const auto [in, out] = operands_of(problem.op<RmsNormBackward>(), problem);
   const auto found =
       schedule_rows({in.x, in.d_y, in.gate, in.d_sum}, {out.d_x, out.d_gate}, problem.device, backward_pace(in));
   if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
   const Schedule schedule = std::get<Schedule>(found);
-  const Function function = function_for(in.x, in.gate, in.d_sum, true);
-  const int64_t blocks = schedule.grid.blocks.x, width = in.x.shape[-1];
+  const Function function = function_for(in.x, gate_of(problem.op<RmsNormBackward>(), in), in.d_sum, true);
+  const int64_t groups = rms::weight_groups(in), width = in.x.shape[-1];
+  const int64_t rows =
+      int64_t{schedule.grid.blocks.x} * (groups > 1 ? schedule.grid.threads / schedule.row_threads : 1);
   const auto run = [=, op = problem.op<RmsNormBackward>()](const Call& call) {
-    const auto from = call.inputs<RmsNormBackward>();
-    const auto to = call.outputs<RmsNormBackward>();
+    const auto [from, to] = operands_of(op, call);
     auto* parts = reinterpret_cast<float*>(call.workspace());
     gpu::launch(function, schedule.grid, call,
                 Arguments({op, from}, schedule, {from.x, from.d_y, from.gate, from.d_sum}, to.d_x, to.d_gate, parts));
-    gpu::sum_parts(call, parts, blocks, width, {to.d_weight});
+    gpu::sum_parts(call, parts, rows / groups, groups * width, {to.d_weight});
   };
   return Launch{.run = run,
-                .workspace_bytes = in.weight ? blocks * width * size_of(DType::float32) : 0,
+                .workspace_bytes = in.weight ? rows * width * size_of(DType::float32) : 0,
                 .detail = describe(schedule)};
 }
 

@@ -16,6 +16,7 @@ constexpr int kForwardLoads = 2;
 
 struct Params {
   Formula formula;
+  Gate order;
   RowGrid grid;
   int vectors;
   bool has_dense_weight;
@@ -23,7 +24,7 @@ struct Params {
   Rows x, gate, addend, dy;
   /// y and the sum, or dx and dgate.
   Rows outputs[2];
-  /// Backward with a weight: [blocks, D].
+  /// Backward with a weight: [blocks, width].
   float* parts;
   /// Whether a block adds up its part in shared memory first.
   bool sums_in_shared;
@@ -44,9 +45,9 @@ class Line {
 };
 
 template <int Size>
-__device__ void load_weights(float (&w)[Size], const Params& a, int vector) {
+__device__ void load_weights(float (&w)[Size], const Params& a, int64_t vector) {
   const Formula& formula = a.formula;
-  if (!a.has_dense_weight) return unrolled<Size>([&](int i) { w[i] = formula.weight_at(int64_t{vector} * Size + i); });
+  if (!a.has_dense_weight) return unrolled<Size>([&](int i) { w[i] = formula.weight_at(vector * Size + i); });
   gpu::with_float_type(formula.weight.dtype, [&]<class W>(W) {
     struct alignas(std::min<size_t>(Size * sizeof(W), gpu::kVectorBytes)) Weights {
       W values[Size];
@@ -54,6 +55,11 @@ __device__ void load_weights(float (&w)[Size], const Params& a, int vector) {
     const Weights loaded = formula.weight.as<Weights>()[vector];
     unrolled<Size>([&](int i) { w[i] = static_cast<float>(loaded.values[i]) + formula.weight_offset; });
   });
+}
+
+// The first of the weight's vectors for this block, whose rows are all in one group.
+__device__ int64_t first_weight(const Params& a) {
+  return int64_t{blockIdx.x % static_cast<unsigned>(a.formula.groups)} * a.vectors;
 }
 
 // Calls `use(vector, first, second)` with each of this thread's vectors of two lines, of which the second may be
@@ -87,14 +93,18 @@ __global__ void __launch_bounds__(kMostForwardThreads, 2) rms_forward_wide(const
       x = Vector<T>::of([&](int i) { return x[i] + residual[i]; });
       line(a.outputs[1]).store(vector, x);
     }
-    unrolled<kSize>([&](int i) { squares[0] = fmaf(x[i], x[i], squares[0]); });
+    float u[kSize];
+    unrolled<kSize>([&](int i) { u[i] = x[i]; });
+    if (a.order == Gate::before)
+      unrolled<kSize>([&, z = line(a.gate).load(vector)](int i) { u[i] *= a.formula.open(z[i]).value; });
+    unrolled<kSize>([&](int i) { squares[0] = fmaf(u[i], u[i], squares[0]); });
   });
   Group(blockDim.x).sum(squares);
   const float r = a.formula.scale(squares[0]);
   const Line<T> normalised = line(adds ? a.outputs[1] : a.x);
   for_each_vector(a.vectors, normalised, line(a.gate), gated, [&](int vector, const Vector<T>& x, const Vector<T>& z) {
     float y[kSize];
-    load_weights(y, a, vector);
+    load_weights(y, a, first_weight(a) + vector);
     unrolled<kSize>([&](int i) { y[i] *= x[i] * r; });
     if (gated) unrolled<kSize>([&](int i) { y[i] *= a.formula.open(z[i]).value; });
     line(a.outputs[0]).store(vector, Vector<T>::of([&](int i) { return y[i]; }));
@@ -153,51 +163,52 @@ class WeightSums {
 };
 
 // A grid-stride loop over rows, which keeps the parts few.
-template <class T, bool Gated>
+template <class T, Gate Order>
 __global__ void __launch_bounds__(kBackwardThreadsPerSm) rms_backward_wide(const __grid_constant__ Params a) {
   constexpr int kSize = Vector<T>::kSize;
+  constexpr bool kGated = Order != Gate::none;
   const bool adds = a.addend.data != nullptr;
   const WeightSums<kSize> dweight(a);
   Group row_threads(blockDim.x);
   for (unsigned row = blockIdx.x; row < a.grid.count(); row += gridDim.x) {
     const auto line = [place = a.grid.place_of(row)](const Rows& rows) { return Line<T>(rows, place); };
     const auto load_terms = [&](int vector, Terms(&terms)[kSize]) {
-      const Vector<T> dy = line(a.dy).load(vector), z = Gated ? line(a.gate).load(vector) : Vector<T>{};
+      const Vector<T> x = line(a.x).load(vector), dy = line(a.dy).load(vector),
+                      z = kGated ? line(a.gate).load(vector) : Vector<T>{};
       float w[kSize];
-      load_weights(w, a, vector);
-      unrolled<kSize>([&](int i) { terms[i] = Formula::terms(dy[i], w[i], Gated ? a.formula.open(z[i]) : Opening{}); });
+      load_weights(w, a, first_weight(a) + vector);
+      unrolled<kSize>([&](int i) { terms[i] = a.formula.terms(Order, x[i], dy[i], w[i], z[i]); });
     };
     // The loops below have one vector of each input in flight, which alone would leave memory idle.
 #pragma unroll 1
     for (int vector = threadIdx.x + blockDim.x; vector < a.vectors; vector += blockDim.x) {
       line(a.x).prefetch(vector);
       line(a.dy).prefetch(vector);
-      if (Gated) line(a.gate).prefetch(vector);
+      if (kGated) line(a.gate).prefetch(vector);
     }
     Terms terms[kSize];
     float sums[2] = {};
 #pragma unroll 1
     for (int vector = threadIdx.x; vector < a.vectors; vector += blockDim.x) {
-      const Vector<T> x = line(a.x).load(vector);
       if (adds) line(a.addend).prefetch(vector);
       load_terms(vector, terms);
       unrolled<kSize>([&](int i) {
-        sums[0] = fmaf(x[i], x[i], sums[0]);
-        sums[1] = fmaf(x[i], terms[i].dunit, sums[1]);
+        sums[0] = fmaf(terms[i].u, terms[i].u, sums[0]);
+        sums[1] = fmaf(terms[i].u, terms[i].dunit, sums[1]);
       });
     }
     row_threads.sum(sums);
     const float r = a.formula.scale(sums[0]);
 #pragma unroll 1
     for (int vector = threadIdx.x; vector < a.vectors; vector += blockDim.x) {
-      const Vector<T> x = line(a.x).load(vector);
       load_terms(vector, terms);
+      const auto found = [&](int i) { return a.formula.gradients(Order, terms[i], r, sums[1]); };
       float dx[kSize];
-      unrolled<kSize>([&](int i) { dx[i] = a.formula.dx(x[i], terms[i].dunit, r, sums[1]); });
+      unrolled<kSize>([&](int i) { dx[i] = found(i).dx; });
       if (adds) unrolled<kSize>([&, dsum = line(a.addend).load(vector)](int i) { dx[i] += dsum[i]; });
       line(a.outputs[0]).store(vector, Vector<T>::of([&](int i) { return dx[i]; }));
-      if (Gated) line(a.outputs[1]).store(vector, Vector<T>::of([&](int i) { return x[i] * r * terms[i].dgated; }));
-      dweight.add(vector, [&](int i) { return x[i] * r * terms[i].dweighted; });
+      if (kGated) line(a.outputs[1]).store(vector, Vector<T>::of([&](int i) { return found(i).dgate; }));
+      dweight.add(vector, [&](int i) { return terms[i].u * r * terms[i].dweighted; });
     }
   }
   dweight.finish();
@@ -211,6 +222,7 @@ int threads_for(int64_t vectors, int64_t most) {
 template <class O>
 Params params_of(const O& op, const typename O::template Inputs<TensorView>& in, const RowGrid& grid) {
   return {.formula = {op, in},
+          .order = gate_of(op, in),
           .grid = grid,
           .vectors = static_cast<int>(in.x.shape[-1] * size_of(in.x.dtype) / gpu::kVectorBytes),
           .has_dense_weight = in.weight && gpu::starts_on_vectors(in.weight, 0),
@@ -227,8 +239,7 @@ std::variant<RowGrid, Refusal> find_wide_rows(std::initializer_list<TensorSpec> 
 }  // namespace
 
 Decision configure_wide_forward(const Problem& problem) {
-  const auto in = problem.inputs<RmsNorm>();
-  const auto out = problem.outputs<RmsNorm>();
+  const auto [in, out] = operands_of(problem.op<RmsNorm>(), problem);
   const auto found = find_wide_rows({in.x, in.gate, in.residual}, {out.y, out.sum});
   if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
   const RowGrid rows = std::get<RowGrid>(found);
@@ -240,8 +251,7 @@ Decision configure_wide_forward(const Problem& problem) {
   const gpu::Grid grid{.blocks = dim3(rows.count()), .threads = threads_for(per_step, most)};
   const auto kernel = gpu::with_float_type(in.x.dtype, []<class T>(T) { return rms_forward_wide<T>; });
   const auto run = [=, op = problem.op<RmsNorm>()](const Call& call) {
-    const auto from = call.inputs<RmsNorm>();
-    const auto to = call.outputs<RmsNorm>();
+    const auto [from, to] = operands_of(op, call);
     Params a = params_of(op, from, rows);
     a.addend = rows.rows_of(from.residual);
     a.outputs[0] = rows.rows_of(to.y);
@@ -253,8 +263,7 @@ Decision configure_wide_forward(const Problem& problem) {
 
 Decision configure_wide_backward(const Problem& problem) {
   constexpr int64_t kOtherSharedBytes = 2048;
-  const auto in = problem.inputs<RmsNormBackward>();
-  const auto out = problem.outputs<RmsNormBackward>();
+  const auto [in, out] = operands_of(problem.op<RmsNormBackward>(), problem);
   const auto found = find_wide_rows({in.x, in.d_y, in.gate, in.d_sum}, {out.d_x, out.d_gate});
   if (const auto* refusal = std::get_if<Refusal>(&found)) return *refusal;
   const RowGrid rows = std::get<RowGrid>(found);
@@ -263,15 +272,19 @@ Decision configure_wide_backward(const Problem& problem) {
   // Two blocks on an SM hide each other's barriers.
   const int per_sm = fitting >= 2 ? 2 : 1;
   const bool sums_in_shared = in.weight && fitting > 0;
+  const int64_t groups = rms::weight_groups(in);
   const gpu::Grid grid{
-      .blocks = dim3(std::min<int64_t>(rows.count(), int64_t{per_sm} * problem.device.processors)),
+      .blocks =
+          dim3(std::min<int64_t>(rows.count(), ceil_div(int64_t{per_sm} * problem.device.processors, groups) * groups)),
       .threads = threads_for(width * size_of(in.x.dtype) / gpu::kVectorBytes, kBackwardThreadsPerSm / per_sm),
       .shared_bytes = sums_in_shared ? static_cast<int>(part_bytes) : 0};
-  const auto kernel = gpu::with_float_type(
-      in.x.dtype, [&]<class T>(T) { return in.gate ? rms_backward_wide<T, true> : rms_backward_wide<T, false>; });
+  const auto kernel =
+      with_gate(gate_of(problem.op<RmsNormBackward>(), in),
+                [dtype = in.x.dtype]<Gate Order>(std::integral_constant<Gate, Order>) {
+                  return gpu::with_float_type(dtype, []<class T>(T) { return rms_backward_wide<T, Order>; });
+                });
   const auto run = [=, op = problem.op<RmsNormBackward>()](const Call& call) {
-    const auto from = call.inputs<RmsNormBackward>();
-    const auto to = call.outputs<RmsNormBackward>();
+    const auto [from, to] = operands_of(op, call);
     Params a = params_of(op, from, rows);
     a.addend = rows.rows_of(from.d_sum);
     a.dy = rows.rows_of(from.d_y);
@@ -280,7 +293,7 @@ Decision configure_wide_backward(const Problem& problem) {
     a.parts = reinterpret_cast<float*>(call.workspace());
     a.sums_in_shared = sums_in_shared;
     gpu::launch(kernel, grid, call, a);
-    gpu::sum_parts(call, a.parts, grid.blocks.x, width, {to.d_weight});
+    gpu::sum_parts(call, a.parts, grid.blocks.x / groups, groups * width, {to.d_weight});
   };
   return Launch{.run = run,
                 .workspace_bytes = grid.blocks.x * part_bytes,

@@ -39,7 +39,29 @@ double slope(GateActivation activation, double z) {
   return activation == GateActivation::silu ? silu_slope(z) : sigmoid(z) * sigmoid(-z);
 }
 
-void forward(const RmsNorm& op, const RmsNorm::Inputs<TensorView>& in, const RmsNorm::Outputs<TensorView>& out) {
+// The factors that the gate applies before the norm and after it. One of them is 1.
+struct Opening {
+  double before = 1, after = 1;
+
+  template <class O>
+  Opening(const O& op, const Row& gate, int64_t i) {
+    if (!gate.empty()) (op.norm_before_gate ? after : before) = activate(op.gate_activation, gate[i]);
+  }
+};
+
+// Replaces x by what the weight multiplies, and returns the scale that normalised it.
+template <class O>
+double normalise(const O& op, Row& x, const Row& gate) {
+  for (int64_t i = 0; i < std::ssize(x); ++i) x[i] *= Opening(op, gate, i).before;
+  const double scale = 1 / std::sqrt(mean_product(x, x) + op.eps);
+  for (double& value : x) value *= scale;
+  return scale;
+}
+
+void forward(const RmsNorm& op, const RmsNorm::Inputs<TensorView>& inputs,
+             const RmsNorm::Outputs<TensorView>& outputs) {
+  const auto in = rms::in_groups(op, inputs);
+  const auto out = rms::in_groups(op, outputs);
   const int64_t width = in.x.shape[-1];
   for (int64_t row = 0; row < rms::row_count(in.x); ++row) {
     Row x = load(in.x, row);
@@ -48,37 +70,40 @@ void forward(const RmsNorm& op, const RmsNorm::Inputs<TensorView>& in, const Rms
       store(out.sum, row, x);
       x = load(out.sum, row);
     }
-    const double scale = 1 / std::sqrt(mean_product(x, x) + op.eps);
     const Row gate = in.gate ? load(in.gate, row) : Row();
-    for (int64_t i = 0; i < width; ++i) {
-      x[i] *= scale * weight_at(in.weight, op.zero_centered, i) * (in.gate ? activate(op.gate_activation, gate[i]) : 1);
-    }
+    normalise(op, x, gate);
+    const int64_t first = row % rms::weight_groups(in) * width;
+    for (int64_t i = 0; i < width; ++i)
+      x[i] *= weight_at(in.weight, op.zero_centered, first + i) * Opening(op, gate, i).after;
     store(out.y, row, x);
   }
 }
 
-void backward(const RmsNormBackward& op, const RmsNormBackward::Inputs<TensorView>& in,
-              const RmsNormBackward::Outputs<TensorView>& out) {
+void backward(const RmsNormBackward& op, const RmsNormBackward::Inputs<TensorView>& inputs,
+              const RmsNormBackward::Outputs<TensorView>& outputs) {
+  const auto in = rms::in_groups(op, inputs);
+  const auto out = rms::in_groups(op, outputs);
   const int64_t width = in.x.shape[-1];
-  Row dweight(width);
+  Row dweight(rms::weight_groups(in) * width);
   for (int64_t row = 0; row < rms::row_count(in.x); ++row) {
-    Row unit = load(in.x, row);
-    const double scale = 1 / std::sqrt(mean_product(unit, unit) + op.eps);
-    for (double& value : unit) value *= scale;
-
-    const Row dy = load(in.d_y, row);
-    const Row gate = in.gate ? load(in.gate, row) : Row(width);
-    Row dunit(width), dgate(width);
+    const Row x = load(in.x, row), dy = load(in.d_y, row), gate = in.gate ? load(in.gate, row) : Row();
+    Row unit = x, dunit(width), dgate(width);
+    const double scale = normalise(op, unit, gate);
+    const int64_t first = row % rms::weight_groups(in) * width;
+    const auto w = [&](int64_t i) { return weight_at(in.weight, op.zero_centered, first + i); };
     for (int64_t i = 0; i < width; ++i) {
-      const double w = weight_at(in.weight, op.zero_centered, i);
-      const double opening = in.gate ? activate(op.gate_activation, gate[i]) : 1;
-      dunit[i] = dy[i] * w * opening;
-      dweight[i] += dy[i] * unit[i] * opening;
-      dgate[i] = dy[i] * unit[i] * w * slope(op.gate_activation, gate[i]);
+      dunit[i] = dy[i] * w(i) * Opening(op, gate, i).after;
+      dweight[first + i] += dy[i] * unit[i] * Opening(op, gate, i).after;
     }
     const double along = mean_product(dunit, unit);
     Row dx = in.d_sum ? load(in.d_sum, row) : Row(width);
-    for (int64_t i = 0; i < width; ++i) dx[i] += scale * (dunit[i] - along * unit[i]);
+    for (int64_t i = 0; i < width; ++i) {
+      const double through_norm = scale * (dunit[i] - along * unit[i]);
+      dx[i] += through_norm * Opening(op, gate, i).before;
+      if (in.gate)
+        dgate[i] =
+            (op.norm_before_gate ? dy[i] * unit[i] * w(i) : through_norm * x[i]) * slope(op.gate_activation, gate[i]);
+    }
     store(out.d_x, row, dx);
     store(out.d_gate, row, dgate);
   }

@@ -112,6 +112,8 @@ Reason find_refusal(const Problem& problem) {
     if (in.x.shape[3] > DeltaRule::kMaxHeadSize)
       return refuse("the norm needs a whole head in one block, and V is above ", DeltaRule::kMaxHeadSize);
     if (in.residual) return refuse("the norm has a residual");
+    if (const RmsNorm& norm = problem.op<RmsNorm>(chain.norm); norm.group_size || !norm.norm_before_gate)
+      return refuse("the norm has groups, or gates first");
   }
   for (const Node& node : problem.nodes) {
     for (const auto* operands : {&node.inputs, &node.outputs}) {
