@@ -65,6 +65,24 @@ void add_columns(float* row, const float* weights, int64_t weight_stride, Matrix
   if constexpr (Vectors > 1) add_columns<Vectors / 2>(row, weights, weight_stride, x, count, columns, column);
 }
 
+// A square of kLanes. Interleaving the rows of its halves, log2 kLanes times over, transposes it.
+template <size_t... Lane>
+void transpose_square(Matrix to, Matrix from, std::index_sequence<Lane...> /*lanes*/) {
+  constexpr int kHalf = kLanes / 2;
+  Vec rows[kLanes] = {load(from[Lane])...};
+#pragma GCC unroll 4
+  for (int size = 1; size < kLanes; size *= 2) {
+    const Vec before[kLanes] = {rows[Lane]...};
+#pragma GCC unroll 8
+    for (int i = 0; i < kHalf; ++i) {
+      const Vec upper = before[i], lower = before[i + kHalf];
+      rows[2 * i] = __builtin_shufflevector(upper, lower, (Lane / 2 + Lane % 2 * kLanes)...);
+      rows[2 * i + 1] = __builtin_shufflevector(upper, lower, (kHalf + Lane / 2 + Lane % 2 * kLanes)...);
+    }
+  }
+  (store(to[Lane], rows[Lane]), ...);
+}
+
 }  // namespace
 
 void multiply(Matrix c, Left a, Matrix b, Gemm size, const float* keep) {
@@ -72,9 +90,13 @@ void multiply(Matrix c, Left a, Matrix b, Gemm size, const float* keep) {
 }
 
 void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+  const int64_t whole_rows = rows / kLanes * kLanes, whole_columns = columns / kLanes * kLanes;
+  for (int64_t i = 0; i < whole_rows; i += kLanes) {
+    for (int64_t j = 0; j < whole_columns; j += kLanes)
+      transpose_square(to.from(j, i), from.from(i, j), std::make_index_sequence<kLanes>{});
+  }
   for (int64_t i = 0; i < rows; ++i) {
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < columns; ++j) to[j][i] = from[i][j];
+    for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j) to[j][i] = from[i][j];
   }
 }
 
