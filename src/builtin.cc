@@ -71,6 +71,12 @@ std::span<const Op> builtin_ops() {
       Op(MatmulFactorsBackward{}),
       Op(NormalizeProb{}),
       Op(ScaleExperts{}),
+      Op(Mamba2{}),
+      Op(Mamba2Backward{}),
+      Op(Mamba2Summary{}),
+      Op(Mamba2SummaryBackward{}),
+      Op(Mamba2Mixer{}),
+      Op(Mamba2MixerBackward{}),
   };
   return ops;
 }

@@ -11,6 +11,8 @@
 #include "verglas/ops/delta_rule.h"
 #include "verglas/ops/glu.h"
 #include "verglas/ops/hadamard.h"
+#include "verglas/ops/mamba2.h"
+#include "verglas/ops/mamba2_mixer.h"
 #include "verglas/ops/matmul.h"
 #include "verglas/ops/matmul_backward.h"
 #include "verglas/ops/moe.h"

@@ -5,6 +5,7 @@
 #include "verglas/ops/delta_rule.h"
 #include "verglas/ops/glu.h"
 #include "verglas/ops/hadamard.h"
+#include "verglas/ops/mamba2.h"
 #include "verglas/ops/matmul.h"
 #include "verglas/ops/matmul_backward.h"
 #include "verglas/ops/rms_norm.h"
@@ -31,12 +32,16 @@ struct Activations {
   Wants wants = Wants::aligned_rows;
 };
 
-constexpr std::string_view kDeltaNames = "q, k, v, g, b, w, d_o";
+constexpr std::string_view kDeltaNames = "q, k, v, g, b, w, d_o", kMambaNames = "x, B, C, z, d_y";
 
 constexpr Activations kActivations[] = {{DeltaRule::kName, kDeltaNames},
                                         {DeltaRuleBackward::kName, kDeltaNames},
                                         {DeltaRuleSummary::kName, kDeltaNames},
                                         {DeltaRuleSummaryBackward::kName, kDeltaNames},
+                                        {Mamba2::kName, kMambaNames},
+                                        {Mamba2Backward::kName, kMambaNames},
+                                        {Mamba2Summary::kName, kMambaNames},
+                                        {Mamba2SummaryBackward::kName, kMambaNames},
                                         {CausalConv1d::kName, "x"},
                                         {CausalConv1dBackward::kName, "x, d_y"},
                                         {B2bCausalConv1d::kName, "x", Wants::adjacent_elements},

@@ -1,5 +1,8 @@
-// Calls of the convolutions, the norms, the delta rule and its layer.
+// Calls of the convolutions, the norms, the delta rule, Mamba-2 and their layers.
+#include <numeric>
+
 #include "ops/delta_rule/sizes.h"
+#include "ops/mamba2/sizes.h"
 #include "property/cases.h"
 
 namespace verglas::test {
@@ -81,9 +84,10 @@ Case norm(Draw& draw) {
   } else {
     in.residual = draw.maybe(like_x());
   }
-  return {
-      O{.eps = 0.01, .zero_centered = in.weight && draw.chance(), .gate_activation = draw.enumerator<GateActivation>()},
-      in};
+  O op{.eps = 0.01, .zero_centered = in.weight && draw.chance(), .gate_activation = draw.enumerator<GateActivation>()};
+  op.norm_before_gate = draw.chance();
+  if (draw.chance()) op.group_size = std::gcd(shape[-1], draw.among<int64_t>({8, 24, 35}));
+  return {op, in};
 }
 
 // The options, and the operands that all the family's ops have.
@@ -231,6 +235,92 @@ Case layer(Draw& draw) {
   }
 }
 
+template <class O>
+Case mamba2(Draw& draw) {
+  O op;
+  op.dt_softplus = draw.chance(), op.A_is_log = draw.chance(), op.batch_invariant = draw.integer(0, 3) == 0;
+  op.dt_min = 0.0625;
+  if (draw.chance()) op.dt_max = 1.03;
+  const Sequences s(draw);
+  const int64_t groups = draw.integer(1, 2), heads = groups * draw.integer(1, 3), size = draw.size(40);
+  const DType dtype = draw.floating();
+  const Dims keys{s.batch, s.tokens, groups, draw.size(40)}, state{s.count, heads, size, keys[3]};
+  const auto like_x = [&] { return draw.normal(dtype, {s.batch, s.tokens, heads, size}, 0.5); };
+  InputArrays<O> in;
+  in.dt = draw.floats({s.batch, s.tokens, heads});
+  in.A = draw.uniform(draw.floating(), {heads}, -1, 0);
+  in.dt_bias = draw.maybe(draw.floats({heads}));
+  in.cu_seqlens = s.offsets;
+  if constexpr (requires { in.x; }) in.x = like_x(), in.B = draw.normal(dtype, keys, 0.5);
+  if constexpr (requires { in.C; }) in.C = draw.normal(dtype, keys, 0.5), in.z = draw.maybe(like_x());
+  if constexpr (requires { in.d_y; }) in.d_y = like_x();
+  if constexpr (requires { in.d_final_state; }) in.d_final_state = draw.maybe(draw.floats(state));
+  if constexpr (requires { in.D; }) {
+    in.D = draw.maybe(draw.floats(draw.among<Dims>({{heads}, {heads, size}})));
+    in.initial_state = draw.maybe(draw.floats(state));
+    if (!s.offsets && draw.integer(0, 3) == 0) in.seq_idx = draw.indices({s.batch, s.tokens}, 0, 1);
+  }
+  if constexpr (requires { in.state_pool; }) {
+    op.output_final_state = draw.chance();
+    if (in.initial_state && draw.chance()) use_pool(draw, op, in);
+  }
+  return {op, in};
+}
+
+template <class O>
+Case mamba2_mixer(Draw& draw) {
+  Mamba2Mixer op{.head_size = draw.size(16),
+                 .groups = draw.integer(1, 2),
+                 .activation = draw.enumerator<ConvActivation>(),
+                 .eps = 0.01,
+                 .norm_before_gate = draw.chance(),
+                 .output_final_state = draw.chance(),
+                 .output_saved = std::is_same_v<O, Mamba2MixerBackward> || draw.chance(),
+                 .recompute = true};
+  const Sequences s(draw);
+  const int64_t heads = op.groups * draw.integer(1, 2), size = draw.size(16), values = heads * op.head_size;
+  const int64_t channels = values + 2 * op.groups * size, width = draw.integer(2, 4);
+  const DType dtype = draw.floating();
+  InputArrays<Mamba2Mixer> in{
+      .projection = draw.normal(dtype, {s.batch, s.tokens, values + channels + heads}),
+      .conv_weight = draw.floats({channels, width}),
+      .A = draw.uniform(DType::float32, {heads}, -1, 0),
+      .D = draw.maybe(draw.floats({heads})),
+      .dt_bias = draw.maybe(draw.floats({heads})),
+      .norm_weight = draw.maybe(draw.floats({values})),
+      .conv_bias = draw.maybe(draw.floats({channels})),
+      .cu_seqlens = s.offsets,
+      .conv_state = draw.maybe(draw.normal(dtype, {s.count, channels, width - draw.integer(0, 1)})),
+      .initial_state = draw.maybe(draw.normal(DType::float32, {s.count, heads, op.head_size, size}))};
+  if constexpr (std::is_same_v<O, Mamba2Mixer>) {
+    if (in.initial_state && draw.chance()) {
+      use_pool(draw, op, in);
+      op.output_saved = false;
+      in.conv_state = {};
+      in.conv_pool = draw.normal(dtype, {s.count + 1, channels, width - 1});
+    }
+    return {op, in};
+  } else {
+    const auto saved = run(reference(), op, in);
+    return {O{op},
+            {in.projection,
+             in.conv_weight,
+             in.A,
+             in.D,
+             in.dt_bias,
+             in.norm_weight,
+             in.conv_bias,
+             in.cu_seqlens,
+             {},
+             in.conv_state,
+             in.initial_state,
+             saved.convolved,
+             saved.o,
+             {},
+             draw.normal(dtype, saved.y.shape)}};
+  }
+}
+
 }  // namespace
 
 Makers sequence_makers() {
@@ -244,6 +334,12 @@ Makers sequence_makers() {
           {DeltaRuleBackward::kName, delta_rule<DeltaRuleBackward>},
           {DeltaRuleSummary::kName, delta_rule<DeltaRuleSummary>},
           {DeltaRuleSummaryBackward::kName, delta_rule<DeltaRuleSummaryBackward>},
+          {Mamba2::kName, mamba2<Mamba2>},
+          {Mamba2Backward::kName, mamba2<Mamba2Backward>},
+          {Mamba2Summary::kName, mamba2<Mamba2Summary>},
+          {Mamba2SummaryBackward::kName, mamba2<Mamba2SummaryBackward>},
+          {Mamba2Mixer::kName, mamba2_mixer<Mamba2Mixer>},
+          {Mamba2MixerBackward::kName, mamba2_mixer<Mamba2MixerBackward>},
           {DeltaMixer::kName, mixer<DeltaMixer>},
           {DeltaMixerBackward::kName, mixer<DeltaMixerBackward>},
           {DeltaLayer::kName, layer<DeltaLayer>},

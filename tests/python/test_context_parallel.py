@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from delta_rule_oracle import VARIANTS  # noqa: E402
+from mamba2_oracle import scan_inputs  # noqa: E402
 from ranks import from_manual, needs_distributed, on_two_and_three_ranks  # noqa: E402
 from torch_checks import leaves, normal  # noqa: E402
 
@@ -72,6 +73,19 @@ def check_delta_rule(counts, group, batch, cu_seqlens, variant):
     compare(function, sliced, [a_log], counts, group)
 
 
+def check_mamba2(counts, group, batch, cu_seqlens):
+    def function(group, x, dt, B, C, z, A, D, dt_bias):
+        keywords = {"D": D, "z": z, "dt_bias": dt_bias - 2, "dt_softplus": True}
+        if group is None:
+            return vt.mamba2(x, dt, A, B, C, cu_seqlens=cu_seqlens, **keywords)[0]
+        return vt.ContextParallel(x.shape[1], "cpu", cu_seqlens=cu_seqlens, group=group).mamba2(
+            x, dt, A, B, C, **keywords
+        )
+
+    x, dt, A, B, C, D, z, dt_bias, _ = scan_inputs("cpu", batch, TOKENS).values()
+    compare(function, [x, dt, B, C, z], [A, D, dt_bias], counts, group)
+
+
 def check_the_manual(counts, group):
     offsets = torch.tensor([0, 50, TOKENS])
 
@@ -92,6 +106,7 @@ def check_group(group):
             case = (counts, group, *((2, None) if offsets is None else (1, torch.tensor(offsets))))
             check_convolution(*case)
             check_delta_rule(*case, variant)
+            check_mamba2(*case)
 
 
 @needs_distributed

@@ -50,6 +50,15 @@ def test_the_delta_rule_counts_its_recurrence(updates):
     assert flops(lambda: vt.delta_rule_summary(q, k, v, -g, beta, num_householder=updates)) == 4 * 30 * updates * 8 * 14
 
 
+def test_mamba2_counts_its_recurrence_and_its_mixer_its_ops():
+    x, dt, A, B, projection, weight = leaves((2, 5, 3, 6), (2, 5, 3), (3,), (2, 5, 1, 8), (2, 5, 55), (34, 4))
+    forward = flops(lambda: (x[..., None] @ B[..., None, :]) @ B[..., None])
+    assert with_backward(lambda: vt.mamba2(x, dt, -A, B, B)[0]) == (forward, 3 * forward)
+    assert flops(lambda: (vt.mamba2_summary(x, dt, -A, B), vt.mamba2_summary_backward(x, dt, -A, B))) == forward
+    forward += flops(lambda: vt.causal_conv1d(projection[..., :34], weight))
+    assert with_backward(lambda: vt.mamba2_mixer(projection, weight, -A, head_size=6)[0]) == (forward, 3 * forward)
+
+
 def test_convolutions():
     x, weight, taps, skip = leaves((2, 9, 6), (6, 4), (2, 3), (2,))
     forward = flops(lambda: conv1d(pad(x.mT, (3, 0)), weight[:, None], groups=6))

@@ -111,6 +111,22 @@ class _Samples:
         pool = {"state_pool": self.normal(5, 4, _HEAD, _HEAD).float(), "state_indices": torch.tensor([4, 0, 2])}
         yield Sample("delta_rule", "decode", self.rule_inputs("gated_delta_net", 3, 1) | pool, _RAW)
 
+    def mamba2_inputs(self, *tokens: int) -> dict[str, Tensor]:
+        steps = {"dt": self.normal(*tokens, 4), "A": -self.normal(4).float().abs(), "dt_bias": self.normal(4) - 3}
+        return steps | {"x": self.normal(*tokens, 4, 64)} | {name: self.normal(*tokens, 2, _HEAD) for name in "BC"}
+
+    def mamba2(self) -> Iterator[Sample]:
+        inputs, options = self.mamba2_inputs(1, _TOKENS) | self.packing, {"dt_softplus": True}
+        yield from self.with_backward(Sample("mamba2", "", inputs | {"D": self.normal(4)}, options))
+        x, B, C = (inputs.pop(name) for name in ("x", "B", "C"))
+        yield Sample("mamba2_summary", "", inputs | {"x": x, "B": B}, options)
+        yield Sample("mamba2_summary_backward", "", inputs | {"d_y": x, "C": C}, options)
+        pool = {"state_pool": self.normal(5, 4, 64, _HEAD).float(), "state_indices": torch.tensor([4, 0, 2])}
+        yield Sample("mamba2", "decode", self.mamba2_inputs(3, 1) | pool, options)
+        layer = {"A": inputs["A"].repeat(2), "conv_weight": self.weight(768, 4), "norm_weight": self.normal(512)}
+        layer["projection"] = self.normal(1, _TOKENS, 512 + 768 + 8)
+        yield from self.with_saved(Sample("mamba2_mixer", "", layer | self.packing, {"recompute": True}))
+
     @staticmethod
     def with_saved(forward: Sample) -> Iterator[Sample]:
         forward = forward._replace(options={**forward.options, "output_saved": True})
@@ -191,5 +207,5 @@ class _Samples:
 def samples(dtype: torch.dtype) -> list[Sample]:
     """The same labels in the same order for every dtype."""
     s = _Samples(dtype)
-    found = [*s.convolutions(), *s.delta_rules(), *s.layers(), *s.matmuls(), *s.mixtures()]
+    found = [*s.convolutions(), *s.delta_rules(), *s.mamba2(), *s.layers(), *s.matmuls(), *s.mixtures()]
     return sorted(found, key=lambda sample: sample.op)

@@ -19,6 +19,8 @@ from verglas.torch._expert_parallel import expert_parallel_moe
 from verglas.torch._experts import moe
 from verglas.torch._formats import QuantizedTensor, dequantize, hadamard, quantize, quantize_tokens
 from verglas.torch._layers import GatedDeltaNet, KimiDeltaAttention
+from verglas.torch._mamba2 import mamba2, mamba2_summary, mamba2_summary_backward
+from verglas.torch._mamba2_mixer import mamba2_mixer
 from verglas.torch._matmul import grouped_matmul, grouped_matmul_glu, grouped_matmul_wgrad
 from verglas.torch._mixer import delta_mixer
 from verglas.torch._norm import add_rms_norm, rms_norm
@@ -44,6 +46,10 @@ __all__ = [
     "grouped_matmul_wgrad",
     "hadamard",
     "kimi_delta_attention",
+    "mamba2",
+    "mamba2_mixer",
+    "mamba2_summary",
+    "mamba2_summary_backward",
     "moe",
     "quantize",
     "quantize_tokens",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from verglas.torch._conv import causal_conv1d
 from verglas.torch._delta_rule import delta_rule_summary, delta_rule_summary_backward, gated_delta_net_v2
+from verglas.torch._mamba2 import mamba2, mamba2_summary, mamba2_summary_backward
 from verglas.torch._operator import autocast
 from verglas.torch._runtime import Engines
 
@@ -52,6 +53,12 @@ class _JoinLaterRanks(torch.autograd.Function):
 
 _gather_with_gradient: Callable[..., Tensor] = _AllGather.apply
 _join_later_ranks: Callable[..., Tensor] = _JoinLaterRanks.apply
+
+
+def _refuse_states(method: str, keywords: dict[str, Any]) -> None:
+    for name in ("initial_state", "output_final_state", "state_v_first", "cu_seqlens", "seq_idx"):
+        if name in keywords:
+            raise TypeError(f"ContextParallel.{method} does not take {name}")
 
 
 class ContextParallel:
@@ -116,9 +123,7 @@ class ContextParallel:
         q, k, v and the gates are positional. Each rank sends a K x K and a K x V matrix for each head, and in backward
         one more K x V.
         """
-        for name in ("initial_state", "output_final_state", "state_v_first", "cu_seqlens"):
-            if name in keywords:
-                raise TypeError(f"ContextParallel.delta_rule does not take {name}")
+        _refuse_states("delta_rule", keywords)
         self._check_tokens("q", arguments[0])
         names = ("q", "k", "v", "g", *(("b", "w") if function is gated_delta_net_v2 else ("beta", "num_householder")))
         given = dict(zip(names, arguments, strict=False)) | keywords
@@ -151,6 +156,29 @@ class ContextParallel:
 
         return _join_later_ranks(o, final_state, gradient_of, *tensors.values())
 
+    def mamba2(self, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **keywords: Any) -> Tensor:
+        """This rank's slice of `mamba2`'s y. Each rank sends a P x N matrix and a decay for each head, in each pass."""
+        _refuse_states("mamba2", keywords)
+        self._check_tokens("x", x)
+        steps = {name: value for name, value in keywords.items() if name not in ("D", "z", "recompute")}
+        log_decay, state = mamba2_summary(x, dt, A, B, **steps, cu_seqlens=self._segment_at(self._rank + 1))
+        decays = _all_gather(log_decay, self._group).exp()[..., None, None]
+        entering = self._merge(decays, _all_gather(state, self._group), range(self._rank), torch.mul)
+        initial_state = self._for_open_sequence(entering, self._rank)
+        y, final_state = mamba2(
+            x, dt, A, B, C, **keywords, cu_seqlens=self._offsets, initial_state=initial_state, output_final_state=True
+        )
+
+        def gradient_of(d_y: Tensor, dt: Tensor, A: Tensor, C: Tensor, z: Tensor | None) -> Tensor:
+            # Backward runs outside autocast.
+            C, z = C.to(d_y.dtype), None if z is None else z.to(d_y.dtype)
+            _, own = mamba2_summary_backward(d_y, dt, A, C, z=z, **steps, cu_seqlens=self._segment_at(self._rank))
+            later = range(len(decays) - 1, self._rank, -1)
+            leaving = self._merge(decays, _all_gather(own, self._group), later, torch.mul)
+            return self._for_open_sequence(leaving, self._rank + 1)
+
+        return _join_later_ranks(y, final_state, gradient_of, dt, A, C, keywords.get("z"))
+
     def _check_tokens(self, name: str, x: Tensor) -> None:
         if x.dim() < 3 or x.shape[1] != self._tokens:
             raise ValueError(f"{name} has shape {list(x.shape)}, but this rank holds {self._tokens} tokens")
@@ -167,10 +195,12 @@ class ContextParallel:
             return state
         return state.new_zeros(len(self._offsets) - 1, *state.shape[1:]).index_copy(0, self._open[bound, None], state)
 
-    def _merge(self, transitions: Tensor, states: Tensor, ranks: range) -> Tensor:
+    def _merge(
+        self, transitions: Tensor, states: Tensor, ranks: range, product: Callable[..., Tensor] = torch.matmul
+    ) -> Tensor:
         """S <- M S + N through the ranks. S starts again at a rank that its sequence does not pass through."""
         state = torch.zeros_like(states[0])
         with torch.autocast(state.device.type, enabled=False):
             for rank in ranks:
-                state = torch.where(self._passes_through[rank], transitions[rank] @ state, 0) + states[rank]
+                state = torch.where(self._passes_through[rank], product(transitions[rank], state), 0) + states[rank]
         return state

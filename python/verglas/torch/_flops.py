@@ -12,7 +12,15 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from verglas.torch import _conv, _delta_operators, _matmul_operators, _mixer, _moe_operators
+from verglas.torch import (
+    _conv,
+    _delta_operators,
+    _mamba2_mixer,
+    _mamba2_operators,
+    _matmul_operators,
+    _mixer,
+    _moe_operators,
+)
 from verglas.torch._autograd import Arguments
 from verglas.torch._format_operators import values_shape
 from verglas.torch._operator import Operator
@@ -31,6 +39,16 @@ def _summary(a: Arguments) -> Any:
     """The updates alone, of the K + V columns of M and N."""
     key_size, v = a["k"].shape[3], a["v"]
     return 4 * math.prod(v.shape[:3]) * key_size * (key_size + v.shape[3])
+
+
+def _mamba2(a: Arguments) -> Any:
+    """A token adds an outer product to the state, and reads it once."""
+    return 4 * a["x"].numel() * a["B"].shape[3]
+
+
+def _mamba2_mixer_flops(a: Arguments) -> Any:
+    tokens = math.prod(a["projection"].shape[:2])
+    return tokens * (2 * a["conv_weight"].numel() + 4 * math.prod(_mamba2_mixer.sizes_of(**a)))
 
 
 def _conv1d(a: Arguments) -> Any:
@@ -81,6 +99,12 @@ _FORMULAS: dict[Operator, _Formula] = {
     _delta_operators.backward: lambda a: 2 * _delta_rule(a),
     _delta_operators.summary: _summary,
     _delta_operators.summary_backward: _delta_rule,
+    _mamba2_operators.forward: _mamba2,
+    _mamba2_operators.backward: lambda a: 2 * _mamba2(a),
+    _mamba2_operators.summary: lambda a: _mamba2(a) // 2,
+    _mamba2_operators.summary_backward: lambda a: 2 * a["d_y"].numel() * a["C"].shape[3],
+    _mamba2_mixer.forward: _mamba2_mixer_flops,
+    _mamba2_mixer.backward: lambda a: 2 * _mamba2_mixer_flops(a),
     _conv.conv: _conv1d,
     _conv.conv_backward: lambda a: (1 + a["output_d_weights"]) * _conv1d(a),
     _conv.b2b: _b2b_conv1d,

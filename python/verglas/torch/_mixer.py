@@ -11,7 +11,7 @@ from verglas.torch._operator import Operator, autocast, empty_like_each, needs_g
 from verglas.torch._runtime import Engines
 
 State = tuple[Tensor, Tensor]
-"""The convolution's state and the delta rule's, or a pool of each."""
+"""The convolution's state and the recurrence's, or a pool of each."""
 
 _PROJECTIONS = ("projection", "z", "q", "k", "v", "beta", "g")
 _PARAMETERS = ("conv_weight", "conv_bias", "A_log", "dt_bias", "norm_weight")
@@ -44,11 +44,11 @@ mixer = Operator(
 )
 
 
-def _pair(name: str, states: State | None) -> tuple[Tensor | None, Tensor | None]:
+def pair_of(name: str, states: State | None) -> tuple[Tensor | None, Tensor | None]:
     if states is None:
         return None, None
     if isinstance(states, Tensor) or len(states) != 2:
-        raise TypeError(f"delta_mixer: {name} must be a pair: the convolution's tensor, and the delta rule's")
+        raise TypeError(f"{name} must be a pair: the convolution's tensor, and the recurrence's")
     return states
 
 
@@ -126,8 +126,8 @@ def delta_mixer(
         if x is not None and not (name in ("beta", "g") and x.dtype == torch.float32):
             inputs[name] = autocast(x)
     inputs |= dict(zip(_PARAMETERS, (conv_weight, conv_bias, A_log, dt_bias, norm_weight), strict=True))
-    inputs["conv_state"], inputs["initial_state"] = _pair("initial_state", initial_state)
-    inputs["conv_pool"], inputs["state_pool"] = _pair("state_pool", state_pool)
+    inputs["conv_state"], inputs["initial_state"] = pair_of("delta_mixer: initial_state", initial_state)
+    inputs["conv_pool"], inputs["state_pool"] = pair_of("delta_mixer: state_pool", state_pool)
     outputs = mixer(
         **inputs,
         cu_seqlens=cu_seqlens,

@@ -16,11 +16,13 @@ Engine engine() {
   };
   // The time of a decode step goes to its states, so these kernels read activations in place, whatever their layout.
   add_delta_decode(engine.kernels);
+  add_mamba2_decode(engine.kernels);
   std::vector<Kernel> others;
   add_causal_conv1d(others);
   add_b2b_causal_conv1d(others);
   add_rms_norm(others);
   add_delta_rule(others);
+  add_mamba2(others);
   add_matmul(others);
   const std::vector<Kernel> last_resorts = gpu::without_dense_copies(others);
   gpu::use_dense_copies(others);

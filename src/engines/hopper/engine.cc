@@ -13,6 +13,7 @@ Engine engine() {
     return concat("it needs sm_90, and the GPU is sm_", device.compute_capability);
   };
   add_delta_rule(engine.kernels);
+  add_mamba2(engine.kernels);
   add_matmul(engine.kernels);
   gpu::use_dense_copies(engine.kernels);
 #elif defined(VERGLAS_OLDEST_GPU)

@@ -9,6 +9,7 @@ Engine engine();
 
 // Each op family appends its kernels.
 void add_delta_rule(std::vector<Kernel>& kernels);
+void add_mamba2(std::vector<Kernel>& kernels);
 void add_matmul(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::hopper

@@ -8,6 +8,7 @@ Engine engine() {
   add_b2b_causal_conv1d(engine.kernels);
   add_rms_norm(engine.kernels);
   add_delta_rule(engine.kernels);
+  add_mamba2(engine.kernels);
   add_matmul(engine.kernels);
   add_routing(engine.kernels);
   return engine;

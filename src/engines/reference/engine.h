@@ -21,6 +21,7 @@ Kernel kernel_of(Compute compute) {
 void add_causal_conv1d(std::vector<Kernel>& kernels);
 void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
 void add_rms_norm(std::vector<Kernel>& kernels);
+void add_mamba2(std::vector<Kernel>& kernels);
 void add_matmul(std::vector<Kernel>& kernels);
 void add_routing(std::vector<Kernel>& kernels);
 void add_delta_rule(std::vector<Kernel>& kernels);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ops/layer/channels.h"
+#include "ops/layer/conv_states.h"
 #include "ops/layer/sizes.h"
 #include "verglas/ops/causal_conv1d.h"
 
@@ -58,19 +59,12 @@ Value joined(Graph& graph, const std::vector<Result>& results, Value Outputs::* 
   return graph.concatenate({results[0].*output, results[1].*output, results[2].*output}, axis);
 }
 
-// The convolution keeps all the drafts of a sequence in the first of its slots.
-Value first_slots(Graph& graph, const DeltaMixer::Inputs<Value>& in) {
-  if (!in.num_accepted_tokens) return in.state_indices;
-  const TensorSpec spec = graph.spec(in.state_indices);
-  return graph.view(in.state_indices, {spec.shape[0]}, {spec.strides[0]});
-}
-
 CausalConv1d::Outputs<Value> convolve(Graph& graph, const DeltaMixer& op, const DeltaMixer::Inputs<Value>& in,
                                       const Projected& p) {
   CausalConv1d conv{
       .activation = ConvActivation::silu, .output_final_state = op.output_final_state, .null_slot = op.null_slot};
   if (!in.conv_state && !in.conv_pool) conv.state_length = graph.spec(in.conv_weight).shape[1];
-  const Value slots = first_slots(graph, in);
+  const Value slots = layer::first_slots(graph, in);
   const auto results = for_each_convolution(graph, p, [&](Value x, const auto& part) {
     return graph.add(conv, {.x = x,
                             .weight = part(in.conv_weight, 0),

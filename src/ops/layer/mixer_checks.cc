@@ -1,6 +1,6 @@
 // The mixer's own shapes. The ops that it expands into check the rest.
+#include "ops/layer/conv_states.h"
 #include "ops/layer/sizes.h"
-#include "ops/serving.h"
 #include "verglas/ops/delta_mixer.h"
 
 namespace verglas {
@@ -37,18 +37,6 @@ const Operand& check_projections(const Inputs& in, const layer::Sizes& s) {
   return x;
 }
 
-// The shape of `count` states of the convolution. Their length is that of `states`, or W if that is absent.
-Dims check_conv_states(const Operand& states, std::string_view axes, int64_t count, const Operand& conv_weight) {
-  const int64_t channels = conv_weight.shape[0], width = conv_weight.shape[1];
-  if (!states) return {count, channels, width};
-  require_axes(states, axes);
-  require_shape(states, axes, {count, channels, states.shape[2]});
-  require(states.shape[2] >= width - 1, states.name, " has shape ", states.shape, ", but it must be ", axes,
-          " with L at least W-1 = ", width - 1);
-  require_float(states);
-  return states.shape;
-}
-
 // Checks the operands that forward and backward share, and gives every output, whether it is asked for or not.
 template <class Inputs>
 DeltaMixer::Outputs<TensorSpec> check_mixer(const DeltaMixer& op, const Inputs& in) {
@@ -62,32 +50,18 @@ DeltaMixer::Outputs<TensorSpec> check_mixer(const DeltaMixer& op, const Inputs& 
   if (op.state_v_first) std::swap(state[2], state[3]);
   const auto dense = [&](const Dims& shape, DType dtype) { return TensorSpec::contiguous(dtype, shape, x.device); };
   return {.y = dense({batch, tokens, s.values()}, x.dtype),
-          .final_conv_state = dense(check_conv_states(in.conv_state, "[N,C,L]", sequences, in.conv_weight),
+          .final_conv_state = dense(layer::check_conv_states(in.conv_state, "[N,C,L]", sequences, in.conv_weight),
                                     in.conv_state ? in.conv_state.dtype : x.dtype),
           .final_state = dense(state, in.initial_state ? in.initial_state.dtype : DType::float32),
           .convolved = dense({batch, tokens, s.channels()}, x.dtype),
           .o = dense({batch, tokens, s.v_heads, s.value_size}, x.dtype)};
 }
 
-void check_pools(const DeltaMixer& op, const DeltaMixer::Inputs<Operand>& in, int64_t sequences) {
-  require(!in.conv_pool == !in.state_pool, "conv_pool and state_pool must both be given, or neither");
-  if (in.state_pool) require_axes(in.state_pool, op.state_v_first ? "[slots,HV,V,K]" : "[slots,HV,K,V]");
-  check_serving(serving_of(op, in), sequences, Drafts::slot_each, in.initial_state, op.output_final_state);
-  if (!in.state_pool) return;
-  require_absent(in.conv_state, "with conv_pool, which holds the initial states");
-  // A slot past the end of a pool is padding, so it must be past the end of both or of neither.
-  check_conv_states(in.conv_pool, "[slots,C,L]", in.state_pool.shape[0], in.conv_weight);
-  if (!in.num_accepted_tokens) return;
-  const int64_t length = in.conv_weight.shape[1] - 2 + in.state_indices.shape[1];
-  require(in.conv_pool.shape[2] >= length, "conv_pool has shape ", in.conv_pool.shape, ", but for ",
-          in.state_indices.shape[1], " drafts it must be [slots,C,L] with L at least W-2+D = ", length);
-}
-
 }  // namespace
 
 DeltaMixer::Outputs<TensorSpec> DeltaMixer::infer(const Inputs<Operand>& in) const {
   Outputs<TensorSpec> out = check_mixer(*this, in);
-  check_pools(*this, in, out.final_state.shape[0]);
+  layer::check_pools(*this, in, out.final_state.shape[0], state_v_first ? "[slots,HV,V,K]" : "[slots,HV,K,V]");
   if (!output_final_state) out.final_conv_state = out.final_state = {};
   if (!output_saved) out.convolved = out.o = {};
   return out;

@@ -8,6 +8,7 @@ std::vector<Kernel> kernels() {
   add_b2b_causal_conv1d(all);
   add_rms_norm(all);
   add_delta_rule(all);
+  add_mamba2(all);
   add_matmul(all);
   add_routing(all);
   return all;

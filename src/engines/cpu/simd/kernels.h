@@ -15,6 +15,7 @@ void add_causal_conv1d(std::vector<Kernel>& kernels);
 void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
 void add_rms_norm(std::vector<Kernel>& kernels);
 void add_delta_rule(std::vector<Kernel>& kernels);
+void add_mamba2(std::vector<Kernel>& kernels);
 void add_matmul(std::vector<Kernel>& kernels);
 void add_routing(std::vector<Kernel>& kernels);
 

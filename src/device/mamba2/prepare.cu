@@ -1,0 +1,160 @@
+// Lists the spans and computes their gates, so that the kernels with MMAs know nothing of offsets, slots or dt.
+#include "device/mamba2/head_block.cuh"
+#include "device/mamba2/kernels.cuh"
+#include "device/slots.cuh"
+#include "ops/serving.h"
+
+namespace verglas::gpu::mamba2 {
+namespace {
+
+struct Result {
+  Tensor<4> tensor;
+  int heads, channels;
+};
+
+struct Params {
+  Prepared prepared;
+  Steps steps;
+  Slots slots;
+  /// Or 0.
+  int checkpoint_every;
+  bool skips_short;
+  int result_count;
+  Result results[5];
+};
+
+// All the blocks of a span index share this.
+__device__ __noinline__ void clear_tokens(const Params& a, int batch, int begin, int end) {
+  const HeadBlock block(a.prepared.sizes);
+  for (int i = 0; i < a.result_count; ++i) {
+    const auto& [tensor, heads, channels] = a.results[i];
+    for (int at = block.first_head / HeadBlock::kHeads * blockDim.x + threadIdx.x; at < heads * channels;
+         at += block.blocks_per_span * blockDim.x) {
+      const int64_t column = tensor.offset(batch, 0, at / channels, at % channels);
+      for (int token = begin; token < end; ++token) tensor.store(column + token * tensor.strides[1], 0);
+    }
+  }
+}
+
+__device__ void clear_unused_tokens(const Params& a, int index) {
+  const Prepared& p = a.prepared;
+  const auto offset = [&](int n) { return static_cast<int>(clamp(p.cu_seqlens.index_at(n), 0, p.sizes.tokens)); };
+  const int begin = static_cast<int>(min(int64_t{index} * kSpan, int64_t{p.sizes.tokens}));
+  const int end = min(begin + kSpan, p.sizes.tokens), first = offset(0), last = offset(p.sizes.sequences);
+  if (begin < first) clear_tokens(a, 0, begin, min(end, first));
+  if (last < end) clear_tokens(a, 0, max(begin, last), end);
+}
+
+__device__ int sequence_of(const Prepared& p, int index) {
+  if (!p.cu_seqlens) return index / p.sizes.spans_per_row;
+  // A search in which each lane of a warp tries one sequence.
+  int n = 0;
+  for (int step = 1 << (31 - __clz(p.sizes.sequences)) / 5 * 5; step > 0; step /= 32) {
+    const int64_t tried = n + int64_t{HeadBlock::lane()} * step;
+    const bool is_before = tried < p.sizes.sequences && p.sequence(static_cast<int>(tried)).first <= index;
+    n += (31 - __clz(__ballot_sync(kAllLanes, is_before) | 1)) * step;
+  }
+  return n;
+}
+
+// A whole warp calls this.
+__device__ int checkpoints_before(const Params& a, int n) {
+  unsigned count = 0;
+  for (int earlier = HeadBlock::lane(); earlier < n; earlier += 32) {
+    const Sequence tokens = a.prepared.sequence(earlier);
+    count += static_cast<int>(tokens.end - tokens.begin) / a.checkpoint_every;
+  }
+  return static_cast<int>(__reduce_add_sync(kAllLanes, count));
+}
+
+__device__ Span find_span(const Params& a, int index) {
+  const int n = sequence_of(a.prepared, index);
+  const Prepared::Placed sequence = a.prepared.sequence(n);
+  const auto length = static_cast<int>(sequence.end - sequence.begin);
+  const int number = index - sequence.first;
+  if (number < 0 || number >= sequence.spans() || (a.skips_short && length <= mamba::kMostDecodeTokens))
+    return {.sequence = -1};
+  Span span{.sequence = n,
+            .batch = static_cast<int>(sequence.batch),
+            .begin = static_cast<int>(sequence.begin) + number * kSpan,
+            .size = min(length - number * kSpan, kSpan),
+            .first = sequence.first,
+            .last = sequence.first + sequence.spans() - 1,
+            .slot = static_cast<int>(a.slots.slot(n))};
+  if (span.slot < 0) {
+    clear_tokens(a, span.batch, span.begin, span.begin + span.size);
+    return {.sequence = -1};
+  }
+  if (a.checkpoint_every > 0 && threadIdx.x < 32) span.first_checkpoint = checkpoints_before(a, n);
+  return span;
+}
+
+__global__ void __launch_bounds__(HeadBlock::kThreads, 5) mamba2_prepare(const __grid_constant__ Params a) {
+  __shared__ HeadBlock::Table logs, sizes;
+  const Prepared& p = a.prepared;
+  const HeadBlock block(p.sizes);
+  await_previous_kernel();
+  if (p.cu_seqlens) clear_unused_tokens(a, block.span);
+  if (block.span >= p.sizes.spans) return;
+  const Span span = find_span(a, block.span);
+  if (block.first_head == 0 && threadIdx.x == 0) p.spans[block.span] = span;
+  if (span.sequence < 0) return;
+
+  Step steps[HeadBlock::kTokensEach];
+  block.load_steps(steps, a.steps, span, p.sizes.heads);
+#pragma unroll
+  for (int i = 0; i < HeadBlock::kTokensEach; ++i) {
+    HeadBlock::element(logs, i) = steps[i].log2_decay;
+    HeadBlock::element(sizes, i) = steps[i].size;
+  }
+  __syncthreads();
+  unrolled<HeadBlock::kHeadsPerWarp>([&](int j) {
+    float4 sums = HeadBlock::quad(logs, j);
+    sums.y += sums.x, sums.z += sums.y, sums.w += sums.z;
+    const float before = sum_of_other_lanes<16>(sums.w);
+    if (block.warp_head(j) >= p.sizes.heads) return;
+    Gates& gates = p.gates_of(block.span, block.warp_head(j))[HeadBlock::lane() / 16];
+    const int quad = HeadBlock::lane() % 16;
+    reinterpret_cast<float4*>(gates.log2_decays)[quad] = {before + sums.x, before + sums.y, before + sums.z,
+                                                          before + sums.w};
+    reinterpret_cast<float4*>(gates.steps)[quad] = HeadBlock::quad(sizes, j);
+  });
+}
+
+// A warp has one head of one sequence.
+__global__ void mamba2_log_decays(const __grid_constant__ Prepared p, Tensor<2> log_decay) {
+  const int n = blockIdx.x / p.sizes.heads, head = blockIdx.x % p.sizes.heads;
+  await_previous_kernel();
+  const Prepared::Placed sequence = p.sequence(n);
+  float sum = 0;
+  for (int chunk = threadIdx.x; chunk < 2 * sequence.spans(); chunk += 32)
+    sum += p.gates_of(sequence.first + chunk / 2, head)[chunk % 2].total();
+  sum = lane_sum(sum);
+  if (threadIdx.x == 0) log_decay.store(log_decay.offset(n, head), sum / kLog2E);
+}
+
+}  // namespace
+
+void prepare(const Call& call, const Prepared& prepared, const Mamba2& op, const Inputs& in,
+             std::initializer_list<TensorView> results, bool skips_short) {
+  Params a{.prepared = prepared,
+           .steps = {op, in},
+           .slots = Slots(serving_of(op, in)),
+           .checkpoint_every = static_cast<int>(op.checkpoint_every_n_tokens.value_or(0)),
+           .skips_short = skips_short};
+  for (const TensorView& x : results) {
+    if (x)
+      a.results[a.result_count++] = {Tensor<4>(x), static_cast<int>(x.shape[2]),
+                                     x.rank() > 3 ? static_cast<int>(x.shape[3]) : 1};
+  }
+  // Without sequences there may still be tokens to clear.
+  const int spans = std::max(prepared.sizes.spans, in.cu_seqlens ? ceil_div(prepared.sizes.tokens, kSpan) : 0);
+  launch(mamba2_prepare, HeadBlock::grid(prepared.sizes, spans), call, a);
+}
+
+void sum_log_decays(const Call& call, const Prepared& prepared, const TensorView& log_decay) {
+  launch(mamba2_log_decays, {.blocks = dim3(log_decay.elements()), .threads = 32, .starts_early = true}, call, prepared,
+         Tensor<2>(log_decay));
+}
+
+}  // namespace verglas::gpu::mamba2

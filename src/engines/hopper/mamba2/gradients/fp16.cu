@@ -1,0 +1,7 @@
+#include "engines/hopper/mamba2/gradients/kernel.cuh"
+
+namespace verglas::hopper::mamba2 {
+
+template void launch_gradients<gpu::fp16>(const Call& call, const GradientParams& params, int processors);
+
+}  // namespace verglas::hopper::mamba2

@@ -1,0 +1,7 @@
+#include "engines/hopper/mamba2/scan/kernel.cuh"
+
+namespace verglas::hopper::mamba2 {
+
+template void launch_scan<gpu::bf16>(const Call& call, const ScanParams& params, bool has_results);
+
+}  // namespace verglas::hopper::mamba2

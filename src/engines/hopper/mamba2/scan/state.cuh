@@ -1,0 +1,115 @@
+// One slice's state, in a warpgroup's accumulators: 64 channels of the head as rows, by N columns.
+#pragma once
+
+#include "device/unroll.cuh"
+#include "device/vector.cuh"
+#include "engines/hopper/mamba2/scan/shared.cuh"
+#include "engines/hopper/tile/core_matrices.cuh"
+
+namespace verglas::hopper::mamba2::scan {
+
+template <int Tiles>
+struct State {
+  /// One MMA of the update covers a part.
+  static constexpr int kPartTiles = std::min(Tiles, 2), kParts = Tiles / kPartTiles, kPartSize = 32 * kPartTiles;
+
+  float parts[kParts][kPartSize];
+
+  /// Element e of fragment j.
+  __device__ float& at(int j, int e) { return parts[(8 * j + e) / kPartSize][(8 * j + e) % kPartSize]; }
+
+  __device__ void clear() {
+    gpu::unrolled<32 * Tiles>([&](int i) { at(0, i) = 0; });
+  }
+  __device__ void scale(float factor) {
+    gpu::unrolled<32 * Tiles>([&](int i) { at(0, i) *= factor; });
+  }
+
+  /// S <- decay S + piece. The piece is in the order of the registers, so that all its loads are in flight at once.
+  __device__ void merge(const float4* piece, float decay) {
+    gpu::unrolled<8 * Tiles>([&](int i) {
+      const auto quad = gpu::Vector<float>::load(piece + i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads);
+      gpu::unrolled<4>([&](int e) { at(0, 4 * i + e) = fmaf(at(0, 4 * i + e), decay, quad[e]); });
+    });
+  }
+
+  __device__ void store_piece(float4* piece) {
+    gpu::unrolled<8 * Tiles>([&](int i) {
+      piece[i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads] = {at(0, 4 * i), at(0, 4 * i + 1),
+                                                                        at(0, 4 * i + 2), at(0, 4 * i + 3)};
+    });
+  }
+
+  /// Leaves the padding as it is.
+  __device__ void load(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice) {
+    for_each_pair(states, slot, sizes, slice, []<class T>(T* pair, float& low, float& high) {
+      float2 values;
+      if constexpr (sizeof(T) == 4) {
+        values = *reinterpret_cast<const float2*>(pair);
+      } else {
+        values = gpu::unpack<T>(*reinterpret_cast<const uint32_t*>(pair));
+      }
+      low = values.x, high = values.y;
+    });
+  }
+
+  __device__ void store(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice) {
+    for_each_pair(states, slot, sizes, slice, []<class T>(T* pair, float low, float high) {
+      if constexpr (sizeof(T) == 4) {
+        *reinterpret_cast<float2*>(pair) = {low, high};
+      } else {
+        *reinterpret_cast<uint32_t*>(pair) = gpu::pack<T>(low, high);
+      }
+    });
+  }
+
+  /// In the layout of saved states. Only the first `count` tiles exist there.
+  __device__ void save(gpu::bf16* tiles, int count) {
+    gpu::unrolled<kFragments * Tiles>([&](int j) {
+      Fragment rounded;
+      round_fragment<gpu::bf16>(rounded, [&](int e) { return at(j, e); });
+      auto& tile = reinterpret_cast<CoreMatrices<kTile, kTile>*>(tiles)[j / kFragments];
+      if (j / kFragments < 3 || count > 3) tile.store(threadIdx.x / 32 % 4, j % kFragments, rounded);
+    });
+  }
+
+  /// Powers of two that bring the largest element of each of the lane's rows to just under 2^15, and their inverses.
+  struct RowScales {
+    LaneRows scales, inverses;
+  };
+  __device__ RowScales scales_for_float16() {
+    constexpr int kLeastExponent = 15, kMostExponent = 254, kMantissaBits = 23;
+    float largest[2] = {};
+    gpu::unrolled<32 * Tiles>([&](int i) { largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(at(0, i))); });
+    RowScales found;
+    gpu::unrolled<2>([&](int row) {
+      for (const int distance : {1, 2})
+        largest[row] = fmaxf(largest[row], __shfl_xor_sync(gpu::kAllLanes, largest[row], distance));
+      const int exponent = min(max(__float_as_int(largest[row]) >> kMantissaBits, kLeastExponent), kMostExponent);
+      found.scales.values[row] = __int_as_float((268 - exponent) << kMantissaBits);
+      found.inverses.values[row] = __int_as_float((exponent - 14) << kMantissaBits);
+    });
+    return found;
+  }
+
+ private:
+  template <class Visit>
+  __device__ void for_each_pair(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice,
+                                const Visit& visit) {
+    // Opaque, or the addresses would be computed before the mainloop and kept in registers.
+    const uint32_t thread = gpu::opaque_thread_index();
+    const int row = slice.channel + thread / 32 % 4 * kFragmentSize + thread % 32 / 4;
+    const int64_t first = states.offset(slot, slice.head, row) + thread % 4 * 2;
+    gpu::with_float_type(states.dtype, [&]<class T>(T) {
+      gpu::unrolled<2>([&](int half) {
+        if (row + 8 * half >= sizes.head_size) return;
+        T* line = states.as<T>() + first + 8 * half * states.strides[2];
+        gpu::unrolled<8 * Tiles>([&](int i) {
+          if (8 * i < sizes.state_size) visit(line + 8 * i, at(0, 4 * i + 2 * half), at(0, 4 * i + 2 * half + 1));
+        });
+      });
+    });
+  }
+};
+
+}  // namespace verglas::hopper::mamba2::scan

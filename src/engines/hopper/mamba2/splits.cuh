@@ -1,0 +1,43 @@
+// How the scan's work is divided among blocks, without the host knowing the lengths of the sequences.
+//
+// A block takes two slices of one group through one split: a run of consecutive span indices, which may hold many
+// sequences or a part of one. All splits have the same length, so ragged batches are balanced, and a block's pipeline
+// does not drain between sequences.
+//
+// A sequence that crosses a split point needs its state there. So a first pass, without results, runs such a sequence
+// from zero over each piece of a split. A block of the main pass then merges the pieces before its split: S <- decay S
+// + piece.
+#pragma once
+
+#include "device/mamba2/steps.cuh"
+
+namespace verglas::hopper::mamba2 {
+
+using namespace gpu::mamba2;
+
+/// The slices that a block takes, one for each consumer warpgroup.
+constexpr int kSlicesPerBlock = 2;
+
+__host__ __device__ inline int pairs_per_group(const Extents& sizes) {
+  return gpu::ceil_div(sizes.slices_per_group(), kSlicesPerBlock);
+}
+
+struct Splits {
+  int count = 1;
+  /// In spans, and a multiple of `pieces_each`.
+  int length = 1;
+  /// If 0 there is no first pass, and a sequence belongs wholly to the split in which it starts.
+  int pieces_each = 0;
+
+  __host__ __device__ int piece_length() const { return length / pieces_each; }
+  /// The last split has none.
+  __host__ __device__ int pieces() const { return (count - 1) * pieces_each; }
+  /// The pieces' states, and then a copy of the initial state for each split point. A pool's slot may receive its final
+  /// state from one block before another has read the initial one.
+  int states() const { return pieces_each > 0 ? pieces() + count - 1 : 0; }
+};
+
+/// The division that ends soonest, by a model of the kernel's time.
+Splits choose_splits(const Extents& sizes, bool packed, bool may_split_sequences, int processors);
+
+}  // namespace verglas::hopper::mamba2
