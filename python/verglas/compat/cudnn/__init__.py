@@ -17,6 +17,7 @@ from verglas.compat.cudnn._hadamard import (
     grouped_gemm_glu_hadamard_quant_wrapper_sm100,
     grouped_gemm_glu_hadamard_wrapper_sm100,
 )
+from verglas.compat.cudnn._mamba2 import mamba2, mamba2_summary, mamba2_summary_bwd
 
 __all__ = [
     "b2b_causal_conv1d",
@@ -33,4 +34,7 @@ __all__ = [
     "grouped_gemm_quant_wrapper_sm100",
     "grouped_gemm_wgrad_wrapper_sm100",
     "kimi_delta_attention",
+    "mamba2",
+    "mamba2_summary",
+    "mamba2_summary_bwd",
 ]

@@ -13,7 +13,8 @@ from torch import Tensor
 
 import verglas.torch
 from verglas.compat._autocast import without_autocast
-from verglas.compat.cudnn._arguments import Arguments, look_up, refuse_unsupported, unsupported
+from verglas.compat.cudnn._arguments import Arguments, look_up, refuse_unsupported
+from verglas.compat.cudnn._states import checkpoint_keywords, results_of, state_keywords
 from verglas.torch._delta_rule import Result
 
 _P = ParamSpec("_P")
@@ -57,32 +58,6 @@ def _keywords(given: Arguments) -> dict[str, Any]:
     return keywords | {"state_v_first": True}
 
 
-def _states(given: Arguments) -> dict[str, Any]:
-    state, indices = given["initial_state"], given["state_indices"]
-    if state is None and (given["overwrite_initial_state"] or indices is not None):
-        raise ValueError("overwrite_initial_state and state_indices need initial_state")
-    if given["overwrite_initial_state"] or (indices is not None and given["output_final_state"]):
-        return {"state_pool": state, "state_indices": indices}
-    if indices is None:
-        return {"initial_state": state, "output_final_state": given["output_final_state"]}
-    # The pool is only read, so the call updates a copy of its slots. An index outside the pool is padding there too.
-    inside = (indices >= 0) & (indices < state.shape[0])
-    places = torch.arange(indices.shape[0], device=indices.device)
-    return {"state_pool": state[indices.where(inside, 0)], "state_indices": places.where(inside, -1)}
-
-
-def _checkpoints(given: Arguments, v: Tensor) -> dict[str, Any]:
-    rows, updates = given["checkpoint_every_n_tokens"], given.get("num_householder", 1)
-    if rows == 0:
-        return {}
-    if not given["checkpoint_after_block"] or rows % (64 * updates) != 0:
-        raise unsupported(
-            f"checkpoint_every_n_tokens without checkpoint_after_block, or that is no multiple of {64 * updates}"
-        )
-    shape = (v.shape[1] // rows, *v.shape[2:], given["k"].shape[-1])
-    return {"checkpoints": v.new_zeros(shape, dtype=torch.float32), "checkpoint_every_n_tokens": rows // updates}
-
-
 def _attend(function: Callable[..., Result], given: Arguments) -> tuple[Tensor, ...]:
     refuse_unsupported(given)
     if "w" in given and given["use_beta_sigmoid_in_kernel"]:  # Verglas's own option would pass w through it too.
@@ -94,14 +69,10 @@ def _attend(function: Callable[..., Result], given: Arguments) -> tuple[Tensor, 
             "allow_neg_eigval": False,
         }
     operands = _operands(given)
-    states, checkpoints = _states(given), _checkpoints(given, operands[2])
+    states = state_keywords(given) | checkpoint_keywords(given, operands[2], given["k"].shape[-1])
     with without_autocast(given["q"]):
-        o, final_state = function(*operands, **_keywords(given), **states, **checkpoints)
-    if given["output_final_state"] or given["overwrite_initial_state"]:
-        final_state = states.get("state_pool", final_state)
-    results = [o[0], o.new_empty(0, dtype=torch.float32) if final_state is None else final_state]
-    if checkpoints:
-        results.append(checkpoints["checkpoints"].to(given["checkpoint_dtype"] or o.dtype))
+        o, final_state = function(*operands, **_keywords(given), **states)
+    results = results_of(given, states, o, final_state)
     if given["output_context"]:  # The backward pass needs only the inputs.
         results.append(o.new_empty(0, dtype=torch.uint8))
     return tuple(results)
