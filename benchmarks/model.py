@@ -1,10 +1,12 @@
-"""Four layers of Qwen3.5-35B-A3B in Transformers, with seeded weights, after `enable`. The peer is the stock model.
+"""Four layers of a model in Transformers, with seeded weights, after `enable`. The peer is the stock model.
 
-Three layers have linear attention and one has full attention. There is no output head, and no optimiser.
+Qwen3.5-35B-A3B has three layers with linear attention and one with full attention. Nemotron-H-8B has two Mamba-2
+layers, an MLP and attention. There is no output head, and no optimiser.
 """
 
 import copy
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache, partial
@@ -20,7 +22,8 @@ from .harness import Call, Case, Inputs, relative_error
 
 _VOCABULARY = 1024
 _CHECKED = 256
-_SIZES = {
+_QWEN, _NEMOTRON = "qwen3_5_moe_text", "nemotron_h"
+_QWEN_SIZES = {
     "hidden_size": 2048,
     "num_hidden_layers": 4,
     "num_attention_heads": 16,
@@ -35,16 +38,29 @@ _SIZES = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_NEMOTRON_SIZES = {
+    "hidden_size": 4096,
+    "layers_block_type": ["mamba", "mlp", "mamba", "attention"],
+    "intermediate_size": 21504,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "mamba_num_heads": 128,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+}
+_SIZES: dict[str, dict[str, Any]] = {_QWEN: _QWEN_SIZES, _NEMOTRON: _NEMOTRON_SIZES}
 _Pass = Callable[[Any, Inputs], Tensor]
 
 
 @lru_cache(maxsize=1)
-def _models(device: torch.device) -> tuple[Any, Any]:
+def _models(device: torch.device, family: str = _QWEN) -> tuple[Any, Any]:
     """The enabled model and the stock one, which share their parameters."""
     from transformers import AutoConfig, AutoModel
 
     with device:
-        config = AutoConfig.for_model("qwen3_5_moe_text", vocab_size=_VOCABULARY, **_SIZES)
+        config = AutoConfig.for_model(family, vocab_size=_VOCABULARY, **_SIZES[family])
         model = enable(AutoModel.from_config(config, dtype=torch.bfloat16))
     return model, disable(copy.deepcopy(model, {id(x): x for x in model.parameters()}))
 
@@ -57,7 +73,7 @@ def _prefill(model: Any, inputs: Inputs) -> Tensor:
 
 def _train(model: Any, inputs: Inputs) -> Tensor:
     """Finds every parameter's gradient, and returns that of the embedded tokens."""
-    embedded = model.embed_tokens(inputs["ids"])
+    embedded = model.get_input_embeddings()(inputs["ids"])
     hidden = model(inputs_embeds=embedded, use_cache=False).last_hidden_state
     return torch.autograd.grad(hidden, [embedded, *model.parameters()], inputs["d_y"][:, : hidden.shape[1]])[0]
 
@@ -73,12 +89,12 @@ def _generate(model: Any, inputs: Inputs) -> Tensor:
     return hidden
 
 
-def _inputs(device: torch.device, tokens: int) -> Inputs:
-    d_y = torch.randn(1, tokens, _SIZES["hidden_size"], device=device, dtype=torch.bfloat16)
+def _inputs(device: torch.device, family: str, tokens: int) -> Inputs:
+    d_y = torch.randn(1, tokens, _SIZES[family]["hidden_size"], device=device, dtype=torch.bfloat16)
     return {"ids": torch.randint(_VOCABULARY, (1, tokens), device=device), "d_y": d_y, "caches": {}}
 
 
-def _error(run: _Pass, device: torch.device, inputs: Inputs, _: Tensor) -> float:
+def _error(run: _Pass, device: torch.device, family: str, inputs: Inputs, _: Tensor) -> float:
     """Against the stock model, on the first tokens.
 
     A rounding can change a token's experts, and with them its whole result, so both models get the same routing.
@@ -94,22 +110,29 @@ def _error(run: _Pass, device: torch.device, inputs: Inputs, _: Tensor) -> float
         logits, indices = routing[0], choices.pop(0)
         return logits, logits.gather(1, indices).softmax(1), indices
 
-    for model, hook in zip(_models(device), (record, replay), strict=True):
+    for model, hook in zip(_models(device, family), (record, replay), strict=True):
         with ExitStack() as hooks:
-            for layer in model.layers:
-                hooks.enter_context(layer.mlp.gate.register_forward_hook(hook))
+            for router in (x for name, x in model.named_modules() if name.endswith("mlp.gate")):
+                hooks.enter_context(router.register_forward_hook(hook))
             results.append(run(model, first))
     return relative_error(*results)
 
 
-def _call(run: _Pass, device: torch.device, which: int) -> Call:
-    return lambda inputs: run(_models(device)[which], inputs)
+def _call(run: _Pass, device: torch.device, family: str, which: int) -> Call:
+    return lambda inputs: run(_models(device, family)[which], inputs)
 
 
 def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
     if device.type != "cuda" or engine is not None or importlib.util.find_spec("transformers") is None:
         return
-    for name, run in (("prefill", _prefill), ("training step", _train), ("one token", _generate)):
-        peers = {"Transformers": partial(_call, run, device, 1)}
-        make_inputs, error = partial(_inputs, device, 8192), partial(_error, run, device)
-        yield Case("qwen3.5-4-layers", name, make_inputs, _call(run, device, 0), error, 0.1, peers, is_eager=True)
+    passes = {"prefill": _prefill, "training step": _train, "one token": _generate}
+    # On 8192 tokens, each temporary of the stock Mamba-2 layer would take 64 GiB.
+    workloads = [
+        ("qwen3.5-4-layers", _QWEN, 8192, True),
+        ("nemotron-4-layers", _NEMOTRON, 8192, False),
+        ("nemotron-4-layers-2k", _NEMOTRON, 2048, True),
+    ]
+    for (workload, family, tokens, has_peer), (name, run) in itertools.product(workloads, passes.items()):
+        peers = {"Transformers": partial(_call, run, device, family, 1)} if has_peer else {}
+        make_inputs, error = partial(_inputs, device, family, tokens), partial(_error, run, device, family)
+        yield Case(workload, name, make_inputs, _call(run, device, family, 0), error, 0.1, peers, is_eager=True)

@@ -24,7 +24,9 @@ from transformers_models import (  # noqa: E402
 
 from verglas.integrations.transformers import disable, enable, report  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # The older releases need it.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:`(past_key_values|cache_params)` is deprecated"
+)  # Older releases need it.
 
 
 @pytest.fixture(params=FAMILIES)
@@ -49,7 +51,7 @@ def test_runs_on_verglas_until_it_is_disabled(models):
     calls = verglas_calls(lambda: model(ids))
     assert calls == {x.op for x in report(model)} - {None}
     assert "rms_norm" in calls
-    assert calls & {"delta_mixer", "causal_conv1d"}
+    assert calls & {"delta_mixer", "mamba2_mixer", "causal_conv1d"}
     assert all(x.op for x in report(model) if x.kind != "norm" and "PLE" not in x.class_name)
     assert any(x.kind == "experts" for x in report(model)) == any(".experts" in name for name in model.state_dict())
     torch.testing.assert_close(enable(model).state_dict(), stock.state_dict(), atol=0, rtol=0)
@@ -75,11 +77,14 @@ def test_shares_a_cache_with_the_stock_model(models, record_past):
     cache = transformers.DynamicCache(config=model.config)
     if record_past:
         cache.activate_past_recording()
-    turns = zip((model, model, stock, model, model, stock), ids.split([2, 7, 3, 1, 5, 2], 1), strict=True)
-    logits = [runner(part, past_key_values=cache).logits for runner, part in turns]
+    name, lengths = "cache_params" if model.config.model_type == "mamba2" else "past_key_values", [2, 7, 3, 1, 5, 2]
+    positions = torch.arange(20, device=ids.device).expand(2, 20)  # Bamba does not count the cache's tokens itself.
+    runners = model, model, stock, model, model, stock
+    turns = zip(runners, ids.split(lengths, 1), positions.split(lengths, 1), strict=True)
+    logits = [runner(part, position_ids=places, **{name: cache}).logits for runner, part, places in turns]
     whole = stock(ids)
     assert_close(torch.cat(logits, 1), whole.logits)
-    counts = [getattr(x.layers[0], "cumulative_length_linear", None) for x in (cache, whole.past_key_values)]
+    counts = [getattr(x.layers[0], "cumulative_length_linear", None) for x in (cache, getattr(whole, name))]
     assert counts[0] == counts[1]
 
 
@@ -98,7 +103,7 @@ def test_assisted_generation_gives_the_same_tokens(models, drafter):
     assert torch.equal(model.generate(ids, **keywords, **drafts), expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "olmo_hybrid", "kimi_linear", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "olmo_hybrid", "kimi_linear", "lfm2", "granitemoehybrid"])
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_drafts_can_be_taken_back(family, with_gradients, device):
     stock = build(family, device)
@@ -113,6 +118,29 @@ def test_drafts_can_be_taken_back(family, with_gradients, device):
             cache.crop(-rejected)
         assert_close(logits, expected[:, start : start + length])
         start += length - rejected
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": True}),
+        ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
+        ("bamba", {"time_step_limit": (0.8, 1.5)}),
+        ("bamba", {"hidden_act": "gelu", "mamba_conv_bias": False}),
+    ],
+)
+def test_follows_the_options_of_mamba2_layers(family, changes, device):
+    stock = build(family, device, **changes)
+    models, ids = (enabled_copy(stock), stock), tokens(stock, 2, 20)
+    assert_same_training(*(logits_and_gradients(model, ids) for model in models))
+    keywords = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    # In Transformers 5.17, the step of Falcon-H1's norm is wrong for more than one row.
+    assert_close(*(torch.stack(model.generate(ids[:1], **keywords).logits) for model in models))
+
+
+def test_leaves_a_mamba2_layer_whose_heads_are_too_wide():
+    with pytest.warns(UserWarning, match="Mamba2Mixer: its own code: its heads have 640 channels"):
+        enable(build("mamba2", hidden_size=320, num_heads=1, n_groups=1, head_dim=640))
 
 
 def test_a_pickled_model_stays_enabled(models):

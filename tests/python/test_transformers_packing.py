@@ -61,8 +61,7 @@ def training(model, logits):
     return with_gradients(model, logits, logits.logsumexp(2).sum())
 
 
-@pytest.mark.filterwarnings("ignore:Verglas does not speed up.*\n.*Mamba")
-@pytest.mark.parametrize("family", [*FAMILIES, "granitemoehybrid"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_collator_gives_the_logits_and_gradients_of_the_samples_alone(family, device):
     model, stock = pair(family, device)
     lengths = [1, 2, 5, 67, 13]

@@ -49,6 +49,20 @@ GLM_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediat
 BAILING = {"head_dim": 16, "num_local_experts": 4, "n_group": 1, "topk_group": 1, "num_mtp_layers": 0}
 SLIDING = {"head_dim": 16, "num_hidden_layers": 4, "sliding_window": 4}
 LFM = {"layer_types": ["conv", "full_attention", "conv"], "conv_bias": True}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 16, "mamba_proj_bias": True}
+SCAN = {"n_groups": 2, "chunk_size": 16, "use_bias": True}
+NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "head_dim": 16, "n_routed_experts": 4}
+NEMOTRON |= {"moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16, "num_hidden_layers": 4}
+FALCON = {"mamba_d_ssm": 32, "head_dim": 16, "ssm_in_multiplier": 0.7, "ssm_multipliers": [0.5, 1.5, 0.8, 1.2, 0.9]}
+ZAMBA = {"n_mamba_heads": 4, "mamba_d_state": 8, "mamba_ngroups": 2, "chunk_size": 16, "use_mem_rope": True}
+MAMBA2_FAMILIES = {
+    "nemotron_h": SCAN | NEMOTRON | {"layer_types": None, "layers_block_type": ["mamba", "attention", "moe", "mamba"]},
+    "granitemoehybrid": MAMBA | {"num_local_experts": 4},
+    "falcon_h1": MAMBA | FALCON | {"layer_types": None, "num_hidden_layers": 2},
+    "bamba": MAMBA | {"layer_types": None, "attn_layer_indices": [1]},
+    "zamba2": ZAMBA | {"layer_types": None, "layers_block_type": ["mamba", "hybrid", "mamba"]},
+    "mamba2": SCAN | {"layer_types": None, "num_heads": 4, "head_dim": 16, "state_size": 8, "num_hidden_layers": 2},
+}
 FAMILIES = {
     "qwen3_5_text": QWEN,
     "qwen3_5_moe_text": QWEN_MOE,
@@ -64,8 +78,8 @@ FAMILIES = {
     "lfm2": LFM,
     "lfm2_moe": LFM | EXPERTS,
     "lfm3": LFM | SLIDING | {"layer_types": [*LFM["layer_types"], "sliding_attention"]},
+    **MAMBA2_FAMILIES,
 }
-OTHERS = {"granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "num_local_experts": 4}}
 VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -80,7 +94,7 @@ def build(family, device="cpu", attention=None, **changes):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"Transformers {transformers.__version__} has no {family}")
     torch.manual_seed(0)
-    sizes, loader = COMMON | (FAMILIES | OTHERS).get(family, {}) | changes, transformers.AutoModelForCausalLM
+    sizes, loader = COMMON | FAMILIES.get(family, {}) | changes, transformers.AutoModelForCausalLM
     sizes = {name: x for name, x in sizes.items() if name != "layer_types" or x is not None}
     if family == "glm5_next_text":  # It has no head of its own.
         family, loader = "glm5_next", transformers.AutoModelForImageTextToText
@@ -88,7 +102,12 @@ def build(family, device="cpu", attention=None, **changes):
     model = loader.from_config(transformers.AutoConfig.for_model(family, **sizes), attn_implementation=attention).eval()
     # As initialised, norms are all alike and states decay within a token or two, which would hide mistakes.
     for name, parameter in model.named_parameters():
-        if "norm" in name or "A_log" in name or "ple.conv1d" in name or "conv.bias" in name:
+        if (
+            "norm" in name
+            or "A_log" in name
+            or "ple.conv1d" in name
+            or re.search(r"conv(1d)?\.bias|(mixer|mamba)\.in_proj\.bias", name)
+        ):
             parameter.data += 0.2 * torch.randn_like(parameter) - (4 if "A_log" in name else 0)
         # Rounding decides these gradients in any code: one is of a square root near 0, and the other all but cancels.
         parameter.requires_grad_(not re.search(r"ple\.(key_proj|norm_key|norm_query)|_hc\.scale", name))

@@ -1,8 +1,8 @@
 """Speeds up a Hugging Face Transformers model in place: `enable(model)`.
 
-It takes the delta-rule layers, short convolutions and RMS norms of the families that `_families.py` describes, and the
-experts of any mixture-of-experts model. It also keeps the samples of a packed batch apart in every layer. The model's
-classes, parameters, `state_dict` and caches stay as they are.
+It takes the delta-rule and Mamba-2 layers, short convolutions and RMS norms of the families that `_families.py`
+describes, and the experts of any mixture-of-experts model. It also keeps the samples of a packed batch apart in every
+layer. The model's classes, parameters, `state_dict` and caches stay as they are.
 """
 
 import warnings

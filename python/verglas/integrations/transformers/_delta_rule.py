@@ -9,11 +9,10 @@ from torch import Tensor
 
 from verglas.integrations.transformers import _cache
 from verglas.integrations.transformers._modules import can_be_fused, conv_parameters
-from verglas.torch import causal_conv1d, delta_mixer, gated_delta_net, kimi_delta_attention, rms_norm
+from verglas.integrations.transformers._steps import SILU, convolve, through_drafts
+from verglas.torch import delta_mixer, gated_delta_net, kimi_delta_attention, rms_norm
 from verglas.torch._delta_rule import Result
 from verglas.torch._mixer import State
-
-_SILU = ("silu", "swish")
 
 
 class Parts(NamedTuple):
@@ -46,17 +45,6 @@ def _mix(parts: Parts, weight: Tensor, bias: Tensor | None, **keywords: Any) -> 
     )
 
 
-def _convolve(layer: Any, parts: Parts, weight: Tensor, bias: Tensor | None, **keywords: Any) -> Result:
-    inputs, is_silu = parts.conv_inputs(), layer.activation in _SILU
-    x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, 2)
-    y, final = causal_conv1d(x, weight, bias, activation="silu" if is_silu else None, **keywords)
-    if is_silu:
-        return y, final
-    from transformers.activations import ACT2FN
-
-    return ACT2FN[layer.activation](y), final
-
-
 def _delta_rule_of(parts: Parts, qkv: Tensor) -> tuple[Callable[..., Result], list[Tensor]]:
     """The function, with its options, and its q, k, v, g and beta."""
     options, beta, g = dict(parts.options), parts.projections["beta"], parts.projections["g"]
@@ -74,32 +62,6 @@ def _delta_rule_of(parts: Parts, qkv: Tensor) -> tuple[Callable[..., Result], li
     return function, [*heads, g.unflatten(2, (v_heads, -1)) if is_kda else g, beta]
 
 
-def _through_drafts(
-    function: Callable[..., Result], tensors: list[Tensor], state: Tensor | None, drafts: int
-) -> tuple[Tensor, list[Tensor]]:
-    """o, and the states that a cache keeps: that before the last `drafts` tokens, if new, and that after each one."""
-    (batch, tokens, _, key_size), (v_heads, value_size) = tensors[0].shape, tensors[2].shape[2:]
-    # A pool has no backward pass, so for gradients each draft is a call.
-    lengths = [tokens - drafts] * (tokens > drafts) + [1] * (drafts if torch.is_grad_enabled() else 0)
-    outputs, states, start = [], [], 0
-    for length in lengths:
-        part = [x.narrow(1, start, length) for x in tensors]
-        o, state = function(*part, initial_state=state, output_final_state=True)
-        assert state is not None
-        outputs.append(o)
-        states.append(state)
-        start += length
-    if start < tokens:
-        pool = tensors[0].new_empty(drafts, batch, v_heads, key_size, value_size, dtype=torch.float32)
-        pool[0] = 0 if state is None else state
-        slots = torch.arange(drafts * batch, device=pool.device).view(drafts, batch).T
-        serving = {"state_pool": pool.flatten(0, 1), "state_indices": slots}
-        o, _ = function(*[x[:, start:] for x in tensors], **serving, num_accepted_tokens=slots.new_ones(batch))
-        outputs.append(o)
-        states += pool.unbind()
-    return torch.cat(outputs, 1), states
-
-
 def _gated_norm(parts: Parts, o: Tensor) -> Tensor:
     norm, z = parts.norm, parts.projections["z"]
     if _can_fuse_norm(norm):
@@ -111,7 +73,14 @@ def _gated_norm(parts: Parts, o: Tensor) -> Tensor:
     return called.reshape(z.shape)
 
 
-def run(describe: Callable[[Any, Tensor], Parts], layer: Any, x: Tensor, cache: Any, offsets: Tensor | None) -> Tensor:
+def run(
+    describe: Callable[[Any, Tensor], Parts],
+    layer: Any,
+    x: Tensor,
+    cache: Any,
+    offsets: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
     """One op, unless a part of the layer has to be called as a module, or the cache keeps each draft's state."""
     parts, (weight, bias), index = describe(layer, x), conv_parameters(layer.conv1d), layer.layer_idx
     conv = _cache.conv_state(cache, index, weight.shape[1])
@@ -120,7 +89,7 @@ def run(describe: Callable[[Any, Tensor], Parts], layer: Any, x: Tensor, cache: 
     keywords: dict[str, Any] = {"cu_seqlens": offsets, "output_final_state": cache is not None}
     recurrent: Tensor | list[Tensor] | None
 
-    if drafts == 0 and layer.activation in _SILU and "A_log" in parts.options and _can_fuse_norm(parts.norm):
+    if drafts == 0 and layer.activation in SILU and "A_log" in parts.options and _can_fuse_norm(parts.norm):
         if state is not None and _cache.can_step_in_place(cache, index, x.shape[1]):
             y, _ = _mix(parts, weight, bias, state_pool=state)
             _cache.count_token(cache, index)
@@ -128,11 +97,13 @@ def run(describe: Callable[[Any, Tensor], Parts], layer: Any, x: Tensor, cache: 
         y, final = _mix(parts, weight, bias, initial_state=state, **keywords)
         conv, recurrent = final or (None, None)
     else:
-        length, recurrent = None if cache is None else weight.shape[1], None if state is None else state[1]
-        qkv, conv = _convolve(layer, parts, weight, bias, initial_state=conv, state_length=length, **keywords)
+        inputs, recurrent = parts.conv_inputs(), None if state is None else state[1]
+        qkv = inputs[0] if len(inputs) == 1 else torch.cat(inputs, 2)
+        qkv, conv = convolve(layer.activation, qkv, weight, bias, initial_state=conv, **keywords)
         function, tensors = _delta_rule_of(parts, qkv)
         if drafts > 0:
-            o, recurrent = _through_drafts(function, tensors, recurrent, drafts)
+            shape = tensors[2].shape[2], tensors[0].shape[3], tensors[2].shape[3]
+            o, recurrent = through_drafts(function, function, tensors, recurrent, shape, drafts)
         else:
             o, recurrent = function(*tensors, initial_state=recurrent, **keywords)
         y = _gated_norm(parts, o)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from verglas.integrations.transformers import _delta_rule, _short_conv
+from verglas.integrations.transformers import _delta_rule, _mamba2, _short_conv
 from verglas.integrations.transformers._delta_rule import Parts
 from verglas.integrations.transformers._modules import can_be_fused
 
@@ -20,7 +20,9 @@ class Mixer(NamedTuple):
     op: str | None
     """What `report` says that it runs. Without one it keeps its own code, and is only kept from mixing samples."""
     run: Callable[..., Tensor] | None = None
-    """`run(layer, x, cache, offsets)`. Padding in x is zero. A packed batch has offsets, one row and no cache."""
+    """`run(layer, x, cache, offsets, mask)`. Padding in x is zero. A packed batch has offsets, one row and no cache."""
+    why_left: Callable[[Any], str | None] | None = None
+    """Why `run` cannot take a layer, such as one whose sizes are past the op's limits."""
 
 
 def _separate(*projections: Tensor) -> dict[str, Tensor]:
@@ -80,17 +82,22 @@ def _delta_mixer(describe: Callable[[Any, Tensor], Parts]) -> Mixer:
     return Mixer("delta_mixer", partial(_delta_rule.run, describe))
 
 
+_MAMBA2 = Mixer("mamba2_mixer", _mamba2.run, _mamba2.why_left)
 _SHORT_CONV = Mixer("causal_conv1d", _short_conv.run)
 
 MIXERS = {
     "BailingHybridDeltaAttention": _delta_mixer(_bailing_hybrid),
+    "BambaMixer": _MAMBA2,
+    "FalconH1Mixer": _MAMBA2,
     "Glm5NextTextLinearAttention": _delta_mixer(_glm5_next),
-    "GraniteMoeHybridMambaLayer": Mixer(None),
+    "GraniteMoeHybridMambaLayer": _MAMBA2,
     "KimiLinearDeltaAttention": _delta_mixer(_kimi_linear),
     "LaraMiniGatedDeltaNet": _delta_mixer(_qwen3_5),
     "Lfm2MoeShortConv": _SHORT_CONV,
     "Lfm2ShortConv": _SHORT_CONV,
     "Lfm3ShortConv": _SHORT_CONV,
+    "Mamba2Mixer": _MAMBA2,
+    "NemotronHMamba2Mixer": _MAMBA2,
     "OlmoHybridGatedDeltaNet": _delta_mixer(_olmo_hybrid),
     "Qwen3NextGatedDeltaNet": _delta_mixer(_qwen3_next),
     "Qwen3_5GatedDeltaNet": _delta_mixer(_qwen3_5),
@@ -100,16 +107,25 @@ MIXERS = {
     "Qwen4MoeTextGatedDeltaNet": _delta_mixer(_qwen3_5),
     "Qwen4MoeTextPLELayer": Mixer(None),
     "Qwen4TextGatedDeltaNet": _delta_mixer(_qwen3_5),
+    "Zamba2MambaMixer": _MAMBA2,
 }
+
+HEADS_THAT_DROP_KEYWORDS = {"Mamba2ForCausalLM": "backbone"}
+"""As in Transformers 5.17. Each has the name of its decoder."""
 
 NORMS = {
     "BailingHybridRMSNorm": "plain",
+    "BambaRMSNorm": "plain",
+    "FalconH1RMSNorm": "plain",
     "Glm5NextTextRMSNorm": "plain",
+    "GraniteMoeHybridRMSNorm": "plain",
     "KimiLinearRMSNorm": "plain",
     "LaraMiniRMSNorm": "plain",
     "Lfm2MoeRMSNorm": "plain",
     "Lfm2RMSNorm": "plain",
     "Lfm3RMSNorm": "plain",
+    "Mamba2RMSNorm": "plain",
+    "NemotronHRMSNorm": "plain",
     "OlmoHybridRMSNorm": "plain",
     "Qwen3NextRMSNorm": "zero_centered",
     "Qwen3_5MoeRMSNorm": "zero_centered",
@@ -117,4 +133,5 @@ NORMS = {
     "Qwen4ExpTextRMSNorm": "zero_centered",
     "Qwen4MoeTextRMSNorm": "zero_centered",
     "Qwen4TextRMSNorm": "zero_centered",
+    "Zamba2RMSNorm": "plain",
 }

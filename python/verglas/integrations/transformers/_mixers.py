@@ -27,8 +27,9 @@ def _forward(
     x = hidden_states if attention_mask is None else (hidden_states * attention_mask[..., None]).to(hidden_states.dtype)
     samples = samples_for(layer, x, keywords, attention_mask, cache)
     if samples is None:
-        return run(layer, x, cache, None)
-    return run(layer, x.flatten(0, 1)[None], None, samples.offsets.to(x.device)).view(*x.shape[:2], -1)
+        return run(layer, x, cache, None, attention_mask)
+    mask = None if attention_mask is None else attention_mask.reshape(1, -1)
+    return run(layer, x.flatten(0, 1)[None], None, samples.offsets.to(x.device), mask).view(*x.shape[:2], -1)
 
 
 def is_described(module: nn.Module) -> bool:
@@ -50,6 +51,8 @@ def why_left(module: nn.Module) -> str | None:
         return "Verglas does not know this class"
     if mixer.run is None:
         return "Verglas has no op for it"
+    if mixer.why_left and (reason := mixer.why_left(module)):
+        return reason
     # An argument that `_forward` does not know would vanish among its keywords.
     unknown = sorted(set(_modules.parameters_of(module)) - _KNOWN_PARAMETERS)
     return _modules.why_customised(module) or (f"it takes {', '.join(unknown)}" if unknown else None)

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from verglas.integrations.transformers import _mixers
 from verglas.integrations.transformers._cache import cache_in
+from verglas.integrations.transformers._families import HEADS_THAT_DROP_KEYWORDS
 from verglas.integrations.transformers._modules import (
     call_replaced,
     is_stock,
+    look_up,
     parameters_of,
     replace_forward,
     stock_class,
@@ -28,6 +30,7 @@ from verglas.integrations.transformers._sdpa import SampleMask
 _READS_A_MASK = ("eager", "sdpa", "flex_attention")
 _DENSE = ("full_attention", "sliding_attention")
 _DESCRIPTIONS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", KEYWORD)
+_HELD = "_verglas_descriptions"
 _FOR_EACH_TOKEN = ("hidden_states", "input_ids", "position_ids", "position_embeddings")
 
 
@@ -111,7 +114,17 @@ def _for_attention(facts: _Decoder, decoder: Any, samples: Samples) -> dict[str,
     return keywords
 
 
+def _head_forward(decoder: nn.Module, head: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    """For a model that may not hand its keywords to its decoder, which holds the descriptions while it runs."""
+    setattr(decoder, _HELD, {name: x for name, x in keywords.items() if name in (*_DESCRIPTIONS, "position_ids")})
+    try:
+        return call_replaced(head, *arguments, **keywords)
+    finally:
+        setattr(decoder, _HELD, {})
+
+
 def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    keywords = getattr(decoder, _HELD, {}) | keywords
     given = _by_name(facts.parameters, arguments, keywords)
     x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
     use_cache = given.get("use_cache")
@@ -207,6 +220,8 @@ def enable(module: nn.Module) -> None:
     own = {name: mixer for name, child in module.named_children() if (mixer := _mixer_in(child))}
     if any(not is_stock(type(module).forward) or "kwargs" not in parameters_of(x) for x in own.values()):
         replace_forward(module, _relaying_forward, own)
+    if decoder := look_up(HEADS_THAT_DROP_KEYWORDS, module):
+        replace_forward(module, _head_forward, getattr(module, decoder))
 
     layers = dict(module.named_children()).get("layers")
     if layers is None or stock_class(module) is None or not hasattr(module, "get_input_embeddings"):

@@ -9,7 +9,7 @@ from verglas.integrations.transformers._modules import conv_parameters
 from verglas.torch import causal_conv1d
 
 
-def run(layer: Any, x: Tensor, cache: Any, offsets: Tensor | None) -> Tensor:
+def run(layer: Any, x: Tensor, cache: Any, offsets: Tensor | None, mask: Tensor | None) -> Tensor:
     b, c, u = layer.in_proj(x).chunk(3, 2)
     gated, (weight, bias) = b * u, conv_parameters(layer.conv)
     index, width = layer.layer_idx, weight.shape[1]
