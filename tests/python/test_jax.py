@@ -30,6 +30,13 @@ CASES = {
     "kda": ("kimi_delta_attention", GDN | {"g": (1, 70, 2, 64)}, RAW | {"lower_bound": -5, "scale": 0.3}),
     "gdn2": ("gated_delta_net_v2", HEADS | dict.fromkeys("gbw", (1, 70, 2, 64)), RAW | {"state_v_first": True}),
     "gdp": ("gated_delta_product", GDN | {"q": (1, 35, 1, 64), "g": (1, 35, 2)}, RAW | {"num_householder": 2}),
+    "mamba2": (
+        "mamba2",
+        {"x": (1, 70, 2, 64), "dt": (1, 70, 2), "z": (1, 70, 2, 64), "initial_state": (3, 2, 64, 64)}
+        | dict.fromkeys("BC", (1, 70, 1, 64))
+        | dict.fromkeys(("A", "D", "dt_bias"), (2,)),
+        PACKED | {"dt_softplus": True, "A_is_log": True},
+    ),
     "conv": (
         "causal_conv1d",
         {"x": (1, 70, 16), "weight": (16, 4), "bias": (16,), "initial_state": (3, 16, 3)},
@@ -125,6 +132,19 @@ def test_a_pool_is_returned_and_its_old_value_stays(case, device, to_jax):
     assert_equal([arrays[key] for key in before], before.values())
     with pytest.raises(ValueError, match="state_pool is forward only"):
         jax.grad(lambda x: getattr(vj, name)(**arrays | {"state_pool": x})[0].sum())(arrays["state_pool"])
+
+
+@pytest.mark.parametrize("case", ["mamba2"])
+def test_a_call_that_is_traced_for_a_gpu_runs_on_the_cpu(case, monkeypatch):
+    name, floats, others = make(case, "cpu")
+    with jax.default_device(jax.devices("cpu")[0]):
+        arrays = {key: jnp.asarray(x, jnp.bfloat16) for key, x in floats.items()}
+        others = {key: jnp.asarray(x) if torch.is_tensor(x) else x for key, x in others.items()}
+        gradients = []
+        for backend in ("cpu", "gpu"):
+            monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+            gradients.append(jax.grad(lambda x: getattr(vj, name)(**x, **others)[0].sum())(arrays))
+    jax.tree.map(np.testing.assert_array_equal, *gradients)
 
 
 def test_vmap_of_grad(to_jax):

@@ -6,6 +6,7 @@ It needs no PyTorch. Arrays cannot be written in place, so a function returns th
 from verglas.jax._conv import causal_conv1d
 from verglas.jax._delta_rule import gated_delta_net, gated_delta_net_v2, gated_delta_product, kimi_delta_attention
 from verglas.jax._experts import moe
+from verglas.jax._mamba2 import mamba2
 
 __all__ = [
     "causal_conv1d",
@@ -13,5 +14,6 @@ __all__ = [
     "gated_delta_net_v2",
     "gated_delta_product",
     "kimi_delta_attention",
+    "mamba2",
     "moe",
 ]

@@ -8,16 +8,12 @@ from jax import Array
 
 from verglas._declarations import implemented_by
 from verglas.jax._primitive import Engines
-from verglas.jax._vjp import differentiable
-
-Result = tuple[Array, Array | None] | tuple[Array, Array | None, Array]
-"""o; the final state, the new `state_pool` or None; and the new `checkpoints` if they are given."""
+from verglas.jax._vjp import Result, differentiable, with_states
 
 
 def _attend(variant: str, arguments: dict[str, Any]) -> Result:
     outputs = differentiable("delta_rule", arguments | {"variant": variant}, ["delta_rule_backward"])
-    o, state = outputs["o"], outputs.get("final_state", outputs.get("state_pool"))
-    return (o, state, outputs["checkpoints"]) if "checkpoints" in outputs else (o, state)
+    return with_states(outputs["o"], outputs)
 
 
 @implemented_by(_attend)

@@ -16,6 +16,8 @@ Engines = str | Sequence[str] | None
 """The name of the one engine to use, or several in order of preference."""
 OPS = {op.name: op for op in _core.ops()}
 _ATTRIBUTE_TYPES = {bool: np.bool_, int: np.int64, float: np.float64, str: str}
+_ON_A_GPU = "saved_states"
+"""The one operand that no op has on a CPU."""
 
 
 class _Call(NamedTuple):
@@ -44,10 +46,13 @@ def _build(call: _Call, arrays: Sequence[Any], device: str) -> tuple[_core.Graph
     }
 
 
+def _results(call: _Call, arrays: Sequence[Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    """Tracing does not know the platform, so they are a GPU's. They differ from a CPU's only in having `_ON_A_GPU`."""
+    return _build(call, arrays, "cuda")[1]
+
+
 def _abstract(*arrays: Any, call: _Call) -> list[Any]:
-    return [
-        arrays[0].update(shape=x.shape, dtype=x.dtype, weak_type=False) for x in _build(call, arrays, "cpu")[1].values()
-    ]
+    return [arrays[0].update(shape=x.shape, dtype=x.dtype, weak_type=False) for x in _results(call, arrays).values()]
 
 
 @cache
@@ -74,6 +79,15 @@ def _custom_call(platform: str, *arrays: Array, call: _Call) -> list[Array]:
     return list(outputs[:-1])
 
 
+def _on_cpu(*arrays: Array, call: _Call) -> list[Array]:
+    inputs = {name: x for name, x in zip(call.inputs, arrays, strict=True) if name != _ON_A_GPU}
+    outputs = _custom_call("cpu", *inputs.values(), call=call._replace(inputs=tuple(inputs)))
+    for position, (name, x) in enumerate(_results(call, arrays).items()):
+        if name == _ON_A_GPU:
+            outputs.insert(position, jax.numpy.zeros_like(arrays[0], x.dtype, x.shape))
+    return outputs
+
+
 @lru_cache(maxsize=1024)
 def _compiled(call: _Call) -> Any:
     return jax.jit(partial(_primitive.bind, call=call))
@@ -93,8 +107,8 @@ _primitive.multiple_results = True
 _primitive.def_abstract_eval(_abstract)
 _primitive.def_impl(lambda *arrays, call: _compiled(call)(*arrays))
 batching.primitive_batchers[_primitive] = _one_by_one
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(_primitive, mlir.lower_fun(partial(_custom_call, _platform)), platform=_platform)
+mlir.register_lowering(_primitive, mlir.lower_fun(_on_cpu), platform="cpu")
+mlir.register_lowering(_primitive, mlir.lower_fun(partial(_custom_call, "cuda")), platform="cuda")
 
 
 def _option(op: str, name: str, value: Any) -> Any:
@@ -118,5 +132,5 @@ def run_op(op: str, arguments: Mapping[str, Any]) -> dict[str, Array]:
     inputs = {name: given[name] for name in OPS[op].input_names if name in given}
     options = tuple((name, _option(op, name, given[name])) for name in OPS[op].options if name in given)
     call = _Call(op, tuple(inputs), options, _engine_names(given.get("engine")))
-    names = _build(call, list(inputs.values()), "cpu")[1]
+    names = _results(call, list(inputs.values()))
     return dict(zip(names, _primitive.bind(*inputs.values(), call=call), strict=True))

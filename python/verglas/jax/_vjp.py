@@ -10,6 +10,8 @@ from jax.custom_derivatives import SymbolicZero
 from verglas.jax._primitive import OPS, run_op
 
 _Arrays = dict[str, Any]
+Result = tuple[Array, Array | None] | tuple[Array, Array | None, Array]
+"""The output; the final state, the new `state_pool` or None; and the new `checkpoints` if they are given."""
 
 
 def _gradients(ops: Sequence[str], given: _Arrays, needed: _Arrays) -> _Arrays:
@@ -28,6 +30,16 @@ def _varying_alike(inputs: _Arrays) -> _Arrays:
     own = {name: jax.typeof(x).manual_axis_type.varying for name, x in inputs.items()}
     missing = {name: tuple(frozenset().union(*own.values()) - axes) for name, axes in own.items()}
     return {name: jax.lax.pcast(x, missing[name], to="varying") if missing[name] else x for name, x in inputs.items()}
+
+
+def with_states(y: Array, outputs: Mapping[str, Array]) -> Result:
+    state = outputs.get("final_state", outputs.get("state_pool"))
+    return (y, state, outputs["checkpoints"]) if "checkpoints" in outputs else (y, state)
+
+
+def saves_states(arguments: Mapping[str, Any]) -> bool:
+    """Whether a recurrent op should keep states for its backward pass, which only a GPU does."""
+    return not arguments.get("recompute") and jax.default_backend() == "gpu"
 
 
 def differentiable(
