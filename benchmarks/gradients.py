@@ -1,4 +1,4 @@
-"""Forward and backward in bfloat16, with upstream gradients of several layouts, and with a gradient for `prob`."""
+"""Forward and backward with upstream gradients of several layouts, and with a gradient for `prob`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -40,6 +40,10 @@ def _gemm_inputs(device: torch.device, result_columns: int = 1024, with_prob: bo
     inputs = _normal_inputs(device, x=(rows, hidden), d_y=(rows, result_columns))
     inputs |= {"w": normal(_MIXTURE.experts, 1024, hidden, device=device, deviation=hidden**-0.5)}
     return inputs | {"offsets": _MIXTURE.offsets_of(indices)} | ({"prob": weights.flatten()} if with_prob else {})
+
+
+def _in_float16(inputs: Inputs) -> Inputs:
+    return {name: x.half() if x.dtype == torch.bfloat16 else x for name, x in inputs.items()}
 
 
 def _moe_inputs(device: torch.device) -> Inputs:
@@ -106,6 +110,14 @@ def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
             yield _case(name, f"d_y {layout}", partial(_in_layout, make_inputs, layout), function, function)
 
     def scaled_afterwards(prob: Tensor, **operands: Any) -> Any:
-        return gemm(**operands).mul(prob[:, None]).bfloat16()
+        return gemm(**operands).mul(prob[:, None]).to(operands["x"].dtype)
 
     yield _case("matmul", "with prob", partial(_gemm_inputs, device, with_prob=True), gemm, scaled_afterwards)
+    yield _case("matmul", "float16", lambda: _in_float16(_gemm_inputs(device)), gemm, gemm)
+    yield _case(
+        "matmul",
+        "float16 with prob",
+        lambda: _in_float16(_gemm_inputs(device, with_prob=True)),
+        gemm,
+        scaled_afterwards,
+    )

@@ -33,6 +33,8 @@ class Case:
     """Each gives the same call in another library, or raises ImportError."""
     is_eager: bool = False
     """On a GPU too, time calls on one set of inputs as the host makes them, with no CUDA graph."""
+    read_bytes: int | None = None
+    """About how much of its inputs a call reads, if that is not all of their tensors."""
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -52,7 +54,7 @@ def check(case: Case) -> float:
 def input_sets(case: Case, device: torch.device) -> list[Inputs]:
     """On a GPU, from 2 to 64 sets that together pass 256 MB, so that none stays in the cache. On a CPU, one."""
     first = case.make_inputs()
-    size = sum(x.nbytes for x in first.values() if isinstance(x, Tensor))
+    size = case.read_bytes or sum(x.nbytes for x in first.values() if isinstance(x, Tensor))
     count = min(max(_BEYOND_CACHE // max(size, 1) + 1, 2), 64) if device.type == "cuda" else 1
     return [first, *(case.make_inputs() for _ in range(count - 1))]
 

@@ -1,6 +1,6 @@
 """The whole mixture-of-experts layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -65,15 +65,17 @@ def _pytorch() -> Call:
 
 
 def _layer(name: str, mixture: Mixture, kind: str | None, device: torch.device, engine: str | None) -> Case:
-    """`kind` is "backward", the format of the weights, or None."""
+    """`kind` is "backward", "backward in fp8", the format of the weights, or None."""
     experts, top_k, hidden, intermediate, tokens = mixture
-    format = None if kind == "backward" else kind
+    trains = kind is not None and kind.startswith("backward")
+    format, compute_format = None if trains else kind, "fp8_block" if kind == "backward in fp8" else None
+    dtype = torch.float16 if name.endswith("fp16") else torch.bfloat16
 
     def make_inputs() -> Inputs:
         topk_weights, topk_indices = mixture.route(device, skewed=name.endswith("skewed"))
         order = topk_indices.flatten().argsort()
         inputs: dict[str, Any] = {
-            "x": normal(tokens, hidden, device=device),
+            "x": normal(tokens, hidden, device=device).to(dtype),
             "topk_indices": topk_indices,
             "topk_weights": topk_weights,
             "gate_up": normal(experts, 2 * intermediate, hidden, device=device, deviation=hidden**-0.5),
@@ -84,27 +86,46 @@ def _layer(name: str, mixture: Mixture, kind: str | None, device: torch.device, 
         }
         for key in ("gate_up", "down") if format else ():
             inputs[key] = vt.quantize(inputs[key], format or "")
-            # The harness sizes a set by its plain tensors.
-            inputs[f"{key} data"] = inputs[key].data
-        return inputs | ({"d_y": normal(tokens, hidden, device=device)} if kind == "backward" else {})
+        return inputs | ({"d_y": normal(tokens, hidden, device=device)} if trains else {})
 
     def call(inputs: Inputs) -> dict[str, Tensor]:
         given = {key: inputs[key] for key in _OPERANDS if key in inputs}
-        return with_gradients(lambda **operands: vt.moe(**operands, engine=engine), given)
+        return with_gradients(
+            lambda **operands: vt.moe(**operands, compute_format=compute_format, engine=engine), given
+        )
 
-    suffix = "+bwd" if kind == "backward" else f" {format} weights" if format else ""
-    tolerance = 0.06 if format == "fp8_block" else 0.008
-    peers = {} if format else {"PyTorch": _pytorch}
-    return Case(name, f"layer fwd{suffix}", make_inputs, call, _error, tolerance, peers)
+    suffix = "+bwd in fp8" if compute_format else "+bwd" if trains else f" {format} weights" if format else ""
+    tolerance = 0.12 if compute_format else 0.06 if format == "fp8_block" else 0.008
+    peers = {} if format or compute_format else {"PyTorch": _pytorch}
+    bits = 16 if format is None else 8 if format == "fp8_block" else 4
+    read_bytes = min(experts, tokens * top_k) * 3 * hidden * intermediate * bits // 8
+    return Case(name, f"layer fwd{suffix}", make_inputs, call, _error, tolerance, peers, read_bytes=read_bytes)
 
 
 def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
     if device.type != "cuda":
         return
     qwen, oss = MIXTURES["moe-qwen"], MIXTURES["moe-oss"]
-    for name, mixture in MIXTURES.items():
-        yield from (_layer(name, mixture, kind, device, engine) for kind in (None, "backward", "fp8_block"))
-    for name, mixture in (("moe-qwen-skewed", qwen), ("moe-qwen-next", qwen._replace(experts=512, top_k=10))):
-        yield from (_layer(name, mixture, kind, device, engine) for kind in (None, "backward"))
-    yield from (_layer("moe-qwen-64", qwen._replace(tokens=64), kind, device, engine) for kind in (None, "nvfp4"))
-    yield from (_layer("moe-oss-16", oss._replace(tokens=16), kind, device, engine) for kind in (None, "mxfp4"))
+    stored = (None, "fp8_block", "nvfp4", "int4")
+    workloads: dict[str, tuple[Mixture, Sequence[str | None]]] = {
+        name: (mixture, (None, "backward", "backward in fp8", "fp8_block")) for name, mixture in MIXTURES.items()
+    }
+    workloads |= {
+        "moe-qwen": (qwen, ("backward", "backward in fp8", *stored)),
+        "moe-qwen-skewed": (qwen, (None, "backward")),
+        "moe-qwen-next": (qwen._replace(experts=512, top_k=10), (None, "backward")),
+        "moe-qwen-1": (qwen._replace(tokens=1), stored),
+        "moe-qwen-8": (qwen._replace(tokens=8), stored),
+        "moe-qwen-64": (qwen._replace(tokens=64), stored),
+        "moe-qwen-1k": (qwen._replace(tokens=1024), stored),
+        "moe-oss-16": (oss._replace(tokens=16), (None, "mxfp4")),
+        "moe-oss-tp2-1": (Mixture(128, 4, 2880, 1440, 1), ("mxfp4",)),
+        # Odd sizes and float16, each beside its neighbour.
+        "moe-oss-1472-1": (Mixture(128, 4, 2880, 1472, 1), ("mxfp4",)),
+        "moe-qwen-16": (qwen._replace(tokens=16), ("nvfp4",)),
+        "moe-qwen-16-fp16": (qwen._replace(tokens=16), ("nvfp4",)),
+        "moe-qwen-352-16": (qwen._replace(intermediate=352, tokens=16), ("fp8_block",)),
+        "moe-qwen-384-16": (qwen._replace(intermediate=384, tokens=16), ("fp8_block",)),
+    }
+    for name, (mixture, kinds) in workloads.items():
+        yield from (_layer(name, mixture, kind, device, engine) for kind in kinds)

@@ -70,7 +70,6 @@ std::span<const Op> builtin_ops() {
       Op(GroupedMatmulBackward{}),
       Op(MatmulFactorsBackward{}),
       Op(NormalizeProb{}),
-      Op(ScaleExperts{}),
       Op(Mamba2{}),
       Op(Mamba2Backward{}),
       Op(Mamba2Summary{}),

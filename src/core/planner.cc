@@ -52,12 +52,20 @@ class Planner {
                                [&](const Operand& in) { return in && graph_.buffers[in.buffer].producer >= first; });
   }
 
+  bool reads_result_of(const Node& node, int producer) const {
+    return std::ranges::any_of(node.inputs,
+                               [&](const Operand& in) { return in && graph_.buffers[in.buffer].producer == producer; });
+  }
+
   bool matches(const Kernel& kernel, int first) const {
     const int length = static_cast<int>(kernel.chain.size());
     if (length == 0 || first + length > node_count()) return false;
     for (int i = 0; i < length; ++i) {
       const Node& node = graph_.nodes[first + i];
-      if (node.op.name() != kernel.chain[i] || (i > 0 && !reads_result_since(node, first))) return false;
+      if (node.op.name() != kernel.chain[i]) return false;
+      // A node in the middle may instead prepare an operand for the next.
+      const bool feeds_next = i + 1 < length && reads_result_of(graph_.nodes[first + i + 1], first + i);
+      if (i > 0 && !reads_result_since(node, first) && !feeds_next) return false;
     }
     return true;
   }

@@ -142,7 +142,6 @@ TEST_P(MatmulGradients, CountBlockScaledOperandsAsTheirValues) {
 }
 
 TEST_P(MatmulGradients, MultiplyTheOperandsThatTheirFormatsGive) {
-  allow_fallback({"fp8_block only for both x and w of a forward GEMM"});
   Random random(6);
   const In in = operands(random, kBf16, false);
   const Out unquantized = run(target(), Backward{}, in);
@@ -181,7 +180,6 @@ TEST_P(MatmulGradients, ApplyTheFactorsAroundGemmsWithFormats) {
 }
 
 TEST_P(MatmulGradients, OfAMixtureAreThoseOfItsGatheredRows) {
-  allow_fallback({"fp8_block only for both x and w of a forward GEMM"});
   Random random(8);
   const int64_t tokens = 70, hidden = 128, width = 64;
   const Array indices = Array::generate(DType::int32, {tokens, 2}, [&](int64_t i) {
@@ -255,13 +253,9 @@ TEST_P(Factors, NormalizeProbMovesAPowerOfTwoToTheExpert) {
   EXPECT_EQ(by_expert.values(), (std::vector<double>{0.25, 5, 128, 7}));
 }
 
-TEST_P(Factors, ScaleExpertsAndConvertRows) {
+TEST_P(Factors, ScaleRowsAloneConverts) {
   Random random(10);
   for (const int64_t width : {1040, 67, 0}) {
-    const Array x = random.normal(kF32, {3, 5, width}), scale = Array::of(kBf16, {0.3, kNan, -2});
-    host::fill(x.slice(0, 1, 2), 0);
-    expect_matches_reference(target(), ScaleExperts{kBf16}, {x, scale});
-    expect_matches_when_scattered(target(), ScaleExperts{}, {x.to(kF16), scale}, random);
     const Array rows = random.normal(kF32, {5, width});
     EXPECT_TRUE(same_bits(run(target(), ScaleRows{kBf16}, {rows}).y, rows.to(kBf16)));
   }

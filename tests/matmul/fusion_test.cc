@@ -140,7 +140,7 @@ TEST_P(Fusion, OfGluBackward) {
 TEST_P(Fusion, OfHadamardAndQuantiseAlongTokens) {
   Random random(4);
   for (const Format format : kFormats) {
-    const matmul::Encoding encoding = matmul::encoding_of(format);
+    const matmul::FormatTraits encoding = matmul::encoding_of(format);
     const auto build = [&](Graph& graph, Values& in) {
       const auto h = graph.add(Hadamard{16, Axis::tokens, encoding.block()}, {in["x"], in["signs"], in["offsets"]});
       const auto q = graph.add(Quantize{format, {}, Axis::tokens}, {h.y, in["norm"]});

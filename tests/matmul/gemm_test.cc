@@ -268,6 +268,15 @@ TEST_P(Gemm, WeightGradientMatchesTheReference) {
   }
 }
 
+// The sums are past float16's range, and the empty expert's alpha is NaN.
+TEST_P(Gemm, WeightGradientIsRoundedAfterAlpha) {
+  Random random(19);
+  InputArrays<GroupedMatmulWgrad> in{random.normal(kF16, {75, 200}, 200), random.normal(kF16, {75, 72}, 200),
+                                     offsets_of({70, 0, 5})};
+  in.alpha = Array::of(kBf16, {0.001, kNan, -0.002});
+  expect_gemm(target(), GroupedMatmulWgrad{}, in, tolerance(kF16), true);
+}
+
 TEST_P(Gemm, WeightGradientAccumulates) {
   Random random(8);
   auto in = wgrad_inputs(random, {{70, 0, 5}, 200, 264}, kBf16);
@@ -281,7 +290,6 @@ TEST_P(Gemm, WeightGradientAccumulates) {
 }
 
 TEST_P(Gemm, WeightGradientTakesOperandsQuantisedAlongTokens) {
-  allow_fallback({"it takes fp8_block only"});
   Random random(9);
   const auto in = wgrad_inputs(random, {{70, 0, 5, 129}, 72, 40}, kBf16);
   for (const Format format : kFormats) {
@@ -291,8 +299,32 @@ TEST_P(Gemm, WeightGradientTakesOperandsQuantisedAlongTokens) {
                x = run(reference(), along_tokens, {in.x, {}, in.offsets});
     expect_gemm(target(), GroupedMatmulWgrad{format, format, kF32},
                 {dy.data, x.data, x.padded_offsets, dy.scales, dy.norm, x.scales, x.norm},
-                format == Format::fp8_block ? 2e-3 : 1e-4, format != Format::fp8_block);
+                format == Format::fp8_block ? 2e-3 : 1e-4, true);
   }
+}
+
+TEST_P(Gemm, WeightGradientInFp8HasSeveralTilesAndAccumulates) {
+  Random random(18);
+  const auto given = wgrad_inputs(random, {{300, 0, 5}, 328, 264}, kBf16);
+  const Quantize along_tokens{.format = Format::fp8_block, .axis = Axis::tokens};
+  // The rows of both operands differ in size, so that a scale in the wrong place shows.
+  const auto quantized = [&](const Array& x) {
+    const std::vector<double> values = x.values();
+    const Array varied = Array::generate(
+        kBf16, x.shape, [&](int64_t i) { return values[i] * static_cast<double>(1 + i % x.shape[1] % 7); });
+    return run(reference(), along_tokens, {varied, {}, given.offsets});
+  };
+  const auto dy = quantized(given.dy), x = quantized(given.x);
+  InputArrays<GroupedMatmulWgrad> in{
+      .dy = dy.data, .x = x.data, .offsets = x.padded_offsets, .dy_scales = dy.scales, .x_scales = x.scales};
+  const GroupedMatmulWgrad op{Format::fp8_block, Format::fp8_block};
+  expect_gemm(target(), op, in, tolerance(kBf16), true);
+  auto expected = in;
+  in.accumulator = random.normal(kF32, {3, 328, 264}, 100);
+  expected.accumulator = in.accumulator.to(kF32);
+  run(reference(), op, expected);
+  run(target(), op, in);
+  EXPECT_LT(relative_error(in.accumulator, expected.accumulator), 2e-3);
 }
 
 TEST_P(Gemm, WeightGradientGathersOneOperandBesideAQuantisedOne) {

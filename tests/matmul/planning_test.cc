@@ -136,7 +136,9 @@ TEST_F(Planning, TheFp8LayerRequantisesInItsFirstGemm) {
 }
 
 TEST_F(Planning, TheLayerHasAPathForFewRows) {
-  EXPECT_THAT(plan(layer_in(Format::mxfp4, 16)).explain(), HasSubstr("expanded in registers, few rows"));
+  for (const Format format : {Format::mxfp4, Format::int4, Format::fp8_block})
+    EXPECT_THAT(plan(layer_in(format, 16)).explain(), HasSubstr("two launches for few tokens"));
+  EXPECT_THAT(plan(layer_in(Format::mxfp4, 256)).explain(), HasSubstr("expanded in registers, few rows"));
   EXPECT_THAT(plan(layer_in(Format::mxfp4, 4096)).explain(), HasSubstr("expanded in registers;"));
 }
 

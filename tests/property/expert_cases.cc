@@ -7,6 +7,10 @@ namespace {
 
 Format maybe_format(Draw& draw) { return draw.chance() ? Format::none : draw.enumerator<Format>(1); }
 
+ScaleLayout layout_for(Draw& draw, Format format) {
+  return format == Format::int4 ? ScaleLayout::row_major : draw.enumerator<ScaleLayout>();
+}
+
 // A size along the blocks of any format, if there is one.
 int64_t depth(Draw& draw, bool blocked) { return blocked ? 128 * draw.integer(1, 2) : draw.size(72); }
 
@@ -17,7 +21,7 @@ Case product(Draw& draw) {
   const int64_t m = draw.count(40), n = draw.size(40), experts = kGrouped ? draw.integer(1, 4) : 1;
   const int64_t k = depth(draw, op.x_format != Format::none || op.w_format != Format::none);
   const DType dtype = draw.floating();
-  const auto x = encoded(draw.normal(dtype, {m, k}), op.x_format, draw.enumerator<ScaleLayout>());
+  const auto x = encoded(draw.normal(dtype, {m, k}), op.x_format, layout_for(draw, op.x_format));
   const auto w = encoded(draw.normal(dtype, kGrouped ? Dims{experts, n, k} : Dims{n, k}, 0.2), op.w_format);
   InputArrays<O> in{.x = x.data,
                     .w = w.data,
@@ -45,6 +49,7 @@ Case weight_gradient(Draw& draw) {
                                      .offsets = draw.maybe(draw.offsets(experts, m))};
   in.accumulator = draw.maybe(draw.normal(kF32, in.offsets ? Dims{experts, n, k} : Dims{n, k}));
   const Format format = in.offsets ? maybe_format(draw) : Format::none;
+  in.alpha = draw.maybe(draw.floats({in.offsets ? experts : 1}));
   if (format == Format::none) {
     (draw.chance() ? in.dy_rows : in.x_rows) = draw.maybe(draw.indices({m}, -1, m));
     return {GroupedMatmulWgrad{}, in};
@@ -53,7 +58,7 @@ Case weight_gradient(Draw& draw) {
   const auto dy = run(reference(), along_tokens, {.x = in.dy, .offsets = in.offsets});
   const auto x = run(reference(), along_tokens, {.x = in.x, .offsets = in.offsets});
   return {GroupedMatmulWgrad{format, format},
-          {dy.data, x.data, x.padded_offsets, dy.scales, dy.norm, x.scales, x.norm, in.accumulator}};
+          {dy.data, x.data, x.padded_offsets, dy.scales, dy.norm, x.scales, x.norm, in.accumulator, {}, {}, in.alpha}};
 }
 
 Case product_backward(Draw& draw) {
@@ -62,7 +67,7 @@ Case product_backward(Draw& draw) {
   const bool blocked = op.x_format != Format::none || op.w_format != Format::none;
   const int64_t k = depth(draw, blocked);
   const DType dtype = draw.floating();
-  const auto x = encoded(draw.normal(dtype, {m, k}), op.x_format, draw.enumerator<ScaleLayout>());
+  const auto x = encoded(draw.normal(dtype, {m, k}), op.x_format, layout_for(draw, op.x_format));
   const auto w = encoded(draw.normal(dtype, {experts, n, k}, 0.2), op.w_format);
   InputArrays<GroupedMatmulBackward> in{
       draw.floats({m, n}), x.data, w.data, draw.offsets(experts, m), x.scales, x.norm, w.scales, w.norm};
@@ -98,12 +103,6 @@ Case normalize_prob(Draw& draw) {
           {draw.floats({m}), draw.offsets(experts, m), draw.chance() ? draw.floats({experts}) : Array{}}};
 }
 
-Case scale_experts(Draw& draw) {
-  const int64_t experts = draw.integer(1, 4);
-  return {ScaleExperts{draw.floating()},
-          {draw.floats({experts, draw.count(9), draw.size(80)}), draw.floats({experts})}};
-}
-
 // An op with the options of `Glu`, and the widths of y and c.
 template <class O>
 std::tuple<O, int64_t, int64_t> gated(Draw& draw, bool blocked = false) {
@@ -132,7 +131,8 @@ Case hadamard(Draw& draw) {
 }
 
 Quantize quantizer(Draw& draw) {
-  return {draw.enumerator<Format>(1), draw.enumerator<ScaleLayout>(), draw.enumerator<Axis>()};
+  const auto format = draw.enumerator<Format>(1);
+  return {format, layout_for(draw, format), draw.enumerator<Axis>()};
 }
 
 InputArrays<Quantize> unquantized(Draw& draw, Axis axis) {
@@ -239,7 +239,6 @@ Makers expert_makers() {
           {GroupedMatmulBackward::kName, product_backward},
           {MatmulFactorsBackward::kName, factors_backward},
           {NormalizeProb::kName, normalize_prob},
-          {ScaleExperts::kName, scale_experts},
           {Glu::kName, glu<Glu>},
           {GluBackward::kName, glu<GluBackward>},
           {Hadamard::kName, hadamard},

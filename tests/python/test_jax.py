@@ -43,6 +43,7 @@ CASES = {
         PACKED | {"activation": "swish"},
     ),
     "moe": ("moe", MOE | {"gate_up_bias": (3, 128), "down_bias": (3, 64)}, ROUTING | {"activation": "geglu"}),
+    "moe in fp8": ("moe", MOE, ROUTING | {"compute_format": "fp8_block"}),
 }
 
 

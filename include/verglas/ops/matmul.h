@@ -34,8 +34,9 @@ struct GroupedMatmul {
     T prob{}, alpha{}, row_scale{}, bias{}, bias_scale{};
     /// Optional, int32 or int64: [M]. Row m is then x[x_rows[m]], or zeros if x, which is [T,K], has no such row.
     T x_rows{};
+    T w_zeros{};  ///< [E,N,blocks], with `w_pointers` too
     VERGLAS_FIELDS(x, w, offsets, x_scales, x_norm, w_scales, w_norm, w_pointers, w_scale_pointers, prob, alpha,
-                   row_scale, bias, bias_scale, x_rows)
+                   row_scale, bias, bias_scale, x_rows, w_zeros)
   };
 
   template <class T>
@@ -59,7 +60,8 @@ struct Matmul {
   template <class T>
   struct Inputs {
     T x{}, w{}, x_scales{}, x_norm{}, w_scales{}, w_norm{}, prob{}, alpha{}, row_scale{}, bias{}, bias_scale{};
-    VERGLAS_FIELDS(x, w, x_scales, x_norm, w_scales, w_norm, prob, alpha, row_scale, bias, bias_scale)
+    T w_zeros{};
+    VERGLAS_FIELDS(x, w, x_scales, x_norm, w_scales, w_norm, prob, alpha, row_scale, bias, bias_scale, w_zeros)
   };
   template <class T>
   using Outputs = GroupedMatmul::Outputs<T>;
@@ -67,8 +69,8 @@ struct Matmul {
   Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
 };
 
-/// dw[e] = dy[rows of e]' x[rows of e], which is exactly zero for an empty expert. Block-scaled operands have their
-/// blocks along tokens, and come with their padded offsets.
+/// dw[e] = alpha[e] dy[rows of e]' x[rows of e], which is exactly zero for an empty expert. Block-scaled operands have
+/// their blocks along tokens, and come with their padded offsets.
 struct GroupedMatmulWgrad {
   static constexpr std::string_view kName = "grouped_matmul_wgrad";
   static constexpr std::string_view kInPlace = "accumulator";
@@ -86,7 +88,8 @@ struct GroupedMatmulWgrad {
     T accumulator{};  ///< optional, float32: [E,N,K]. The GEMM is added to it, and there is no output
     /// At most one, for a float operand: as `GroupedMatmul`'s `x_rows`.
     T dy_rows{}, x_rows{};
-    VERGLAS_FIELDS(dy, x, offsets, dy_scales, dy_norm, x_scales, x_norm, accumulator, dy_rows, x_rows)
+    T alpha{};  ///< optional, of any float dtype: [E], or [1] without offsets
+    VERGLAS_FIELDS(dy, x, offsets, dy_scales, dy_norm, x_scales, x_norm, accumulator, dy_rows, x_rows, alpha)
   };
 
   template <class T>

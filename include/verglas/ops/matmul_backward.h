@@ -36,9 +36,9 @@ struct GroupedMatmulBackward {
     T x{}, w{}, offsets{}, x_scales{}, x_norm{}, w_scales{}, w_norm{};
     /// dgrad reads separately allocated experts only if there is neither a `w_format` nor a `dgrad_format`.
     T w_pointers{}, w_scale_pointers{};
-    T prob{}, alpha{}, row_scale{}, bias{}, bias_scale{};
+    T prob{}, alpha{}, row_scale{}, bias{}, bias_scale{}, w_zeros{};
     VERGLAS_FIELDS(d_y, x, w, offsets, x_scales, x_norm, w_scales, w_norm, w_pointers, w_scale_pointers, prob, alpha,
-                   row_scale, bias, bias_scale)
+                   row_scale, bias, bias_scale, w_zeros)
   };
 
   template <class T>
@@ -115,30 +115,6 @@ struct NormalizeProb {
 
   Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
   void check_indices(const Inputs<TensorView>& in, const HostReader& read) const;
-};
-
-/// y[e] = scale[e] x[e], in float32. A zero stays zero, so the scale of an empty expert's wgrad may be anything.
-struct ScaleExperts {
-  static constexpr std::string_view kName = "scale_experts";
-
-  /// By default x's.
-  std::optional<DType> out_dtype{};
-  VERGLAS_FIELDS(out_dtype)
-
-  template <class T>
-  struct Inputs {
-    T x{};      ///< [E,N,K], of a float dtype
-    T scale{};  ///< [E], of a float dtype
-    VERGLAS_FIELDS(x, scale)
-  };
-
-  template <class T>
-  struct Outputs {
-    T y{};
-    VERGLAS_FIELDS(y)
-  };
-
-  Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
 };
 
 }  // namespace verglas

@@ -3,7 +3,8 @@
 //   y[t] = sum over j of p (activation(x[t] gate_up[e]' + gate_up_bias[e]) down[e]' + down_bias[e])
 //
 // An index outside [0,E) adds nothing. These ops expand into `Route`, the grouped matmuls and `Combine`, which is what
-// a plan shows. Weights may be block-scaled; those in `fp8_block` multiply activations that are quantised to it too.
+// a plan shows. Weights may be block-scaled. Those in `fp8_block`, with blocks of 128 x 128 or 1 x 128, multiply
+// activations that are quantised to it too.
 #pragma once
 
 #include "verglas/graph.h"
@@ -21,7 +22,9 @@ struct Moe {
   std::optional<double> limit{}, offset{}, slope{};
   Format gate_up_format = Format::none, down_format = Format::none;
   bool output_c = false;
-  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, gate_up_format, down_format, output_c)
+  /// For float weights: both operands of each GEMM are first quantised to it.
+  Format compute_format = Format::none;
+  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, gate_up_format, down_format, output_c, compute_format)
 
   template <class T>
   struct Inputs {
@@ -32,9 +35,9 @@ struct Moe {
     T down{};          ///< [E,H,I], likewise
     /// Each is optional, and of any float dtype: [E,2I] and [E,H].
     T gate_up_bias{}, down_bias{};
-    T gate_up_scales{}, gate_up_norm{}, down_scales{}, down_norm{};
+    T gate_up_scales{}, gate_up_norm{}, down_scales{}, down_norm{}, gate_up_zeros{}, down_zeros{};
     VERGLAS_FIELDS(x, topk_indices, topk_weights, gate_up, down, gate_up_bias, down_bias, gate_up_scales, gate_up_norm,
-                   down_scales, down_norm)
+                   down_scales, down_norm, gate_up_zeros, down_zeros)
   };
 
   template <class T>
@@ -64,8 +67,8 @@ struct MoeDownBackward {
 
   template <class T>
   struct Inputs {
-    T d_y{}, c{}, topk_indices{}, topk_weights{}, down{}, down_bias{}, down_scales{}, down_norm{};
-    VERGLAS_FIELDS(d_y, c, topk_indices, topk_weights, down, down_bias, down_scales, down_norm)
+    T d_y{}, c{}, topk_indices{}, topk_weights{}, down{}, down_bias{}, down_scales{}, down_norm{}, down_zeros{};
+    VERGLAS_FIELDS(d_y, c, topk_indices, topk_weights, down, down_bias, down_scales, down_norm, down_zeros)
   };
 
   template <class T>
@@ -94,8 +97,8 @@ struct MoeUpBackward {
 
   template <class T>
   struct Inputs {
-    T d_c{}, x{}, topk_indices{}, gate_up{}, gate_up_scales{}, gate_up_norm{};
-    VERGLAS_FIELDS(d_c, x, topk_indices, gate_up, gate_up_scales, gate_up_norm)
+    T d_c{}, x{}, topk_indices{}, gate_up{}, gate_up_scales{}, gate_up_norm{}, gate_up_zeros{};
+    VERGLAS_FIELDS(d_c, x, topk_indices, gate_up, gate_up_scales, gate_up_norm, gate_up_zeros)
   };
 
   template <class T>

@@ -2,15 +2,22 @@
 //
 //   s = to_scale_type(block_amax norm / Q)      q = to_data_type(x norm / s)      x ~ q s / norm
 //
-// A block-scaled tensor is up to three operands:
+// A block-scaled tensor is up to four operands:
 //
-//   data    x's shape, with the blocked axis halved for E2M1 (the even element is the low nibble)
-//   scales  row-major: x's shape, with the blocked axis counted in blocks. `fp8_block` may also have one row of scales
-//           for 128 rows of data. Swizzled: [ceil(R/128), ceil(C/4), 512] for each R x C matrix of scales, where C
-//           counts blocks. The rank tells the two apart.
-//   norm    float32, one element or one for each expert; only for the `nvfp4` formats, and 1 if absent
+//   data    x's shape, with the blocked axis halved for 4-bit data (the even element is the low nibble)
+//   scales  row-major: x's shape, with the blocked axis counted in blocks. Swizzled: [ceil(R/128), ceil(C/4), 512] for
+//           each R x C matrix of scales, where C counts blocks. The rank tells the two apart.
+//   norm    float32, one element or one for each expert; only for the `nvfp4` formats, and 1 if absent. Stored expert
+//           weights may have [E,2]: one for the first half of an expert's rows, and one for the second
+//   zeros   uint8, with the shape of the scales; only for stored `int4` weights. Then x ~ (code - zero) s. Only the low
+//           four bits are read, and a zero point that is absent is 8
 //
 // Data and one-byte scales may also be given as uint8.
+//
+// `Quantize` gives the blocks and scales that `Format` lists. A stored tensor in `int4` or `fp8_block` may have others,
+// which the shape and dtype of its row-major scales tell. Blocks are 32, 64 or 128 long, or a whole row. In `fp8_block`
+// they are also 1, 32, 64 or 128 rows high, or the whole matrix. Scales are float32, bfloat16 or float16, or in
+// `fp8_block` E8M0.
 #pragma once
 
 #include "verglas/op.h"
@@ -32,10 +39,12 @@ enum class Format : uint8_t {
   mxfp8_e5m2,
   /// E4M3 data, a float32 scale for 1 x 128, or for 128 x 128 of expert weights.
   fp8_block,
+  /// Integers, held in uint8 as codes from 0 to 15, and a bfloat16 scale for 128. Q is 7, and q is the code less 8.
+  int4,
 };
 
 constexpr std::string_view enumerator_names(Format /*tag*/) {
-  return "none, nvfp4, nvfp4_e5m3, mxfp4, mxfp8, mxfp8_e5m2, fp8_block";
+  return "none, nvfp4, nvfp4_e5m3, mxfp4, mxfp8, mxfp8_e5m2, fp8_block, int4";
 }
 
 enum class ScaleLayout : uint8_t { row_major, swizzled };
@@ -50,8 +59,8 @@ enum class Axis : uint8_t { features, tokens };
 
 constexpr std::string_view enumerator_names(Axis /*tag*/) { return "features, tokens"; }
 
-/// Data and E4M3 or UE5M3 scales round to nearest even and saturate; E8M0 scales round up. A block with a NaN or an
-/// infinity gets a NaN scale. Where the scale is zero or NaN, the data is zero.
+/// E8M0 scales round up. Other scales, and the data, round to nearest even and saturate. A block with a NaN or an
+/// infinity gets a NaN scale. Where the scale is zero or NaN, q is zero. `int4` has no swizzled scales.
 struct Quantize {
   static constexpr std::string_view kName = "quantize";
 
@@ -92,8 +101,8 @@ struct Dequantize {
 
   template <class T>
   struct Inputs {
-    T data{}, scales{}, norm{};
-    VERGLAS_FIELDS(data, scales, norm)
+    T data{}, scales{}, norm{}, zeros{};
+    VERGLAS_FIELDS(data, scales, norm, zeros)
   };
 
   template <class T>

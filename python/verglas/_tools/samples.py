@@ -11,7 +11,7 @@ from verglas.torch._private import version_of
 from verglas.torch._runtime import dtype_name, run_op
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-FORMATS = ("nvfp4", "nvfp4_e5m3", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_block")
+FORMATS = ("nvfp4", "nvfp4_e5m3", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_block", "int4")
 _TOKENS, _HEAD, _WIDTH = 150, 128, 256
 _RAW = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
 
@@ -184,7 +184,6 @@ class _Samples:
             yield Sample("grouped_matmul_backward", format, shared | {"w": w}, formats)
         yield Sample("matmul_factors_backward", "", shared | factors | {"dgrad": self.normal(*x.shape)}, asked)
         yield Sample("normalize_prob", "", {"prob": factors["prob"], "alpha": factors["alpha"], **self.experts})
-        yield Sample("scale_experts", "", {"x": w, "scale": factors["alpha"]})
 
     def mixtures(self) -> Iterator[Sample]:
         indices = torch.randint(4, (_TOKENS, 2), generator=self.generator)

@@ -12,7 +12,9 @@ from verglas.jax._vjp import differentiable
 
 
 def _mix(op: str, arguments: dict[str, Any]) -> Array:
-    return differentiable(op, arguments, ["moe_down_backward", "moe_up_backward"], {"output_c": True})["y"]
+    chosen = arguments.get("compute_format") or "none"
+    formats = dict.fromkeys(("compute_format", "dgrad_format", "wgrad_format"), chosen)
+    return differentiable(op, arguments | formats, ["moe_down_backward", "moe_up_backward"], {"output_c": True})["y"]
 
 
 @implemented_by(_mix)
@@ -30,6 +32,7 @@ def moe(
     limit: float | None = None,
     offset: float | None = None,
     slope: float | None = None,
+    compute_format: str | None = None,
     engine: Engines = None,
 ) -> Array:
-    """See `verglas.torch.moe`. The weights are not quantised."""
+    """See `verglas.torch.moe`. The weights are float arrays."""

@@ -5,6 +5,7 @@ the fastest that applies is chosen.
 """
 
 from verglas.torch import _flops  # noqa: F401 (it registers formulas)
+from verglas.torch._checkpoints import from_checkpoint, stack_experts
 from verglas.torch._context_parallel import ContextParallel
 from verglas.torch._conv import b2b_causal_conv1d, causal_conv1d
 from verglas.torch._delta_rule import (
@@ -38,6 +39,7 @@ __all__ = [
     "delta_rule_summary_backward",
     "dequantize",
     "expert_parallel_moe",
+    "from_checkpoint",
     "gated_delta_net",
     "gated_delta_net_v2",
     "gated_delta_product",
@@ -54,4 +56,5 @@ __all__ = [
     "quantize",
     "quantize_tokens",
     "rms_norm",
+    "stack_experts",
 ]

@@ -24,6 +24,7 @@ def moe(
     limit: float | None = None,
     offset: float | None = None,
     slope: float | None = None,
+    compute_format: str | None = None,
     engine: Engines = None,
 ) -> Tensor:
     """The sum over each token's experts e of `weight * (activation(x @ gate_up[e].T + bias) @ down[e].T + bias)`.
@@ -36,9 +37,11 @@ def moe(
         topk_indices: `[T,k]`, int32 or int64. An index outside `[0,E)` adds nothing.
         topk_weights: `[T,k]`, of any float dtype.
         gate_up: `[E,2I,H]`, or `[E,I,H]` for "srelu"; and down `[E,H,I]`. Each has x's dtype, with either inner axis
-            contiguous, or is a `QuantizedTensor`. With "fp8_block", the activations are quantised to it too.
+            contiguous, or is a `QuantizedTensor`. With "fp8_block" in blocks of 128 x 128 or 1 x 128, the
+            activations are quantised to it too.
         gate_up_bias: `[E,2I]`, and down_bias `[E,H]`, of any float dtype.
         activation: With `glu_layout`, `limit`, `offset` and `slope`, as in `grouped_matmul_glu`.
+        compute_format: For float weights, as in `grouped_matmul`. "fp8_block" is FP8 training.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"moe: x is a {type(x).__name__}, but it must be a Tensor")
@@ -46,4 +49,9 @@ def moe(
     arguments |= {"topk_weights": topk_weights, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
     glu = {"activation": activation, "glu_layout": glu_layout, "limit": limit, "offset": offset, "slope": slope}
     trains = needs_gradient(*arguments.values())
-    return operators.moe(**arguments, **glu, topk_indices=topk_indices, output_c=trains, engine=engine)["y"]
+    options = {
+        "output_c": trains,
+        "compute_format": "none" if compute_format is None else compute_format,
+        "engine": engine,
+    }
+    return operators.moe(**arguments, **glu, **options, topk_indices=topk_indices)["y"]

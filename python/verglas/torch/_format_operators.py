@@ -30,6 +30,7 @@ _ENCODINGS = {
     "mxfp8": Encoding(torch.float8_e4m3fn, torch.float8_e8m0fnu, 32, 1),
     "mxfp8_e5m2": Encoding(torch.float8_e5m2, torch.float8_e8m0fnu, 32, 1),
     "fp8_block": Encoding(torch.float8_e4m3fn, torch.float32, 128, 1),
+    "int4": Encoding(torch.uint8, torch.bfloat16, 128, 2),
 }
 
 

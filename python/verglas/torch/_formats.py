@@ -16,16 +16,19 @@ _quantize, _dequantize, _hadamard = map(fast_path, (operators.quantize, operator
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
-    """Values `data * scale / norm`, with one scale for each block along `axis`.
+    """Values `(data - zeros) * scale / norm`, with one scale for each block along `axis`.
 
     Build one directly to wrap a checkpoint's tensors as they are. Data and one-byte scales may be uint8.
 
     Attributes:
         data: The shape of the values, with the blocked axis halved for the 4-bit formats.
-        scales: The shape of the values with the blocked axis counted in blocks, or swizzled.
-        format: "nvfp4", "nvfp4_e5m3", "mxfp4", "mxfp8", "mxfp8_e5m2" or "fp8_block".
-        norm: For the two nvfp4 formats: float32, one element or one for each expert. None stands for 1.
+        scales: The shape of the values with the blocked axis counted in blocks, or swizzled. In "int4" and
+            "fp8_block", their shape and dtype may be those of other blocks than `quantize` gives.
+        format: "nvfp4", "nvfp4_e5m3", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_block" or "int4".
+        norm: For the two nvfp4 formats: float32, one element, one for each expert, or `[E,2]` for the two halves of
+            each expert's rows. None stands for 1.
         axis: "features" (the last axis) or "tokens".
+        zeros: For "int4" weights: uint8 from 0 to 15, with the shape of the scales. None stands for 8.
     """
 
     data: Tensor
@@ -33,6 +36,7 @@ class QuantizedTensor:
     format: str
     norm: Tensor | None = None
     axis: str = "features"
+    zeros: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -114,7 +118,7 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype, *, engine: Engines = None
         raise TypeError(f"q is a {type(q).__name__}, but it must be a QuantizedTensor")
     data, scales, norm = _constant_parts(q)
     options = {"format": q.format, "axis": q.axis, "out_dtype": dtype, "engine": engine}
-    return _dequantize(data=data, scales=scales, norm=norm, **options)["y"]
+    return _dequantize(data=data, scales=scales, norm=norm, zeros=q.zeros, **options)["y"]
 
 
 def hadamard(x: Tensor, size: int = 16, *, signs: Tensor | None = None, engine: Engines = None) -> Tensor:

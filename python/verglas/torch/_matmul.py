@@ -32,21 +32,34 @@ def _parts(name: str, x: Operand, axis: str = "features") -> dict[str, Any]:
     if x.axis != axis:
         raise ValueError(f"{name} is quantised along {x.axis}, but this GEMM sums along {axis}")
     data, scales, norm = _constant_parts(x)
-    return {name: data, f"{name}_scales": scales, f"{name}_norm": norm, f"{name}_format": x.format}
+    parts = {name: data, f"{name}_scales": scales, f"{name}_norm": norm, f"{name}_format": x.format}
+    if x.zeros is not None and name in ("x", "dy"):
+        raise ValueError(f"{name} has zero points, but only weights may")
+    return parts if x.zeros is None else parts | {f"{name}_zeros": x.zeros}
 
 
 def _weight_parts(w: Weights) -> dict[str, Any]:
     if not isinstance(w, Sequence):
         return _parts("w", w)
     experts = [_parts("w", x) for x in w]
-    if len({(x.get("w_norm") is None, x.get("w_format")) for x in experts}) != 1:
-        raise ValueError("w must have at least one expert, all in one format, and each with a norm or none")
+    if len({(x.get("w_norm") is None, "w_zeros" in x, x.get("w_format")) for x in experts}) != 1:
+        raise ValueError("w must have at least one expert, all in one format, and each with a norm and zeros or none")
     parts: dict[str, Any] = {"w_list": [x["w"] for x in experts]}
     if "w_format" in experts[0]:
         parts |= {"w_scales_list": [x["w_scales"] for x in experts], "w_format": experts[0]["w_format"]}
     if experts[0].get("w_norm") is not None:
         parts["w_norm"] = torch.stack([x["w_norm"].reshape(()) for x in experts])
+    if "w_zeros" in experts[0]:
+        parts["w_zeros"] = torch.stack([x["w_zeros"] for x in experts])
     return parts
+
+
+def _check_compute_format(given: dict[str, Any]) -> None:
+    encoding_of(given["compute_format"])
+    if "x_format" in given or "w_format" in given or "w_list" in given:
+        raise ValueError("compute_format is for float tensors, but x or w is block-scaled, or w is a list")
+    if given["x"].dtype != given["w"].dtype:
+        raise TypeError(f"w has dtype {given['w'].dtype}, but it must have x's, {given['x'].dtype}")
 
 
 def _run_chain(x: Operand, w: Weights, norm: float | Tensor | None, out_format: str | None, **given: Any) -> Operand:
@@ -55,6 +68,8 @@ def _run_chain(x: Operand, w: Weights, norm: float | Tensor | None, out_format: 
     if given["scale_layout"] != "row_major" and out_format is None:
         raise ValueError("scale_layout must not be given without out_format")
     given |= _parts("x", x) | _weight_parts(w)
+    if given["compute_format"] is not None:
+        _check_compute_format(given)
     if out_format is None:
         output_c = "activation" in given and needs_gradient(*given.values(), *given.get("w_list", ()))
         return _chain(**given, output_c=output_c)["y"]
@@ -80,6 +95,7 @@ def grouped_matmul(
     out_format: str | None = None,
     norm: float | Tensor | None = None,
     scale_layout: str = "row_major",
+    compute_format: str | None = None,
     engine: Engines = None,
 ) -> Operand:
     """`y[m] = prob[m] * (alpha[e] * row_scale[m] * x[m] @ w[e].T + bias_scale[m] * bias[e])` for row m of expert e.
@@ -93,10 +109,12 @@ def grouped_matmul(
         out_dtype: By default that of a float operand, or else bfloat16.
         out_format: Quantise the result, after rounding it to `out_dtype`. `norm` and `scale_layout` are as in
             `quantize`; the nvfp4 formats need a `norm` to be written by the matmul's own kernel.
+        compute_format: Quantise both operands of this GEMM, and of the two in its backward pass, along the axis that
+            each sums over. "fp8_block" is FP8 training. x, w and their gradients keep their dtype.
     """
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "bias_scale": bias_scale}
     options = {"out_dtype": out_dtype, "scale_layout": scale_layout, "engine": engine}
-    return _run_chain(x, w, norm, out_format, offsets=offsets, **factors, **options)
+    return _run_chain(x, w, norm, out_format, offsets=offsets, compute_format=compute_format, **factors, **options)
 
 
 @fast_path
@@ -120,6 +138,7 @@ def grouped_matmul_glu(
     out_format: str | None = None,
     norm: float | Tensor | None = None,
     scale_layout: str = "row_major",
+    compute_format: str | None = None,
     engine: Engines = None,
 ) -> Operand:
     """`prob * activation(c)`, where c is `grouped_matmul` with 2I columns; then optional Hadamard and quantisation.
@@ -138,7 +157,9 @@ def grouped_matmul_glu(
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "signs": signs}
     options = {"out_dtype": out_dtype, "hadamard": hadamard, "scale_layout": scale_layout, "engine": engine}
     glu = {"activation": activation, "glu_layout": glu_layout, "limit": limit, "offset": offset, "slope": slope}
-    return _run_chain(x, w, norm, out_format, offsets=offsets, **factors, **glu, **options)
+    return _run_chain(
+        x, w, norm, out_format, offsets=offsets, compute_format=compute_format, **factors, **glu, **options
+    )
 
 
 def grouped_matmul_wgrad(

@@ -15,11 +15,21 @@ from verglas.torch._operator import Operator, empty_like_each
 from verglas.torch._runtime import dtype_name, run_graph, run_op
 
 _FACTORS = ("prob", "alpha", "row_scale", "bias", "bias_scale")
-_OPERANDS = ("x", "w", "offsets", "x_scales", "x_norm", "w_scales", "w_norm", *_FACTORS)
+_OPERANDS = ("x", "w", "offsets", "x_scales", "x_norm", "w_scales", "w_norm", "w_zeros", *_FACTORS)
 # Separately allocated experts, in the place of w and w_scales.
 _LISTS = dict.fromkeys(("w_list", "w_scales_list"), list[Tensor])
 _GLU = ("activation", "glu_layout", "limit", "offset", "slope")
-_CHAIN = ("x_format", "w_format", "out_dtype", "output_c", "hadamard", "format", "scale_layout", *_GLU)
+_CHAIN = (
+    "x_format",
+    "w_format",
+    "out_dtype",
+    "output_c",
+    "hadamard",
+    "format",
+    "scale_layout",
+    "compute_format",
+    *_GLU,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -54,16 +64,22 @@ def _result_dtype(given: Arguments, *operands: str, otherwise: torch.dtype = tor
     return given.get("out_dtype") or (floats[0].dtype if floats else otherwise)
 
 
+def _add_quantized(graph: _core.Graph, name: str, format: str, **inputs: _core.Value) -> Arguments:
+    """The arguments of a GEMM for its operand `name`, after a `quantize` of these inputs."""
+    parts = graph.add("quantize", **inputs, format=format)
+    return {name: parts.pop("data"), f"{name}_format": format} | {f"{name}_{key}": x for key, x in parts.items()}
+
+
 def _build_chain(
     graph: _core.Graph, values: formats.Values, out_dtype: torch.dtype | None, **options: Any
 ) -> formats.Values:
     later = ("signs", "norm") if options["activation"] is None else ("signs", "norm", "prob")
-    y = graph.add(
-        "grouped_matmul",
-        **{name: value for name, value in values.items() if name not in later},
-        **{name: options[name] for name in ("x_format", "w_format")},
-        out_dtype=None if out_dtype is None else dtype_name(out_dtype),
-    )["y"]
+    gemm: dict[str, Any] = {name: value for name, value in values.items() if name not in later}
+    gemm |= {name: options[name] for name in ("x_format", "w_format")}
+    if options["compute_format"] is not None:
+        gemm |= _add_quantized(graph, "x", options["compute_format"], x=values["x"], offsets=values["offsets"])
+        gemm |= _add_quantized(graph, "w", options["compute_format"], x=values["w"])
+    y = graph.add("grouped_matmul", **gemm, out_dtype=None if out_dtype is None else dtype_name(out_dtype))["y"]
     kept = {"c": y} if options["output_c"] else {}
     if options["activation"] is not None:
         glu = {name: options[name] for name in _GLU}
@@ -79,7 +95,10 @@ def _run_chain(given: Arguments) -> dict[str, Tensor]:
     inputs = {name: given[name] for name in (*_OPERANDS, "signs", "norm")}
     inputs |= _by_address("w", "w_pointers", given["w_list"])
     inputs |= _by_address("w_scales", "w_scale_pointers", given["w_scales_list"])
-    return run_graph(_build_chain, inputs, {name: given[name] for name in _CHAIN}, given["engine"])
+    options = {name: given[name] for name in _CHAIN}
+    if given["compute_format"] is not None:
+        options["out_dtype"] = given["out_dtype"] or given["x"].dtype
+    return run_graph(_build_chain, inputs, options, given["engine"])
 
 
 def _fake_chain(**given: Any) -> Results:
@@ -133,6 +152,7 @@ def _by_expert(gradients: Results, needed: Collection[str]) -> Results:
 
 
 def _differentiate_chain(given: Arguments, needed: Collection[str]) -> Results:
+    given["dgrad_format"] = given["wgrad_format"] = given["compute_format"] or "none"
     if given["hadamard"] is not None:
         given["d_y"] = formats.inverse_hadamard(given["d_y"], given.get("signs"), given["hadamard"], given["engine"])
     if given["activation"] is None:
@@ -200,7 +220,14 @@ chain = Operator(
     backward=_differentiate_chain,
     run=_run_chain,
     also=("glu", "quantize"),
-    extra={**_LISTS, "activation": str | None, "output_c": bool, "signs": Tensor | None, "hadamard": int | None},
+    extra={
+        **_LISTS,
+        "activation": str | None,
+        "output_c": bool,
+        "signs": Tensor | None,
+        "hadamard": int | None,
+        "compute_format": str | None,
+    },
     outputs=("y", "c", "data", "scales", "found_norm"),
 )
 """The GEMM, then an optional activation, Hadamard transform of that size, and quantisation to `format`."""

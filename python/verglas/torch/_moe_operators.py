@@ -9,7 +9,7 @@ from torch import Tensor
 from verglas.torch._autograd import Arguments, Results
 from verglas.torch._operator import Operator
 
-_WEIGHTS = ("gate_up", "gate_up_scales", "gate_up_norm", "down", "down_scales", "down_norm", "down_bias")
+_WEIGHTS = tuple(name + part for name in ("gate_up", "down") for part in ("", "_scales", "_norm", "_zeros"))
 
 
 def _fake_moe(x: Tensor, topk_indices: Tensor, gate_up: Tensor, output_c: bool, **_: Any) -> Results:
@@ -36,6 +36,7 @@ def _fake_up_backward(x: Tensor, gate_up: Tensor, **others: Any) -> Results:
 
 
 def _differentiate(given: Arguments, needed: Collection[str]) -> Results:
+    given["dgrad_format"] = given["wgrad_format"] = given["compute_format"]
     results = moe_down_backward.gradients(given, needed)
     del given["c"]  # Before the largest gradient is allocated.
     given["d_c"] = results.pop("d_c")
@@ -47,6 +48,6 @@ moe_up_backward = Operator("moe_up_backward", _fake_up_backward)
 moe = Operator(
     "moe",
     _fake_moe,
-    saves=("x", "topk_indices", "topk_weights", *_WEIGHTS, "c"),
+    saves=("x", "topk_indices", "topk_weights", *_WEIGHTS, "down_bias", "c"),
     backward=_differentiate,
 )

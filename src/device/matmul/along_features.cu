@@ -33,7 +33,7 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
   Site<W> site(e, row_block / geometry.row_blocks,
                (int64_t{blockIdx.x % geometry.column_blocks} * lanes + (threadIdx.x & (lanes - 1))) * W);
   site.row = int64_t{row_block % geometry.row_blocks} * slab * geometry.slabs + (threadIdx.x >> geometry.lane_shift);
-  const float source_norm = e.source.norm(site.batch);
+  const float first_norm = e.source.norm(site.batch), last_norm = e.source.norm(site.batch, e.rows - 1);
 
   // This thread's counts of rows, so that the loop compares small numbers.
   const auto slabs_before = [&](int64_t end) {
@@ -64,7 +64,7 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
     run_epilogue<W, Dense, WithGlu>(e, site, [&](int k, const Span& at) {
       if (!site.live) return Run<W>{};
       if (k == 0 && e.glu == GluPass::none && e.source.is_scaled())
-        return load_scaled_run<W, Dense>(e.source, at, source_norm);
+        return load_scaled_run<W, Dense>(e.source, at, 2 * at.row < e.rows ? first_norm : last_norm);
       return load_run<W, Dense>(e.source, at);
     });
   }
@@ -74,32 +74,19 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
 template <int W, bool Dense, bool WithGlu, class Usual>
 __global__ void __launch_bounds__(kThreads, WithGlu ? 3 : 4)
     epilogue_rows(const __grid_constant__ Epilogue epilogue, const ExpertRows experts, const Geometry geometry) {
-  if (experts.offsets) gpu::await_previous_kernel();
+  gpu::await_previous_kernel();
   Usual::dispatch(epilogue, [&](const Epilogue& e, auto /*config*/)
                                 VERGLAS_INLINED { run_rows<W, Dense, WithGlu>(e, experts, geometry); });
 }
 
-// Four-bit codes have no instruction, so those kernels are short of arithmetic and not of bandwidth.
+// Four-bit codes have no instruction, so those kernels are short of arithmetic and not of bandwidth. FP8 training
+// quantises several large tensors in each step.
 using Quantizing =
     EpilogueConfigs<EpilogueConfig{.result = Format::nvfp4}, EpilogueConfig{.result = Format::nvfp4_e5m3},
-                    EpilogueConfig{.result = Format::mxfp4}, EpilogueConfig{.hadamard = 16, .result = Format::nvfp4}>;
+                    EpilogueConfig{.result = Format::mxfp4}, EpilogueConfig{.hadamard = 16, .result = Format::nvfp4},
+                    EpilogueConfig{.result = Format::fp8_block}>;
 using Expanding = EpilogueConfigs<EpilogueConfig{.source = Format::nvfp4, .copies = true},
                                   EpilogueConfig{.source = Format::mxfp4, .copies = true}>;
-
-// Expert weights in `fp8_block`: each block of threads takes the 128 x 128 values of one scale.
-__global__ void __launch_bounds__(1024) quantize_squares(const __grid_constant__ EpilogueOps s) {
-  __shared__ float warp_amax[32];
-  const uint32_t across = blocks_of(s.width, 128), down = blocks_of(s.rows, 128);
-  const Span at{blockIdx.x / across / down, int64_t{blockIdx.x / across % down} * 128 + threadIdx.x / 8,
-                int64_t{blockIdx.x % across} * 128 + threadIdx.x % 8 * 16, s.width};
-  const bool inside = at.row < s.rows && at.column < s.width;
-  const Run<16> x = inside ? load_run<16, false>(s.source, at) : Run<16>{};
-  const float own = block_amax(x, 32);
-  if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = own;
-  __syncthreads();
-  const float amax = block_amax(Run<2>{{warp_amax[threadIdx.x % 32]}}, 32);
-  if (inside) store_scaled_run<16, false>(s.quantized, at, x, amax, 1);
-}
 
 template <int W, bool Dense, bool WithGlu, class Usual = EpilogueConfigs<>>
 void launch_rows(const Work& work, float* dprob_parts, const Call& call) {
@@ -113,7 +100,7 @@ void launch_rows(const Work& work, float* dprob_parts, const Call& call) {
   // Starting early lets the check of the offsets overlap this kernel in turn.
   const gpu::Grid grid{.blocks = dim3(s.batch * geometry.row_blocks * geometry.column_blocks),
                        .threads = kThreads,
-                       .starts_early = static_cast<bool>(work.offsets)};
+                       .starts_early = true};
   gpu::launch(epilogue_rows<W, Dense, WithGlu, Usual>, grid, call, Epilogue(work, dprob_parts),
               ExpertRows(work.offsets, s.rows), geometry);
 }
@@ -123,7 +110,7 @@ void launch_rows(const Work& work, float* dprob_parts, const Call& call) {
 void launch_along_features(const Work& work, float* dprob_parts, const Call& call) {
   const EpilogueOps& s = work.epilogue;
   if (s.quantized.scale_row_shift != 0) {
-    gpu::launch(quantize_squares, {dim3(s.batch * blocks_of(s.rows, 128) * blocks_of(s.width, 128)), 1024}, call, s);
+    launch_quantize_squares(s, call);
   } else if (!has_dense_runs(s, 8)) {
     launch_rows<8, false, true>(work, dprob_parts, call);
   } else if (s.glu != GluPass::none) {

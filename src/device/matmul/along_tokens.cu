@@ -1,5 +1,6 @@
 // The epilogue ops along tokens. A tile is transposed in shared memory, so that a run is 16 tokens of one feature.
 #include "device/cp_async.cuh"
+#include "device/indices.cuh"
 #include "device/launch.cuh"
 #include "device/matmul/epilogue.cuh"
 #include "device/matmul/schedule.cuh"
@@ -35,6 +36,8 @@ struct Arguments {
   Epilogue e;
   /// The float tensors, as [tokens, features].
   Matrix input, output;
+  /// If present, the token of the input that each position takes.
+  gpu::Indices<2> tokens;
   const RowTile* blocks;
   int block_shift;
   uint32_t feature_tiles;
@@ -53,18 +56,23 @@ __device__ __forceinline__ void fill(const TokenTile& tile, const Arguments& a, 
   const int64_t padded = first_token + 16 * own.group;
   const RowTile block = a.blocks[min(padded, a.e.width - 1) >> a.block_shift];
   const int within = padded & ((1 << a.block_shift) - 1);
-  Span at{0, block.begin + within + own.first, first_feature + own.feature, a.e.rows};
-  const int count = at.column < at.end ? min(int64_t{block.rows - within}, a.e.width - padded) : 0;
-  const std::byte* from = address_of<true>(a.input, at);
+  Span at{0, 0, first_feature + own.feature, a.e.rows};
+  const int64_t begin = block.begin + within;
+  const int count = min(int64_t{block.rows - within}, a.e.width - padded), lane = threadIdx.x % 16;
+  // Lane i has the index of token i of the group.
+  const int gathered = a.tokens && lane < count ? a.tokens.at(begin + lane, 0) : 0;
 #pragma unroll(Dense ? 8 : 1)
-  for (int pair = 0; pair < 8; ++pair, at.row += 2, from += 2 * a.input.row_stride) {
+  for (int pair = 0; pair < 8; ++pair) {
     const int i = 2 * pair + own.first;
+    at.row = a.tokens ? __shfl_sync(gpu::kAllLanes, gathered, i) : begin + i;
+    const bool present = i < count && at.row >= 0 && at.column < at.end;
     if constexpr (Dense) {
       for (int vec = 0; vec < tile.size() / 2; ++vec) {
-        gpu::cp_async_zfill(gpu::shared_address(tile.at(own.group, i, own.feature, vec)), from + 16 * vec, i < count);
+        gpu::cp_async_zfill(gpu::shared_address(tile.at(own.group, i, own.feature, vec)),
+                            address_of<true>(a.input, at) + 16 * vec, present);
       }
     } else {
-      pack_run(tile.dtype, i < count ? load_run<8, false>(a.input, at) : Run<8>{},
+      pack_run(tile.dtype, present ? load_run<8, false>(a.input, at) : Run<8>{},
                [&](int vec, uint4 bits) { *reinterpret_cast<uint4*>(tile.at(own.group, i, own.feature, vec)) = bits; });
     }
   }
@@ -132,9 +140,9 @@ bool has_aligned_runs(const Matrix& q) {
                 (reinterpret_cast<intptr_t>(q.data) | q.row_stride) % (16 >> q.encoding.packing()) == 0);
 }
 
-using Usual =
-    EpilogueConfigs<EpilogueConfig{.hadamard = 16}, EpilogueConfig{.result = Format::nvfp4},
-                    EpilogueConfig{.hadamard = 16, .result = Format::nvfp4}, EpilogueConfig{.result = Format::mxfp8}>;
+using Usual = EpilogueConfigs<EpilogueConfig{.hadamard = 16}, EpilogueConfig{.result = Format::nvfp4},
+                              EpilogueConfig{.hadamard = 16, .result = Format::nvfp4},
+                              EpilogueConfig{.result = Format::mxfp8}, EpilogueConfig{.result = Format::fp8_block}>;
 
 }  // namespace
 
@@ -143,6 +151,7 @@ void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& ca
   const Arguments a{.e = Epilogue(work, nullptr),
                     .input = s.source.is_scaled() ? Matrix{} : transposed(s.source),
                     .output = transposed(s.copy ? s.copy : s.rotated),
+                    .tokens = {work.source_rows, s.source.columns},
                     .blocks = blocks,
                     .block_shift = std::countr_zero<unsigned>(work.padding),
                     .feature_tiles = static_cast<uint32_t>(blocks_of(s.rows, kFeatures))};

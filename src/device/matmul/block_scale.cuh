@@ -7,7 +7,7 @@
 
 namespace verglas::matmul {
 
-/// The codes of a run: eight of E2M1 to a word, or four of the wider types.
+/// The codes of a run: eight of 4 bits to a word, or four of the wider types.
 template <int W>
 struct Codes {
   uint32_t words[W / 4] = {};
@@ -41,9 +41,8 @@ __device__ __forceinline__ Run<W> load_scaled_run(const Matrix& m, const Span& a
       // The run moves down one place at a time, since registers cannot be indexed.
       unrolled<W - 1>([&](int j) { x[j] = x[j + 1]; });
       const int64_t column = at.column + i;
-      x[W - 1] = column >= at.end ? 0
-                                  : decode(m.encoding.data, m.code(at.batch, at.row, column)) *
-                                        (m.scale(at.batch, at.row, column) / norm);
+      x[W - 1] =
+          column >= at.end ? 0 : m.element(at.batch, at.row, column) * (m.scale(at.batch, at.row, column) / norm);
     }
     return x;
   }
@@ -61,6 +60,9 @@ __device__ __forceinline__ Run<W> load_scaled_run(const Matrix& m, const Span& a
   };
   if (m.encoding.data == Number::e2m1) {
     unrolled<W>([&](int i) { x[i] = decode(Number::e2m1, codes.words[i / 8] >> i % 8 * 4 & 15) * scale; });
+  } else if (m.encoding.data == Number::int4) {
+    const float zero = m.zero_offset(at.batch, at.row, at.column);
+    unrolled<W>([&](int i) { x[i] = (decode(Number::int4, codes.words[i / 8] >> i % 8 * 4 & 15) - zero) * scale; });
   } else if (m.encoding.data == Number::e4m3) {
     widen(__NV_E4M3);
   } else {
@@ -112,7 +114,10 @@ __device__ inline uint32_t e2m1_of_half(float h) {
 template <int W>
 __device__ __forceinline__ Codes<W> encode_run(Number number, const Run<W>& x, float norm, float scale) {
   Codes<W> codes;
-  if (!(scale > 0)) return codes;
+  if (!(scale > 0)) {
+    if (number == Number::int4) unrolled<W / 8>([&](int i) { codes.words[i] = kMiddleCode * 0x11111111; });
+    return codes;
+  }
   // Keeps the reciprocal finite and the remainder exact.
   const float boost = scale < 0x1p-60F ? 0x1p64F : 1.0F;
   const float factor = norm * boost;
@@ -131,6 +136,12 @@ __device__ __forceinline__ Codes<W> encode_run(Number number, const Run<W>& x, f
       uint32_t& word = codes.words[i / 8];
       word =
           __funnelshift_l(bits_of(x[i]), word, 1) * 8 + e2m1_of_half(by.divide(fminf(fabsf(x[i]) * factor, ceiling)));
+    });
+  } else if (number == Number::int4) {
+    const Divisor by(scale * boost);
+    const float most = largest(Number::int4);
+    unrolled<W>([&](int i) {
+      codes.words[i / 8] |= int4_code(fminf(fmaxf(by.divide(x[i] * factor), -most), most)) << i % 8 * 4;
     });
   } else if (number == Number::e4m3) {
     narrow(__NV_E4M3);

@@ -38,6 +38,7 @@ constexpr EpilogueConfig kSwiglu{.glu = GluPass::forward, .keeps_activated = tru
 constexpr EpilogueConfig kSwigluForTraining{.copies = true, .glu = GluPass::forward, .keeps_activated = true};
 constexpr EpilogueConfig kSwigluBackward{.glu = GluPass::backward, .keeps_activated = true};
 constexpr EpilogueConfig kSwigluToFp8{.glu = GluPass::forward, .result = Format::fp8_block};
+constexpr EpilogueConfig kSwigluToFp8ForTraining{.copies = true, .glu = GluPass::forward, .result = Format::fp8_block};
 constexpr EpilogueConfig kSwigluToRotatedNvfp4{.glu = GluPass::forward, .hadamard = 16, .result = Format::nvfp4};
 
 /// The code of the config that the work follows, or one that no config has.

@@ -17,8 +17,13 @@ struct TileTable {
   /// Entries past the count have no rows.
   RowTile* tiles = nullptr;
   Band* bands = nullptr;
-  /// Followed by a zero, from which a kernel may count the tiles that it has started.
-  uint32_t* count = nullptr;
+  struct Counts {
+    /// The tiles past the last offset come last, and are not `live`.
+    uint32_t all, live;
+    /// Zero, from which a kernel may count the tiles that it has started.
+    uint32_t claimed;
+  };
+  Counts* counts = nullptr;
 
   TileTable() = default;
   TileTable(WorkspaceAllocator& allocator, Tiling shape, int64_t most)
@@ -26,7 +31,7 @@ struct TileTable {
         capacity(most),
         tiles(allocator.allocate<RowTile>(most)),
         bands(allocator.allocate<Band>(most)),
-        count(allocator.allocate<uint32_t>(2)) {}
+        counts(allocator.allocate<Counts>(1)) {}
 };
 
 /// Tiles the rows past the last offset too, unless the work is along tokens; then it writes the padded offsets.
@@ -37,6 +42,9 @@ void launch_empty_tile_table(const TileTable& table, const Call& call);
 /// padded.
 void launch_along_features(const Work& work, float* dprob_parts, const Call& call);
 void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& call);
+
+/// Quantises expert weights in blocks of 128 x 128.
+void launch_quantize_squares(const EpilogueOps& s, const Call& call);
 
 /// `amax` is [1], [batch], or one for each offset.
 void launch_amax(const Matrix& x, const TensorView& offsets, const TensorView& amax, const Call& call);

@@ -19,7 +19,8 @@ __device__ inline float glu_prob(const Epilogue& e, const Tile& tile, int r) {
 
 class Linear {
  public:
-  explicit Linear(const Gemm& p)
+  /// `gain` undoes a power of two by which a mainloop keeps its operands in range.
+  explicit Linear(const Gemm& p, float gain = 1)
       : prob_(p.prob),
         alpha_(p.alpha),
         row_scale_(p.row_scale),
@@ -28,29 +29,45 @@ class Linear {
         a_norms_(p.a.norms),
         b_norms_(p.b.norms),
         b_norm_stride_(p.b.norm_stride),
+        second_norm_(p.b.second_norm),
         columns_(p.b.rows),
-        is_identity_(!p.prob && !p.alpha && !p.row_scale && !p.bias && a_norms_ == nullptr && b_norms_ == nullptr) {}
+        gain_(gain),
+        is_identity_(!p.prob && !p.alpha && !p.row_scale && !p.bias && a_norms_ == nullptr && b_norms_ == nullptr &&
+                     gain == 1) {}
 
   __device__ bool changes(const Tile& tile) const { return !is_identity_ && tile.has_mainloop; }
 
-  __device__ float bias(const Tile& tile, int64_t column) const {
-    return bias_ && column < columns_ ? bias_.at(tile.expert, column) : 0;
+  __device__ bool has_bias() const { return static_cast<bool>(bias_); }
+  __device__ float bias_at(int expert, int64_t column) const { return bias_.at(expert, column); }
+  /// Zero if there is none.
+  __device__ float bias(int expert, int64_t column) const {
+    return bias_ && column < columns_ ? bias_.at(expert, column) : 0;
   }
 
-  __device__ float expert_scale(const Tile& tile) const {
+  __device__ float expert_scale(int expert) const {
     const float a_norm = a_norms_ != nullptr ? *a_norms_ : 1;
-    const float b_norm = b_norms_ != nullptr ? b_norms_[tile.expert * b_norm_stride_] : 1;
-    return factor(alpha_, tile.expert) / a_norm / b_norm;
+    const float b_norm = b_norms_ != nullptr && !scales_columns() ? b_norms_[expert * b_norm_stride_] : 1;
+    return factor(alpha_, expert) / a_norm / b_norm * gain_;
   }
 
-  /// Fills in the scale and bias of row `r` of the tile.
+  /// Whether each half of the columns has a norm of its own. The sums are then multiplied by `column_scale` first.
+  __device__ bool scales_columns() const { return second_norm_ != 0; }
+  __device__ float column_scale(int expert, int64_t column) const {
+    return 1 / b_norms_[expert * b_norm_stride_ + (2 * column >= columns_ ? second_norm_ : 0)];
+  }
+
+  /// The scale of a row, and that of its bias.
+  __device__ float2 factors_of_row(int expert, int64_t row) const {
+    const float prob = factor(prob_, row);
+    return {prob * factor(row_scale_, row) * expert_scale(expert), prob * factor(bias_scale_, row)};
+  }
+
+  /// Fills them in for row `r` of the tile.
   template <int Rows>
   __device__ void find_factors(RowFactors<Rows>& factors, const Tile& tile, int r) const {
     if (r >= tile.rows) return;
-    const int64_t row = tile.begin + r;
-    const float prob = factor(prob_, row);
-    factors.scale[r] = prob * factor(row_scale_, row) * expert_scale(tile);
-    factors.bias[r] = prob * factor(bias_scale_, row);
+    const auto [scale, bias] = factors_of_row(tile.expert, tile.begin + r);
+    factors.scale[r] = scale, factors.bias[r] = bias;
   }
 
  private:
@@ -59,7 +76,8 @@ class Linear {
   gpu::Tensor<1> prob_, alpha_, row_scale_, bias_scale_;
   gpu::Tensor<2> bias_;
   const float *a_norms_, *b_norms_;
-  int64_t b_norm_stride_, columns_;
+  int64_t b_norm_stride_, second_norm_, columns_;
+  float gain_;
   bool is_identity_;
 };
 

@@ -7,7 +7,8 @@
 namespace verglas::matmul {
 namespace {
 
-constexpr int kThreads = kMaxExperts;
+// A block has a thread for each expert. Every warp runs the scans, so more would only take longer.
+constexpr int kLeastThreads = 128, kMostThreads = kMaxExperts;
 
 // The longest chain writes the GEMM, the GLU's and the Hadamard transform's results, data and scales.
 using Check = gpu::IndexCheck<5>;
@@ -22,19 +23,19 @@ __device__ __noinline__ bool has_bad_address(const rules::Rules& rules, int expe
 
 // With no tiles the GEMM neither writes over the NaN nor follows a bad address.
 __device__ void fail(const TileTable& table, const Check& check) {
-  if (const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < table.capacity)
+  if (const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; index < table.capacity)
     table.tiles[index] = {};
   if (blockIdx.x != 0) return;
-  if (threadIdx.x == 0) table.count[0] = table.count[1] = 0;
+  if (threadIdx.x == 0) *table.counts = {};
   gpu::fail_call(check);
 }
 
 template <class AnyCheck>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMostThreads)
     find_tiles(TileTable table, ExpertRows rows, bool with_rest, bool has_addresses, gpu::Tensor<1> padded_offsets,
                const __grid_constant__ AnyCheck check) {
   // Entry e is where expert e starts, in rows and in tiles.
-  __shared__ int64_t row_starts[kThreads + 1], tile_starts[kThreads + 1], totals[2][32];
+  __shared__ int64_t row_starts[kMostThreads + 1], tile_starts[kMostThreads + 1], totals[2][32];
   const int e = threadIdx.x, experts = rows.experts;
   gpu::await_previous_kernel();
   if (e == 0) row_starts[0] = tile_starts[0] = 0;
@@ -56,7 +57,8 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   const int64_t count = tile_starts[experts] + (with_rest ? table.tiling.count(rows.rows - row_starts[experts]) : 0);
-  if (blockIdx.x == 0 && e == 0) table.count[0] = count, table.count[1] = 0;
+  if (blockIdx.x == 0 && e == 0)
+    *table.counts = {static_cast<uint32_t>(count), static_cast<uint32_t>(tile_starts[experts])};
   if (blockIdx.x == 0 && padded_offsets && e < experts) {
     const int64_t end = tile_starts[e + 1] * table.tiling.most, at = padded_offsets.offset(e);
     if (padded_offsets.dtype == DType::int32) {
@@ -66,10 +68,10 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (index >= table.capacity) return;
   int owner = 0;
-  for (int step = kThreads; step > 0; step /= 2) {
+  for (int step = blockDim.x; step > 0; step /= 2) {
     if (owner + step <= experts && tile_starts[owner + step] <= index) owner += step;
   }
   const bool is_rest = owner == experts;
@@ -85,15 +87,16 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void clear_counts(TileTable table) {
   gpu::await_previous_kernel();
-  table.count[0] = table.count[1] = 0;
+  *table.counts = {};
 }
 
 }  // namespace
 
 void launch_tile_table(const TileTable& table, const Work& work, int64_t rows, const Call& call) {
-  const dim3 blocks(std::max<int64_t>(1, blocks_of(table.capacity, kThreads)));
+  const int threads = std::max<int>(kLeastThreads, std::bit_ceil<unsigned>(work.experts()));
+  const dim3 blocks(std::max<int64_t>(1, blocks_of(table.capacity, threads)));
   const auto launch_with = [&]<class AnyCheck>(const AnyCheck& check) {
-    gpu::launch(find_tiles<AnyCheck>, {.blocks = blocks, .threads = kThreads, .starts_early = true}, call, table,
+    gpu::launch(find_tiles<AnyCheck>, {.blocks = blocks, .threads = threads, .starts_early = true}, call, table,
                 ExpertRows(work.offsets, rows), work.axis == Axis::features, work.gemm && work.gemm->b.has_pointers,
                 gpu::Tensor<1>(work.padded_offsets), check);
   };

@@ -42,6 +42,7 @@ class Schedule {
   /// For any offsets.
   int64_t most_row_tiles() const { return row_tiles_; }
   int64_t most_tiles() const { return row_tiles_ * column_tiles_; }
+  const TileTable& table() const { return table_; }
 
   void prepare(const Work& work, const Call& call) const {
     if (!is_wgrad_) launch_tile_table(table_, work, rows_, call);
@@ -51,9 +52,9 @@ class Schedule {
   void prepare_with_claims(const Work& work, const Call& call) const {
     is_wgrad_ ? launch_empty_tile_table(table_, call) : prepare(work, call);
   }
-  __device__ uint32_t claim() const { return atomicAdd(table_.count + 1, 1); }
+  __device__ uint32_t claim() const { return atomicAdd(&table_.counts->claimed, 1); }
 
-  __device__ uint32_t row_tiles() const { return is_wgrad_ ? row_tiles_ : *table_.count; }
+  __device__ uint32_t row_tiles() const { return is_wgrad_ ? row_tiles_ : table_.counts->all; }
   __device__ uint32_t column_tiles() const { return column_tiles_; }
 
   __device__ Tile forward_tile(TilePlace place) const {

@@ -1,6 +1,7 @@
 // Offers the planner this family's kernels that have no GEMM.
 #include "device/matmul/kernels.h"
 #include "device/moe/kernels.h"
+#include "verglas/ops/route.h"
 
 namespace verglas::matmul {
 namespace {
@@ -22,7 +23,7 @@ Decision configure_epilogue(const Problem& problem) {
     WorkspaceAllocator allocator(call.workspace());
     const Scratch scratch(allocator, work);
     launch_before_epilogue(work, call);
-    if (work.padding > 0) launch_tile_table(scratch.blocks, work, work.epilogue.source.columns, call);
+    if (work.padding > 0) launch_tile_table(scratch.blocks, work, work.source_tokens(), call);
     if (work.axis == Axis::tokens) {
       launch_along_tokens(work, scratch.blocks.tiles, call);
     } else {
@@ -33,6 +34,23 @@ Decision configure_epilogue(const Problem& problem) {
   WorkspaceAllocator measure;
   const Scratch measured(measure, chain.planned());
   return Launch{run, measure.bytes(), chain.planned().found_norm ? "a first pass finds the norm" : ""};
+}
+
+// `Combine` with one row for each token is a gather, which the quantiser along tokens can do in its loads.
+Decision configure_gathered_quantize(const Problem& problem) {
+  const auto in = problem.inputs<Quantize>(1);
+  const Operand gathered = problem.outputs<Combine>().y;
+  if (problem.inputs<Combine>().rows.shape[1] != 1) return refuse("combine sums several rows, and it only gathers");
+  if (!same_value(in.x, gathered) || in.norm.buffer == gathered.buffer)
+    return refuse("quantize's x is not the whole result of combine, or not all that it reads of it");
+  if (problem.op<Quantize>(1).axis != Axis::tokens) return refuse("it gathers only for blocks along tokens");
+  if (problem.outputs<Quantize>(1).norm)
+    return refuse("quantize has no norm, and finding it takes a pass over all of x");
+  // Only the indices of a chain's first op are checked.
+  const Node& quantize = problem.nodes[1];
+  const auto offsets = std::ranges::find(quantize.inputs, "offsets", &Operand::name) - quantize.inputs.begin();
+  if (in.offsets && !quantize.is_computed[offsets]) return refuse("it cannot check offsets that the caller supplies");
+  return configure_epilogue(problem);
 }
 
 Decision configure_amax(const Problem& /*problem*/) {
@@ -46,10 +64,13 @@ Decision configure_amax(const Problem& /*problem*/) {
 
 void add_standalone_kernels(std::vector<Kernel>& kernels) {
   add_epilogue_chains(kernels, configure_epilogue);
+  kernels.push_back({.name = "combine+quantize",
+                     .chain = {Combine::kName, Quantize::kName},
+                     .configure = configure_gathered_quantize});
   kernels.push_back({.name = "amax", .chain = {Amax::kName}, .configure = configure_amax});
   kernels.insert(kernels.end(),
                  {moe::route_kernel(), moe::combine_kernel(), moe::route_backward_kernel(), moe::scale_rows_kernel(),
-                  moe::factors_backward_kernel(), moe::normalize_prob_kernel(), moe::scale_experts_kernel()});
+                  moe::factors_backward_kernel(), moe::normalize_prob_kernel()});
 }
 
 }  // namespace verglas::matmul

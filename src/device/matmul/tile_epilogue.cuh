@@ -33,7 +33,8 @@ struct StagedRows {
 template <int Columns, int Threads, int Rows, bool Dense, class Known>
 class TileEpilogue {
  public:
-  __device__ TileEpilogue(const Epilogue& e, const Tile& tile, uint32_t thread)
+  /// The first `Rows` that it takes are the tile's from `first` on.
+  __device__ TileEpilogue(const Epilogue& e, const Tile& tile, uint32_t thread, int first = 0)
       : e_(e),
         tile_(tile),
         width_(e.halves_width() ? Columns / 2 : Columns),
@@ -47,14 +48,14 @@ class TileEpilogue {
     site_.holds_c = kFetchesC;
     // Keeps the compiler from holding the tile's part of the column in a register of its own.
     gpu::make_opaque(site_.column);
-    if constexpr (kFetchesC) unrolled<kRuns>([&](int i) { fetch_c(i, first_row_ + i * kStride); });
+    if constexpr (kFetchesC) unrolled<kRuns>([&](int i) { fetch_c(i, first + first_row_ + i * kStride); });
   }
 
   /// The staged rows are the tile's from `first` on. Without a static config there may be fewer than `Rows`.
   __device__ __forceinline__ void finish(const StagedRows<Columns>& staged, int first, const float* probs,
                                          int count = Rows) {
     if constexpr (Known::kIsKnown) {
-      finish(take(staged), first, probs);
+      finish(take(staged), first, first + Rows, probs);
     } else {
 #pragma unroll 1
       for (int r = first_row_; r < count; r += e_.halves_width() ? 2 * kStride : kStride) {
@@ -74,11 +75,12 @@ class TileEpilogue {
     return taken;
   }
 
-  __device__ __forceinline__ void finish(const Taken& taken, int first, const float* probs) {
+  /// `next` is the `first` of the following call.
+  __device__ __forceinline__ void finish(const Taken& taken, int first, int next, const float* probs) {
     unrolled<kRuns / kSources>([&](int i) VERGLAS_INLINED {
       if constexpr (kFetchesC) {
         unrolled<2>([&](int k) { site_.c[k] = next_c_[i][k]; });
-        fetch_c(i, first + row_of(i) + Rows);
+        fetch_c(i, next + row_of(i));
       }
       finish_run(first + row_of(i), probs, [&](int k, int /*vec*/) { return taken.bits[i * kSources + k]; });
     });

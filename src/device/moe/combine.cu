@@ -4,7 +4,7 @@
 #include "device/matmul/kernels.h"
 #include "device/matmul/run.cuh"
 #include "device/moe/kernels.h"
-#include "device/vector.cuh"
+#include "device/moe/row_sum.cuh"
 #include "verglas/ops/route.h"
 
 namespace verglas::moe {
@@ -15,68 +15,61 @@ using gpu::flat_grid, gpu::thread_index;
 
 constexpr int kThreads = gpu::kFlatThreads, kNone = gpu::Indices<2>::kNone;
 
-// A thread sums `kRuns` runs of eight columns for one token. They are `lanes` runs apart.
-constexpr int kRuns = 2;
-
+// A warp sums `runs` times `kWarpColumns` for one token.
 struct Sum {
   Matrix x, y;
   gpu::Indices<2> rows;
-  int top_k;
-  int64_t lanes;
+  int top_k, runs;
+  /// For each token.
+  int64_t warps;
 
-  __device__ Span run(int i) const {
-    return {0, thread_index() / lanes, (thread_index() % lanes + i * lanes) * 8, y.columns};
+  __device__ Span run() const {
+    const int64_t warp = thread_index() / 32, token = warp / warps;
+    return {0, token, (warp - token * warps) * runs * kWarpColumns + threadIdx.x % 32 * 8, y.columns};
   }
 };
 
-// For dense rows of 16-bit values, eight runs of which are in flight at once.
-template <class T>
+// For dense rows of 16-bit values, and up to 32 of them for each token. Lane j reads the index of the j-th.
+template <class T, int Runs>
 __global__ void __launch_bounds__(kThreads) sum_vectors(const __grid_constant__ Sum a) {
-  constexpr int kAtOnce = 8 / kRuns;
-  const Span at[kRuns] = {a.run(0), a.run(1)};
+  const Span at = a.run();
+  const int lane = threadIdx.x % 32;
   gpu::await_previous_kernel();
-  if (at[0].row >= a.y.rows) return;
-  Run<8> sums[kRuns];
-  for (int first = 0; first < a.top_k; first += kAtOnce) {
-    int chosen[kAtOnce];
-    unrolled<kAtOnce>([&](int j) { chosen[j] = first + j < a.top_k ? a.rows.at(at[0].row, first + j) : kNone; });
-    gpu::Vector<T> terms[kAtOnce * kRuns] = {};
-    unrolled<kAtOnce * kRuns>([&](int n) {
-      const int64_t row = chosen[n / kRuns], column = at[n % kRuns].column;
-      if (row != kNone && column < a.y.columns)
-        terms[n] = gpu::Vector<T>::load(a.x.data + row * a.x.row_stride + 2 * column);
-    });
-    unrolled<8 * kAtOnce * kRuns>([&](int n) { sums[n / 8 % kRuns][n % 8] += terms[n / 8][n % 8]; });
-  }
-  unrolled<kRuns>([&](int i) {
-    if (at[i].column < a.y.columns)
-      gpu::Vector<T>::of([&](int j) { return sums[i][j]; }).store(address_of<true>(a.y, at[i]));
-  });
+  if (at.row >= a.y.rows) return;
+  const int own = lane < a.top_k ? a.rows.at(at.row, lane) : kNone;
+  sum_rows<T, Runs>(a.x, a.y, at, a.top_k, [&](int j) { return __shfl_sync(gpu::kAllLanes, own, j); });
+}
+
+template <class T>
+auto vector_kernel(int runs) {
+  return runs == 1 ? sum_vectors<T, 1> : runs == 2 ? sum_vectors<T, 2> : sum_vectors<T, 4>;
 }
 
 __global__ void __launch_bounds__(kThreads) sum_runs(const __grid_constant__ Sum a) {
+  const Span at = a.run();
   gpu::await_previous_kernel();
-  for (int i = 0; i < kRuns && a.run(i).row < a.y.rows; ++i) {
-    const Span at = a.run(i);
-    Run<8> sums;
-    for (int j = 0; j < a.top_k; ++j) {
-      const int row = a.rows.at(at.row, j);
-      if (row == kNone) continue;
-      const Run<8> term = load_run<8, false>(a.x, {0, row, at.column, at.end});
-      unrolled<8>([&](int n) { sums[n] += term[n]; });
-    }
-    store_run<8, false>(a.y, at, sums);
+  if (at.row >= a.y.rows) return;
+  Run<8> sums;
+  for (int j = 0; j < a.top_k; ++j) {
+    const int row = a.rows.at(at.row, j);
+    if (row == kNone) continue;
+    const Run<8> term = load_run<8, false>(a.x, {0, row, at.column, at.end});
+    unrolled<8>([&](int n) { sums[n] += term[n]; });
   }
+  store_run<8, false>(a.y, at, sums);
 }
 
 Decision configure_combine(const Problem& /*problem*/) {
   return Launch{[](const Call& call) {
     const auto in = call.inputs<Combine>();
     const Matrix x = matrix_of({in.x}), y = matrix_of({call.outputs<Combine>().y});
-    const Sum sum{x, y, {in.rows, x.rows}, static_cast<int>(in.rows.shape[1]), blocks_of(y.columns, 8 * kRuns)};
-    const bool dense = x.dense_rows && y.dense_rows && y.columns % 8 == 0 && x.dtype != DType::float32;
-    const auto packed = x.dtype == DType::bfloat16 ? sum_vectors<gpu::bf16> : sum_vectors<gpu::fp16>;
-    gpu::launch(dense ? packed : sum_runs, flat_grid(y.rows * sum.lanes, /*starts_early=*/true), call, sum);
+    const int top_k = static_cast<int>(in.rows.shape[1]);
+    const bool dense = x.dense_rows && y.dense_rows && y.columns % 8 == 0 && x.dtype != DType::float32 && top_k <= 32;
+    // With few rows for each token, a lane needs several runs to keep its loads in flight.
+    const int runs = !dense || top_k > 4 ? 1 : top_k > 2 ? 2 : 4;
+    const Sum sum{x, y, {in.rows, x.rows}, top_k, runs, blocks_of(y.columns, runs * kWarpColumns)};
+    const auto packed = x.dtype == DType::bfloat16 ? vector_kernel<gpu::bf16>(runs) : vector_kernel<gpu::fp16>(runs);
+    gpu::launch(dense ? packed : sum_runs, flat_grid(32 * y.rows * sum.warps, /*starts_early=*/true), call, sum);
   }};
 }
 

@@ -1,4 +1,4 @@
-// The gradients of a grouped matmul's factors and bias, and the scaling of its weight gradient.
+// The gradients of a grouped matmul's factors and bias.
 #include "device/flat_grid.cuh"
 #include "device/matmul/run.cuh"
 #include "device/matmul/schedule.cuh"
@@ -249,43 +249,12 @@ Decision configure_factors_backward(const Problem& problem) {
   return Launch{run_factors_backward, measure.bytes()};
 }
 
-struct ScaleParams {
-  Matrix x, y;
-  Vector scale;
-};
-
-// A warp takes a row.
-template <bool Dense>
-__global__ void __launch_bounds__(kThreads) scale_experts(const __grid_constant__ ScaleParams a) {
-  const int64_t warp = thread_index() / 32, expert = warp / a.x.rows;
-  if (expert >= a.x.batch) return;
-  const float scale = a.scale.at(expert);
-  for (Span at{expert, warp % a.x.rows, lane() * kRun, a.x.columns}; at.column < at.end; at.column += kWarpColumns) {
-    Run<kRun> x = load_run<kRun, Dense>(a.x, at);
-    unrolled<kRun>([&](int i) { x[i] = x[i] == 0 ? 0 : scale * x[i]; });
-    store_run<kRun, Dense>(a.y, at, x);
-  }
-}
-
-void run_scale_experts(const Call& call) {
-  const auto in = call.inputs<ScaleExperts>();
-  const ScaleParams a{matrix_of({in.x}), matrix_of({call.outputs<ScaleExperts>().y}), Vector(in.scale)};
-  gpu::launch(are_dense({a.x, a.y}) ? scale_experts<true> : scale_experts<false>, flat_grid(32 * a.x.batch * a.x.rows),
-              call, a);
-}
-
 }  // namespace
 
 Kernel factors_backward_kernel() {
   return {.name = "matmul_factors_backward",
           .chain = {MatmulFactorsBackward::kName},
           .configure = configure_factors_backward};
-}
-
-Kernel scale_experts_kernel() {
-  return {.name = "scale_experts", .chain = {ScaleExperts::kName}, .configure = [](const Problem&) {
-            return Launch{run_scale_experts};
-          }};
 }
 
 }  // namespace verglas::moe

@@ -11,6 +11,5 @@ Kernel route_backward_kernel();
 Kernel scale_rows_kernel();
 Kernel factors_backward_kernel();
 Kernel normalize_prob_kernel();
-Kernel scale_experts_kernel();
 
 }  // namespace verglas::moe

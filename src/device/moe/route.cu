@@ -50,50 +50,100 @@ __global__ void __launch_bounds__(kThreads) count_choices(Choices choices, int* 
   block_counts[blockIdx.x * kThreads + threadIdx.x] = count_share(choices, counts);
 }
 
+struct Counts {
+  int total, before;
+};
+
+// For this thread's expert: the choices of all blocks, and of those before this one. With few experts, several threads
+// share the blocks of each.
+__device__ Counts sum_block_counts(const int* block_counts, int experts, int (&totals)[kThreads],
+                                   int (&befores)[kThreads]) {
+  const int shift = 32 - __clz(max(experts, 32) - 1), expert = threadIdx.x & ((1 << shift) - 1);
+  totals[threadIdx.x] = befores[threadIdx.x] = 0;
+  Counts own{};
+#pragma unroll 16
+  for (uint32_t block = threadIdx.x >> shift; block < gridDim.x; block += kThreads >> shift) {
+    const int count = block_counts[block * kThreads + expert];
+    own.total += count;
+    own.before += block < blockIdx.x ? count : 0;
+  }
+  __syncthreads();
+  atomicAdd(&totals[expert], own.total);
+  atomicAdd(&befores[expert], own.before);
+  __syncthreads();
+  return {totals[threadIdx.x], befores[threadIdx.x]};
+}
+
+// How many of one expert's choices each warp has, in a byte.
+struct alignas(16) WarpCounts {
+  uint32_t words[kWarps / 4];
+
+  __device__ void set(int warp, int count) { reinterpret_cast<uint8_t*>(words)[warp] = count; }
+  __device__ int sum_before(int warp) const {
+    const WarpCounts counts = *this;
+    uint32_t sum = 0;
+#pragma unroll
+    for (int i = 0; i < kWarps / 4; ++i)
+      sum = __dp4a(counts.words[i], __funnelshift_lc(0x01010101, 0, max(8 * warp - 32 * i, 0)), sum);
+    return sum;
+  }
+};
+
+// The lanes that have the same expert, or none. `__match_any_sync` takes a turn for each value, and is slower.
+__device__ uint32_t lanes_with(int expert, int experts) {
+  const uint32_t valid = __ballot_sync(gpu::kAllLanes, expert != kNone);
+  uint32_t lanes = expert != kNone ? valid : ~valid;
+  for (int bit = 1; bit < experts; bit *= 2) {
+    const uint32_t with_bit = __ballot_sync(gpu::kAllLanes, (expert & bit) != 0);
+    lanes &= (expert & bit) != 0 ? with_bit : ~with_bit;
+  }
+  return lanes;
+}
+
 // A lone block needs no `block_counts`.
 __global__ void __launch_bounds__(kThreads) place_choices(Choices choices, const int* block_counts, Routing out) {
-  __shared__ int next_row[kThreads], totals[32], live_rows;
-  __shared__ uint8_t warp_counts[kWarps][kThreads];
-  const int own = threadIdx.x, warp = own / 32, lane = own % 32;
-  const bool has_expert = own < choices.experts.end;
-  gpu::await_previous_kernel();
-  int total = 0, before = 0;
-  if (gridDim.x == 1) {
-    total = count_share(choices, next_row);
-  } else if (has_expert) {
-#pragma unroll 16
-    for (int block = 0; block < gridDim.x; ++block) {
-      const int count = block_counts[block * kThreads + own];
-      total += count;
-      before += block < blockIdx.x ? count : 0;
-    }
-  }
-  const int end = gpu::block_scan(total, totals, [](int a, int b) { return a + b; });
-  next_row[own] = end - total + before;
+  __shared__ int next_row[kThreads], expert_totals[kThreads], totals[32], live_rows;
+  __shared__ WarpCounts warp_counts[kThreads];
+  const int own = threadIdx.x, warp = own / 32, lane = own % 32, experts = choices.experts.end;
+  const auto weight_of = [&](uint32_t i) {
+    return out.weights && i < choices.count ? out.weights.at(i / choices.top_k, i % choices.top_k) : 0;
+  };
+  // After `count_choices`, which has itself waited, the choices are final already.
+  if (gridDim.x == 1) gpu::await_previous_kernel();
+  uint32_t i = choices.begin() + own;
+  float weight = weight_of(i);
+  int expert = choices.expert(i);
+  uint32_t peers = lanes_with(expert, experts);
+  if (gridDim.x > 1) gpu::await_previous_kernel();
+  const Counts counts = gridDim.x == 1 ? Counts{count_share(choices, next_row), 0}
+                                       : sum_block_counts(block_counts, experts, expert_totals, next_row);
+  const int end = gpu::block_scan(counts.total, totals, [](int a, int b) { return a + b; });
+  next_row[own] = end - counts.total + counts.before;
   if (own == kThreads - 1) live_rows = end;
-  if (blockIdx.x == 0 && has_expert) out.offsets.as<int>()[out.offsets.offset(own)] = end;
+  if (blockIdx.x == 0 && own < experts) out.offsets.as<int>()[out.offsets.offset(own)] = end;
 
-  for (uint32_t first = choices.begin(); first < choices.end(); first += kThreads) {
-    const uint32_t i = first + own;
-    const int expert = choices.expert(i);
-    for (auto& counts : warp_counts) counts[own] = 0;
+  while (true) {
+    if (own < experts) warp_counts[own] = {};
     __syncthreads();
-    const uint32_t peers = __match_any_sync(gpu::kAllLanes, expert);
     int row = __popc(peers & ((1U << lane) - 1));
-    if (expert != kNone && row == 0) warp_counts[warp][expert] = __popc(peers);
+    if (expert != kNone && row == 0) warp_counts[expert].set(warp, __popc(peers));
     __syncthreads();
     if (i < choices.count) {
       const uint32_t token = i / choices.top_k, j = i % choices.top_k;
       if (expert != kNone) {
-        row += next_row[expert];
-        for (int earlier = 0; earlier < warp; ++earlier) row += warp_counts[earlier][expert];
-        out.set_row(row, token, out.weights ? out.weights.at(token, j) : 0);
+        row += next_row[expert] + warp_counts[expert].sum_before(warp);
+        out.set_row(row, token, weight);
       }
       out.rows.as<int>()[out.rows.offset(token, j)] = expert != kNone ? row : kNone;
       if (i >= live_rows) out.set_row(i, kNone, 0);
     }
+    i += kThreads;
+    if (i - own >= choices.end()) return;
+    weight = weight_of(i);
+    expert = choices.expert(i);
+    peers = lanes_with(expert, experts);
     __syncthreads();
-    for (const auto& counts : warp_counts) next_row[own] += counts[own];
+    if (own < experts) next_row[own] += warp_counts[own].sum_before(kWarps);
   }
 }
 

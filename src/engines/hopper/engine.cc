@@ -15,6 +15,7 @@ Engine engine() {
   add_delta_rule(engine.kernels);
   add_mamba2(engine.kernels);
   add_matmul(engine.kernels);
+  add_moe(engine.kernels);
   gpu::use_dense_copies(engine.kernels);
 #elif defined(VERGLAS_OLDEST_GPU)
   engine.unavailable = [](const DeviceInfo&) { return "it was left out of this build"; };

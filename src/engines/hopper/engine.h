@@ -11,5 +11,6 @@ Engine engine();
 void add_delta_rule(std::vector<Kernel>& kernels);
 void add_mamba2(std::vector<Kernel>& kernels);
 void add_matmul(std::vector<Kernel>& kernels);
+void add_moe(std::vector<Kernel>& kernels);
 
 }  // namespace verglas::hopper

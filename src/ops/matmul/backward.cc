@@ -53,7 +53,7 @@ class Expansion {
   }
 
   Value x_values() {
-    if (!x_values_) x_values_ = values_of(graph_, {in_.x, in_.x_scales, in_.x_norm, op_.x_format}, dtype_);
+    if (!x_values_) x_values_ = values_of(graph_, {op_.x_format, in_.x, in_.x_scales, in_.x_norm}, dtype_);
     return x_values_;
   }
 
@@ -63,7 +63,7 @@ class Expansion {
   // `operands` holds the factors that the GEMM applies.
   Value dgrad(GroupedMatmul::Inputs<Value> operands, DType out_dtype) {
     operands.x = d_y_;
-    operands.w = values_of(graph_, {in_.w, in_.w_scales, in_.w_norm, op_.w_format}, dtype_);
+    operands.w = values_of(graph_, {op_.w_format, in_.w, in_.w_scales, in_.w_norm, in_.w_zeros}, dtype_);
     operands.offsets = in_.offsets;
     operands.w_pointers = in_.w_pointers;
     return add_dgrad(graph_, operands, op_.dgrad_format, out_dtype);
@@ -102,9 +102,7 @@ class Expansion {
     }
     const Value dy = factor ? graph_.add(ScaleRows{operand_dtype}, {d_y_, factor}).y : d_y_;
     const Value x = op_.wgrad_format == Format::none ? converted(x_values(), operand_dtype) : x_values();
-    // The sum is rounded only after alpha, which may be what brings it into range.
-    out_.d_w = add_wgrad(graph_, {dy, x, in_.offsets}, op_.wgrad_format, alpha ? DType::float32 : dtype_);
-    if (alpha) out_.d_w = graph_.add(ScaleExperts{dtype_}, {out_.d_w, alpha});
+    out_.d_w = add_wgrad(graph_, {.dy = dy, .x = x, .offsets = in_.offsets, .alpha = alpha}, op_.wgrad_format, dtype_);
   }
 
   Graph& graph_;
@@ -120,7 +118,8 @@ class Expansion {
 GroupedMatmulBackward::Outputs<TensorSpec> GroupedMatmulBackward::infer(const Inputs<Operand>& in) const {
   const GroupedMatmul::Inputs<Operand> forward{in.x,        in.w,         in.offsets,    in.x_scales,         in.x_norm,
                                                in.w_scales, in.w_norm,    in.w_pointers, in.w_scale_pointers, in.prob,
-                                               in.alpha,    in.row_scale, in.bias,       in.bias_scale};
+                                               in.alpha,    in.row_scale, in.bias,       in.bias_scale,       {},
+                                               in.w_zeros};
   const TensorSpec y = GroupedMatmul{x_format, w_format}.infer(forward).y;
   require_shape(in.d_y, "[M,N]", y.shape);
   require_float(in.d_y);
@@ -209,16 +208,6 @@ NormalizeProb::Outputs<TensorSpec> NormalizeProb::infer(const Inputs<Operand>& i
 
 void NormalizeProb::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
   require_offsets("offsets", in.offsets, in.prob.shape[0], read);
-}
-
-ScaleExperts::Outputs<TensorSpec> ScaleExperts::infer(const Inputs<Operand>& in) const {
-  require_axes(in.x, "[E,N,K]");
-  require_float(in.x);
-  require_shape(in.scale, "[E]", {in.x.shape[0]});
-  require_float(in.scale);
-  const DType dtype = out_dtype.value_or(in.x.dtype);
-  check_out_dtype(dtype);
-  return {.y = TensorSpec::contiguous(dtype, in.x.shape, in.x.device)};
 }
 
 }  // namespace verglas

@@ -39,6 +39,13 @@ using E4M3 = Magnitudes<3, 7>;
 using E5M2 = Magnitudes<2, 15>;
 using UE5M3 = Magnitudes<3, 15>;
 
+/// The code of `int4` that stands for zero, unless there are zero points.
+constexpr uint32_t kMiddleCode = 8;
+
+/// The `int4` code of x, which is from -7 to 7. The addition rounds to nearest even, and leaves the code in the low
+/// bits.
+VERGLAS_PORTABLE constexpr uint32_t int4_code(float x) { return bits_of(x + (0x1.8p23F + kMiddleCode)) & 15; }
+
 VERGLAS_PORTABLE constexpr float decode(Number number, uint32_t code) {
   const auto with_sign = [](float magnitude, uint32_t sign) { return float_of(bits_of(magnitude) | sign << 31); };
   const uint32_t low = code & 0x7F;
@@ -53,12 +60,20 @@ VERGLAS_PORTABLE constexpr float decode(Number number, uint32_t code) {
       return code == 0xFF ? float_of(kNanBits) : UE5M3::decode(code);
     case Number::e8m0:
       return float_of(code == 0xFF ? kNanBits : code == 0 ? 0x00400000 : code << 23);
+    case Number::int4:
+      return static_cast<float>(code) - kMiddleCode;
+    case Number::bfloat16:
+      return float_of(code << 16);
+    case Number::float16:
+      return with_sign((code & 0x7C00) == 0x7C00 ? float_of((code & 0x3FF) << 13 | bits_of(kInfinity))
+                                                 : Magnitudes<10, 15>::decode(code & 0x7FFF),
+                       code >> 15);
     default:
       return float_of(code);
   }
 }
 
-/// The code of the scale of a block whose largest magnitude is `amax`. That of a float32 scale is its bits.
+/// The code of the scale of a block whose largest magnitude is `amax`. That of a float scale is its bits.
 VERGLAS_PORTABLE constexpr uint32_t scale_code(Encoding encoding, float amax, float norm) {
   const float wanted = amax * norm / largest(encoding.data);
   const bool is_number = amax < kInfinity && norm > 0 && wanted >= 0;
@@ -70,6 +85,8 @@ VERGLAS_PORTABLE constexpr uint32_t scale_code(Encoding encoding, float amax, fl
       return is_number ? UE5M3::encode(saturated) : 0xFF;
     case Number::e8m0:
       return !is_number ? 0xFF : bits_of(wanted) <= 0x00400000 ? 0 : (bits_of(wanted) + 0x7FFFFF) >> 23;
+    case Number::bfloat16:
+      return (is_number ? bits_of(wanted) + 0x7FFF + (bits_of(wanted) >> 16 & 1) : kNanBits) >> 16;
     default:
       return is_number ? bits_of(wanted) : kNanBits;
   }

@@ -45,7 +45,7 @@ std::string why_apart(std::span<const Node> nodes) {
     return concat(label, " lacks the offsets of ", first.op.label());
   }
   if (node.op.name() == Quantize::kName) {
-    const Encoding encoding = encoding_of(node.op.as<Quantize>().format);
+    const FormatTraits encoding = encoding_of(node.op.as<Quantize>().format);
     if (encoding.has_norm && !node.inputs[1]) return "quantize has no norm, and finding it takes a pass over all of x";
     if (axis_of(node) == Axis::tokens && node.inputs[0].shape[0] % encoding.block() != 0) {
       return "hadamard's rows are not whole blocks of the format; set its pad_to";

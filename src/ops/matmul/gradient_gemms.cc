@@ -25,7 +25,8 @@ void check_dgrad_format(Format format, const Operand& d_y) {
 }
 
 Value values_of(Graph& graph, const Encoded<Value>& x, DType dtype) {
-  return x.format == Format::none ? x.data : graph.add(Dequantize{x.format, dtype}, {x.data, x.scales, x.norm}).y;
+  return x.format == Format::none ? x.data
+                                  : graph.add(Dequantize{x.format, dtype}, {x.data, x.scales, x.norm, x.zeros}).y;
 }
 
 Value add_dgrad(Graph& graph, GroupedMatmul::Inputs<Value> in, Format format, DType out_dtype) {
@@ -45,7 +46,8 @@ Value add_wgrad(Graph& graph, const GroupedMatmulWgrad::Inputs<Value>& in, Forma
   if (format == Format::none) return graph.add(gemm, in);
   const auto dy = quantize_tokens(graph, in.dy, in.dy_rows, in.offsets, format);
   const auto x = quantize_tokens(graph, in.x, in.x_rows, in.offsets, format);
-  return graph.add(gemm, {dy.data, x.data, x.padded_offsets, dy.scales, dy.norm, x.scales, x.norm});
+  return graph.add(gemm,
+                   {dy.data, x.data, x.padded_offsets, dy.scales, dy.norm, x.scales, x.norm, {}, {}, {}, in.alpha});
 }
 
 Value as_column(Graph& graph, Value x) {

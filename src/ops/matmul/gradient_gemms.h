@@ -1,17 +1,11 @@
 // dgrad and wgrad, for the backward ops that expand into them.
 #pragma once
 
+#include "ops/matmul/operands.h"
 #include "verglas/graph.h"
 #include "verglas/ops/matmul.h"
 
 namespace verglas::matmul {
-
-/// A tensor that may be block-scaled along its last axis.
-template <class T>
-struct Encoded {
-  T data{}, scales{}, norm{};
-  Format format = Format::none;
-};
 
 /// Dense, or absent if it is not asked for.
 TensorSpec if_asked(bool asked, DType dtype, const Dims& shape, const Operand& beside);

@@ -32,8 +32,8 @@ template <class O>
 TensorSpec check_gemm(const O& op, const typename O::template Inputs<Operand>& in, std::optional<int64_t> experts,
                       const Operand& x_rows = {}) {
   require_axes(in.x, "[M,K]");
-  const Dims x = gathered(check_tensor(in.x, in.x_scales, in.x_norm, op.x_format, Axis::features), in.x, x_rows);
-  const Dims w = check_tensor(in.w, in.w_scales, in.w_norm, op.w_format, Axis::features, experts);
+  const Dims x = gathered(check_tensor({op.x_format, in.x, in.x_scales, in.x_norm}, Axis::features), in.x, x_rows);
+  const Dims w = check_tensor({op.w_format, in.w, in.w_scales, in.w_norm, in.w_zeros}, Axis::features, experts);
   require(w[-1] == x[1], "w has K = ", w[-1], ", but x has K = ", x[1]);
   for (const Operand* factor : {&in.prob, &in.row_scale, &in.bias_scale}) check_factor(*factor, "[M]", {x[0]});
   check_factor(in.alpha, "[E]", {experts.value_or(1)});
@@ -85,10 +85,11 @@ GroupedMatmulWgrad::Outputs<TensorSpec> GroupedMatmulWgrad::infer(const Inputs<O
   require_axes(in.x, "[M,K]");
   if (dy_format != Format::none) require_absent(in.dy_rows, "with a dy_format");
   if (x_format != Format::none || in.dy_rows) require_absent(in.x_rows, "with an x_format or with dy_rows");
-  const Dims dy = gathered(check_tensor(in.dy, in.dy_scales, in.dy_norm, dy_format, Axis::tokens), in.dy, in.dy_rows);
-  const Dims x = gathered(check_tensor(in.x, in.x_scales, in.x_norm, x_format, Axis::tokens), in.x, in.x_rows);
+  const Dims dy = gathered(check_tensor({dy_format, in.dy, in.dy_scales, in.dy_norm}, Axis::tokens), in.dy, in.dy_rows);
+  const Dims x = gathered(check_tensor({x_format, in.x, in.x_scales, in.x_norm}, Axis::tokens), in.x, in.x_rows);
   require(x[0] == dy[0], "x has ", x[0], " rows, but dy has ", dy[0]);
   const Dims shape = in.offsets ? Dims{check_offsets(in.offsets), dy[1], x[1]} : Dims{dy[1], x[1]};
+  check_factor(in.alpha, "[E]", {in.offsets ? shape[0] : 1});
   const DType dtype = result_dtype(out_dtype, in.dy, dy_format, in.x, x_format);
   if (!in.accumulator) return {.dw = TensorSpec::contiguous(dtype, shape, in.x.device)};
 

@@ -19,12 +19,27 @@ void describe_scales(Matrix& m, const Parts& parts, bool flipped) {
   const int axes = m.swizzled ? 4 : 3;
   for (int axis = 0; axis < axes; ++axis) strides[axis] = stride_of(scales, axis - axes);
   if (flipped && !m.swizzled) std::swap(strides[1], strides[2]);
-  const bool rows_share =
-      m.swizzled ? parts.data.rank() == 3 || m.has_pointers : scales.shape[flipped ? -1 : -2] != m.rows;
-  m.scale_row_shift = m.format == Format::fp8_block && rows_share ? 7 : 0;
   m.scale_alignment = alignment_of(scales.alignment | strides[0] | strides[1] | (m.swizzled ? strides[2] | 4 : 0));
+
+  const FormatTraits traits = encoding_of(m.format);
+  if (traits.has_free_scales) m.encoding.scale = free_scale_type(scales.dtype);
+  if (m.swizzled) {
+    m.scale_row_shift = traits.has_tall_blocks && (parts.data.rank() == 3 || m.has_pointers) ? 7 : 0;
+  } else if (traits.has_free_scales) {
+    const int64_t down = scales.shape[flipped ? -1 : -2];
+    m.encoding.block_shift = free_block_shift(m.columns, scales.shape[flipped ? -2 : -1]);
+    m.scale_row_shift = down == m.rows ? 0 : free_block_shift(m.rows, down);
+  }
+}
+
+void describe_norms_and_zeros(Matrix& m, const Parts& parts) {
   m.norms = parts.norm.as<float>();
-  m.norm_stride = parts.norm && parts.norm.elements() > 1 ? parts.norm.strides[0] : 0;
+  if (parts.norm && parts.norm.elements() > 1) {
+    m.norm_stride = parts.norm.strides[0];
+    m.second_norm = parts.norm.rank() == 2 ? parts.norm.strides[1] : 0;
+  }
+  m.zeros = parts.zeros.as<uint8_t>();
+  for (int axis = 0; axis < 3; ++axis) m.zero_strides[axis] = stride_of(parts.zeros, axis - 3);
 }
 
 }  // namespace
@@ -54,6 +69,7 @@ Matrix matrix_of(const Parts& parts, Format format, Axis axis) {
   m.dense_rows = dense(m.column_stride, m.row_stride);
   m.dense_columns = dense(m.row_stride, m.column_stride);
   if (m.is_scaled()) describe_scales(m, parts, flipped);
+  describe_norms_and_zeros(m, parts);
   return m;
 }
 

@@ -10,7 +10,7 @@ namespace verglas::matmul {
 struct Matrix {
   std::byte* data = nullptr;
   int64_t batch = 0, rows = 0, columns = 0;
-  /// In bytes. For E2M1 the last is that of a pair of columns.
+  /// In bytes. For 4-bit data the last is that of a pair of columns.
   int64_t batch_stride = 0, row_stride = 0, column_stride = 0;
   /// If set, the address of each matrix, in place of `data` and `batch_stride`.
   std::byte* const* pointers = nullptr;
@@ -21,6 +21,10 @@ struct Matrix {
   std::byte* const* scale_pointers = nullptr;
   float* norms = nullptr;
   int64_t norm_stride = 0;
+  /// If not 0, the second half of the rows has a norm of its own, this far from that of the first.
+  int64_t second_norm = 0;
+  const uint8_t* zeros = nullptr;
+  int64_t zero_strides[3] = {};
 
   DType dtype = DType::none;
   Format format = Format::none;
@@ -61,31 +65,51 @@ struct Matrix {
     return row_scales(b, row) + scale_offset(column >> encoding.block_shift);
   }
 
+  /// The value of the scale at an address.
+  VERGLAS_PORTABLE float scale_at(const std::byte* at) const {
+    const int bits = bits_in(encoding.scale);
+    if (bits == 32) return *reinterpret_cast<const float*>(at);
+    return decode(encoding.scale, bits == 16 ? *reinterpret_cast<const uint16_t*>(at) : static_cast<uint32_t>(*at));
+  }
   VERGLAS_PORTABLE float scale(int64_t b, int64_t row, int64_t column) const {
-    const std::byte* at = scale_address(b, row, column);
-    if (encoding.scale == Number::float32) return *reinterpret_cast<const float*>(at);
-    return decode(encoding.scale, static_cast<uint32_t>(*at));
+    return scale_at(scale_address(b, row, column));
   }
   VERGLAS_PORTABLE void set_scale(int64_t b, int64_t row, int64_t column, uint32_t code) const {
     std::byte* at = scale_address(b, row, column);
     if (encoding.scale == Number::float32) {
       *reinterpret_cast<float*>(at) = float_of(code);
+    } else if (encoding.scale == Number::bfloat16) {
+      *reinterpret_cast<uint16_t*>(at) = static_cast<uint16_t>(code);
     } else {
       *at = static_cast<std::byte>(code);
     }
   }
   VERGLAS_PORTABLE float norm(int64_t b) const { return norms != nullptr ? norms[b * norm_stride] : 1.0F; }
+  VERGLAS_PORTABLE float norm(int64_t b, int64_t row) const {
+    return second_norm != 0 && 2 * row >= rows ? norms[b * norm_stride + second_norm] : norm(b);
+  }
+
+  /// What to subtract from the decoded data of a block, before it is scaled.
+  VERGLAS_PORTABLE float zero_offset(int64_t b, int64_t row, int64_t column) const {
+    if (encoding.data != Number::int4 || zeros == nullptr) return 0;
+    const int64_t block = column >> encoding.block_shift;
+    return decode(Number::int4, zeros[b * zero_strides[0] + row * zero_strides[1] + block * zero_strides[2]] & 15);
+  }
 
   /// The code of one value of block-scaled data.
   VERGLAS_PORTABLE uint32_t code(int64_t b, int64_t row, int64_t column) const {
     const auto byte = static_cast<uint32_t>(*address(b, row, column));
     return encoding.packing() == 0 ? byte : byte >> (column & 1) * 4 & 15;
   }
+  /// That value before it is scaled.
+  VERGLAS_PORTABLE float element(int64_t b, int64_t row, int64_t column) const {
+    return decode(encoding.data, code(b, row, column)) - zero_offset(b, row, column);
+  }
 };
 
 /// The operands of one float or block-scaled tensor. At planning time their addresses are null.
 struct Parts {
-  TensorView data{}, scales{}, norm{}, pointers{}, scale_pointers{};
+  TensorView data{}, scales{}, norm{}, zeros{}, pointers{}, scale_pointers{};
 };
 
 /// Along tokens, the matrix is the transpose of the tensor. It is absent if the data is.

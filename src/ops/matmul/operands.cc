@@ -7,11 +7,66 @@ namespace {
 
 void require_codes(const Operand& x, Number number) {
   require_present(x);
-  if (number == Number::float32 || number == Number::ue5m3) {
+  if (dtype_of(number) == DType::uint8) {
     require_dtype(x, {dtype_of(number)});
   } else {
     require_dtype(x, {dtype_of(number), DType::uint8});
   }
+}
+
+void check_free_scale_dtype(const Operand& scales, bool allows_e8m0) {
+  using enum DType;
+  require_present(scales);
+  allows_e8m0 ? require_dtype(scales, {float32, bfloat16, float16, float8_e8m0fnu, uint8}) : require_float(scales);
+}
+
+// Whether row-major scales have one of the shapes that free scales may have.
+bool has_free_blocks(const Dims& scales, const Dims& shape, Axis axis, bool may_be_tall) {
+  const int along = axis == Axis::features ? -1 : -2, across = -3 - along;
+  if (scales.size() != shape.size() || (shape.size() == 3 && scales[0] != shape[0])) return false;
+  return free_block_shift(shape[along], scales[along]) >= 0 &&
+         (scales[across] == shape[across] || (may_be_tall && free_block_shift(shape[across], scales[across]) >= 0));
+}
+
+void check_scales(const Encoded<Operand>& x, const Dims& shape, Axis axis, bool is_weights) {
+  const FormatTraits traits = encoding_of(x.format);
+  const Operand& scales = x.scales;
+  if (traits.has_free_scales) {
+    check_free_scale_dtype(scales, traits.has_tall_blocks);
+    if (has_free_blocks(scales.shape, shape, axis, traits.has_tall_blocks)) return;
+  } else {
+    require_codes(scales, traits.scale);
+  }
+  const Dims flat = scales_shape(shape, x.format, ScaleLayout::row_major, axis, false);
+  const Dims tall = scales_shape(shape, x.format, ScaleLayout::row_major, axis, traits.has_tall_blocks);
+  const Dims swizzled =
+      scales_shape(shape, x.format, ScaleLayout::swizzled, axis, traits.has_tall_blocks && is_weights);
+  const bool may_be_swizzled = x.format != Format::int4;
+  if (scales.shape == flat || (may_be_swizzled && scales.shape == swizzled)) return;
+  throw InvalidArgument(concat(scales.name, " has shape ", scales.shape, ", but for values of shape ", shape,
+                               " it must be ", flat, tall != flat ? concat(" or ", tall) : "",
+                               may_be_swizzled ? concat(", or swizzled ", swizzled) : "",
+                               traits.has_free_scales ? ", or that of blocks of 32, of 64 or of a whole axis" : ""));
+}
+
+void check_stored_norm(const Encoded<Operand>& x, std::optional<int64_t> experts) {
+  if (!experts || !encoding_of(x.format).has_norm || x.norm.shape != Dims{*experts, 2}) {
+    return check_norm(x.norm, x.format, experts.value_or(1));
+  }
+  require_dtype(x.norm, {DType::float32});
+  require(x.data.shape[-2] % 2 == 0, x.norm.name, " is [E,2], one for each half of an expert's rows, but ", x.data.name,
+          " has ", x.data.shape[-2], " rows");
+}
+
+void check_zeros(const Encoded<Operand>& x, Axis axis, std::optional<int64_t> experts) {
+  if (!x.zeros) return;
+  if (!encoding_of(x.format).has_zeros || axis != Axis::features) {
+    require_absent(x.zeros, "unless the format is int4, along features");
+  }
+  require_dtype(x.zeros, {DType::uint8});
+  const int64_t rows = x.scales.shape[-2], blocks = x.scales.shape[-1];
+  require_shape(x.zeros, experts ? "[E,N,blocks]" : "[N,blocks]",
+                experts ? Dims{*experts, rows, blocks} : Dims{rows, blocks});
 }
 
 }  // namespace
@@ -57,29 +112,19 @@ Dims scales_shape(const Dims& shape, Format format, ScaleLayout layout, Axis axi
   return result;
 }
 
-Dims check_tensor(const Operand& data, const Operand& scales, const Operand& norm, Format format, Axis axis,
-                  std::optional<int64_t> experts) {
-  check_norm(norm, format, experts.value_or(1));
-  if (format == Format::none) {
-    require_absent(scales, "without a format");
-    require_float(data);
-    return data.shape;
+Dims check_tensor(const Encoded<Operand>& x, Axis axis, std::optional<int64_t> experts) {
+  check_stored_norm(x, experts);
+  Dims shape = x.data.shape;
+  if (x.format == Format::none) {
+    require_absent(x.scales, "without a format");
+    require_float(x.data);
+  } else {
+    const Encoding encoding = encoding_of(x.format);
+    require_codes(x.data, encoding.data);
+    shape[axis == Axis::features ? -1 : -2] <<= encoding.packing();
+    check_scales(x, shape, axis, experts.has_value());
   }
-  const Encoding encoding = encoding_of(format);
-  require_codes(data, encoding.data);
-  require_codes(scales, encoding.scale);
-  Dims shape = data.shape;
-  shape[axis == Axis::features ? -1 : -2] <<= encoding.packing();
-
-  const bool may_be_tall = format == Format::fp8_block;
-  const Dims flat = scales_shape(shape, format, ScaleLayout::row_major, axis, false);
-  const Dims tall = scales_shape(shape, format, ScaleLayout::row_major, axis, may_be_tall);
-  const Dims swizzled = scales_shape(shape, format, ScaleLayout::swizzled, axis, may_be_tall && experts);
-  if (scales.shape != flat && scales.shape != tall && scales.shape != swizzled) {
-    throw InvalidArgument(concat(scales.name, " has shape ", scales.shape, ", but for values of shape ", shape,
-                                 " it must be ", flat, tall != flat ? concat(" or ", tall) : "", ", or swizzled ",
-                                 swizzled));
-  }
+  check_zeros(x, axis, experts);
   return shape;
 }
 

@@ -6,6 +6,13 @@
 
 namespace verglas::matmul {
 
+/// The operands of a float or block-scaled tensor.
+template <class T>
+struct Encoded {
+  Format format = Format::none;
+  T data{}, scales{}, norm{}, zeros{};
+};
+
 /// Accepts absent offsets. Gives E, or 0 for those.
 int64_t check_offsets(const Operand& offsets);
 
@@ -22,7 +29,6 @@ Dims scales_shape(const Dims& shape, Format format, ScaleLayout layout, Axis axi
 
 /// Checks a float or block-scaled tensor of rank 2 or 3, and gives the shape of its values. It is expert weights if
 /// `experts` is given.
-Dims check_tensor(const Operand& data, const Operand& scales, const Operand& norm, Format format, Axis axis,
-                  std::optional<int64_t> experts = {});
+Dims check_tensor(const Encoded<Operand>& x, Axis axis, std::optional<int64_t> experts = {});
 
 }  // namespace verglas::matmul

@@ -35,14 +35,16 @@ TensorSpec stored_along(Axis axis, DType dtype, const Dims& shape, Device device
 Quantize::Outputs<TensorSpec> Quantize::infer(const Inputs<Operand>& in) const {
   require_format(format);
   const int64_t experts = check_values(in.x, in.offsets, axis);
-  const Encoding encoding = encoding_of(format);
+  const FormatTraits encoding = encoding_of(format);
+  require(format != Format::int4 || scale_layout == ScaleLayout::row_major,
+          "scale_layout is swizzled, but int4 has only row_major scales");
   const bool weights = in.x.rank() == 3;
   const int64_t matrices = weights ? in.x.shape[0] : 1;
   check_norm(in.norm, format, matrices);
 
   Dims shape = in.x.shape;
   if (axis == Axis::tokens) shape[0] = padded_rows(shape[0], experts, encoding.block());
-  const Dims scales = scales_shape(shape, format, scale_layout, axis, weights && format == Format::fp8_block);
+  const Dims scales = scales_shape(shape, format, scale_layout, axis, weights && encoding.has_tall_blocks);
   int64_t& length = shape[axis == Axis::features ? -1 : -2];
   require(encoding.packing() == 0 || length % 2 == 0, "x has ", length,
           " features, but 4-bit data needs an even number");
@@ -68,7 +70,7 @@ Dequantize::Outputs<TensorSpec> Dequantize::infer(const Inputs<Operand>& in) con
   check_out_dtype(out_dtype);
   check_rank(in.data, axis);
   const auto experts = in.data.rank() == 3 ? std::optional(in.data.shape[0]) : std::nullopt;
-  const Dims shape = check_tensor(in.data, in.scales, in.norm, format, axis, experts);
+  const Dims shape = check_tensor({format, in.data, in.scales, in.norm, in.zeros}, axis, experts);
   return {.y = TensorSpec::contiguous(out_dtype, shape, in.data.device)};
 }
 

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "verglas/ops/route.h"
+
 namespace verglas::matmul {
 namespace {
 
@@ -21,7 +23,7 @@ class Reader {
 
   Work read(std::span<const Op> ops) && {
     for (const Op& op : ops) {
-      try_as<GroupedMatmul, Matmul, GroupedMatmulWgrad, Glu, GluBackward, Hadamard, Quantize, Dequantize>(op);
+      try_as<GroupedMatmul, Matmul, GroupedMatmulWgrad, Glu, GluBackward, Hadamard, Quantize, Dequantize, Combine>(op);
       ++node_;
     }
     return work_;
@@ -46,8 +48,10 @@ class Reader {
      ...);
   }
 
+  bool is_first() const { return node_ == (gathered_ ? 1 : 0); }
+
   void start(const Matrix& source, const TensorView& offsets, Axis axis = Axis::features) {
-    if (node_ > 0) return;
+    if (!is_first()) return;
     epilogue_ = {
         .dtype = source.dtype, .batch = source.batch, .rows = source.rows, .width = source.columns, .source = source};
     work_.offsets = offsets;
@@ -65,10 +69,10 @@ class Reader {
   }
 
   void pad(int block, const TensorView& padded_offsets) {
-    if (node_ > 0 || work_.axis != Axis::tokens) return;
+    if (!is_first() || work_.axis != Axis::tokens) return;
     work_.padding = block;
     work_.padded_offsets = padded_offsets;
-    epilogue_.width = padded_rows(epilogue_.width, work_.offsets ? work_.experts() : 0, block);
+    epilogue_.width = padded_rows(work_.source_tokens(), work_.offsets ? work_.experts() : 0, block);
   }
 
   template <class O>
@@ -93,11 +97,12 @@ class Reader {
   }
 
   void add(const GroupedMatmul& op, const In<GroupedMatmul>& in, const Out<GroupedMatmul>& out) {
-    add_gemm(op, in, {in.w, in.w_scales, in.w_norm, in.w_pointers, in.w_scale_pointers}, in.offsets, in.x_rows, out.y);
+    add_gemm(op, in, {in.w, in.w_scales, in.w_norm, in.w_zeros, in.w_pointers, in.w_scale_pointers}, in.offsets,
+             in.x_rows, out.y);
   }
 
   void add(const Matmul& op, const In<Matmul>& in, const Out<Matmul>& out) {
-    add_gemm(op, in, {in.w, in.w_scales, in.w_norm}, {}, {}, out.y);
+    add_gemm(op, in, {in.w, in.w_scales, in.w_norm, in.w_zeros}, {}, {}, out.y);
   }
 
   void add(const GroupedMatmulWgrad& op, const In<GroupedMatmulWgrad>& in, const Out<GroupedMatmulWgrad>& out) {
@@ -108,7 +113,8 @@ class Reader {
            .b_tokens = in.x_rows,
            .experts = in.offsets ? in.offsets.shape[0] : 1,
            .is_wgrad = true,
-           .accumulates = static_cast<bool>(in.accumulator)},
+           .accumulates = static_cast<bool>(in.accumulator),
+           .alpha = in.alpha},
           in.offsets, dw);
   }
 
@@ -143,7 +149,7 @@ class Reader {
   }
 
   void add(const Quantize& op, const In<Quantize>& in, const Out<Quantize>& out) {
-    start(matrix_of({in.x}, Format::none, op.axis), in.offsets, op.axis);
+    start(matrix_of({gathered_ ? gathered_ : in.x}, Format::none, op.axis), in.offsets, op.axis);
     pad(encoding_of(op.format).block(), out.padded_offsets);
     epilogue_.quantized = matrix_of({out.data, out.scales, out.norm ? out.norm : in.norm}, op.format, op.axis);
     work_.scales = out.scales;
@@ -151,12 +157,19 @@ class Reader {
   }
 
   void add(const Dequantize& op, const In<Dequantize>& in, const Out<Dequantize>& out) {
-    start(matrix_of({in.data, in.scales, in.norm}, op.format, op.axis), {}, op.axis);
+    start(matrix_of({in.data, in.scales, in.norm, in.zeros}, op.format, op.axis), {}, op.axis);
     epilogue_.dtype = op.out_dtype;
     epilogue_.copy = matrix_of({out.y}, Format::none, op.axis);
   }
 
+  // Only as the gather before `Quantize` along tokens.
+  void add(const Combine& /*op*/, const In<Combine>& in, const Out<Combine>& /*out*/) {
+    work_.source_rows = in.rows;
+    gathered_ = in.x;
+  }
+
   const Source& source_;
+  TensorView gathered_;
   int node_ = 0;
   Work work_;
   EpilogueOps& epilogue_ = work_.epilogue;

@@ -73,7 +73,11 @@ struct Work {
   /// Along tokens: each expert is padded to a multiple of this. It is 0 for `Dequantize`.
   int padding = 0;
   TensorView padded_offsets{};
+  /// Along tokens, optional: [M,1], the token of the source that each position takes.
+  TensorView source_rows{};
 
+  /// Along tokens: how many there are before the padding.
+  int64_t source_tokens() const { return source_rows ? source_rows.shape[0] : epilogue.source.columns; }
   int64_t experts() const { return offsets ? offsets.shape[0] : 1; }
   /// Whether `scales` has entries that belong to no block.
   bool pads_scales() const {

@@ -7,13 +7,16 @@ layer. The model's classes, parameters, `state_dict` and caches stay as they are
 
 import warnings
 from collections import Counter
-from typing import NamedTuple, TypeVar
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from verglas.integrations.transformers import _experts, _mixers, _modules, _norms, _packing
 
-__all__ = ["Placement", "Report", "disable", "enable", "report"]
+__all__ = ["Placement", "Report", "disable", "enable", "from_pretrained", "report"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _KINDS = {"mixer": _mixers, "experts": _experts, "norm": _norms}
@@ -76,8 +79,26 @@ def enable(model: _Model) -> _Model:
     return model
 
 
+def from_pretrained(
+    folder: str | PathLike[str], *, auto_class: Any = None, dtype: torch.dtype | None = None, **keywords: Any
+) -> Any:
+    """Load a quantised checkpoint and `enable` it. Its experts stay quantised, and its other layers are dequantised.
+
+    Args:
+        folder: It has config.json and the safetensors files.
+        auto_class: By default `AutoModelForCausalLM`.
+        dtype: Of the activations and the other layers. By default the checkpoint's.
+        keywords: For Transformers' `from_pretrained`, such as `device_map`. Experts go to their router's device.
+    """
+    from verglas.integrations.transformers._loading import load
+
+    if not Path(folder).is_dir():
+        raise ValueError(f"{folder} is not a folder; huggingface_hub.snapshot_download gives that of a model")
+    return enable(load(Path(folder), auto_class, dtype, **keywords))
+
+
 def disable(model: _Model) -> _Model:
-    """Undo `enable`, and return the model."""
+    """Undo `enable`, and return the model. Experts that `from_pretrained` has left quantised stay on Verglas."""
     for module in model.modules():
         _experts.disable(module)
         _modules.restore_forward(module)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from verglas.integrations.transformers._modules import stock_class
+from verglas.integrations.transformers._quantized import StoredWeights, is_fp8_experts, weights_of, why_fp8_is_left
 from verglas.torch import grouped_matmul, moe
 
 _NAME = "verglas"
@@ -15,17 +16,24 @@ _GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu", "Ne
 _UNGATED = {"ReLUSquaredActivation": "srelu"}
 
 
+def _has_default_gate(module: Any) -> bool:
+    """The FP8 class has one gate for all families, which settings of the model may clamp or cap."""
+    if not is_fp8_experts(module):
+        return bool(type(module)._apply_gate.__qualname__ == "_default_apply_gate")
+    x = torch.tensor([-1e4, -3, 0.5, 3, 1e4], device="cpu")
+    return torch.equal(module._apply_gate(torch.cat([x, x])), module.act_fn(x) * x)
+
+
 def _activation_options(module: Any) -> dict[str, Any] | None:
     """The module's activation in `moe`'s terms, if it has them."""
-    gate = type(module)._apply_gate
-    if gate.__qualname__ == "GptOssExperts._apply_gate":
+    if type(module)._apply_gate.__qualname__ == "GptOssExperts._apply_gate":
         return {
             "activation": "clamped_swiglu",
             "glu_layout": "interleaved",
             "limit": module.limit,
             "slope": module.alpha,
         }
-    if module.has_gate and gate.__qualname__ != "_default_apply_gate":
+    if module.has_gate and not _has_default_gate(module):
         return None
     activation = (_GATED if module.has_gate else _UNGATED).get(type(module.act_fn).__name__)
     return None if activation is None else {"activation": activation}
@@ -33,7 +41,7 @@ def _activation_options(module: Any) -> dict[str, Any] | None:
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-    up, down = (getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names)
+    up, down = (weights_of(module, name) for name in names)
     up_bias, down_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
     options = module._verglas_activation
     if options is not None:
@@ -44,7 +52,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
 
     # The model's own activation runs between two grouped matmuls. Another rank's experts sort past the last offset.
     experts, order = top_k_index.flatten().sort(stable=True)
-    offsets = torch.searchsorted(experts, torch.arange(1, len(up) + 1, device=experts.device))
+    offsets = torch.searchsorted(experts, torch.arange(1, up.shape[0] + 1, device=experts.device))
     c = grouped_matmul(hidden_states[order // top_k_index.shape[1]], up, offsets, bias=up_bias)
     h = module._apply_gate(c) if module.has_gate else module.act_fn(c)
     rows = grouped_matmul(h, down, offsets, bias=down_bias, prob=top_k_weights.flatten()[order])
@@ -58,8 +66,10 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 def why_left(module: nn.Module) -> str | None:
+    if is_fp8_experts(module):
+        return why_fp8_is_left(module)
     if stock_class(module) is None:
-        return "it is quantised, or is not Transformers' own code"
+        return "it is not Transformers' own code, or is quantised and needs Verglas's from_pretrained"
     if not all(hasattr(module, flag) for flag in ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")):
         return "it does not use Transformers' interface for experts"
     return "it ends in a norm" if getattr(module, "has_post_expert_norm", False) else None
@@ -69,8 +79,10 @@ class _Registration:
     """Making one registers the implementation. An enabled module holds one, so unpickling it does so too."""
 
     def __init__(self) -> None:
+        from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
         from transformers.integrations.moe import ExpertsInterface
 
+        FP8ExpertsInterface.register(_NAME, _forward)
         ExpertsInterface.register(_NAME, _forward)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,6 +104,6 @@ def op_of(module: nn.Module) -> str | None:
 
 
 def disable(module: Any) -> None:
-    if _STOCK_CONFIG in vars(module):
+    if _STOCK_CONFIG in vars(module) and not any(isinstance(x, StoredWeights) for x in module.children()):
         module.config = vars(module).pop(_STOCK_CONFIG)
         del module._verglas_activation, module._verglas_registration

@@ -63,7 +63,7 @@ void along_features(const Work& work, int threads) {
       } else if (s.glu == GluPass::forward) {
         glu_forward(x, s, at, prob);
       } else {
-        load_span(x.data(), s.source, at, s.source.norm(b));
+        load_span(x.data(), s.source, at, s.source.norm(b, row));
       }
       if (s.glu == GluPass::backward) {
         dprob += glu_backward(x, s, at, prob, live);

@@ -108,15 +108,21 @@ void finish(Scratch& s, const Work& work, const Task& task) {
   const Gemm& p = *work.gemm;
   const int e = task.tile.expert;
   const auto factor = [](const TensorView& x, int64_t i) { return x ? static_cast<float>(host::at(x, i)) : 1.0F; };
-  const float alpha = task.k_begin < task.k_end ? factor(p.alpha, e) / p.a.norm(0) / p.b.norm(e) : 0;
+  const auto alpha_of = [&](int64_t column) {
+    return task.k_begin < task.k_end ? factor(p.alpha, e) / p.a.norm(0) / p.b.norm(e, column) : 0;
+  };
+  // The two halves of the columns may have different norms.
+  const std::array alphas{alpha_of(0), alpha_of(p.b.rows - 1)};
+  const int64_t second_half = p.b.rows / 2 - task.column;
   std::array<float, kColumns> added{};
   if (p.bias) load_span(added.data(), matrix_of({p.bias}), {0, e, task.column, task.columns});
   for (int i = 0; i < task.tile.rows; ++i) {
     const Span at{e, task.tile.begin + i, task.column, task.columns};
     if (p.accumulates) load_span(added.data(), work.epilogue.copy, at);
     const float prob = factor(p.prob, at.row);
-    const float scale = prob * factor(p.row_scale, at.row) * alpha, added_scale = prob * factor(p.bias_scale, at.row);
-    for (int64_t j = 0; j < task.columns; ++j) s.acc[i][j] = scale * s.acc[i][j] + added_scale * added[j];
+    const float scale = prob * factor(p.row_scale, at.row), added_scale = prob * factor(p.bias_scale, at.row);
+    for (int64_t j = 0; j < task.columns; ++j)
+      s.acc[i][j] = scale * (j < second_half ? alphas[0] : alphas[1]) * s.acc[i][j] + added_scale * added[j];
     store_span(s.acc[i], work.epilogue.copy, at);
   }
 }

@@ -12,16 +12,16 @@ using Table = std::array<float, 256>;
 
 constexpr Table table_of(Number number) {
   Table table{};
-  for (uint32_t code = 0; code < (number == Number::e2m1 ? 16 : 256); ++code) table[code] = decode(number, code);
+  for (uint32_t code = 0; code < 1U << bits_in(number); ++code) table[code] = decode(number, code);
   return table;
 }
 
 // In the order of `Number`. Looking values up also keeps subnormal arithmetic, which is slow, out of the loops.
-constexpr std::array kValues{table_of(Number::e2m1), table_of(Number::e4m3), table_of(Number::e5m2),
-                             table_of(Number::ue5m3), table_of(Number::e8m0)};
+constexpr std::array kValues{table_of(Number::e2m1),  table_of(Number::e4m3), table_of(Number::e5m2),
+                             table_of(Number::ue5m3), table_of(Number::e8m0), table_of(Number::int4)};
 
 float scale_at(const Matrix& m, const std::byte* address) {
-  if (m.encoding.scale == Number::float32) return *reinterpret_cast<const float*>(address);
+  if (bits_in(m.encoding.scale) > 8) return m.scale_at(address);
   return kValues[static_cast<int>(m.encoding.scale)][static_cast<int>(*address)];
 }
 
@@ -55,7 +55,9 @@ void load_span(float* values, const Matrix& m, const Span& at, float norm) {
     if (m.encoding.packing() == 0) {
       for (; column < stop; ++column) *values++ = table[codes[column * stride]] * scale;
     } else {
-      for (; column < stop; ++column) *values++ = table[codes[(column >> 1) * stride] >> (column & 1) * 4 & 15] * scale;
+      const float zero = m.zero_offset(at.batch, at.row, column);
+      for (; column < stop; ++column)
+        *values++ = (table[codes[(column >> 1) * stride] >> (column & 1) * 4 & 15] - zero) * scale;
     }
   }
 }
@@ -76,7 +78,10 @@ void store_block(const float* values, const Matrix& m, const Span& at, float ama
   const float scale = scale_at(m, m.scale_address(at.batch, at.row, at.column));
   const Number number = m.encoding.data;
   std::array<uint8_t, kLongestBlock> codes{};
-  if (scale > 0) {
+  if (number == Number::int4) {
+    for (int64_t i = 0; i < at.count; ++i)
+      codes[i] = int4_code(scale > 0 ? std::clamp(values[i] / scale, -largest(number), largest(number)) : 0);
+  } else if (scale > 0) {
     const auto encode = number == Number::e2m1   ? encode_values<E2M1>
                         : number == Number::e4m3 ? encode_values<E4M3>
                                                  : encode_values<E5M2>;
@@ -85,7 +90,7 @@ void store_block(const float* values, const Matrix& m, const Span& at, float ama
   auto* first = reinterpret_cast<uint8_t*>(m.address(at.batch, at.row, at.column));
   const int64_t bytes = at.count >> m.encoding.packing(), stride = m.column_stride;
   for (int64_t i = 0; i < bytes; ++i)
-    first[i * stride] = number == Number::e2m1 ? codes[2 * i] | codes[2 * i + 1] << 4 : codes[i];
+    first[i * stride] = bits_in(number) == 4 ? codes[2 * i] | codes[2 * i + 1] << 4 : codes[i];
 }
 
 int64_t expert_end(const TensorView& offsets, int64_t expert, int64_t rows) {

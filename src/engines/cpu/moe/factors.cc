@@ -1,4 +1,4 @@
-// The gradients of a grouped matmul's factors and bias, and the scaling of its weight gradient.
+// The gradients of a grouped matmul's factors and bias.
 #include <numeric>
 
 #include "engines/cpu/moe/row_sums.h"
@@ -86,21 +86,6 @@ void normalize_prob(const Call& call, int threads) {
   });
 }
 
-void scale_experts(const Call& call, int threads) {
-  const auto in = call.inputs<ScaleExperts>();
-  const Matrix x = matrix_of({in.x}), y = matrix_of({call.outputs<ScaleExperts>().y});
-  parallel_for(x.batch * x.rows, threads, [&](int64_t task, int) {
-    const float scale = factor_at(in.scale, task / x.rows);
-    Segment values;
-    for (int64_t column = 0; column < x.columns; column += kSegment) {
-      const Span at{task / x.rows, task % x.rows, column, std::min<int64_t>(kSegment, x.columns - column)};
-      load_span(values.data(), x, at);
-      for (int64_t i = 0; i < at.count; ++i) values[i] = values[i] == 0 ? 0 : scale * values[i];
-      store_span(values.data(), y, at);
-    }
-  });
-}
-
 }  // namespace
 
 void add_factor_kernels(std::vector<Kernel>& kernels) {
@@ -108,7 +93,6 @@ void add_factor_kernels(std::vector<Kernel>& kernels) {
                      .chain = {MatmulFactorsBackward::kName},
                      .configure = configure_factors_backward});
   kernels.push_back(kernel_of(NormalizeProb::kName, normalize_prob));
-  kernels.push_back(kernel_of(ScaleExperts::kName, scale_experts));
 }
 
 }  // namespace verglas::cpu::VERGLAS_ISA::gemm

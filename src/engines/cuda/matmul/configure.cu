@@ -11,13 +11,16 @@ namespace {
 constexpr int kBand = 16;
 
 // An element times a narrow scale has at most six significant bits, so it is exact in bfloat16, and TF32 holds every
-// 16-bit float. Only float32 scales are rounded, to eleven bits.
+// 16-bit float. Only values with float scales are rounded: those of `int4` to the other operand's 16-bit dtype if it
+// has one, and the rest to eleven bits.
 Method method_for(const Work& work) {
   const Gemm& p = *work.gemm;
-  const auto needs = [](const Matrix& m) {
-    return !m.is_scaled() ? m.dtype : m.format == Format::fp8_block ? DType::float32 : DType::bfloat16;
+  const auto needs = [](const Matrix& m, const Matrix& other) {
+    if (!m.is_scaled()) return m.dtype;
+    if (m.format == Format::int4 && !other.is_scaled()) return other.dtype;
+    return encoding_of(m.format).has_free_scales ? DType::float32 : DType::bfloat16;
   };
-  const DType dtype = needs(p.a) == needs(p.b) ? needs(p.a) : DType::float32;
+  const DType dtype = needs(p.a, p.b) == needs(p.b, p.a) ? needs(p.a, p.b) : DType::float32;
   // Copies count rows, and bytes of k, in 32 bits.
   const bool is_small = std::max({p.rows(), p.depth(), p.a.rows, p.a.columns, p.b.rows, p.b.columns}) < 1 << 30;
   // Copies start at multiples of 16 bytes, which the first row of an expert need not be.

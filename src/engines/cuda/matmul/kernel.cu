@@ -56,11 +56,16 @@ __device__ __forceinline__ void stage_accumulators(Accumulators& acc, const Stag
   const auto row = [&](int m) { return first_row + 8 * m + m / 4 * gap; };
   if (args.linear.changes(tile)) {
     const int64_t first = half_start<kTile>(args.epilogue, tile.column_tile, warp % 2) + column;
+    const bool scales_columns = args.linear.scales_columns();
+    const float of_first = scales_columns ? args.linear.column_scale(tile.expert, 0) : 1;
+    const float of_last = scales_columns ? args.linear.column_scale(tile.expert, args.method.b.m.rows - 1) : 1;
     unrolled<16>([&](int n) {
-      const float bias = args.linear.bias(tile, first + n / 2 * 8 + n % 2);
+      const int64_t own = first + n / 2 * 8 + n % 2;
+      const float bias = args.linear.bias(tile.expert, own),
+                  scale = 2 * own < args.method.b.m.rows ? of_first : of_last;
       unrolled<8>([&](int m) {
         float& sum = acc[m / 2][n / 2][m % 2 * 2 + n % 2];
-        sum = fmaf(factors.scale[row(m)], sum, factors.bias[row(m)] * bias);
+        sum = fmaf(factors.scale[row(m)], scale * sum, factors.bias[row(m)] * bias);
       });
     });
   }

@@ -24,6 +24,9 @@ constexpr int kThreads = kConsumers + kWarpgroupThreads;
 /// The bytes that a gathered operand may span: 2^32 vectors of 16, less the one that stands for no row.
 constexpr int64_t kGatherReach = int64_t{UINT32_MAX} * 16;
 
+/// In an `fp8_block` weight gradient, each block of tokens has room for the scales of whole tiles of `rows`.
+__host__ __device__ inline int64_t scales_pitch(int64_t rows) { return (rows / kColumns + 2) * kColumns; }
+
 /// The `fp8_block` scales of one block's tokens in one k-tile. A quad of lanes holds four rows of the accumulators, and
 /// finds their four scales side by side.
 struct KTileScales {
@@ -45,6 +48,12 @@ struct Arguments {
   Epilogue epilogue;
   /// With `fp8_block`: [row tile, block of the cluster, k-tile].
   KTileScales* x_scales = nullptr;
+  /// In an `fp8_block` weight gradient: the scales of w and of x, as [block of tokens, row].
+  float* scales_by_block[2] = {};
+  /// Whether the weights' scales of 64 adjacent values are one aligned word.
+  bool has_scale_words = false;
+  /// Whether most experts have one row tile, so that their weights are read once.
+  bool streams_weights = false;
 };
 
 }  // namespace verglas::hopper::gemm

@@ -4,13 +4,19 @@
 #include "engines/hopper/engine.h"
 #include "engines/hopper/matmul/arguments.cuh"
 #include "engines/hopper/matmul/launch.h"
+#include "engines/hopper/matmul/mixed_input/params.cuh"
+#include "engines/hopper/matmul/weight_map.cuh"
 
 namespace verglas::hopper::gemm {
 namespace {
 
+// Up to this many rows for each expert, on average, block-scaled weights go to the mixed-input kernel.
+constexpr int64_t kFewRows = 64;
+
 struct Choice {
   Variant variant;
   bool expands_x = false, expands_w = false;
+  bool is_mixed = false;
   int cluster = 1;
 };
 
@@ -27,25 +33,31 @@ Work oriented(Work work) {
   return work;
 }
 
-bool is_mappable(const Matrix& m) {
-  const auto fits = [](int64_t stride) { return 0 <= stride && stride < int64_t{1} << 40; };
-  return m.dense_rows && fits(m.row_stride) && fits(m.batch_stride);
+bool has_scale_words(const Matrix& w) {
+  return w.is_scaled() && !encoding_of(w.format).has_free_scales && w.columns % 64 == 0 &&
+         w.scale_strides[w.swizzled ? 3 : 2] == 1 && w.scale_alignment >= 64 / w.encoding.block();
 }
 
-bool expands_in_registers(const Matrix& w) {
-  const int k_tile_bytes = 64 / w.encoding.block();
-  return is_mappable(w) && w.columns % 64 == 0 && w.scale_strides[w.swizzled ? 3 : 2] == 1 &&
-         w.scale_alignment >= k_tile_bytes;
+// Beside float16 activations the weights are rounded to float16. Those whose scales have a wider range than that lose
+// nothing that a float16 result would show, unless a factor brings it back.
+bool may_round_to_float16(const Work& work) {
+  const Gemm& p = *work.gemm;
+  if (encoding_of(p.b.format).has_norm || p.b.format == Format::int4) return true;
+  return work.epilogue.dtype == DType::float16 && !p.alpha && !p.row_scale;
 }
 
 std::variant<Choice, Refusal> choose_for_fp8_blocks(const Work& work) {
   const Matrix &x = work.gemm->a, &w = work.gemm->b;
-  if (x.format != w.format || work.gemm->is_wgrad)
-    return refuse("it takes fp8_block only for both x and w of a forward GEMM");
+  if (x.format != w.format) return refuse("it takes fp8_block only for both operands, or for the weights of a float x");
   if (!is_mappable(x) || !is_mappable(w))
     return refuse("TMA needs rows of x and w that are contiguous and aligned to 16 bytes");
-  if (w.scale_row_shift == 0 || x.scale_row_shift != 0 || x.swizzled) {
-    return refuse("it needs row-major 1 x 128 scales for x, and 128 x 128 scales for w");
+  if (x.encoding.block() != 128 || w.encoding.block() != 128) return refuse("it needs blocks that are 128 long");
+  if (work.gemm->is_wgrad) {
+    if (x.columns >= 1 << 27) return refuse("it needs fewer than 2^27 tokens");
+    return Choice{fp8_wgrad()};
+  }
+  if (w.scale_row_shift < 6 || x.scale_row_shift != 0 || x.swizzled || x.encoding.scale != Number::float32) {
+    return refuse("it needs row-major float32 1 x 128 scales for x, and 128 x 128 scales for w");
   }
   if (work.epilogue.halves_width() && work.epilogue.options.layout == GluLayout::halves &&
       work.epilogue.width % 64 != 0) {
@@ -69,12 +81,19 @@ std::variant<Choice, Refusal> choose_variant(const Work& work) {
     if (!gpu::are_whole_copies(m.columns * size, m.row_stride) || m.rows * stride >= kGatherReach)
       return refuse("it gathers rows that are a multiple of 16 bytes long, from under 64 GiB");
   }
-  if (x.format == Format::fp8_block || w.format == Format::fp8_block) return choose_for_fp8_blocks(work);
+  if (x.format == Format::fp8_block || (w.format == Format::fp8_block && (x.is_scaled() || p.is_wgrad)))
+    return choose_for_fp8_blocks(work);
+  // In registers, the weights are dequantised again for each tile of rows. With many rows it costs less to dequantise
+  // them once, into the workspace. That is done only if x is dequantised too, so that a layer with 16-bit activations
+  // keeps its small workspace.
+  const Matrix tokens = x.is_scaled() ? dense_matrix(nullptr, DType::bfloat16, 1, x.rows, x.columns) : x;
+  const bool in_registers = w.is_scaled() && !p.is_wgrad && mixed_input::why_unfit(tokens, w).empty() &&
+                            (!x.is_scaled() || rows_each(work) < 2048);
   for (const Matrix* m : {&x, &w}) {
     if (m->is_scaled()) continue;
     if (m->dtype == DType::float32) return refuse("it has no float32 operands");
-    if (m->dtype == DType::float16 && (x.is_scaled() || w.is_scaled()))
-      return refuse("it pairs block-scaled operands only with bfloat16");
+    if (m->dtype == DType::float16 && (x.is_scaled() || w.is_scaled()) && !(in_registers && may_round_to_float16(work)))
+      return refuse("it pairs block-scaled operands only with bfloat16, but for aligned weights that float16 can hold");
     const bool rows_do = !p.is_wgrad && is_mappable(*m),
                columns_do = (p.is_wgrad || m == &w) && is_mappable(transposed(*m));
     if (!rows_do && !columns_do) return refuse("TMA needs operands whose rows are contiguous and aligned to 16 bytes");
@@ -83,15 +102,8 @@ std::variant<Choice, Refusal> choose_variant(const Work& work) {
     if (!is_mappable(work.epilogue.copy)) return refuse("TMA needs a result whose strides are from 0 to 2^40 bytes");
     return Choice{wgrad_16_bit(), x.is_scaled(), w.is_scaled()};
   }
-  // In registers, the weights are dequantised again for each tile of rows. With many rows it costs less to dequantise
-  // them once, into the workspace. That is done only if x is dequantised too, so that a layer with 16-bit activations
-  // keeps its small workspace.
-  const bool expands_both = x.is_scaled() && rows_each(work) >= 2048;
-  if (w.is_scaled() && expands_in_registers(w) && !expands_both) {
-    if (w.encoding.packing() == 0) return Choice{eight_bit_weights(), x.is_scaled()};
-    const Variant decode = four_bit_decode();
-    return Choice{rows_each(work) < decode.tiling.most ? decode : four_bit_weights(), x.is_scaled()};
-  }
+  if (in_registers && rows_each(work) <= kFewRows) return Choice{mixed_inputs(), x.is_scaled(), false, true};
+  if (in_registers) return Choice{w.encoding.packing() == 0 ? eight_bit_weights() : four_bit_weights(), x.is_scaled()};
   return Choice{w.is_scaled() || is_mappable(w) ? forward_16_bit() : transposed_16_bit(), x.is_scaled(), w.is_scaled()};
 }
 
@@ -119,21 +131,82 @@ Arguments arguments_for(const Work& given, const Choice& choice, WorkspaceAlloca
   const Work work = oriented(given);
   const Gemm& p = *work.gemm;
   const Tiling block = choice.variant.tiling;
+  const Matrix w = choice.expands_w ? room_for(allocator, p.b, p.is_wgrad) : p.b;
+  const Matrix x = choice.expands_x ? room_for(allocator, p.a, p.is_wgrad) : p.a;
+  // Weights that are expanded in registers take several k-tiles for each cache line.
+  const bool takes_whole_lines = x.is_scaled() || !w.is_scaled();
   Arguments args{
-      .w = choice.expands_w ? room_for(allocator, p.b, p.is_wgrad) : p.b,
-      .x = choice.expands_x ? room_for(allocator, p.a, p.is_wgrad) : p.a,
+      .w = w,
+      .x = x,
       .tokens = {p.a_tokens, p.is_wgrad ? p.a.columns : p.a.rows},
       .swapped = static_cast<bool>(given.gemm->b_tokens),
       .cluster = choice.cluster,
       .schedule = Schedule(allocator, work, {choice.cluster * block.most, choice.cluster * block.unit}, kColumns),
-      .linear = Linear(p),
-      .epilogue = Epilogue(work, take_dprob_parts(allocator, work))};
-  if (p.a.format == Format::fp8_block) {
+      .linear = Linear(p, unpacking_gain(w, x.dtype)),
+      .epilogue = Epilogue(work, take_dprob_parts(allocator, work)),
+      .has_scale_words = has_scale_words(w),
+      .streams_weights = rows_each(work) <= choice.cluster * block.most && takes_whole_lines};
+  if (x.format == Format::fp8_block && p.is_wgrad) {
+    const int64_t blocks = blocks_of(p.depth(), KTileScales::kTileK);
+    args.scales_by_block[0] = allocator.allocate<float>(blocks * scales_pitch(w.rows));
+    args.scales_by_block[1] = allocator.allocate<float>(blocks * scales_pitch(x.rows));
+  } else if (x.format == Format::fp8_block) {
     args.x_scales = allocator.allocate<KTileScales>(args.schedule.most_row_tiles() * args.cluster *
                                                     blocks_of(p.depth(), KTileScales::kTileK));
   }
   return args;
 }
+
+// The mixed-input kernel stores one result: that of the GEMM, or of its GLU.
+bool needs_second_pass(const Work& work, const Choice& choice) {
+  const EpilogueOps& s = work.epilogue;
+  return choice.is_mixed &&
+         (s.hadamard != 0 || s.quantized || s.glu == GluPass::backward || (s.glu == GluPass::forward && s.copy));
+}
+
+// The GEMM alone, which leaves its result in memory.
+Work first_pass(const Work& work, WorkspaceAllocator& allocator) {
+  const EpilogueOps& s = work.epilogue;
+  Matrix result = s.copy ? s.copy : dense_matrix(nullptr, s.dtype, 1, s.rows, work.gemm->b.rows);
+  if (!s.copy) result.data = allocator.allocate<std::byte>(result.rows * result.row_stride);
+  return {.gemm = work.gemm,
+          .epilogue = {.dtype = s.dtype, .rows = s.rows, .width = result.columns, .copy = result},
+          .offsets = work.offsets};
+}
+
+void launch_gemm(const Work& work, Arguments& args, const Choice& choice, int processors, const Call& call) {
+  const Gemm p = *oriented(work).gemm;
+  launch_before_epilogue(work, call);
+  args.schedule.prepare_with_claims(work, call);
+  if (args.x_scales != nullptr) launch_token_scales(args, call);
+  if (args.scales_by_block[0] != nullptr) launch_scales_by_block(args, work, call);
+  if (choice.expands_w) expand(p.b, args.w, p.is_wgrad, call);
+  if (choice.expands_x) expand(p.a, args.x, p.is_wgrad, call);
+  choice.variant.launch(args, processors, call);
+  launch_after_epilogue(work, args.epilogue.dprob_parts, call);
+}
+
+void launch_second_pass(Work work, const Matrix& result, float* dprob_parts, const Call& call) {
+  work.epilogue.source = result;
+  work.epilogue.copy = {};
+  launch_before_epilogue(work, call);
+  launch_along_features(work, dprob_parts, call);
+  launch_after_epilogue(work, dprob_parts, call);
+}
+
+// Everything that takes workspace.
+struct Passes {
+  bool has_second;
+  Work first;
+  Arguments args;
+  float* second_dprob_parts;
+
+  Passes(const Work& work, const Choice& choice, WorkspaceAllocator& allocator)
+      : has_second(needs_second_pass(work, choice)),
+        first(has_second ? first_pass(work, allocator) : work),
+        args(arguments_for(first, choice, allocator)),
+        second_dprob_parts(has_second ? take_dprob_parts(allocator, work) : nullptr) {}
+};
 
 Decision configure(const Problem& problem) {
   const Chain chain(problem);
@@ -144,32 +217,26 @@ Decision configure(const Problem& problem) {
   if (planned.gemm->b_tokens) std::swap(choice.expands_x, choice.expands_w);
   // A cluster of two multicasts the weights. That pays once an expert's rows often do not fit one block.
   const int most = choice.variant.tiling.most, fitting = planned.gemm->is_wgrad ? most : most - most / 16;
-  choice.cluster = rows_each(oriented(planned)) > fitting && problem.device.processors > 1 ? 2 : 1;
+  choice.cluster = !choice.is_mixed && rows_each(oriented(planned)) > fitting && problem.device.processors > 1 ? 2 : 1;
 
-  const auto run = [chain, choice, clusters = problem.device.processors / choice.cluster](const Call& call) {
+  const auto run = [chain, choice, processors = problem.device.processors](const Call& call) {
     const Work work = chain.bind(call);
-    const Gemm p = *oriented(work).gemm;
     WorkspaceAllocator allocator(call.workspace());
-    Arguments args = arguments_for(work, choice, allocator);
-    launch_before_epilogue(work, call);
-    args.schedule.prepare_with_claims(work, call);
-    if (args.x_scales != nullptr) launch_token_scales(args, call);
-    if (choice.expands_w) expand(p.b, args.w, p.is_wgrad, call);
-    if (choice.expands_x) expand(p.a, args.x, p.is_wgrad, call);
-    choice.variant.launch(
-        args, static_cast<int>(std::min<int64_t>(clusters, args.schedule.most_tiles())) * choice.cluster, call);
-    launch_after_epilogue(work, args.epilogue.dprob_parts, call);
+    Passes passes(work, choice, allocator);
+    launch_gemm(passes.first, passes.args, choice, processors, call);
+    if (passes.has_second) launch_second_pass(work, passes.first.epilogue.copy, passes.second_dprob_parts, call);
   };
   WorkspaceAllocator measure;
-  arguments_for(planned, choice, measure);
+  const Passes measured(planned, choice, measure);
   const int expanded = int{choice.expands_x} + int{choice.expands_w};
   return Launch{
       run, measure.bytes(),
       concat(choice.variant.name, "; tiles of up to ", choice.cluster * choice.variant.tiling.most, " x ", kColumns,
              expanded == 0   ? ""
              : expanded == 1 ? "; one operand is expanded first"
-                             : "; both operands are expanded first"),
-      is_checked_by_tile_table(planned)};
+                             : "; both operands are expanded first",
+             measured.has_second ? "; a second kernel runs the epilogue" : ""),
+      is_checked_by_tile_table(planned) && !measured.has_second};
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace verglas::hopper::gemm {
 
 /// Here tokens are wgmma's A, so that a lane needs the scales of four tokens, and not of a quarter of them all.
 struct Fp8Blocks : RowMajorLoads<128> {
-  using Usual = EpilogueConfigs<kPlain, kSwiglu, kSwigluToFp8>;
+  using Usual = EpilogueConfigs<kPlain, kSwiglu, kSwigluToFp8, kSwigluToFp8ForTraining, kSwigluBackward>;
   static constexpr int kTokens = 128, kUnit = KTileScales::kUnit, kTileK = KTileScales::kTileK, kStages = 4;
   template <int Tokens>
   using TileOutput = RowMajorOutput<Tokens>;
@@ -36,11 +36,12 @@ struct Fp8Blocks : RowMajorLoads<128> {
     }
 
     __device__ __forceinline__ void read(const Arguments& args, const WorkTile& /*tile*/, int k_tile) {
-      w = __ldg(reinterpret_cast<const float*>(w_scales + args.w.scale_offset(k_tile)));
       x = __ldcg(x_scales[k_tile].of_quad + threadIdx.x % 32);
+      w = args.w.scale_at(w_scales + args.w.scale_offset(k_tile));
     }
 
-    __device__ __forceinline__ void publish(Extra& extra, const Arguments& /*args*/) const {
+    __device__ __forceinline__ void publish(Extra& extra, const Arguments& /*args*/, const WorkTile& /*tile*/,
+                                            int /*k_tile*/) const {
       const int lane = threadIdx.x % 32;
       if (lane < 4) reinterpret_cast<float*>(extra.w)[lane] = w;
       extra.x.of_quad[lane] = x;

@@ -96,7 +96,7 @@ __device__ __forceinline__ void help(Shared<Mainloop>& shared, const Arguments& 
         gather.copy(args, tile, k_tile, stages.stage().x);
         cp_async_mbarrier_arrive(stages.full());
       }
-      if (is_turn) scales.publish(stages.extra(), args);
+      if (is_turn) scales.publish(stages.extra(), args, tile, k_tile);
       stages.full().arrive_as_warp();
     }
   }
@@ -108,8 +108,6 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   auto& shared = *reinterpret_cast<Shared<Mainloop>*>(memory);
   const int warp = warp_index();
   const bool has_helpers = helpers_each<Mainloop>(args) > 0;
-  // Few tokens leave the consumers with registers to spare.
-  constexpr bool kTradesRegisters = Mainloop::kTokens > 64;
   if (threadIdx.x < Mainloop::kStages) {
     shared.pipeline.full.at_stage(threadIdx.x).init(1 + helpers_each<Mainloop>(args));
     shared.pipeline.empty.at_stage(threadIdx.x).init(args.cluster * kConsumers / 32);
@@ -119,12 +117,12 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   sync_cluster();
   gpu::await_previous_kernel();
   if (warp < kConsumers / 32) {
-    if constexpr (kTradesRegisters) setmaxnreg_inc<232>();
+    setmaxnreg_inc<232>();
     consume(shared, args);
     // No block may leave while another can still arrive at its barriers.
     sync_cluster();
   } else {
-    if constexpr (kTradesRegisters) setmaxnreg_dec<40>();
+    setmaxnreg_dec<40>();
     if (warp == kConsumers / 32) {
       produce(shared, args);
     } else if (has_helpers) {
@@ -137,7 +135,8 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
 template <class Mainloop>
 Variant variant_of(std::string_view name) {
   static_assert(sizeof(Shared<Mainloop>) <= 227 * 1024);
-  const auto launch = [](Arguments& args, int blocks, const Call& call) {
+  const auto launch = [](Arguments& args, int processors, const Call& call) {
+    const int64_t blocks = std::min<int64_t>(processors / args.cluster, args.schedule.most_tiles()) * args.cluster;
     const gpu::DeviceGuard guard(call.device());
     Mainloop::make_maps(args);
     gpu::launch(multiply_tiles<Mainloop>, {dim3(blocks), kThreads, sizeof(Shared<Mainloop>), args.cluster, true}, call,

@@ -3,34 +3,10 @@
 
 #include "engines/hopper/matmul/gather.cuh"
 #include "engines/hopper/matmul/transposed_output.cuh"
+#include "engines/hopper/matmul/weight_map.cuh"
+#include "engines/hopper/ptx/streaming.cuh"
 
 namespace verglas::hopper::gemm {
-
-/// With separately allocated experts, the two outer coordinates of the map are the digits of an expert's distance from
-/// `w.data`, modulo 2^64. For an expert below `w.data` this assumes that TMA's address arithmetic wraps at 2^64, which
-/// it does on sm_90, though NVIDIA does not promise it.
-constexpr int kDigitValues = 1 << 30;
-constexpr int64_t kHighDigitBytes = int64_t{16} * kDigitValues;
-
-struct ExpertAddress {
-  int low, high = 0;
-
-  __device__ ExpertAddress(const Matrix& w, int expert) : low(expert) {
-    if (!w.has_pointers) return;
-    const uint64_t distance = w.pointers[expert] - w.data;
-    low = distance % kHighDigitBytes / 16;
-    high = distance / kHighDigitBytes;
-  }
-};
-
-/// Bytes of a row, rows, and the expert. Boxes are `box_bytes` by `box_rows`.
-inline CUtensorMap map_of_weights(const Matrix& w, int box_bytes, int box_rows) {
-  const MapAxis bytes{(w.columns >> w.encoding.packing()) * w.column_stride, 1, box_bytes};
-  const MapAxis rows{w.rows, w.row_stride, box_rows};
-  const auto swizzle = box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-  const MapAxis low = w.has_pointers ? MapAxis{kDigitValues, 16} : MapAxis{w.batch, w.batch_stride};
-  return make_tensor_map(w.data, 1, {bytes, rows, low, {w.has_pointers ? kDigitValues : 1, kHighDigitBytes}}, swizzle);
-}
 
 /// A small TMA copy takes about as long to issue as a large one, so most tokens come in tall boxes.
 constexpr int kShortBox = 16, kTallBox = 64;
@@ -65,7 +41,9 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_weights(void* to, int byte, int row, Barrier& full) const {
-    load_shared_box(to, {byte, row, expert_.low, expert_.high}, full);
+    const int at[4] = {byte, row, expert_.low, expert_.high};
+    args_.streams_weights ? tma_load_streaming(to, args_.w_map, at, full, args_.cluster > 1)
+                          : load_shared_box(to, at, full);
   }
 
   /// The `segment`-th 128 bytes of each token, unless they are gathered.
@@ -93,10 +71,10 @@ class Loader {
 };
 
 /// The base of every mainloop, with defaults that a mainloop may replace. Both operands are K-major. A k-tile is
-/// `WeightBytes` of each row of the weights, and `Segments` times 128 bytes of each token.
-template <int WeightBytes, int Segments = 1>
+/// `WeightBytes` of each row of the weights, and 128 bytes of each token.
+template <int WeightBytes>
 struct RowMajorLoads {
-  static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128 * Segments;
+  static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128;
   template <int Tokens>
   using TileOutput = TransposedOutput<Tokens>;
 
@@ -106,7 +84,8 @@ struct RowMajorLoads {
   struct Scales {
     __device__ Scales(const Arguments& /*args*/, const WorkTile& /*tile*/) {}
     __device__ void read(const Arguments& /*args*/, const WorkTile& /*tile*/, int /*k_tile*/) {}
-    __device__ void publish(Extra& /*extra*/, const Arguments& /*args*/) const {}
+    __device__ void publish(Extra& /*extra*/, const Arguments& /*args*/, const WorkTile& /*tile*/,
+                            int /*k_tile*/) const {}
   };
 
   /// Each warpgroup has half of the columns. A short tile leaves a cluster's second block without rows.
@@ -118,7 +97,7 @@ struct RowMajorLoads {
   __device__ void end(const Arguments& /*args*/) {}
 
   static void make_maps(Arguments& args) {
-    args.w_map = map_of_weights(args.w, WeightBytes, 128);
+    args.w_map = map_of_weights(args.w, 128, WeightBytes);
     map_tokens(args);
   }
 
@@ -126,8 +105,7 @@ struct RowMajorLoads {
   __device__ static void load(const Loader& loader, int k_tile, Stage& stage, Barrier& full) {
     loader.for_each_half(
         [&](int half, int row) { loader.load_weights(stage.w[half], k_tile * WeightBytes, row, full); });
-    unrolled<Segments>(
-        [&](int i) { loader.load_tokens(stage.x + i * sizeof(stage.x) / Segments, k_tile * Segments + i, full); });
+    loader.load_tokens(stage.x, k_tile, full);
   }
 
   /// `find` comes before a stage is free, and `copy` after.
@@ -144,7 +122,7 @@ struct RowMajorLoads {
     __device__ __forceinline__ void copy(const Arguments& args, const WorkTile& /*tile*/, int k_tile,
                                          std::byte* to) const {
       const Matrix& x = args.x;
-      lines.template copy<Segments>(to, x.data, k_tile * kTokenBytes, x.columns * x.column_stride);
+      lines.template copy<1>(to, x.data, k_tile * kTokenBytes, x.columns * x.column_stride);
     }
   };
 };

@@ -68,7 +68,7 @@ struct Transposed16Bit : Mainloop16Bit<Major::mn, Major::k> {
   static constexpr int kTokens = 160;
 
   static void make_maps(Arguments& args) {
-    args.w_map = map_of_weights(transposed(args.w), 128, 64);
+    args.w_map = map_of_weights(transposed(args.w), 64);
     map_tokens(args);
   }
 

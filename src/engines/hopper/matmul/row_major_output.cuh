@@ -56,7 +56,7 @@ struct RowMajorOutput {
     const int64_t first = half_start<kColumns>(args.epilogue, tile.column_tile, thread / 128) + thread % 32;
     float biases[4], scales[4], bias_scales[4];
     unrolled<4>([&](int i) {
-      biases[i] = args.linear.bias(tile, first + 32 * i);
+      biases[i] = args.linear.bias(tile.expert, first + 32 * i);
       scales[i] = factors.scale[first_row(thread, i) + thread % 32 / 4];
       bias_scales[i] = factors.bias[first_row(thread, i) + thread % 32 / 4];
     });
@@ -83,7 +83,7 @@ struct RowMajorOutput {
   __device__ __forceinline__ void finish_rounded(const Epilogue& e, const uint32_t (&pairs)[4][16],
                                                  const WorkTile& tile, uint32_t thread) {
     const StagedRows<kColumns> staged{staging[thread / 32 % 4], e.dtype};
-    TileEpilogue<kColumns, 64, 8, true, Known> tile_epilogue(e, tile, place_in_pair(thread));
+    TileEpilogue<kColumns, 64, 8, true, Known> tile_epilogue(e, tile, place_in_pair(thread), first_row(thread, 0));
     const auto stage = [&](int eight) VERGLAS_INLINED {
       with_constant<0, 3, 1>(eight,
                              [&](auto known) { stage_pairs(staged, thread, [&](int i) { return pairs[known][i]; }); });
@@ -95,7 +95,7 @@ struct RowMajorOutput {
       const auto taken = tile_epilogue.take(staged);
       sync_pair(thread);
       if (eight < 3) stage(eight + 1);
-      tile_epilogue.finish(taken, first_row(thread, eight), factors.prob);
+      tile_epilogue.finish(taken, first_row(thread, eight), first_row(thread, eight + 1), factors.prob);
       return true;
     });
   }

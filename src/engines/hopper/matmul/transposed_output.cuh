@@ -45,7 +45,13 @@ struct TransposedOutput {
     const int64_t column =
         half_start<kColumns>(args.epilogue, tile.column_tile, warp / 4) + warp % 4 * 16 + thread % 32 / 4;
     float bias[4];
-    unrolled<4>([&](int i) { bias[i] = args.linear.bias(tile, column + i / 2 * 64 + i % 2 * 8); });
+    unrolled<4>([&](int i) { bias[i] = args.linear.bias(tile.expert, column + i / 2 * 64 + i % 2 * 8); });
+    if (args.linear.scales_columns()) {
+      unrolled<4>([&](int i) {
+        const float scale = args.linear.column_scale(tile.expert, column + i / 2 * 64 + i % 2 * 8);
+        unrolled<Tokens / 4>([&](int n) { acc[i / 2][n / 2 * 4 + i % 2 * 2 + n % 2] *= scale; });
+      });
+    }
     args.linear.find_factors(factors, tile, thread);
     sync_consumers();
     unrolled<Tokens / 16>([&](int unit) {
@@ -89,7 +95,7 @@ struct TransposedOutput {
       sync_consumers();
       if (unit + 1 < kUnits) next = tile_epilogue.take(buffer(unit + 1));
       if (unit + 2 < kUnits) stage(unit + 2);
-      tile_epilogue.finish(taken, 16 * unit, factors.prob);
+      tile_epilogue.finish(taken, 16 * unit, 16 * (unit + 1), factors.prob);
       return 16 * (unit + 1) < tile.rows;
     });
   }

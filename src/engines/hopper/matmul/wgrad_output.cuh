@@ -81,7 +81,7 @@ struct WgradOutput {
     const WarpPart part{uniform(tile.expert), top, left, left < right ? (top < bottom) + (top + 64 < bottom) : 0,
                         1 + (left + WarpPart::kBoxColumns < right)};
     if (uniform(args.linear.changes(tile))) {
-      const float scale = args.linear.expert_scale(tile);
+      const float scale = args.linear.expert_scale(tile.expert);
       unrolled<128>([&](int n) { acc[n / 64][n % 64] *= scale; });
     }
     if (e.dtype != DType::float32) {

@@ -53,24 +53,11 @@ void normalize_prob(const NormalizeProb& /*op*/, const NormalizeProb::Inputs<Ten
   }
 }
 
-void scale_experts(const ScaleExperts& /*op*/, const ScaleExperts::Inputs<TensorView>& in,
-                   const ScaleExperts::Outputs<TensorView>& out) {
-  for (int64_t e = 0; e < in.x.shape[0]; ++e) {
-    for (int64_t n = 0; n < in.x.shape[1]; ++n) {
-      for (int64_t k = 0; k < in.x.shape[2]; ++k) {
-        const double x = host::at(in.x, e, n, k);
-        host::put(out.y, x == 0 ? 0 : host::at(in.scale, e) * x, e, n, k);
-      }
-    }
-  }
-}
-
 }  // namespace
 
 void add_factors(std::vector<Kernel>& kernels) {
   kernels.push_back(kernel_of<MatmulFactorsBackward>(factors_backward));
   kernels.push_back(kernel_of<NormalizeProb>(normalize_prob));
-  kernels.push_back(kernel_of<ScaleExperts>(scale_experts));
 }
 
 }  // namespace verglas::reference

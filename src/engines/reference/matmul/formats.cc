@@ -8,12 +8,13 @@ using namespace matmul;
 
 // The first code whose value is at least x, or the largest finite one.
 uint32_t code_above(Number number, float x) {
-  const uint32_t last = number == Number::e2m1   ? 7
-                        : number == Number::e4m3 ? 0x7E
-                        : number == Number::e5m2 ? 0x7B
-                                                 : 0xFE;
+  const uint32_t last = number == Number::e2m1       ? 7
+                        : number == Number::e4m3     ? 0x7E
+                        : number == Number::e5m2     ? 0x7B
+                        : number == Number::bfloat16 ? 0x7F7F
+                                                     : 0xFE;
   uint32_t code = 0;
-  for (uint32_t step = 128; step > 0; step /= 2) {
+  for (uint32_t step = std::bit_floor(last); step > 0; step /= 2) {
     if (code + step <= last && decode(number, code + step - 1) < x) code += step;
   }
   return code;
@@ -30,18 +31,22 @@ uint32_t scale_for(Encoding encoding, float amax, float norm) {
   const float wanted = amax * norm / largest(encoding.data);
   const bool is_nan = !std::isfinite(amax) || std::isnan(wanted) || norm <= 0;
   if (encoding.scale == Number::float32) return is_nan ? kNanBits : bits_of(wanted);
+  if (encoding.scale == Number::bfloat16) return is_nan ? kNanBits >> 16 : nearest_code(encoding.scale, wanted);
   if (is_nan) return encoding.scale == Number::e4m3 ? 0x7F : 0xFF;
   return encoding.scale == Number::e8m0 ? code_above(Number::e8m0, wanted) : nearest_code(encoding.scale, wanted);
 }
 
+uint32_t data_code(Number number, float x) {
+  if (number == Number::int4) return static_cast<uint32_t>(std::clamp(std::nearbyint(x), -7.0F, 7.0F) + kMiddleCode);
+  return nearest_code(number, std::abs(x)) | uint32_t{std::signbit(x)} << (bits_in(number) - 1);
+}
+
 void put_element(const Matrix& q, int64_t b, int64_t row, int64_t column, float x) {
   const float scale = q.scale(b, row, column);
-  const int bits = 8 >> q.encoding.packing();
-  const uint32_t code = scale > 0 ? nearest_code(q.encoding.data, std::abs(x) * q.norm(b) / scale) |
-                                        uint32_t{std::signbit(x)} << (bits - 1)
-                                  : 0;
+  const uint32_t code = data_code(q.encoding.data, scale > 0 ? x * q.norm(b) / scale : 0);
   std::byte& byte = *q.address(b, row, column);
-  byte = bits == 4 && column % 2 == 1 ? byte | static_cast<std::byte>(code << 4) : static_cast<std::byte>(code);
+  byte = q.encoding.packing() == 1 && column % 2 == 1 ? byte | static_cast<std::byte>(code << 4)
+                                                      : static_cast<std::byte>(code);
 }
 
 // Of each matrix, or of each expert's rows.
@@ -97,7 +102,7 @@ void quantize(const Quantize& op, const Quantize::Inputs<TensorView>& in, const 
 
 void dequantize(const Dequantize& op, const Dequantize::Inputs<TensorView>& in,
                 const Dequantize::Outputs<TensorView>& out) {
-  const Matrix q = matrix_of({in.data, in.scales, in.norm}, op.format, op.axis);
+  const Matrix q = matrix_of({in.data, in.scales, in.norm, in.zeros}, op.format, op.axis);
   const Matrix y = matrix_of({out.y}, Format::none, op.axis);
   for (int64_t b = 0; b < q.batch; ++b) {
     for (int64_t row = 0; row < q.rows; ++row) {

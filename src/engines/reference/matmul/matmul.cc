@@ -41,12 +41,13 @@ void multiply(const O& op, const Inputs& in, const Matrix& weights, const Tensor
 
 void grouped(const GroupedMatmul& op, const GroupedMatmul::Inputs<TensorView>& in,
              const GroupedMatmul::Outputs<TensorView>& out) {
-  multiply(op, in, matrix_of({in.w, in.w_scales, in.w_norm, in.w_pointers, in.w_scale_pointers}, op.w_format),
+  multiply(op, in,
+           matrix_of({in.w, in.w_scales, in.w_norm, in.w_zeros, in.w_pointers, in.w_scale_pointers}, op.w_format),
            in.offsets, in.x_rows, out.y);
 }
 
 void dense(const Matmul& op, const Matmul::Inputs<TensorView>& in, const Matmul::Outputs<TensorView>& out) {
-  multiply(op, in, matrix_of({in.w, in.w_scales, in.w_norm}, op.w_format), {}, {}, out.y);
+  multiply(op, in, matrix_of({in.w, in.w_scales, in.w_norm, in.w_zeros}, op.w_format), {}, {}, out.y);
 }
 
 void wgrad(const GroupedMatmulWgrad& op, const GroupedMatmulWgrad::Inputs<TensorView>& in,
@@ -64,8 +65,10 @@ void wgrad(const GroupedMatmulWgrad& op, const GroupedMatmulWgrad::Inputs<Tensor
     const int64_t end = begin + std::ranges::count(experts, e);
     for (int64_t n = 0; n < dw.shape[1]; ++n) {
       for (int64_t k = 0; k < dw.shape[2]; ++k) {
-        double sum = in.accumulator ? host::at(dw, e, n, k) : 0;
+        double sum = 0;
         for (int64_t m = begin; m < end; ++m) sum += dy[m][n] * x[m][k];
+        if (begin < end) sum *= factor_at(in.alpha, e);
+        if (in.accumulator) sum += host::at(dw, e, n, k);
         host::put(dw, sum, e, n, k);
       }
     }

@@ -4,8 +4,8 @@ namespace verglas::reference {
 
 double value_at(const matmul::Matrix& m, int64_t batch, int64_t row, int64_t column) {
   if (!m.is_scaled()) return host::load({m.address(batch, row, column), {.dtype = m.dtype}}, 0);
-  const double element = decode(m.encoding.data, m.code(batch, row, column));
-  return element * m.scale(batch, row, column) / m.norm(batch);
+  const double element = m.element(batch, row, column);
+  return element * m.scale(batch, row, column) / m.norm(batch, row);
 }
 
 std::vector<int64_t> experts_of_rows(const TensorView& offsets, int64_t rows) {

@@ -1,0 +1,115 @@
+"""Seeded models that are saved in each quantised layout, against their dequantised twins."""
+
+import json
+import pickle
+import re
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+transformers = pytest.importorskip("transformers", reason="Transformers is not installed")
+
+from safetensors.torch import load_file, save_file  # noqa: E402
+from stored_formats import LAYOUTS, fp8, gptq  # noqa: E402
+from transformers_models import build, tokens  # noqa: E402
+
+import verglas.torch as vt  # noqa: E402
+from verglas.integrations.transformers import disable, enable, from_pretrained, report  # noqa: E402
+
+QWEN = {"family": "qwen3_5_moe_text", "hidden_size": 160, "moe_intermediate_size": 160, "initializer_range": 0.07}
+MIXTRAL = {"family": "mixtral", "hidden_size": 64, "intermediate_size": 32, "num_local_experts": 12}
+QUANTIZED = r"(experts\.\d+\.\w+|o_proj)\.weight"
+
+
+def save(model, folder, method, write, pattern=QUANTIZED, **settings):
+    """Save the model in `folder`, with the matrices that match quantised, and give its dequantised twin."""
+    model.save_pretrained(folder)
+    file, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
+    plain = {name: x.clone() for name, x in load_file(file).items()}
+    stored = dict(plain)
+    for name in [name for name in plain if re.search(f"{pattern}$", name)]:
+        tensors, plain[name] = write(stored.pop(name))
+        stored |= {name.removesuffix("weight") + part: x.contiguous() for part, x in tensors.items()}
+    assert stored.keys() != plain.keys()
+    save_file(stored, file)
+    config["quantization_config"] = {"quant_method": method, **settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return type(model).from_pretrained(None, config=model.config, state_dict=plain)
+
+
+def assert_is_twin(model, twin, bound=3e-3):
+    assert {x.op for x in report(model) if x.kind == "experts"} == {"moe"}
+    experts = [x for name, x in model.state_dict().items() if ".experts." in name and not name.endswith("bias")]
+    assert max(experts, key=torch.numel).itemsize == 1
+    ids = tokens(twin, 2, 9)
+    with torch.no_grad():
+        actual, expected = model(ids.to(model.device)).logits.cpu(), twin(ids).logits
+    # A token whose routing is a near tie may choose another expert.
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.7) < bound
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_logits_of_its_twin(layout, device, tmp_path):
+    twin = save(build(**QWEN), tmp_path, *LAYOUTS[layout])
+    # DeepSeek-V3's blocks quantise the activations too, and compressed-tensors rounds 4-bit floats to bfloat16.
+    bound = {"fp8 blocks": 0.08, "NVFP4": 0.02}.get(layout, 1e-2 if device == "cuda" else 1e-4)
+    assert_is_twin(from_pretrained(tmp_path, device_map=device), twin, bound)
+
+
+def test_renamed_experts_survive_disable_and_pickling_and_generate(tmp_path):
+    twin = save(build(**MIXTRAL, layer_types=None), tmp_path, "gptq", gptq)
+    model = pickle.loads(pickle.dumps(disable(from_pretrained(tmp_path))))
+    assert_is_twin(model, twin)
+    ids = tokens(twin, 1, 5)
+    assert torch.equal(*(x.generate(ids, max_new_tokens=4, do_sample=False) for x in (model, twin)))
+
+
+def test_gpt_oss(device, tmp_path):
+    def write(w):
+        q = vt.quantize(w.mT.contiguous(), "mxfp4")
+        tensors = {"_blocks": q.data.view(torch.uint8).unflatten(-1, (-1, 16)), "_scales": q.scales.view(torch.uint8)}
+        return tensors, vt.dequantize(q, torch.float32).mT.contiguous()
+
+    sizes = {"intermediate_size": 96, "num_local_experts": 6, "head_dim": 16, "layer_types": None}
+    stock = build("gpt_oss", **sizes)
+    for name, x in stock.named_parameters():
+        x.data += 0.1 * torch.randn_like(x) * name.endswith("proj_bias")
+    twin = save(stock, tmp_path, "mxfp4", write, r"experts\.\w+_proj")
+    assert_is_twin(from_pretrained(tmp_path, device_map=device), twin, 1e-2 if device == "cuda" else 1e-4)
+
+
+@pytest.mark.parametrize("block", [(32, 32), None])
+def test_enable_takes_the_fp8_experts_that_transformers_loads(block, device, tmp_path, monkeypatch):
+    def write(w):
+        return fp8(w, *(block or (None, None)))
+
+    # Without a GPU it would dequantise them.
+    monkeypatch.setattr("transformers.quantizers.quantizer_finegrained_fp8.is_torch_xpu_available", lambda: True)
+    stock = build(**QWEN)
+    others = [name for name, x in stock.named_modules() if isinstance(x, torch.nn.Linear)]
+    settings = {"weight_block_size": block, "modules_to_not_convert": others}
+    twin = save(stock, tmp_path, "fp8", write, r"experts\.\d+\.\w+\.weight", **settings)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device)
+    assert_is_twin(enable(model), twin, 1e-2 if device == "cuda" else 1e-4)
+
+    model.model.layers[0].mlp.experts.limit = 0.1
+    assert "grouped_matmul" in {x.op for x in report(enable(model))}
+
+
+@pytest.mark.parametrize(
+    ("settings", "extra", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, {}, "quant_method is 'bitsandbytes'"),
+        ({"group_size": 96}, {}, "group_size is 96"),
+        ({"transform_config": {"u": 1}}, {}, "has a transform_config"),
+        ({}, {"pre_quant_scale": torch.ones(32)}, "pre_quant_scale .* in no layout"),
+    ],
+)
+def test_what_would_load_wrongly_is_refused(settings, extra, message, tmp_path):
+    def write(w):
+        tensors, values = gptq(w)
+        return tensors | {name: x.clone() for name, x in extra.items()}, values
+
+    save(build(**MIXTRAL, layer_types=None), tmp_path, "gptq", write, **settings)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path)
