@@ -45,7 +45,9 @@ void expect_layer(const Target& target, const Moe& op, const InputArrays<Moe>& i
   const Plan& plan = execution->plan();
   SCOPED_TRACE(concat(in.x, "\n", plan.explain()));
   EXPECT_EQ(plan.steps().size() == 1, target.is("hopper"));
-  const bool quantizes_h = plan.explain().find("glu -> quantize") != std::string::npos;
+  int64_t quantizations = 0;
+  for (const Step& step : plan.steps()) quantizations += std::ranges::count(step.ops, "quantize");
+  const bool quantizes_h = quantizations > 1 || plan.explain().find("glu -> quantize") != std::string::npos;
   EXPECT_LT(relative_error(execution->run().at("y"), run(reference(), op, in).y),
             quantizes_h ? 0.037 : 3 * tolerance(in.x.dtype));
 }

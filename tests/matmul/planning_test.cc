@@ -142,6 +142,19 @@ TEST_F(Planning, TheLayerHasAPathForFewRows) {
   EXPECT_THAT(plan(layer_in(Format::mxfp4, 4096)).explain(), HasSubstr("expanded in registers;"));
 }
 
+// In bfloat16 both operands would be rounded, however precise the result is meant to be.
+TEST_F(Planning, QuantisedActivationsBesideInt4GoToCuda) {
+  input("a", kBf16, {256, 1280});
+  input("b", kBf16, {512, 1280});
+  const Plan exact = plan([](Graph& graph, Values& in) {
+    const auto a = graph.add(Quantize{Format::int4}, {in["a"]}), b = graph.add(Quantize{Format::int4}, {in["b"]});
+    const Matmul op{Format::int4, Format::int4, kF32};
+    return Values{{"y", graph.add(op, {.x = a.data, .w = b.data, .x_scales = a.scales, .w_scales = b.scales})}};
+  });
+  EXPECT_THAT(exact.explain(), HasSubstr("int4 is not exact in bfloat16"));
+  EXPECT_EQ(exact.steps().back().engine, "cuda");
+}
+
 TEST_F(Planning, EveryOtherGpuGetsTheCudaEngineOrAReason) {
   for (const int capability : {75, 80, 89, 100, 107, 120, 150}) {
     input("norm", kF32, {1});

@@ -83,6 +83,8 @@ std::variant<Choice, Refusal> choose_variant(const Work& work) {
   }
   if (x.format == Format::fp8_block || (w.format == Format::fp8_block && (x.is_scaled() || p.is_wgrad)))
     return choose_for_fp8_blocks(work);
+  if (x.is_scaled() && (x.format == Format::int4 || w.format == Format::int4))
+    return refuse("int4 is not exact in bfloat16, so it takes that format only for the weights of a float x");
   // In registers, the weights are dequantised again for each tile of rows. With many rows it costs less to dequantise
   // them once, into the workspace. That is done only if x is dequantised too, so that a layer with 16-bit activations
   // keeps its small workspace.
