@@ -1,4 +1,4 @@
-"""The delta-rule workloads: bfloat16, K = V, normal inputs, q and k normalised in the call."""
+"""The delta-rule workloads: bfloat16, normal inputs, q and k normalised in the call."""
 
 import importlib
 import inspect
@@ -22,6 +22,7 @@ _OURS: dict[str, _Function] = {
     "gdn": verglas.torch.gated_delta_net,
     "kda": verglas.torch.kimi_delta_attention,
     "gdn2": verglas.torch.gated_delta_net_v2,
+    "gdp": partial(verglas.torch.gated_delta_product, num_householder=2),
 }
 _FLA = {"gdn": "gated_delta_rule", "kda": "kda", "gdn2": "gdn2"}
 
@@ -33,7 +34,8 @@ class Workload:
     lengths: tuple[int, ...]
     k_heads: int = 32
     v_heads: int = 32
-    head_size: int = 128
+    key_size: int = 128
+    value_size: int = 128
     steepness: float = 1
     """Multiplies the log decay."""
     common_key: float = 0
@@ -51,49 +53,61 @@ def _gpu_workloads() -> Iterator[Workload]:
         yield from (replace(large, name="1x8k", lengths=(8192,)), large, replace(large, name="ragged", lengths=_RAGGED))
         yield from (replace(large, name="no-decay", steepness=1e-30), replace(large, name="steep", steepness=100))
         yield from (replace(large, name=f"{heads}-heads", k_heads=16, v_heads=heads) for heads in (16, 48, 64))
-        yield from (replace(large, name="size-64", head_size=64), replace(large, name="short", lengths=(20, 44) * 128))
+        yield from (
+            replace(large, name="d64", key_size=64, value_size=64),
+            replace(large, name="short", lengths=(20, 44) * 128),
+        )
         yield replace(large, name="4x8k-fp16", dtype=torch.float16)
     yield Workload("gdn", "8x1k", (1024,) * 8, 16)
     yield Workload("gdn", "1x512", (512,), 16)
     yield Workload("gdn", "tp8", (32768,), 2, 8)
     yield Workload("kda", "tp4", (32768,), 8, 8)
+    yield Workload("gdn", "1x128k", (131072,), 16)
+    yield Workload("kda", "8x4k", (4096,) * 8)
+    yield Workload("kda", "1x2k", (2048,), 12, 12)
+    yield Workload("gdn", "olmo", (8192,) * 2, 30, 30, key_size=96, value_size=192)
+    yield Workload("gdn", "d256", (8192,) * 4, 8, 8, key_size=256, value_size=256)
+    yield Workload("gdn", "v256", (8192,) * 4, 16, 16, value_size=256)
+    yield Workload("gdp", "4x4k", (4096,) * 4, 16)
     yield Workload("gdn", "4x8k-odd", (8191,) * 4, 16)
 
 
 def _accuracy_workloads() -> Iterator[Workload]:
-    for variant in _OURS:
+    for variant in _FLA:
         usual = Workload(variant, "2k", (2048,))
         slow = replace(usual, name="2k-slow", steepness=0.02)
         yield from (usual, slow, replace(slow, name="2k-similar", common_key=4))
 
 
 def make_inputs(work: Workload, device: torch.device, backward: bool = False) -> Inputs:
-    tokens = (1, sum(work.lengths)) if work.packed else (len(work.lengths), work.lengths[0])
+    batch, tokens = (1, sum(work.lengths)) if work.packed else (len(work.lengths), work.lengths[0])
+    updates = 2 * tokens if work.variant == "gdp" else tokens
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(*tokens, *shape, device=device, dtype=work.dtype)
+        return torch.randn(batch, *shape, device=device, dtype=work.dtype)
 
     inputs: Inputs = {
-        "q": normal(work.k_heads, work.head_size),
-        "k": normal(work.k_heads, work.head_size),
-        "v": normal(work.v_heads, work.head_size),
+        "q": normal(tokens, work.k_heads, work.key_size),
+        "k": normal(updates, work.k_heads, work.key_size),
+        "v": normal(updates, work.v_heads, work.value_size),
     }
-    inputs["k"] += work.common_key * torch.randn(work.k_heads, work.head_size, device=device)
-    if work.variant == "gdn":
-        inputs["g"] = -0.05 * work.steepness * torch.nn.functional.softplus(normal(work.v_heads).float())
+    inputs["k"] += work.common_key * torch.randn(work.k_heads, work.key_size, device=device)
+    if work.variant in ("gdn", "gdp"):
+        inputs["g"] = -0.05 * work.steepness * torch.nn.functional.softplus(normal(tokens, work.v_heads).float())
     else:
-        inputs["g"] = normal(work.v_heads, work.head_size)
+        inputs["g"] = normal(tokens, work.v_heads, work.key_size)
         inputs["A_log"] = torch.rand(work.v_heads, device=device) + torch.tensor(work.steepness).log()
-        inputs["dt_bias"] = torch.rand(work.v_heads * work.head_size, device=device) - 4
+        inputs["dt_bias"] = torch.rand(work.v_heads * work.key_size, device=device) - 4
         inputs["use_gate_in_kernel"] = True
     if work.variant == "gdn2":
-        inputs |= {name: normal(work.v_heads, work.head_size).sigmoid() for name in ("b", "w")}
+        inputs["b"] = normal(tokens, work.v_heads, work.key_size).sigmoid()
+        inputs["w"] = normal(tokens, work.v_heads, work.value_size).sigmoid()
     else:
-        inputs["beta"] = normal(work.v_heads).sigmoid()
+        inputs["beta"] = normal(updates, work.v_heads).sigmoid()
     if work.packed:
         inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(work.lengths)], device=device, dtype=torch.int32)
     if backward:
-        inputs["d_o"] = normal(work.v_heads, work.head_size)
+        inputs["d_o"] = normal(tokens, work.v_heads, work.value_size)
     return inputs
 
 
@@ -138,7 +152,7 @@ def cases(device: torch.device, engine: str | None) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     for work in itertools.chain(_gpu_workloads() if on_gpu else (), _accuracy_workloads()):
         peers: dict[str, Callable[[], Call]] = {}
-        if on_gpu:
+        if on_gpu and work.variant in _FLA:
             peers["FLA"] = partial(_fla, work.variant)
         elif work.variant == "gdn":
             peers["Transformers"] = _transformers

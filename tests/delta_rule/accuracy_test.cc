@@ -7,7 +7,6 @@ namespace {
 class DeltaRuleAccuracy : public TargetTest {};
 
 TEST_P(DeltaRuleAccuracy, IsThatOfThePeer) {
-  allow_fallback({"num_householder is"});
   // Usual inputs, slow decay, and similar keys with slow decay.
   constexpr std::array kScalarGate{0.0045, 0.0051, 0.0088}, kVectorGate{0.0048, 0.0058, 0.0112};
   for (const DeltaVariant variant : {kGdn, kKda, kGdn2, kGdp}) {

@@ -37,8 +37,8 @@ TEST_P(HopperSchedule, TakesWholeHeadsWhenThereAreMany) {
 
 TEST_P(HopperSchedule, HalvesTheBlocksOfAShortLastWave) {
   for (const Flavour flavour : {Flavour{}, {kKda}}) {
-    const Sample s = lasting(flavour, {.batch = 3, .tokens = 70, .k_heads = 16, .v_heads = 48, .key_size = 32});
-    expect_close(s, planned(s, pass() == Pass::forward ? "halved" : "")->run(), expected(s), kUsual);
+    const Sample s = lasting(flavour, {.batch = 3, .tokens = 70, .k_heads = 16, .v_heads = 48, .key_size = 72});
+    expect_close(s, planned(s, "halved")->run(), expected(s), kUsual);
   }
 }
 
@@ -47,7 +47,7 @@ TEST_P(HopperSchedule, TakesHeadsOf64Keys) {
     for (const auto& [heads, values] : {std::pair{2, 64}, {36, 128}}) {
       const Sample s =
           lasting(flavour, {.batch = 2, .tokens = 330, .v_heads = heads, .key_size = 64, .value_size = values});
-      expect_close(s, planned(s, concat(values, " of V"))->run(), expected(s), kUsual);
+      expect_close(s, planned(s, concat(flavour.variant == kGdn ? values : 64, " of V"))->run(), expected(s), kUsual);
     }
   }
 }
@@ -77,43 +77,65 @@ TEST_P(HopperSchedule, DecidesOnSplitsAgainInEachReplay) {
   }
 }
 
-// Split points would take the backward pass's workspace past its budget here.
-TEST_P(HopperSchedule, LeavesALongSequenceWholeToSaveWorkspace) {
-  const Sample s = lasting({kKda}, {.tokens = 2049, .offsets = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,   10,
-                                                                11, 12, 13, 14, 15, 16, 17, 18, 19, 2049}});
-  const auto execution = planned(s, "of V");
-  const std::string& detail = execution->plan().steps()[0].detail;
-  EXPECT_EQ(detail.find("split points") != std::string::npos, pass() == Pass::forward) << detail;
-  expect_close(s, execution->run(), expected(s), kUsual);
+// Heads that forget their state within a split, beside heads that keep it. A large first state takes longer to forget.
+TEST_P(HopperSchedule, LooksBackOnlyAsFarAsItMust) {
+  for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kKda}}) {
+    Sample s(flavour, {.tokens = 2200, .v_heads = 4, .key_size = 32, .value_size = 32});
+    const std::vector<double> g = s.in.g.values();
+    const int64_t channels = s.in.g.elements() / 2200 / 4;
+    // In the last head only the first channel is slow, and only after some tokens.
+    s.in.g = Array::generate(DType::float32, s.in.g.shape, [&](int64_t i) {
+      const int64_t head = i / channels % 4;
+      const bool is_slow = head == 0 || (head == 3 && i % channels == 0 && i / channels / 4 > 900);
+      return g[i] * (is_slow ? 0.01 : head == 1 ? 1.5 : 8);
+    });
+    expect_close(s, planned(s, "split points")->run(), expected(s), kUsual);
+  }
 }
 
-TEST_P(HopperSchedule, TakesShortSequencesInMicroBatches) {
-  Shape packed{.tokens = 700, .offsets = {3}, .k_heads = 4, .v_heads = 8, .key_size = 32, .value_size = 32};
+// What is skipped must be negligible beside the later state, however large the first one is.
+TEST_P(HopperSchedule, KeepsAHugeFirstStateAcrossSplitPoints) {
+  Sample s({}, {.tokens = 2200, .v_heads = 1, .key_size = 32, .value_size = 32});
+  s.in.g = s.in.g.map([](double) { return -0.06; });
+  s.in.beta = s.in.beta.map([](double beta) { return beta / 100; });
+  const bool forward = pass() == Pass::forward;
+  Array& first = forward ? s.in.initial_state : s.d_final_state;
+  first = first.map([](double x) { return x * 1e15; });
+  // These tokens follow the scan's first split point.
+  const auto after_it = [&](const Arrays& x) {
+    return forward ? x.at("o").slice(1, 448, 512) : x.at("d_v").slice(1, 1728, 1792);
+  };
+  EXPECT_LE(relative_error(after_it(planned(s, "split points")->run()), after_it(expected(s))), kHard.output);
+}
+
+TEST_P(HopperSchedule, TakesSeveralShortSequencesInABlock) {
+  Shape packed{.tokens = 900, .offsets = {3}, .k_heads = 8, .v_heads = 16, .key_size = 72, .value_size = 72};
   Shape plain = packed;
-  plain.batch = 37, plain.tokens = 17, plain.offsets = {};
-  for (int n = 0; n < 47; ++n) packed.offsets.push_back(packed.offsets.back() + (n == 30 ? 150 : n % 6 * 4));
-  for (const Flavour flavour : kTuned) {
+  plain.batch = 51, plain.tokens = 17, plain.offsets = {};
+  for (int n = 0; n < 61; ++n) packed.offsets.push_back(packed.offsets.back() + (n == 30 ? 150 : n % 6 * 4));
+  for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kKda}}) {
     for (const Shape& shape : {packed, plain}) {
       Sample s(flavour, shape);
       s.use_raw_gates();
-      expect_close(s, planned(s, pass() == Pass::forward ? "" : "micro-batches")->run(), expected(s), kUsual);
+      expect_close(s, planned(s, "of 2 sequences")->run(), expected(s), kUsual);
     }
   }
 }
 
-TEST_P(HopperSchedule, SplitsALongSequenceInItsMicroBatch) {
-  Shape shape{.tokens = 32768, .k_heads = 1, .v_heads = 2, .key_size = 16, .value_size = 16};
-  for (int n = 0; n <= 240; ++n) shape.offsets.push_back(n <= 200 ? 9 * n : 30000 + 9 * n);
-  const Sample s = lasting({kKda}, shape);
-  const auto execution = planned(s, "split points");
-  EXPECT_EQ(execution->plan().steps()[0].detail.find("micro-batches") != std::string::npos, pass() == Pass::backward);
-  expect_close(s, execution->run(), expected(s), kUsual);
+TEST_P(HopperSchedule, TakesWideHeads) {
+  for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kGdp}}) {
+    for (const auto& [keys, values] : {std::pair{256, 256}, {136, 72}, {96, 192}}) {
+      const Sample s =
+          lasting(flavour, {.tokens = 200, .offsets = {0, 130, 200}, .key_size = keys, .value_size = values});
+      expect_close(s, planned(s, "")->run(), expected(s), kUsual);
+    }
+  }
 }
 
 // Where it declines, the other tests run `cuda` instead.
 TEST_P(HopperSchedule, IsTheEngineOfOrdinaryCalls) {
   for (const Flavour flavour : kFlavours) {
-    if (flavour.dtype != DType::float32 && flavour.variant != kGdp) planned(Sample(flavour, {}), "prepared ahead");
+    if (flavour.dtype != DType::float32) planned(Sample(flavour, {}), "prepared ahead");
   }
 }
 
@@ -151,7 +173,9 @@ class HopperPlanning : public testing::Test {
 
 TEST_F(HopperPlanning, FillsTheGpuAtAnyHeadCount) {
   EXPECT_THAT(decision(heads({4, 8192, 32, 128})), HasSubstr("128 of V in each block)"));
-  EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("prepared ahead, 64 of V in each block)"));
+  EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("up to 4 split points"));
+  EXPECT_THAT(decision(heads({1, 1024, 32, 128})), HasSubstr("prepared ahead, 64 of V in each block)"));
+  EXPECT_THAT(decision(heads({256, 32, 32, 128})), HasSubstr("128 of V of 16 sequences in each block)"));
   EXPECT_THAT(decision(heads({2, 8192, 32, 128})), HasSubstr("chunks of 64, 64 of V in each block)"));
   EXPECT_THAT(decision(heads({1, 32768, 8, 128})), HasSubstr("up to 16 split points"));
   EXPECT_THAT(decision(heads({1, 32768, 8, 128}), {.batch_invariant = true}), Not(HasSubstr("split points")));
@@ -172,7 +196,7 @@ TEST_F(HopperPlanning, CopiesWhatTmaCannotRead) {
 
 TEST_F(HopperPlanning, SaysWhyItDeclines) {
   EXPECT_THAT(decision(heads({1, 100, 4, 128}, DType::float32)), HasSubstr("q is float32"));
-  EXPECT_THAT(decision(heads({1, 100, 4, 256})), HasSubstr("K is 256"));
+  EXPECT_THAT(decision(heads({1, 100, 4, 12})), HasSubstr("TMA needs"));
   EXPECT_THAT(decision(heads({1, 100, 4, 128}), {}, 100), HasSubstr("it needs sm_90, and the GPU is sm_100"));
 }
 

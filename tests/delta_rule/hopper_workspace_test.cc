@@ -1,15 +1,13 @@
-// The workspace of `hopper`'s backward pass on a made-up GPU, against the formula in micro_batches.cuh.
+// The memory of training with `hopper`, on a made-up GPU, against the figures in docs/hopper_delta_rule.md.
 #include <gmock/gmock.h>
 
 #include "delta_rule/samples.h"
+#include "ops/delta_rule/sizes.h"
 
 namespace verglas::test {
 namespace {
 
 using testing::HasSubstr;
-using testing::Not;
-
-constexpr int64_t kBudget = 3500, kLeastBudget = 16 << 20, kBytesOfASplitPoint = 262144;
 
 struct Training {
   DeltaRule op;
@@ -20,8 +18,7 @@ struct Training {
   int64_t k_heads = 1, v_heads = 2;
 
   int64_t batch() const { return packed ? 1 : sequences; }
-  int64_t chunks() const { return packed ? tokens / 64 + sequences : sequences * ((tokens + 63) / 64); }
-  int64_t budget() const { return std::max(kBudget * batch() * tokens * v_heads, kLeastBudget); }
+  int64_t rows() const { return batch() * tokens * v_heads; }
 
   Plan plan() const {
     Graph graph;
@@ -38,6 +35,11 @@ struct Training {
     }
     if (op.variant == kGdn) in.g = in.beta;
     if (packed) in.cu_seqlens = input("offsets", {sequences + 1}, DType::int32);
+    if (op.output_saved_states) {
+      const TensorSpec saved = delta::saved_states_spec(
+          op, {batch(), tokens, sequences, k_heads, k_heads, v_heads, 128, 128}, Device::cuda());
+      in.saved_states = graph.input("saved", saved);
+    }
     // A gradient that is no output would be in the workspace.
     const auto out = graph.add(DeltaRuleBackward{op}, in);
     int count = 0;
@@ -53,29 +55,23 @@ std::ostream& operator<<(std::ostream& out, const Training& t) {
              << " tokens, " << t.k_heads << " and " << t.v_heads << " heads";
 }
 
-// Short, odd and packed lengths, and those from 2049 on, where there are just enough tokens for split points.
-std::vector<Training> trainings() {
+std::vector<Training> trainings(bool saves) {
   std::vector<Training> all;
   for (const DeltaVariant variant : {kGdn, kKda, kGdn2}) {
-    for (const int64_t tokens : {1, 9, 20, 40, 63, 64, 65, 81, 129, 257, 2049, 2112, 2561, 8191, 32768}) {
-      for (const auto& [k_heads, v_heads] : {std::pair{1, 1}, {1, 2}, {2, 8}, {32, 32}, {16, 48}}) {
-        for (const auto& [sequences, packed] :
-             {std::pair{1, false}, {3, false}, {200, false}, {1, true}, {4, true}, {8, true}, {200, true}}) {
-          for (const bool gate : {false, true})
-            all.push_back(
-                {{.variant = variant, .use_gate_in_kernel = gate}, sequences, tokens, packed, k_heads, v_heads});
-        }
+    const DeltaRule op{.variant = variant, .use_gate_in_kernel = true, .output_saved_states = saves};
+    for (const auto& [k_heads, v_heads] : {std::pair{2, 8}, {32, 32}, {16, 48}}) {
+      for (const int64_t tokens : {8191, 8192, 32768}) {
+        for (const auto& [sequences, packed] : {std::pair{1, false}, {3, false}, {1, true}, {8, true}, {14, true}})
+          all.push_back({op, sequences, tokens, packed, k_heads, v_heads});
       }
     }
   }
   return all;
 }
 
-// The number after `words` in the plan's detail.
-int64_t number_after(const Plan& plan, const std::string& words, int64_t otherwise) {
-  const std::string detail = plan.steps()[0].detail;
-  const size_t at = detail.find(words);
-  return at == std::string::npos ? otherwise : std::stoll(detail.substr(at + words.size()));
+int64_t saved_bytes(const Plan& plan) {
+  const auto found = std::ranges::find(plan.ports(), "saved", &Port::name);
+  return found == plan.ports().end() ? 0 : found->spec.elements();
 }
 
 class HopperWorkspace : public testing::Test {
@@ -85,47 +81,31 @@ class HopperWorkspace : public testing::Test {
   }
 };
 
-TEST_F(HopperWorkspace, IsWhatTheManualSays) {
-  for (Training t : trainings()) {
+TEST_F(HopperWorkspace, SavedStatesHaveTheirDocumentedSizeAndAreUsed) {
+  for (const Training& t : trainings(true)) {
     const Plan plan = t.plan();
-    const int64_t each = number_after(plan, "micro-batches of ", t.sequences),
-                  split_points = number_after(plan, "up to ", 0);
-    // A shorter last micro-batch may be set up otherwise.
-    if (t.sequences % each != 0) continue;
-    t.sequences = each;
-    const bool vector = t.op.variant != kGdn, ahead = plan.steps()[0].detail.find("ahead") != std::string::npos;
-    const int64_t by_padded_token = vector ? 2070 : ahead ? 1572 : 1024;
-    const int64_t parameters = !t.op.use_gate_in_kernel ? 0 : vector ? 1024 : 8;
-    const int64_t by_token = vector && t.v_heads > t.k_heads ? 512 : 256;
-    const int64_t arrays = t.v_heads * (t.chunks() * 64 * by_padded_token + (t.chunks() + 1) * parameters +
-                                        t.batch() * t.tokens * by_token + split_points * kBytesOfASplitPoint);
-    const int64_t lists = 12 * t.chunks() + 24 * t.sequences + 72 * split_points + 2048;
-    EXPECT_GE(plan.workspace_bytes(), arrays) << t;
-    EXPECT_LE(plan.workspace_bytes(), arrays + lists) << t;
+    EXPECT_EQ(saved_bytes(plan), t.rows() * (t.op.variant == kGdn ? 800 : 1400)) << t;
+    EXPECT_THAT(plan.steps()[0].detail, HasSubstr("from saved states")) << t;
   }
 }
 
-TEST_F(HopperWorkspace, KeepsItsBudgetAtAnyLength) {
-  for (const Training& t : trainings()) {
-    // No micro-batch is less than a sequence, whose padding passes the budget only at up to 146 tokens.
-    constexpr int64_t kOneShortSequence = 520'000;
-    EXPECT_LE(t.plan().workspace_bytes(), std::max(t.budget(), t.v_heads * kOneShortSequence)) << t;
+TEST_F(HopperWorkspace, IsWhatTheManualSays) {
+  constexpr int64_t kForSplits = 17'400'000;
+  for (const bool saves : {false, true}) {
+    for (const Training& t : trainings(saves)) {
+      const bool vector = t.op.variant != kGdn;
+      const int64_t by_row = (!vector ? 830 : t.k_heads < t.v_heads ? 1030 : 520) + (saves ? 0 : vector ? 1400 : 800);
+      EXPECT_LE(t.plan().workspace_bytes(), t.rows() * by_row + kForSplits) << t;
+    }
   }
 }
 
-TEST_F(HopperWorkspace, HasMicroBatchesOnlyForShortSequences) {
-  for (const Training& t : trainings()) {
-    if (t.batch() * t.tokens < 147 * t.sequences) continue;
-    EXPECT_THAT(t.plan().steps()[0].detail, Not(HasSubstr("micro-batches"))) << t;
+TEST_F(HopperWorkspace, ShortSequencesSaveOnlyTheirUpdates) {
+  for (const DeltaVariant variant : {kGdn, kKda}) {
+    const Plan plan = Training{{.variant = variant, .output_saved_states = true}, 256, 8192, true, 32, 32}.plan();
+    EXPECT_THAT(plan.steps()[0].detail, HasSubstr("from saved updates"));
+    EXPECT_LE(plan.workspace_bytes(), 8192 * 32 * (variant == kGdn ? 1100 : 2700));
   }
-}
-
-TEST_F(HopperWorkspace, GivesUpSplitsToKeepTheBudget) {
-  const auto detail = [](int64_t sequences) {
-    return Training{{.variant = kKda}, sequences, 2049, true}.plan().steps()[0].detail;
-  };
-  EXPECT_THAT(detail(2), HasSubstr("split points"));
-  EXPECT_THAT(detail(20), Not(HasSubstr("split points")));
 }
 
 }  // namespace

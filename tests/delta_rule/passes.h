@@ -21,7 +21,7 @@ class DeltaRulePass : public testing::TestWithParam<std::tuple<Pass, Target>> {
  protected:
   void SetUp() override {
     skip_if_unavailable(target());
-    allow_fallback({"q is float32", "num_householder is"});
+    allow_fallback({"q is float32"});
   }
   static Pass pass() { return std::get<0>(GetParam()); }
   static const Target& target() { return std::get<1>(GetParam()); }

@@ -49,7 +49,7 @@ class DeltaRuleServing : public TargetTest {
 };
 
 TEST_P(DeltaRuleServing, APoolChangesInTheNamedSlotsAlone) {
-  allow_fallback({"q is float32", "num_householder is", kDecodeCall});
+  allow_fallback({"q is float32", kDecodeCall});
   const std::vector<double> decode{0, 1, 2, 3, 4, 5, 5, 8}, mixed{0, 1, 40, 41, 75, 76, 76, 146};
   const std::vector<double> slots{4, 0, -1, 2, 6, 1, 5};
   int variation = 0;
@@ -84,7 +84,7 @@ TEST_P(DeltaRuleServing, APoolChangesInTheNamedSlotsAlone) {
 }
 
 TEST_P(DeltaRuleServing, PrefillThenDecodeEqualsOnePrefill) {
-  allow_fallback({"q is float32", "num_householder is", kDecodeCall});
+  allow_fallback({"q is float32", kDecodeCall});
   for (const Flavour flavour : kServed) {
     Sample s(flavour, {.batch = 2, .tokens = 74, .with_states = false});
     s.in.state_pool = random_states(s, 2);
@@ -136,7 +136,7 @@ TEST_P(DeltaRuleServing, EachDraftTokenLeavesItsState) {
 }
 
 TEST_P(DeltaRuleServing, CheckpointsHoldTheStateAfterEachFullBlock) {
-  allow_fallback({"q is float32", "num_householder is", kDecodeCall});
+  allow_fallback({"q is float32", kDecodeCall});
   for (const Flavour flavour : kServed) {
     // Enough empty sequences make it a decode call.
     for (const size_t sequences : {3, 40}) {

@@ -43,6 +43,7 @@ TEST(DeltaRuleReference, SummariesCarryTheStateAndItsGradientAcrossASegment) {
 class DeltaRuleSummaries : public TargetTest {};
 
 TEST_P(DeltaRuleSummaries, MatchTheReference) {
+  allow_fallback({"q is float32", "q has more heads than k", "it takes multiples of 8"});
   for (const Flavour flavour : kFlavours) {
     for (const Shape& shape :
          {Shape{.offsets = {2, 40, 40, 90}}, Shape{.batch = 2, .q_heads = 4, .key_size = 40, .value_size = 72},
@@ -60,7 +61,20 @@ TEST_P(DeltaRuleSummaries, MatchTheReference) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, DeltaRuleSummaries, testing::ValuesIn(targets_of({"cpu", "cuda"})),
+// The GPU engines split these. They decay so slowly that M is far from zero.
+TEST_P(DeltaRuleSummaries, OfALongSegment) {
+  for (const Flavour flavour : {Flavour{}, {kKda}}) {
+    Sample s(flavour, {.tokens = 2200, .v_heads = 1, .key_size = 72, .value_size = 24});
+    s.in.g = s.in.g.map([](double g) { return g / 50; });
+    s.in.beta = s.in.beta.map([](double beta) { return beta / 50; });
+    s.op.state_v_first = flavour.variant == kKda;
+    const Arrays wanted = summarise(reference(), s);
+    for (const auto& [name, x] : summarise(target(), s))
+      EXPECT_LE(relative_error(x, wanted.at(name)), 0.008) << name << " of " << s;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, DeltaRuleSummaries, testing::ValuesIn(targets_of({"cpu", "cuda", "hopper"})),
                          testing::PrintToStringParamName());
 
 }  // namespace

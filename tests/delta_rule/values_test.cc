@@ -115,9 +115,9 @@ TEST_P(DeltaRulePass, OddLengths) {
   expect_right(Sample({}, {.tokens = 4099, .v_heads = 1}));
 }
 
-// The GPU engines split point these into splits.
+// The GPU engines split these.
 TEST_P(DeltaRulePass, LongSequencesWithFewHeads) {
-  allow_fallback({kOddHeadSize});
+  allow_fallback({kOddHeadSize, "it takes multiples of 8"});
   for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kGdp, DType::float16}}) {
     for (Shape shape : {Shape{.batch = 2}, Shape{.offsets = {3, 3, 6100, 6500}}}) {
       shape.tokens = shape.batch == 2 ? 2200 : 6600, shape.v_heads = 1, shape.key_size = 24, shape.value_size = 38;
@@ -140,7 +140,7 @@ TEST_P(DeltaRulePass, ASlowDecayCrossesEverySplitPoint) {
 }
 
 TEST_P(DeltaRulePass, OddHeadSizes) {
-  allow_fallback({kOddHeadSize, "and it takes at most 128", "it takes multiples of 8"});
+  allow_fallback({kOddHeadSize, "with a vector gate it takes at most 128", "it takes multiples of 8"});
   for (const auto& [keys, values] :
        {std::pair(1, 1), {32, 60}, {60, 100}, {64, 64}, {100, 32}, {7, 256}, {192, 3}, {256, 256}}) {
     for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kGdn2}}) {
@@ -155,9 +155,9 @@ TEST_P(DeltaRulePass, OddHeadSizes) {
   }
 }
 
-// With K = 128 `hopper` takes the forward pass. The offsets leave tokens in no sequence at both ends.
+// The offsets leave tokens in no sequence at both ends.
 TEST_P(DeltaRulePass, TheWidestValues) {
-  allow_fallback({kOddHeadSize, "and it takes at most 128", "it takes multiples of 8 up to 128"});
+  allow_fallback({kOddHeadSize, "with a vector gate it takes at most 128", "it takes multiples of 8"});
   for (const auto& [keys, values] : {std::pair(256, 512), {128, 512}, {24, 301}}) {
     for (const Flavour flavour : {Flavour{}, {kKda, DType::float32}, {kKda}, {kGdn2, DType::float16}, {kGdp}})
       expect_right(Sample(flavour, {.tokens = 76, .offsets = {2, 7, 73}, .key_size = keys, .value_size = values}));
@@ -166,7 +166,6 @@ TEST_P(DeltaRulePass, TheWidestValues) {
 
 // Few heads and many tokens: the GPU engines split the sequence.
 TEST_P(DeltaRulePass, TheWidestValuesOfALongSequence) {
-  allow_fallback({"it takes multiples of 8 up to 128"});
   expect_right(Sample({}, {.tokens = 2200, .v_heads = 1, .key_size = 16, .value_size = 512}));
 }
 

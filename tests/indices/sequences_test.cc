@@ -99,17 +99,17 @@ Values build(const Workload& c, Graph& graph, Values& in) {
                       {x.strides[0], x.strides[1], c.head_size, 1}, first * c.head_size);
   };
   const DeltaRule op{.output_final_state = !c.has_pool, .use_qk_l2norm_in_kernel = true, .null_slot = null_slot};
-  const auto [o, state] = graph.add(op, {.q = heads(0, 1),
-                                         .k = heads(1, 1),
-                                         .v = heads(2, 2),
-                                         .g = in["g"],
-                                         .beta = in["beta"],
-                                         .cu_seqlens = in["cu_seqlens"],
-                                         .state_pool = in["pool"],
-                                         .state_indices = in["state_indices"],
-                                         .num_accepted_tokens = in["num_accepted_tokens"]});
-  out["y"] = c.ops == Ops::fused_step ? graph.add(RmsNorm{}, {.x = o}).y : o;
-  out["state"] = state;
+  const auto rule = graph.add(op, {.q = heads(0, 1),
+                                   .k = heads(1, 1),
+                                   .v = heads(2, 2),
+                                   .g = in["g"],
+                                   .beta = in["beta"],
+                                   .cu_seqlens = in["cu_seqlens"],
+                                   .state_pool = in["pool"],
+                                   .state_indices = in["state_indices"],
+                                   .num_accepted_tokens = in["num_accepted_tokens"]});
+  out["y"] = c.ops == Ops::fused_step ? graph.add(RmsNorm{}, {.x = rule.o}).y : rule.o;
+  out["state"] = rule.final_state;
   return out;
 }
 

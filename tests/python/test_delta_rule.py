@@ -48,7 +48,7 @@ def test_no_final_state_unless_asked_for(device):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_backward_keeps_only_the_inputs(variant, recompute, device):
+def test_backward_keeps_the_inputs_and_at_most_saved_states(variant, recompute, device):
     x = make_inputs(variant, device=device, batch=1, tokens=150, offsets=[0, 70, 150], raw=True)
     for name in "qkv":
         x[name] = torch.randn(*x[name].shape[:3], 128, device=device, dtype=torch.bfloat16, requires_grad=True)
@@ -59,6 +59,8 @@ def test_backward_keeps_only_the_inputs(variant, recompute, device):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
         getattr(vt, variant)(**x, **RAW, recompute=recompute)
+    if not recompute and device != "cpu":
+        saved = [y for y in saved if y.dtype != torch.uint8]
     assert {y.data_ptr() for y in saved} == {y.data_ptr() for y in x.values() if torch.is_tensor(y)}
 
 

@@ -135,9 +135,10 @@ def test_a_pool_is_returned_and_its_old_value_stays(case, device, to_jax):
         jax.grad(lambda x: getattr(vj, name)(**arrays | {"state_pool": x})[0].sum())(arrays["state_pool"])
 
 
-@pytest.mark.parametrize("case", ["mamba2"])
+@pytest.mark.parametrize("case", ["gdn", "mamba2"])
 def test_a_call_that_is_traced_for_a_gpu_runs_on_the_cpu(case, monkeypatch):
     name, floats, others = make(case, "cpu")
+    monkeypatch.setattr(vj._delta_rule, "runs_on_hopper", lambda *_: True)
     with jax.default_device(jax.devices("cpu")[0]):
         arrays = {key: jnp.asarray(x, jnp.bfloat16) for key, x in floats.items()}
         others = {key: jnp.asarray(x) if torch.is_tensor(x) else x for key, x in others.items()}

@@ -31,8 +31,10 @@ struct DeltaMixer {
   bool allow_neg_eigval = false, state_v_first = false, batch_invariant = false;
   std::optional<double> scale{}, lower_bound{};
   std::optional<int64_t> null_slot{}, checkpoint_every_n_tokens{};
+  bool output_saved_states = false;
   VERGLAS_FIELDS(variant, k_heads, key_size, eps, gate_activation, output_final_state, output_saved, allow_neg_eigval,
-                 state_v_first, batch_invariant, scale, lower_bound, null_slot, checkpoint_every_n_tokens)
+                 state_v_first, batch_invariant, scale, lower_bound, null_slot, checkpoint_every_n_tokens,
+                 output_saved_states)
 
   /// With C = 2 H K + HV V, and G = HV for GDN or HV K for KDA. N counts the sequences: B, or those of `cu_seqlens`.
   template <class T>
@@ -71,7 +73,8 @@ struct DeltaMixer {
     /// If asked for: like `conv_state` and `initial_state`. Without those, [N,C,W] in y's dtype, and float32.
     T final_conv_state{}, final_state{};
     T convolved{}, o{};  ///< if asked for: [B,T,C] and [B,T,HV,V]
-    VERGLAS_FIELDS(y, final_conv_state, final_state, convolved, o)
+    T saved_states{};    ///< as in `DeltaRule`
+    VERGLAS_FIELDS(y, final_conv_state, final_state, convolved, o, saved_states)
   };
 
   Outputs<TensorSpec> infer(const Inputs<Operand>& in) const;
@@ -86,11 +89,11 @@ struct DeltaMixerBackward : DeltaMixer {
   struct Inputs {
     T projection{}, conv_weight{}, A_log{}, dt_bias{}, norm_weight{}, z{}, q{}, k{}, v{}, beta{}, g{};
     T conv_bias{}, cu_seqlens{}, conv_state{}, initial_state{};
-    T convolved{}, o{};                       ///< what the mixer saved
-    T d_y{};                                  ///< like y
-    T d_final_conv_state{}, d_final_state{};  ///< optional
+    T convolved{}, o{};                                       ///< what the mixer saved
+    T d_y{};                                                  ///< like y
+    T d_final_conv_state{}, d_final_state{}, saved_states{};  ///< optional
     VERGLAS_FIELDS(projection, conv_weight, A_log, dt_bias, norm_weight, z, q, k, v, beta, g, conv_bias, cu_seqlens,
-                   conv_state, initial_state, convolved, o, d_y, d_final_conv_state, d_final_state)
+                   conv_state, initial_state, convolved, o, d_y, d_final_conv_state, d_final_state, saved_states)
   };
 
   /// Each has its input's shape and dtype, and is absent if that is. Those of the projections can only be written

@@ -57,9 +57,11 @@ struct DeltaRule {
   std::optional<int64_t> null_slot{};
   /// c below, a multiple of 64.
   std::optional<int64_t> checkpoint_every_n_tokens{};
+  /// Also give `saved_states`, with which `DeltaRuleBackward` does not scan the state again.
+  bool output_saved_states = false;
   VERGLAS_FIELDS(variant, scale, output_final_state, state_v_first, use_qk_l2norm_in_kernel, use_gate_in_kernel,
                  lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval, batch_invariant, num_householder, null_slot,
-                 checkpoint_every_n_tokens)
+                 checkpoint_every_n_tokens, output_saved_states)
 
   /// q, k and v share one dtype: bfloat16, float16 or float32. The gates have that one or float32.
   template <class T>
@@ -98,7 +100,10 @@ struct DeltaRule {
   struct Outputs {
     T o{};            ///< [B,T,max(HV, q's heads),V] in v's dtype; zero for tokens that are in no sequence
     T final_state{};  ///< if asked for: like `initial_state`, and float32 without one
-    VERGLAS_FIELDS(o, final_state)
+    /// If asked for, and only on a GPU: bytes whose layout is the engine's own. Give them unchanged to the backward op,
+    /// with the same inputs, options and engines.
+    T saved_states{};
+    VERGLAS_FIELDS(o, final_state, saved_states)
   };
 
   std::string_view label() const;
@@ -108,7 +113,7 @@ struct DeltaRule {
 
 // The ops below have the options of `DeltaRule`, as in `DeltaRuleBackward{op}`, and its rules on the inputs they share.
 
-/// The gradients of every float input, from the inputs alone.
+/// The gradients of every float input.
 struct DeltaRuleBackward : DeltaRule {
   static constexpr std::string_view kName = "delta_rule_backward";
 
@@ -117,7 +122,8 @@ struct DeltaRuleBackward : DeltaRule {
     T q{}, k{}, v{}, g{}, beta{}, b{}, w{}, initial_state{}, cu_seqlens{}, A_log{}, dt_bias{};
     T d_o{};            ///< like o
     T d_final_state{};  ///< optional, float32 or bfloat16: of a state's shape
-    VERGLAS_FIELDS(q, k, v, g, beta, b, w, initial_state, cu_seqlens, A_log, dt_bias, d_o, d_final_state)
+    T saved_states{};   ///< optional, from the forward op. Without it the states are computed again
+    VERGLAS_FIELDS(q, k, v, g, beta, b, w, initial_state, cu_seqlens, A_log, dt_bias, d_o, d_final_state, saved_states)
   };
 
   /// Each has its input's shape and dtype, and is absent if that is. Tokens in no sequence get zeros.

@@ -7,12 +7,16 @@ from typing import Any
 from jax import Array
 
 from verglas._declarations import implemented_by
-from verglas.jax._primitive import Engines
-from verglas.jax._vjp import Result, differentiable, with_states
+from verglas._engines import runs_on_hopper
+from verglas.jax._primitive import Engines, engine_names
+from verglas.jax._vjp import Result, differentiable, saves_states, with_states
 
 
 def _attend(variant: str, arguments: dict[str, Any]) -> Result:
-    outputs = differentiable("delta_rule", arguments | {"variant": variant}, ["delta_rule_backward"])
+    saves = saves_states(arguments) and arguments["q"].dtype != "float32"
+    saves = saves and runs_on_hopper("cuda:0", engine_names(arguments.get("engine")))  # Only `hopper` reads them.
+    given = arguments | {"variant": variant}
+    outputs = differentiable("delta_rule", given, ["delta_rule_backward"], {"output_saved_states": saves})
     return with_states(outputs["o"], outputs)
 
 

@@ -120,7 +120,7 @@ def _option(op: str, name: str, value: Any) -> Any:
     return value
 
 
-def _engine_names(engine: Engines) -> str:
+def engine_names(engine: Engines) -> str:
     if engine is not None and len(engine) == 0:
         raise ValueError("engine is empty, but it must name at least one engine")
     return engine if isinstance(engine, str) else ", ".join(engine or ())
@@ -131,6 +131,6 @@ def run_op(op: str, arguments: Mapping[str, Any]) -> dict[str, Array]:
     given = {name: x for name, x in arguments.items() if x is not None}
     inputs = {name: given[name] for name in OPS[op].input_names if name in given}
     options = tuple((name, _option(op, name, given[name])) for name in OPS[op].options if name in given)
-    call = _Call(op, tuple(inputs), options, _engine_names(given.get("engine")))
+    call = _Call(op, tuple(inputs), options, engine_names(given.get("engine")))
     names = _results(call, list(inputs.values()))
     return dict(zip(names, _primitive.bind(*inputs.values(), call=call), strict=True))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from verglas.torch._autograd import Arguments, Results
 from verglas.torch._operator import Operator, empty_like_each
+from verglas.torch._saved_states import empty_saved_states
 
 _DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "b", "w", "initial_state", "A_log", "dt_bias")
 
@@ -20,10 +21,13 @@ def _empty_state(q: Tensor, v: Tensor, others: Arguments, width: int, dtype: tor
 def _fake_forward(q: Tensor, v: Tensor, initial_state: Tensor | None, **others: Any) -> Results:
     o = v.new_empty((*q.shape[:2], torch.sym_max(q.shape[2], v.shape[2]), v.shape[3]))
     dtype = torch.float32 if initial_state is None else initial_state.dtype
-    return {
-        "o": o,
-        "final_state": _empty_state(q, v, others, v.shape[3], dtype) if others["output_final_state"] else None,
-    }
+    outputs: dict[str, Tensor | None] = {"o": o}
+    if others["output_final_state"]:
+        outputs["final_state"] = _empty_state(q, v, others, v.shape[3], dtype)
+    if others["output_saved_states"]:
+        rows = v.shape[0] * v.shape[1] * v.shape[2]
+        outputs["saved_states"] = empty_saved_states(q, others["variant"], rows, q.shape[3], v.shape[3])
+    return outputs
 
 
 def _fake_summary(q: Tensor, v: Tensor, **others: Any) -> Results:
@@ -31,6 +35,8 @@ def _fake_summary(q: Tensor, v: Tensor, **others: Any) -> Results:
 
 
 backward = Operator("delta_rule_backward", lambda **x: empty_like_each(**{f"d_{k}": x[k] for k in _DIFFERENTIABLE}))
-forward = Operator("delta_rule", _fake_forward, saves=(*_DIFFERENTIABLE, "cu_seqlens"), backward=backward.gradients)
+forward = Operator(
+    "delta_rule", _fake_forward, saves=(*_DIFFERENTIABLE, "cu_seqlens", "saved_states"), backward=backward.gradients
+)
 summary = Operator("delta_rule_summary", _fake_summary)
 summary_backward = Operator("delta_rule_summary_backward", lambda **x: {"d_state": _fake_summary(**x)["state"]})

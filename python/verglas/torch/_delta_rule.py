@@ -17,6 +17,7 @@ from verglas.torch import _delta_operators as operators
 from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._operator import autocast, needs_gradient
 from verglas.torch._runtime import Engines
+from verglas.torch._saved_states import are_worth_saving
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -31,11 +32,12 @@ def _autocast(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attend(variant: str, arguments: dict[str, Any]) -> Result:
-    arguments.pop("recompute", None)
-    writes = arguments.get("state_pool") is not None or arguments.get("checkpoints") is not None
-    if writes and needs_gradient(*arguments.values()):
+    recompute, trains = arguments.pop("recompute", False), needs_gradient(*arguments.values())
+    if trains and (arguments.get("state_pool") is not None or arguments.get("checkpoints") is not None):
         raise ValueError(f"{variant}: an input requires a gradient, but state_pool and checkpoints are forward only")
-    outputs = operators.forward(**_autocast(arguments), variant=variant)
+    arguments = _autocast(arguments)
+    saves = trains and not recompute and are_worth_saving(arguments["q"], arguments.get("engine"))
+    outputs = operators.forward(**arguments, variant=variant, output_saved_states=saves)
     return outputs["o"], outputs.get("final_state")
 
 
@@ -95,7 +97,8 @@ def gated_delta_net(
         use_beta_sigmoid_in_kernel: pass beta, or b and w, through a sigmoid.
         allow_neg_eigval: then double beta, or b.
         batch_invariant: the bits of a sequence's results depend on that sequence alone.
-        recompute: keep nothing but the inputs for the backward pass. Every engine does so today in any case.
+        recompute: keep nothing but the inputs for the backward pass, which then scans the state again. Otherwise
+            `hopper` also keeps 800 bytes for each token and head of size 128, or 1400 with a vector gate.
         engine: the engine to use, or a list of engines in order of preference.
 
     For serving, forward only:

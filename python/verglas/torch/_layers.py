@@ -145,6 +145,7 @@ class GatedDeltaNet(_DeltaLayer):
         conv_size: int = 4,
         eps: float = 1e-6,
         allow_neg_eigval: bool = False,
+        recompute: bool = False,
         engine: Engines = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -167,6 +168,7 @@ class GatedDeltaNet(_DeltaLayer):
             key_size=head_k_dim,
             eps=eps,
             allow_neg_eigval=allow_neg_eigval,
+            recompute=recompute,
             engine=engine,
         )
         self.in_proj = nn.Linear(hidden_size, self._values + self._channels + 2 * num_v_heads, bias=False, **placement)
@@ -191,6 +193,7 @@ class KimiDeltaAttention(_DeltaLayer):
         *,
         conv_size: int = 4,
         eps: float = 1e-6,
+        recompute: bool = False,
         engine: Engines = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -208,6 +211,7 @@ class KimiDeltaAttention(_DeltaLayer):
             key_size=head_dim,
             eps=eps,
             gate_activation="sigmoid",
+            recompute=recompute,
             engine=engine,
         )
         self.in_proj = nn.Linear(hidden_size, self._channels + num_heads, bias=False, **placement)

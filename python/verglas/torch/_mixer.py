@@ -9,6 +9,7 @@ from verglas.torch._autograd import Results
 from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
 from verglas.torch._runtime import Engines
+from verglas.torch._saved_states import are_worth_saving, empty_saved_states
 
 State = tuple[Tensor, Tensor]
 """The convolution's state and the recurrence's, or a pool of each."""
@@ -21,9 +22,11 @@ _DIFFERENTIABLE = (*_PROJECTIONS, *_PARAMETERS, "conv_state", "initial_state")
 def _fake_forward(conv_weight: Tensor, conv_state: Tensor | None, initial_state: Tensor | None, **a: Any) -> Results:
     x = a["projection"] if a["q"] is None else a["q"]
     rows, heads, size = x.shape[:2], a["A_log"].shape[0], a["norm_weight"].shape[0]
-    outputs = {"y": x.new_empty(*rows, heads * size)}
+    outputs: dict[str, Tensor | None] = {"y": x.new_empty(*rows, heads * size)}
     if a["output_saved"]:
         outputs |= {"convolved": x.new_empty(*rows, conv_weight.shape[0]), "o": x.new_empty(*rows, heads, size)}
+    if a["output_saved_states"]:
+        outputs["saved_states"] = empty_saved_states(x, a["variant"], rows[0] * rows[1] * heads, a["key_size"], size)
     if not a["output_final_state"]:
         return outputs
     sequences = rows[0] if a["cu_seqlens"] is None else a["cu_seqlens"].shape[0] - 1
@@ -39,7 +42,7 @@ mixer_backward = Operator(
 mixer = Operator(
     "delta_mixer",
     _fake_forward,
-    saves=(*_DIFFERENTIABLE, "cu_seqlens", "convolved", "o"),
+    saves=(*_DIFFERENTIABLE, "cu_seqlens", "convolved", "o", "saved_states"),
     backward=mixer_backward.gradients,
 )
 
@@ -76,6 +79,7 @@ def delta_mixer(
     lower_bound: float | None = None,
     allow_neg_eigval: bool = False,
     batch_invariant: bool = False,
+    recompute: bool = False,
     cu_seqlens: Tensor | None = None,
     initial_state: State | None = None,
     output_final_state: bool = False,
@@ -128,6 +132,7 @@ def delta_mixer(
     inputs |= dict(zip(_PARAMETERS, (conv_weight, conv_bias, A_log, dt_bias, norm_weight), strict=True))
     inputs["conv_state"], inputs["initial_state"] = pair_of("delta_mixer: initial_state", initial_state)
     inputs["conv_pool"], inputs["state_pool"] = pair_of("delta_mixer: state_pool", state_pool)
+    trains, first = needs_gradient(*inputs.values()), inputs["projection" if q is None else "q"]
     outputs = mixer(
         **inputs,
         cu_seqlens=cu_seqlens,
@@ -141,7 +146,8 @@ def delta_mixer(
         eps=eps,
         gate_activation=gate_activation,
         output_final_state=output_final_state,
-        output_saved=needs_gradient(*inputs.values()),
+        output_saved=trains,
+        output_saved_states=trains and not recompute and first is not None and are_worth_saving(first, engine),
         allow_neg_eigval=allow_neg_eigval,
         state_v_first=state_v_first,
         batch_invariant=batch_invariant,

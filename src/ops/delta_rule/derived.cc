@@ -30,6 +30,12 @@ DeltaRuleBackward::Outputs<TensorSpec> DeltaRuleBackward::infer(const Inputs<Ope
   const delta::Sizes sizes = check_shared(*this, in);
   if (in.d_final_state) require_shape(in.d_final_state, "a state's", delta::state_shape(*this, sizes));
   require_dtype(in.d_final_state, {DType::float32, DType::bfloat16});
+  if (in.saved_states) {
+    require_shape(in.saved_states, "the forward op's", delta::saved_states_spec(*this, sizes, in.q.device).shape);
+    require_dtype(in.saved_states, {DType::uint8});
+    require(in.saved_states.is_contiguous(), "saved_states has strides ", in.saved_states.strides,
+            ", but it must be contiguous");
+  }
   return {dense_like(in.q),     dense_like(in.k),      dense_like(in.v), dense_like(in.g),
           dense_like(in.beta),  dense_like(in.b),      dense_like(in.w), dense_like(in.initial_state),
           dense_like(in.A_log), dense_like(in.dt_bias)};

@@ -110,6 +110,10 @@ DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const
     const DType dtype = in.initial_state ? in.initial_state.dtype : DType::float32;
     out.final_state = TensorSpec::contiguous(dtype, state, in.v.device);
   }
+  if (output_saved_states && in.v.device.type == DeviceType::cuda) {
+    require_absent(in.state_pool, "with output_saved_states, since a pool has no gradient");
+    out.saved_states = delta::saved_states_spec(*this, s, in.v.device);
+  }
   return out;
 }
 

@@ -95,7 +95,8 @@ DeltaRule rule_of(const DeltaMixer& op) {
           .allow_neg_eigval = op.allow_neg_eigval,
           .batch_invariant = op.batch_invariant,
           .null_slot = op.null_slot,
-          .checkpoint_every_n_tokens = op.checkpoint_every_n_tokens};
+          .checkpoint_every_n_tokens = op.checkpoint_every_n_tokens,
+          .output_saved_states = op.output_saved_states};
 }
 
 // The inputs that `DeltaRule` and `DeltaRuleBackward` share.
@@ -155,7 +156,8 @@ DeltaMixer::Outputs<Value> DeltaMixer::expand(Graph& graph, const Inputs<Value>&
           .final_conv_state = conv.final_state,
           .final_state = rule.final_state,
           .convolved = output_saved ? conv.y : Value{},
-          .o = output_saved ? rule.o : Value{}};
+          .o = output_saved ? rule.o : Value{},
+          .saved_states = rule.saved_states};
 }
 
 DeltaMixerBackward::Outputs<Value> DeltaMixerBackward::expand(Graph& graph, const Inputs<Value>& in) const {
@@ -167,6 +169,7 @@ DeltaMixerBackward::Outputs<Value> DeltaMixerBackward::expand(Graph& graph, cons
   auto operands = rule_inputs<DeltaRuleBackward>(graph, in, s, p, in.convolved);
   operands.d_o = norm.d_x;
   operands.d_final_state = in.d_final_state;
+  operands.saved_states = in.saved_states;
   const auto rule = graph.add(DeltaRuleBackward{rule_of(*this)}, operands);
   const Value d_convolved =
       graph.concatenate({as_channels(graph, rule.d_q), as_channels(graph, rule.d_k), as_channels(graph, rule.d_v)}, 2);

@@ -1,4 +1,5 @@
 // The mixer's own shapes. The ops that it expands into check the rest.
+#include "ops/delta_rule/sizes.h"
 #include "ops/layer/conv_states.h"
 #include "ops/layer/sizes.h"
 #include "verglas/ops/delta_mixer.h"
@@ -54,7 +55,10 @@ DeltaMixer::Outputs<TensorSpec> check_mixer(const DeltaMixer& op, const Inputs& 
                                     in.conv_state ? in.conv_state.dtype : x.dtype),
           .final_state = dense(state, in.initial_state ? in.initial_state.dtype : DType::float32),
           .convolved = dense({batch, tokens, s.channels()}, x.dtype),
-          .o = dense({batch, tokens, s.v_heads, s.value_size}, x.dtype)};
+          .o = dense({batch, tokens, s.v_heads, s.value_size}, x.dtype),
+          .saved_states = delta::saved_states_spec(
+              {.variant = op.variant},
+              {batch, tokens, sequences, op.k_heads, op.k_heads, s.v_heads, s.key_size, s.value_size}, x.device)};
 }
 
 }  // namespace
@@ -64,6 +68,7 @@ DeltaMixer::Outputs<TensorSpec> DeltaMixer::infer(const Inputs<Operand>& in) con
   layer::check_pools(*this, in, out.final_state.shape[0], state_v_first ? "[slots,HV,V,K]" : "[slots,HV,K,V]");
   if (!output_final_state) out.final_conv_state = out.final_state = {};
   if (!output_saved) out.convolved = out.o = {};
+  if (!output_saved_states || out.y.device.type != DeviceType::cuda) out.saved_states = {};
   return out;
 }
 

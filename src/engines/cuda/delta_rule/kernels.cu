@@ -1,4 +1,5 @@
 // Configures the delta rule's kernels, and lays out their workspace.
+#include "device/launch.cuh"
 #include "device/sum_parts.h"
 #include "engines/cuda/delta_rule/scan.cuh"
 #include "engines/cuda/engine.h"
@@ -101,6 +102,12 @@ void finish_forward(const DeltaRule& op, const Inputs& in, const DeltaRule::Outp
   params.rows[kO] = Rows(out.o);
   clear_padding(call, params, kO, kO);
   run_scans({.each = {{.writes_output = true, .ends = Ends(op, in, out.final_state)}}});
+  // This engine saves no states. `hopper` marks its own in their first word, and an old mark must not stay there.
+  if (out.saved_states && out.saved_states.elements() > 0) {
+    const gpu::DeviceGuard guard(call.device());
+    gpu::check(cudaMemsetAsync(out.saved_states.data, 0, sizeof(uint32_t), static_cast<cudaStream_t>(call.stream())),
+               "clearing saved_states");
+  }
 }
 
 void finish_backward(const DeltaRule& op, const DeltaRuleBackward::Inputs<TensorView>& in,

@@ -1,109 +1,132 @@
-// The backward pass. The forward pass saves nothing, so one launch scans the state forwards and its gradient backwards.
-// A second launch then computes the gradients of all chunks in parallel.
-#include "device/launch.cuh"
-#include "engines/hopper/delta_rule/gradients/initial_state.cuh"
+// The backward pass. A reverse scan finds the gradient of the state at each chunk's end, and then one kernel computes
+// the gradients of all chunks in parallel. If the forward pass saved no states, its scan runs again first.
+#include "engines/hopper/delta_rule/gradients/arguments.cuh"
 #include "engines/hopper/delta_rule/kernels.h"
-#include "engines/hopper/delta_rule/micro_batches.cuh"
-#include "engines/hopper/delta_rule/scans.cuh"
+#include "engines/hopper/delta_rule/reverse_scan.cuh"
+#include "engines/hopper/delta_rule/updates.cuh"
+#include "host/workspace_tensor.h"
 
 namespace verglas::hopper::delta_rule {
 namespace {
 
-using Inputs = DeltaRuleBackward::Inputs<TensorView>;
-using Outputs = DeltaRuleBackward::Outputs<TensorView>;
-
-void scan_both_ways(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
-                    const BackwardScratch& scratch, const Call& call) {
-  const ScanArguments forward{.values = ChunkMap(in.v),
-                              .w = ChunkMap(in.w),
-                              .results = ChunkMap(scratch.u),
-                              .ends = {.first = setup.state(in.initial_state)},
-                              .summaries = scratch.summaries,
-                              .chunk_states = scratch.states,
-                              .chunk_scales = scratch.scales,
-                              .prepared_chunks = scratch.prepared_chunks};
-  const ScanArguments reverse{
-      .values = ChunkMap(in.d_o),
-      .w = {},
-      .results = ChunkMap(out.d_v),
-      .ends = {.first = setup.state(in.d_final_state), .last = setup.state(out.d_initial_state)},
-      .summaries = scratch.d_summaries,
-      .chunk_states = scratch.d_states,
-      .chunk_scales = scratch.d_scales,
-      .prepared_chunks = scratch.d_prepared_chunks};
-  run_scans(setup, in.q.dtype, keys, forward, &reverse, call);
-}
-
-void run_initial_gradient(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
-                          const BackwardScratch& scratch, const Call& call) {
-  const InitialGradientArguments args{.q = gpu::Tensor<4>(in.q),
-                                      .k = gpu::Tensor<4>(in.k),
-                                      .g = gpu::Tensor<4>(in.g),
-                                      .b = gpu::Tensor<4>(in.b ? in.b : in.beta),
-                                      .d_o = gpu::Tensor<4>(in.d_o),
-                                      .d_z = gpu::Tensor<4>(out.d_v),
-                                      .d_states = scratch.d_states,
-                                      .d_scales = scratch.d_scales,
-                                      .result = setup.state(out.d_initial_state)};
-  launch_initial_gradient(keys, args, setup.schedule.sequences, call);
-}
-
-template <class T>
-void run_gradients(const Setup& setup, const KeyInputs& keys, const Inputs& in, const Outputs& out,
-                   const BackwardScratch& scratch, const Call& call) {
-  const bool vector = setup.has_vector_gate();
-  const int chunk_count = setup.schedule.chunk_count;
-  const GradientArguments args{.d_o = ChunkMap(in.d_o),
-                               .u = ChunkMap(scratch.u),
-                               .d_z = ChunkMap(out.d_v),
-                               .states = scratch.states,
-                               .d_states = scratch.d_states,
-                               .scales = scratch.scales,
-                               .d_scales = scratch.d_scales,
-                               .v = gpu::Tensor<4>(in.v),
-                               .w = gpu::Tensor<4>(in.w),
-                               .d_v = gpu::Tensor<4>(out.d_v),
-                               .d_w = gpu::Tensor<4>(out.d_w),
-                               .values = static_cast<int>(setup.sizes.value_size),
-                               .d_q = ChunkMap(scratch.d_q ? scratch.d_q : out.d_q),
-                               .d_k = ChunkMap(scratch.d_k ? scratch.d_k : out.d_k),
-                               .d_vector_g = ChunkMap(vector ? out.d_g : TensorView{}),
-                               .d_b = ChunkMap(out.d_b),
-                               .d_g = gpu::Tensor<3>(vector ? TensorView{} : out.d_g),
-                               .d_beta = gpu::Tensor<3>(out.d_beta),
-                               .parameters = scratch.parameters};
-  (vector ? launch_vector_gradients<T> : launch_scalar_gradients<T>)(keys, args, chunk_count, call);
-  if (scratch.d_q) {
-    launch_group_sums(keys, scratch.d_q, out.d_q, chunk_count, call);
-    launch_group_sums(keys, scratch.d_k, out.d_k, chunk_count, call);
+class Backward {
+ public:
+  Backward(const Setup& setup, const Call& call, WorkspaceAllocator& workspace)
+      : setup_(setup),
+        call_(call),
+        in_(call.inputs<DeltaRuleBackward>()),
+        out_(call.outputs<DeltaRuleBackward>()),
+        updates_(setup.op, workspace),
+        forward_(in_.saved_states, &workspace, setup, static_cast<bool>(in_.initial_state)),
+        reverse_(workspace, workspace, setup.sizes, setup.schedule, setup.dtype, true,
+                 static_cast<bool>(in_.d_final_state)),
+        scans_(setup, workspace, updates_.replace_offsets(in_.cu_seqlens), true, forward_.prepared_chunks) {
+    updates_.replace_q_and_g(in_, Updates::Filler::zero);
+    updates_.replace_input(in_.d_o, Updates::Row::last, Updates::Filler::zero);
+    updates_.replace_output(out_.d_q, Updates::Row::last);
+    updates_.replace_output(out_.d_g, Updates::Row::first);
+    allocate_for_gradients(workspace);
   }
-}
 
-template <class T>
-void run(const MicroBatches& micro_batches, const Call& call) {
-  const gpu::DeviceGuard guard(call.device());
-  const Inputs all_in = call.inputs<DeltaRuleBackward>();
-  const Outputs all_out = call.outputs<DeltaRuleBackward>();
-  const PerTokenOutputs zeroed(all_in.cu_seqlens, {all_out.d_q, all_out.d_k, all_out.d_v, all_out.d_g, all_out.d_beta,
-                                                   all_out.d_b, all_out.d_w});
-  for (int64_t index = 0; index < micro_batches.count(); ++index) {
-    const MicroBatch micro_batch = micro_batches[index];
-    const Setup& setup = micro_batch.setup;
-    const Inputs in = micro_batch.part_of(all_in);
-    const Outputs out = micro_batch.part_of(all_out);
-    WorkspaceAllocator workspace(call.workspace());
-    const BackwardScratch scratch(setup, workspace, in.q.dtype, in.cu_seqlens);
-    const KeyInputs keys = setup.bind(delta::shared_inputs(in), scratch.segments);
-    setup.schedule.launch(scratch.segments, index == 0 ? zeroed : PerTokenOutputs{}, call);
-    scan_both_ways(setup, keys, in, out, scratch, call);
-    if (std::is_same_v<T, gpu::fp16> && out.d_initial_state) run_initial_gradient(setup, keys, in, out, scratch, call);
-    run_gradients<T>(setup, keys, in, out, scratch, call);
-    if (out.d_A_log || out.d_dt_bias) {
-      launch_parameter_gradients(keys, scratch.parameters, setup.schedule.chunk_count, index > 0,
-                                 gpu::Tensor<1>(out.d_A_log), setup.by_channel(out.d_dt_bias), call);
+  std::string detail() const { return forward_.detail("from saved"); }
+
+  void run() const {
+    const auto shared = delta::shared_inputs(in_);
+    const KeyInputs keys = setup_.bind(shared, scans_.segments());
+    updates_.scatter(call_);
+    setup_.schedule.launch(
+        scans_.segments(),
+        PerTokenOutputs(in_.cu_seqlens, {out_.d_q, out_.d_k, out_.d_v, out_.d_g, out_.d_beta, out_.d_b, out_.d_w}),
+        call_);
+    if (forward_.extent != SavedStates::Extent::all) recompute(keys);
+    if (!setup_.has_vector_gate()) scans_.prepare(keys, true, call_);
+    // The gradient kernel reads a chunk before it writes it, so dZ can wait in d_v.
+    ReverseScan{in_.d_o, in_.d_final_state, out_.d_initial_state, out_.d_v, reverse_}.run(setup_, scans_, keys, shared,
+                                                                                          call_);
+    run_gradients(keys);
+    if (out_.d_A_log || out_.d_dt_bias) {
+      launch_parameter_gradients(keys, parameters_, setup_.schedule.chunk_count, gpu::Tensor<1>(out_.d_A_log),
+                                 setup_.by_channel(out_.d_dt_bias), call_);
     }
+    updates_.gather(call_);
   }
-}
+
+ private:
+  void allocate_for_gradients(WorkspaceAllocator& workspace) {
+    const delta::Sizes& s = setup_.sizes;
+    parameters_.channels = setup_.has_vector_gate() ? kHead : 1;
+    if (out_.d_A_log || out_.d_dt_bias)
+      parameters_.data = workspace.allocate<float2>(setup_.places() * parameters_.channels);
+    if (s.key_size > kHead) {
+      first_pass_ = {workspace.allocate<FirstPass::Gradients>(setup_.processors),
+                     workspace.allocate<float2>(setup_.processors * (s.v_heads / s.k_heads) * 32)};
+    }
+    if (!setup_.has_vector_gate() || s.v_heads == s.k_heads) return;
+    for (TensorView* x : {&d_q_by_value_head_, &d_k_by_value_head_})
+      *x = allocate_tensor(workspace, setup_.dtype, {s.batch, s.tokens, s.v_heads, s.key_size});
+  }
+
+  void recompute(const KeyInputs& keys) const {
+    const bool only_states = forward_.extent == SavedStates::Extent::updates;
+    SavedChunks missing = forward_.chunks;
+    if (only_states) missing.mark = nullptr, missing.updates = nullptr, missing.scales = nullptr;
+    scans_.prepare(keys, false, call_);
+    scans_.run(keys,
+               {.values = ChunkMap(in_.v),
+                .w = ChunkMap(in_.w),
+                .results = {},
+                .writes_results = false,
+                .skips_single_chunks = only_states,
+                .ends = {.first = setup_.state(in_.initial_state)},
+                .saved = missing},
+               false, call_);
+  }
+
+  void run_gradients(const KeyInputs& keys) const {
+    const bool vector = setup_.has_vector_gate(), is_half = setup_.dtype == DType::float16;
+    const int chunk_count = setup_.schedule.chunk_count;
+    const GradientArguments args{.d_o = ChunkMap(in_.d_o),
+                                 .d_z = ChunkMap(out_.d_v),
+                                 .forward = forward_.chunks,
+                                 .reverse = reverse_,
+                                 .v = gpu::Tensor<4>(in_.v),
+                                 .w = gpu::Tensor<4>(in_.w),
+                                 .d_v = gpu::Tensor<4>(out_.d_v),
+                                 .d_w = gpu::Tensor<4>(out_.d_w),
+                                 .v_map = ChunkMap(vector ? in_.v : TensorView{}),
+                                 .w_map = ChunkMap(in_.w),
+                                 .values = static_cast<int>(setup_.sizes.value_size),
+                                 .chunk_count = chunk_count,
+                                 .updates = static_cast<int>(setup_.op.num_householder),
+                                 .d_q = ChunkMap(d_q_by_value_head_ ? d_q_by_value_head_ : out_.d_q),
+                                 .d_k = ChunkMap(d_k_by_value_head_ ? d_k_by_value_head_ : out_.d_k),
+                                 .d_vector_g = ChunkMap(vector ? out_.d_g : TensorView{}),
+                                 .d_b = ChunkMap(out_.d_b),
+                                 .d_g = gpu::Tensor<3>(vector ? TensorView{} : out_.d_g),
+                                 .d_beta = gpu::Tensor<3>(out_.d_beta),
+                                 .parameters = parameters_,
+                                 .first_pass = first_pass_};
+    if (!vector)
+      return (is_half ? launch_scalar_gradients<gpu::fp16> : launch_scalar_gradients<gpu::bf16>)(keys, args, call_);
+    (is_half ? launch_vector_gradients<gpu::fp16> : launch_vector_gradients<gpu::bf16>)(keys, args, call_);
+    if (!d_q_by_value_head_) return;
+    launch_group_sums(keys, d_q_by_value_head_, out_.d_q, chunk_count, call_);
+    launch_group_sums(keys, d_k_by_value_head_, out_.d_k, chunk_count, call_);
+  }
+
+  const Setup& setup_;
+  const Call& call_;
+  DeltaRuleBackward::Inputs<TensorView> in_;
+  DeltaRuleBackward::Outputs<TensorView> out_;
+  Updates updates_;
+  SavedStates forward_;
+  SavedChunks reverse_;
+  Scans scans_;
+  ParameterSums parameters_{};
+  FirstPass first_pass_;
+  // With a vector gate and grouped heads.
+  TensorView d_q_by_value_head_, d_k_by_value_head_;
+};
 
 }  // namespace
 
@@ -112,22 +135,16 @@ Decision configure_backward(const Problem& problem) {
   const auto in = problem.inputs<DeltaRuleBackward>();
   const auto out = problem.outputs<DeltaRuleBackward>();
   const delta::Sizes sizes = delta::sizes_of(in);
+  const bool vector = delta::has_vector_gate(op.variant);
   const Operand none;
-  if (std::string reason = why_not(op, delta::shared_inputs(in)); !reason.empty()) return Refusal{reason};
-  if (sizes.q_heads != sizes.k_heads) return refuse("q has more heads than k");
-  if (sizes.value_size > kHead || sizes.value_size % 8 != 0) {
-    return refuse("V is ", sizes.value_size, ", and it takes multiples of 8 up to ", kHead);
+  for (const std::string& reason :
+       {why_not(op, delta::shared_inputs(in)), why_misaligned(in.saved_states),
+        why_unmapped({&in.d_o, &out.d_q, &out.d_k, &out.d_v, vector ? &out.d_g : &none, &out.d_b, &out.d_w})}) {
+    if (!reason.empty()) return Refusal{reason};
   }
-  const Operand* d_g = delta::has_vector_gate(op.variant) ? &out.d_g : &none;
-  if (std::string reason = why_unmapped({&in.d_o, &out.d_q, &out.d_k, &out.d_v, d_g, &out.d_b, &out.d_w});
-      !reason.empty())
-    return Refusal{reason};
-
-  const MicroBatches micro_batches(op, sizes, static_cast<bool>(in.cu_seqlens), in.q.dtype, problem.device.processors);
-  const auto typed = in.q.dtype == DType::bfloat16 ? run<gpu::bf16> : run<gpu::fp16>;
-  return Launch{.run = std::bind_front(typed, micro_batches),
-                .workspace_bytes = micro_batches.workspace_bytes(),
-                .detail = micro_batches.detail()};
+  if (sizes.q_heads != sizes.k_heads) return refuse("q has more heads than k");
+  if (sizes.value_size % 8 != 0) return refuse("V is ", sizes.value_size, ", and it takes multiples of 8");
+  return launch_of<Backward>(problem, Setup(op, in, problem.device.processors));
 }
 
 }  // namespace verglas::hopper::delta_rule

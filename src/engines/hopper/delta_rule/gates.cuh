@@ -36,12 +36,12 @@ struct Activations {
     !gate ? as(false, false) : bounded ? as(true, true) : as(true, false);
   }
 
-  /// log2 of the decay, from the input plus its bias.
-  __device__ float log2_decay(float biased, float rate) const {
+  /// log2 of the decay, from the input plus its bias, times `factor`.
+  __device__ float log2_decay(float biased, float rate, float factor = 1) const {
+    if (!gate) return biased * (factor * gpu::kLog2E);
+    if (bounded) return factor * lower_bound * gpu::kLog2E * gpu::sigmoid(rate * biased);
     const float x = biased * gpu::kLog2E;
-    if (!gate) return x;
-    if (bounded) return lower_bound * gpu::kLog2E * gpu::sigmoid(rate * biased);
-    return -rate * (fmaxf(x, 0) + gpu::fast_log2(1 + gpu::fast_exp2(-fabsf(x))));
+    return -(factor * rate) * (fmaxf(x, 0) + gpu::fast_log2(1 + gpu::fast_exp2(-fabsf(x))));
   }
 
   /// The gradients of the gate's input and of A_log, from that of the log decay. A zero gradient stays zero even if the
@@ -54,10 +54,8 @@ struct Activations {
     return {d_input, d_input == 0 ? 0 : d_A_log};
   }
 
-  /// The derivatives of `beta` and `w` at their input.
-  __device__ float beta_slope(float input) const { return beta_range != 0 ? beta_range * w_slope(input) : 1; }
-  __device__ float w_slope(float input) const { return beta_range != 0 ? sigmoid_slope(input) : 1; }
-  __device__ float w(float input) const { return beta_range != 0 ? gpu::sigmoid(input) : input; }
+  /// The derivative of `beta` at its input.
+  __device__ float beta_slope(float input) const { return beta_range != 0 ? beta_range * sigmoid_slope(input) : 1; }
   __device__ float beta(float input) const { return beta_range != 0 ? beta_range * gpu::sigmoid(input) : input; }
 };
 

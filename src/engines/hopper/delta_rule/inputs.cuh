@@ -13,6 +13,8 @@ struct KeyInputs {
   /// Vector gates come by TMA, and scalar ones by plain loads.
   ChunkMap vector_g, b;
   gpu::Tensor<3> g, beta;
+  /// k again, for plain loads.
+  gpu::Tensor<4> raw_k;
   Activations activations;
   Segments segments;
   int keys, v_heads;

@@ -2,9 +2,9 @@
 // of the WY representation (docs/delta_rule.md).
 //
 // Diagonal blocks of 8 x 8 are inverted by substitution, and merged into larger inverses by MMAs, which is as stable as
-// substitution. Everything is held in fp16. So the caller inverts the balanced matrix diag(1 / s) N diag(s) instead,
-// with s from `balance`. While the recurrence is stable, the entries of that matrix and of its inverse are at most 2,
-// whatever the size of the keys.
+// substitution. Everything is held in fp16, so the kernels run a balanced recurrence that has the same states and
+// outputs: each key and value is multiplied by the s of `balance`, and each beta is divided by s^2. While the
+// recurrence is stable, the entries of N and of the inverse are then at most 2, whatever the size of the keys.
 //
 // The scan must multiply by this inverse exactly as it is, in fp16. With repeated keys every row of it holds the same
 // entries. Rounding them again, after a scaling or to bfloat16, gives errors that add up over the chunk instead of

@@ -6,5 +6,7 @@ namespace verglas::hopper::delta_rule {
 
 Decision configure_forward(const Problem& problem);
 Decision configure_backward(const Problem& problem);
+Decision configure_summary(const Problem& problem);
+Decision configure_summary_backward(const Problem& problem);
 
 }  // namespace verglas::hopper::delta_rule

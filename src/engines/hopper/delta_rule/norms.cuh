@@ -19,6 +19,28 @@ __device__ LaneRows inverse_norms(const SmemTile (&tiles)[Count], int warp, floa
   return for_rows([&](int e) { return gpu::fast_rsqrt(squares[e] + epsilon); });
 }
 
+/// The diagonal of a 16 x 16 result, for the lane's two rows.
+__device__ inline LaneRows fragment_diagonal(const FragmentAccumulators& x) {
+  const auto from_quad = [&](int e) {
+    return __shfl_sync(gpu::kAllLanes, row_of(0) % 2 == 0 ? x[e] : x[e + 1], row_of(0) / 2, 4);
+  };
+  return {from_quad(0), from_quad(6)};
+}
+
+/// The same norms in a fifth of the instructions, for a warp whose MMAs do not queue behind long runs of wgmmas.
+template <class T, int Count>
+__device__ LaneRows inverse_norms_by_mma(const SmemTile (&tiles)[Count], int warp, float epsilon = kNormEpsilon) {
+  FragmentAccumulators gram;
+#pragma unroll
+  for (int step = 0; step < Count * kFragments; ++step) {
+    Fragment x;
+    load_fragment(x, tiles, warp, step);
+    gram.add<T>(x, x);
+  }
+  const LaneRows squares = fragment_diagonal(gram);
+  return for_rows([&](int e) { return gpu::fast_rsqrt(squares[e] + epsilon); });
+}
+
 /// The same from the diagonal of X X'.
 __device__ inline LaneRows inverse_norms(const Accumulators& gram, int warp) {
   const LaneRows squares = diagonal(gram, warp);

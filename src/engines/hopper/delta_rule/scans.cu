@@ -1,48 +1,102 @@
 #include "engines/hopper/delta_rule/scalar/loading_producer.cuh"
+#include "engines/hopper/delta_rule/scalar/preparing_producer.cuh"
+#include "engines/hopper/delta_rule/scan/look_back.cuh"
 #include "engines/hopper/delta_rule/scans.cuh"
-#include "engines/hopper/delta_rule/vector/loading_producer.cuh"
+#include "engines/hopper/delta_rule/vector/decaying_producer.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
 
-template <class T, ProducerKind Kind>
-void run_with(const Setup& setup, const KeyInputs& in, const ScanArguments& forward, const ScanArguments* reverse,
-              const Call& call) {
-  const auto scan = [&](const ScanLaunch& launch) {
-    if (reverse == nullptr) return launch_forward_scan<T, Kind>(in, forward, launch.grid, launch.shape, call);
-    launch_backward_scans<T, Kind>(in, forward, *reverse, launch.grid, launch.shape, call);
-  };
-  const Schedule& schedule = setup.schedule;
-  if constexpr (Kind == ProducerKind::vector_loading) {
-    launch_vector_prepare<T>(in, forward.prepared_chunks, setup.key_tiles, schedule.chunk_count, call);
-  } else if constexpr (Kind == ProducerKind::scalar_loading) {
-    launch_scalar_prepare<T>(in, forward.prepared_chunks, reverse != nullptr ? reverse->prepared_chunks : nullptr,
-                             schedule.chunk_count, call);
-  }
-  if (schedule.split_points > 0) {
-    scan(setup.summary());
-    const Merge back = reverse != nullptr ? Merge{reverse->summaries, reverse->ends} : Merge{};
-    launch_merges(in.segments, schedule.split_points, {forward.summaries, forward.ends},
-                  reverse != nullptr ? &back : nullptr, call);
-  }
-  for (const ScanLaunch& launch : setup.launches()) scan(launch);
+void* allocate_prepared_chunks(WorkspaceAllocator& memory, const Setup& setup) {
+  if (setup.producer == ProducerKind::decaying) return memory.allocate<PreparedVectorChunk>(setup.places());
+  return setup.prepares_ahead() ? memory.allocate<PreparedScalarChunk>(setup.places()) : nullptr;
 }
 
-template <class T>
-auto runner_for(ProducerKind producer) {
-  using enum ProducerKind;
-  return producer == preparing        ? run_with<T, preparing>
-         : producer == scalar_loading ? run_with<T, scalar_loading>
-                                      : run_with<T, vector_loading>;
+template <class Producer>
+ScanLauncher* launcher_for(DType dtype, bool reverse) {
+  if (dtype == DType::float16)
+    return reverse ? launch_scan<Producer, gpu::fp16, true> : launch_scan<Producer, gpu::fp16, false>;
+  return reverse ? launch_scan<Producer, gpu::bf16, true> : launch_scan<Producer, gpu::bf16, false>;
+}
+
+SavedStates::Extent extent_in(const TensorView& saved_states, const Setup& setup, bool has_initial_state) {
+  using enum SavedStates::Extent;
+  delta::Sizes sizes = setup.sizes;
+  sizes.tokens /= setup.op.num_householder;
+  // Another engine runs the forward pass of a decode call.
+  if (!saved_states || delta::is_decode(sizes) || sizes.q_heads != sizes.k_heads) return nothing;
+  WorkspaceAllocator first, rest;
+  [[maybe_unused]] const SavedChunks measured(first, rest, setup.sizes, setup.schedule, setup.dtype, false,
+                                              has_initial_state);
+  if (setup.has_vector_gate()) allocate_prepared_chunks(rest, setup);
+  const int64_t room = saved_states.elements();
+  return first.bytes() + rest.bytes() <= room ? all : first.bytes() <= room && !has_initial_state ? updates : nothing;
 }
 
 }  // namespace
 
-void run_scans(const Setup& setup, DType dtype, const KeyInputs& in, const ScanArguments& forward,
-               const ScanArguments* reverse, const Call& call) {
-  const auto run =
-      dtype == DType::bfloat16 ? runner_for<gpu::bf16>(setup.producer) : runner_for<gpu::fp16>(setup.producer);
-  run(setup, in, forward, reverse, call);
+SavedStates::SavedStates(const TensorView& saved_states, WorkspaceAllocator* workspace, const Setup& setup,
+                         bool has_initial_state)
+    : extent(extent_in(saved_states, setup, has_initial_state)) {
+  if (extent == Extent::nothing && workspace == nullptr) return;
+  WorkspaceAllocator operand(saved_states.as<std::byte>()), nowhere;
+  WorkspaceAllocator& other = workspace != nullptr ? *workspace : nowhere;
+  chunks = SavedChunks(extent == Extent::nothing ? other : operand, extent == Extent::all ? operand : other,
+                       setup.sizes, setup.schedule, setup.dtype, false, has_initial_state);
+  if (setup.has_vector_gate() && extent == Extent::all) prepared_chunks = allocate_prepared_chunks(operand, setup);
+}
+
+std::string SavedStates::detail(std::string_view verb) const {
+  return extent == Extent::nothing ? "" : concat(", ", verb, extent == Extent::all ? " states" : " updates");
+}
+
+Scans::Scans(const Setup& setup, WorkspaceAllocator& workspace, const TensorView& cu_seqlens, bool by_chunk,
+             std::optional<void*> prepared_chunks)
+    : setup_(setup),
+      segments_(setup.schedule.allocate(workspace, cu_seqlens, by_chunk || setup.prepares_ahead())),
+      summaries_(setup.allocate_summaries(workspace)),
+      prepared_chunks_(prepared_chunks ? *prepared_chunks : allocate_prepared_chunks(workspace, setup)) {}
+
+void Scans::allocate_decayed_chunks(WorkspaceAllocator& workspace) {
+  if (setup_.decays_ahead) decayed_chunks_ = workspace.allocate<DecayedChunk>(setup_.places());
+}
+
+void Scans::prepare(const KeyInputs& in, bool reverse, const Call& call) const {
+  if (setup_.producer == ProducerKind::loading) prepare_scalar(in, {segments_, 0, reverse, {}}, call);
+  if (setup_.producer != ProducerKind::decaying) return;
+  const auto launch =
+      setup_.dtype == DType::float16 ? launch_vector_prepare<gpu::fp16> : launch_vector_prepare<gpu::bf16>;
+  launch(in, prepared_chunks_, decayed_chunks_, setup_.schedule.chunk_count, call);
+}
+
+void Scans::prepare_scalar(const KeyInputs& in, const Splits& splits, const Call& call) const {
+  const auto launch =
+      setup_.dtype == DType::float16 ? launch_scalar_prepare<gpu::fp16> : launch_scalar_prepare<gpu::bf16>;
+  launch(in, prepared_chunks_, setup_.schedule.chunk_count, splits, call);
+}
+
+void Scans::run(const KeyInputs& in, ScanArguments args, bool reverse, const Call& call) const {
+  args.summaries = summaries_;
+  args.prepared_chunks = prepared_chunks_;
+  args.decayed_chunks = decayed_chunks_;
+  const auto scan = [&](ProducerKind producer, const ScanLaunch& launch) {
+    const auto choose = producer == ProducerKind::preparing ? launcher_for<PreparingProducer>
+                        : producer == ProducerKind::loading ? launcher_for<ScalarLoadingProducer>
+                                                            : launcher_for<DecayingProducer>;
+    choose(setup_.dtype, reverse)(in, args, launch.grid, launch.shape, call);
+  };
+  if (setup_.schedule.split_points > 0) {
+    const Splits splits{segments_, setup_.schedule.split_points, reverse, summaries_};
+    if (setup_.has_vector_gate()) {
+      launch_vector_look_back(prepared_chunks_, splits, args.ends, call);
+    } else {
+      launch_scalar_look_back(in, splits, args.ends, call);
+      prepare_scalar(in, splits, call);
+    }
+    scan(setup_.has_vector_gate() ? ProducerKind::decaying : ProducerKind::loading, setup_.summary());
+    launch_merge(splits, call);
+  }
+  for (const ScanLaunch& launch : setup_.launches()) scan(setup_.producer, launch);
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -1,18 +1,23 @@
-#include "engines/hopper/delta_rule/scalar/loading_producer.cuh"
 #include "engines/hopper/delta_rule/setup.cuh"
-#include "engines/hopper/delta_rule/vector/loading_producer.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
 
-int tiles_for(int64_t channels, int scans) {
-  return scans == 2 ? kHeadTiles : static_cast<int>(gpu::ceil_div(channels, kChunk));
-}
+// A sequence of up to this many chunks is short: starting and ending its block would take as long as scanning it.
+constexpr int kShort = 4;
+
+int tiles_for(int64_t channels) { return static_cast<int>(gpu::ceil_div(channels, kChunk)); }
 
 // The prepare kernel needs q and k to have the same heads. With `batch_invariant`, the shapes must not choose the code
 // that does the arithmetic.
 bool may_split_or_prepare_ahead(const DeltaRule& op, const delta::Sizes& sizes) {
   return !op.batch_invariant && sizes.q_heads == sizes.k_heads;
+}
+
+// For packed sequences the launches that splitting takes are paid even when the lengths, which only the device knows,
+// call for no split. A vector gate's scan is bound by memory, and gains less.
+float least_gain_of_splitting(const DeltaRule& op, const delta::Sizes& sizes, bool packed) {
+  return delta::has_vector_gate(op.variant) || (packed && sizes.sequences > 1) ? 4 : 3.5F;
 }
 
 }  // namespace
@@ -24,63 +29,86 @@ std::string why_unmapped(std::initializer_list<const Operand*> operands) {
   return {};
 }
 
+std::string why_misaligned(const Operand& saved_states) {
+  if (!saved_states || (saved_states.alignment >= TensorSpec::kFullAlignment && saved_states.is_contiguous()))
+    return {};
+  return concat("saved_states must be contiguous and aligned to ", TensorSpec::kFullAlignment, " bytes");
+}
+
 std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
   const delta::Sizes sizes = delta::sizes_of(in);
-  if (op.num_householder != 1) return concat("num_householder is ", op.num_householder, ", and it takes 1");
+  const bool vector = delta::has_vector_gate(op.variant);
   for (const Operand* x : {&in.q, &in.b, &in.w}) {
     if (x->dtype == DType::float32) return concat(x->name, " is float32, and it takes bfloat16 or float16");
   }
-  if (sizes.key_size > kHead) return concat("K is ", sizes.key_size, ", and it takes at most ", kHead);
+  if (sizes.key_size > kHead && vector)
+    return concat("K is ", sizes.key_size, ", and with a vector gate it takes at most ", kHead);
+  if (sizes.q_heads != sizes.k_heads && (vector || sizes.key_size > kHead))
+    return concat("q has more heads than k, which it takes only with a scalar gate and K up to ", kHead);
   if (in.q.elements() == 0 || sizes.sequences == 0) return "there are no tokens";
-  if (sizes.tokens > INT32_MAX / 2 ||
-      (sizes.batch * sizes.tokens / kChunk + sizes.sequences) * sizes.out_heads() > INT32_MAX / 16) {
+  const int64_t updates = sizes.tokens * op.num_householder;
+  if (updates > INT32_MAX / 2 ||
+      (sizes.batch * updates / kChunk + sizes.sequences) * sizes.out_heads() > INT32_MAX / 64) {
     return "it counts tokens and blocks in 32 bits";
   }
   const Operand none;
-  return why_unmapped({&in.q, &in.k, &in.v, &in.b, &in.w, delta::has_vector_gate(op.variant) ? &in.g : &none});
+  return why_unmapped({&in.q, &in.k, &in.v, &in.b, &in.w, vector ? &in.g : &none});
 }
 
-Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int scans, bool may_split)
+Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, bool packed, int processors)
     : op(op),
       sizes(sizes),
+      dtype(dtype),
       schedule({sizes.batch, sizes.tokens, sizes.sequences}, packed,
-               static_cast<int>(scans * sizes.out_heads()) * gpu::ceil_div(tiles_for(sizes.value_size, scans), 2),
-               processors, may_split && may_split_or_prepare_ahead(op, sizes)),
-      key_tiles(schedule.split_points > 0 ? kHeadTiles : tiles_for(sizes.key_size, scans)),
-      processors_(processors),
-      value_tiles_(tiles_for(sizes.value_size, scans)) {
+               static_cast<int>(sizes.out_heads()) * gpu::ceil_div(tiles_for(sizes.value_size), 2), processors,
+               sizes.key_size <= kHead && may_split_or_prepare_ahead(op, sizes),
+               least_gain_of_splitting(op, sizes, packed)),
+      processors(processors),
+      key_tiles_(sizes.key_size > kHead      ? 2 * kHeadTiles
+                 : schedule.split_points > 0 ? kHeadTiles
+                                             : tiles_for(sizes.key_size)),
+      value_tiles_(tiles_for(sizes.value_size)) {
+  const int64_t heads = sizes.sequences * sizes.out_heads(), narrow_blocks = heads * value_tiles_;
+  const int64_t average_chunks = gpu::ceil_div(sizes.batch * sizes.tokens, sizes.sequences * kChunk);
+  const bool splits = schedule.split_points > 0;
+  // Of a few packed sequences, the longest is likely to be running long after the rest. Its latency then counts most.
+  const bool is_uneven = packed && sizes.sequences > 2 && heads <= 2 * processors && average_chunks > kShort;
+  const bool preparing_ahead_pays = !splits && (is_uneven || (2 * narrow_blocks <= processors && average_chunks > 1));
+  producer = has_vector_gate() ? ProducerKind::decaying
+             : key_tiles_ > kHeadTiles || (preparing_ahead_pays && may_split_or_prepare_ahead(op, sizes))
+                 ? ProducerKind::loading
+                 : ProducerKind::preparing;
+
   // With one tile of V in a block, two blocks repeat the producer's work. That pays only on SMs that would otherwise be
   // idle.
-  const int64_t narrow_blocks = scans * sizes.sequences * sizes.out_heads() * value_tiles_;
-  slice_tiles_ = schedule.split_points == 0 && narrow_blocks <= processors ? 1 : std::min(value_tiles_, 2);
+  const bool has_wide_instance = producer == ProducerKind::preparing || (has_vector_gate() && key_tiles_ == kHeadTiles);
+  const bool narrow_pays =
+      !splits && (narrow_blocks <= processors || (is_uneven && producer != ProducerKind::preparing));
+  slice_tiles_ = has_wide_instance && !narrow_pays ? std::min(value_tiles_, 2) : 1;
+  if (splits) return;
+  decays_ahead = has_vector_gate() && narrow_blocks <= processors && average_chunks > kShort;
+
+  if (average_chunks <= kShort && slice_tiles_ == 2) {
+    // There must still be several waves, or the last would take too great a share.
+    const int64_t waves = heads * gpu::ceil_div(value_tiles_, slice_tiles_) / processors;
+    batch_ = static_cast<int>(std::clamp<int64_t>((waves + 2) / 4, 1, ScanGrid::kLargestBatch));
+  }
   // The blocks of packed sequences end at different times, so they do not run in waves.
-  const auto last_wave = static_cast<int>(sizes.sequences * sizes.out_heads() % processors);
-  if (!packed && scans == 1 && schedule.split_points == 0 && value_tiles_ == 2 && slice_tiles_ == 2 &&
-      2 * last_wave <= processors)
+  const auto last_wave = static_cast<int>(heads % processors);
+  if (!packed && batch_ == 1 && value_tiles_ == 2 && slice_tiles_ == 2 && 2 * last_wave <= processors)
     halved_ = last_wave;
-  const bool preparing_ahead_pays =
-      schedule.split_points > 0 || (2 * narrow_blocks <= processors && may_split_or_prepare_ahead(op, sizes));
-  producer = has_vector_gate()      ? ProducerKind::vector_loading
-             : preparing_ahead_pays ? ProducerKind::scalar_loading
-                                    : ProducerKind::preparing;
 }
 
 std::string Setup::detail() const {
   return concat("chunks of ", kChunk, producer == ProducerKind::preparing ? "" : " prepared ahead", ", ",
-                slice_tiles_ * kChunk, " of V in each block",
+                slice_tiles_ * kChunk, " of V", batch_ > 1 ? concat(" of ", batch_, " sequences") : "",
+                " in each block",
                 schedule.split_points > 0 ? concat(", up to ", schedule.split_points, " split points") : "",
                 halved_ > 0 ? ", halved in the last wave" : "");
 }
 
-void* Setup::allocate_prepared_chunks(WorkspaceAllocator& workspace) const {
-  if (producer == ProducerKind::vector_loading && key_tiles == 1)
-    return workspace.allocate<PreparedVectorChunk<1>>(places());
-  if (producer == ProducerKind::vector_loading) return workspace.allocate<PreparedVectorChunk<2>>(places());
-  return producer == ProducerKind::scalar_loading ? workspace.allocate<PreparedScalarChunk>(places()) : nullptr;
-}
-
 Summaries Setup::allocate_summaries(WorkspaceAllocator& workspace) const {
-  return Summaries::allocate(workspace, schedule.split_points, static_cast<int>(sizes.v_heads), key_tiles * kChunk,
+  return Summaries::allocate(workspace, schedule.split_points, static_cast<int>(sizes.v_heads), key_tiles_ * kChunk,
                              value_tiles_ * kChunk);
 }
 
@@ -95,6 +123,7 @@ KeyInputs Setup::bind(const DeltaRule::Inputs<TensorView>& in, const Segments& s
       .b = ChunkMap(in.b),
       .g = g,
       .beta = gpu::Tensor<3>(in.beta),
+      .raw_k = gpu::Tensor<4>(in.k),
       .activations = {.A_log = gpu::Tensor<1>(in.A_log),
                       .dt_bias = by_channel(in.dt_bias),
                       .gate = op.use_gate_in_kernel,
@@ -105,28 +134,32 @@ KeyInputs Setup::bind(const DeltaRule::Inputs<TensorView>& in, const Segments& s
       .keys = static_cast<int>(sizes.key_size),
       .v_heads = static_cast<int>(sizes.v_heads),
       .group = static_cast<int>(sizes.v_heads / sizes.k_heads),
-      .processors = processors_,
+      .processors = processors,
       .scale = static_cast<float>(delta::scale_of(op, sizes)),
       .normalise = op.use_qk_l2norm_in_kernel};
 }
 
-ScanGrid Setup::grid(int64_t heads, int slices, int segments) const {
+ScanGrid Setup::grid(int64_t heads, int slices, int segments, int batch) const {
+  const int batches = gpu::ceil_div(segments, batch);
   return {.slices = slices,
           .heads = static_cast<int>(heads),
           .per_q_head = std::max(static_cast<int>(heads / sizes.q_heads), 1),
           .per_v_head = static_cast<int>(heads / sizes.v_heads),
+          .segments = segments,
+          .batches = batches,
           .first_block = 0,
-          .blocks = static_cast<int>(heads * slices * segments)};
+          .blocks = static_cast<int>(heads * slices * batches)};
 }
 
 ScanLaunch Setup::summary() const {
-  return {grid(sizes.v_heads, gpu::ceil_div(value_tiles_ + key_tiles, 2), schedule.split_points), {key_tiles, 2, true}};
+  return {grid(sizes.v_heads, gpu::ceil_div(value_tiles_ + key_tiles_, 2), schedule.split_points, 1),
+          {key_tiles_, 2, true}};
 }
 
 std::vector<ScanLaunch> Setup::launches() const {
   const auto with_slices_of = [&](int tiles) {
-    return ScanLaunch{grid(sizes.out_heads(), gpu::ceil_div(value_tiles_, tiles), schedule.segments()),
-                      {key_tiles, tiles, false}};
+    return ScanLaunch{grid(sizes.out_heads(), gpu::ceil_div(value_tiles_, tiles), schedule.segments(), batch_),
+                      {key_tiles_, tiles, false}};
   };
   ScanLaunch most = with_slices_of(slice_tiles_), rest = with_slices_of(1);
   if (halved_ == 0) return {most};

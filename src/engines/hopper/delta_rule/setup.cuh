@@ -1,14 +1,23 @@
-// What the forward and the backward kernel decide and bind alike.
+// What the kernels of all delta-rule ops decide and bind alike.
 #pragma once
 
 #include "engines/hopper/delta_rule/scan/scan.cuh"
 
 namespace verglas::hopper::delta_rule {
 
-/// Why the kernels cannot take the inputs that the two ops share, or an empty string.
+/// Why the kernels cannot take the inputs that the ops share, or an empty string.
 std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in);
+std::string why_misaligned(const Operand& saved_states);
 /// The first reason why one of `operands` has no `ChunkMap`.
 std::string why_unmapped(std::initializer_list<const Operand*> operands);
+
+inline delta::Sizes as_updates(const DeltaRule& op, delta::Sizes sizes) {
+  sizes.tokens *= op.num_householder;
+  return sizes;
+}
+
+/// Each has a header of its own, in scalar/ or vector/.
+enum class ProducerKind : uint8_t { preparing, loading, decaying };
 
 struct ScanLaunch {
   ScanGrid grid;
@@ -18,17 +27,19 @@ struct ScanLaunch {
 /// Chooses the producer, and how the scans are divided among blocks.
 class Setup {
  public:
-  /// `scans` is 1 in the forward pass and 2 in the backward pass, which pads every head to `kHead`.
-  Setup(const DeltaRule& op, const delta::Sizes& sizes, bool packed, int processors, int scans, bool may_split = true);
+  Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, bool packed, int processors);
+  template <class Inputs>
+  Setup(const DeltaRule& op, const Inputs& in, int processors)
+      : Setup(op, as_updates(op, delta::sizes_of(in)), in.q.dtype, static_cast<bool>(in.cu_seqlens), processors) {}
 
   bool has_vector_gate() const { return delta::has_vector_gate(op.variant); }
+  /// A summary scan always loads its chunks.
+  bool prepares_ahead() const { return producer != ProducerKind::preparing || schedule.split_points > 0; }
   std::string detail() const;
 
   /// The length of a workspace array that has an entry for each chunk index and value head.
   int64_t places() const { return schedule.chunk_count * sizes.v_heads; }
   Summaries allocate_summaries(WorkspaceAllocator& workspace) const;
-  /// Null for the preparing producer, which needs none.
-  void* allocate_prepared_chunks(WorkspaceAllocator& workspace) const;
 
   KeyInputs bind(const DeltaRule::Inputs<TensorView>& in, const Segments& segments) const;
   StateTensor state(const TensorView& x) const { return StateTensor(delta::key_first(x, op)); }
@@ -42,16 +53,22 @@ class Setup {
   std::vector<ScanLaunch> launches() const;
 
   DeltaRule op;
+  /// With GDP, each update counts as a token.
   delta::Sizes sizes;
+  /// That of q.
+  DType dtype;
   Schedule schedule;
+  int processors;
   ProducerKind producer;
-  /// The merge and the backward pass pad K to `kHead`.
-  int key_tiles;
+  /// See decaying_producer.cuh.
+  bool decays_ahead = false;
 
  private:
-  ScanGrid grid(int64_t heads, int slices, int segments) const;
+  ScanGrid grid(int64_t heads, int slices, int segments, int batch) const;
 
-  int processors_, value_tiles_, slice_tiles_;
+  int key_tiles_, value_tiles_, slice_tiles_;
+  /// The segments that a block takes.
+  int batch_ = 1;
   /// The heads, counted over all sequences, in that last wave.
   int halved_ = 0;
 };

@@ -50,6 +50,7 @@ class ChunkMap {
 
   /// Brings `boxes` boxes of `width` channels into L2.
   __device__ void prefetch(Chunk chunk, int head, int boxes, int width = kChunk) const {
+#pragma unroll 1
     for (int i = 0; i < boxes; ++i)
       tma_prefetch_to_l2(map_, {i * width, kWindow - chunk.size, head, slide(chunk), kWindow});
   }

@@ -119,7 +119,13 @@ __device__ void assign(Values& x, Value value) {
 struct FragmentAccumulators {
   float halves[2][4] = {};
 
+  FragmentAccumulators() = default;
+  /// Every row starts as `row`.
+  __device__ explicit FragmentAccumulators(LaneColumns row)
+      : halves{{row[0], row[1], row[0], row[1]}, {row[4], row[5], row[4], row[5]}} {}
+
   __device__ float operator[](int e) const { return halves[e / 4][e % 4]; }
+  __device__ LaneColumns first_row() const { return {halves[0][0], halves[0][1], halves[1][0], halves[1][1]}; }
 
   /// += A B'
   template <class T>

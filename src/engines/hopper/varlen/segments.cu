@@ -8,14 +8,12 @@ namespace {
 constexpr int kMostListed = 1024;
 // In chunks. A shorter split costs more to start than it saves.
 constexpr int kShortestSplit = 8;
-// Splitting more than doubles the work, so it pays only if it shortens the longest segment by more than this factor.
-constexpr float kCostOfSplitting = 4;
 
 // The length of a split in chunks, from the chunks of all sequences, those of the longest, and the segments that run at
 // once.
-__host__ __device__ int split_length(int64_t total, int longest, int lanes) {
+__host__ __device__ int split_length(int64_t total, int longest, int lanes, float least_gain) {
   const int64_t share = lanes > 0 ? std::max<int64_t>(gpu::ceil_div(total, lanes), kShortestSplit) : longest;
-  return longest > kCostOfSplitting * share ? static_cast<int>(share) : std::max(longest, 1);
+  return longest > least_gain * share ? static_cast<int>(share) : std::max(longest, 1);
 }
 
 __device__ void zero_unused_tokens(const PerTokenOutputs& outputs, int tokens) {
@@ -50,7 +48,8 @@ __device__ void list_segments(const Segments& segments, const Schedule& schedule
     total += chunks[m];
     longest = max(longest, chunks[m]);
   }
-  const int splits = max(gpu::ceil_div(whole.chunks(), split_length(total, longest, schedule.split_points)), 1);
+  const int splits =
+      max(gpu::ceil_div(whole.chunks(), split_length(total, longest, schedule.split_points, schedule.least_gain)), 1);
   const int length = gpu::ceil_div(whole.chunks(), splits);
   split_into[n] = {splits, length};
   __syncthreads();
@@ -110,19 +109,22 @@ PerTokenOutputs::PerTokenOutputs(const TensorView& offsets, std::initializer_lis
   }
 }
 
-Schedule::Schedule(const SequenceCounts& sizes, bool packed, int blocks_per_segment, int processors, bool may_split)
+Schedule::Schedule(const SequenceCounts& sizes, bool packed, int blocks_per_segment, int processors, bool may_split,
+                   float least_gain)
     : sequences(static_cast<int>(sizes.sequences)),
       tokens(static_cast<int>(sizes.tokens)),
       chunk_count(gpu::chunk_count(packed, tokens, sequences, kChunk)),
-      packed(packed) {
+      packed(packed),
+      least_gain(least_gain) {
   // At worst, one packed sequence has every token.
   const int longest = gpu::ceil_div(tokens, kChunk);
   const int lanes = std::min(processors / blocks_per_segment, kMostSplitPoints);
   const auto most_split_points =
       static_cast<int>(std::min<int64_t>(lanes, gpu::ceil_div(sizes.batch * longest, kShortestSplit)));
   const bool listable = sequences >= 1 && sequences <= kMostListed;
-  split_points =
-      may_split && listable && split_length(sizes.batch * longest, longest, lanes) < longest ? most_split_points : 0;
+  split_points = may_split && listable && split_length(sizes.batch * longest, longest, lanes, least_gain) < longest
+                     ? most_split_points
+                     : 0;
   listed = split_points > 0 || (packed && listable && sequences > std::max(lanes, 1));
 }
 

@@ -110,9 +110,12 @@ struct Schedule {
   bool packed, listed;
   /// No more split points than this are made. It is also how many segments can run at once.
   int split_points;
+  /// Splitting can more than double the work, so it must shorten the longest segment by more than this factor.
+  float least_gain;
 
   /// `blocks_per_segment` counts heads and slices of V.
-  Schedule(const SequenceCounts& sizes, bool packed, int blocks_per_segment, int processors, bool may_split);
+  Schedule(const SequenceCounts& sizes, bool packed, int blocks_per_segment, int processors, bool may_split,
+           float least_gain = 4);
 
   int segments() const { return sequences + split_points; }
   /// `by_chunk` is for kernels that take one chunk in each block.

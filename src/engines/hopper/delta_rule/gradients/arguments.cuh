@@ -12,45 +12,60 @@
 // where its two parts cancel exactly.
 //
 // With a scalar gate the scan leaves R, where U = beta * R. The gradient of beta is then the diagonal of dZ R'.
+//
+// All of this is the balanced recurrence of inverse.cuh. The kernels call 1 / s a key's `length`, which is 1 if the
+// keys are normalised.
 #pragma once
 
 #include "engines/hopper/delta_rule/scan/scan.cuh"
 
 namespace verglas::hopper::delta_rule {
 
+/// Two warpgroups compute. Each has half of the keys.
+constexpr int kGradientThreads = 2 * kWarpgroupThreads, kGradientWarps = kGradientThreads / 32;
+
 /// Each chunk's part of the gradients of dt_bias and A_log: [chunk index, value head, channel].
 struct ParameterSums {
   float2* data = nullptr;
-  /// Their sums over all micro-batches so far: [value head, channel].
-  float2* totals = nullptr;
   int channels;
 };
 
+/// A scalar gate takes more than `kHead` keys in two passes. Each block keeps the results of the first here.
+struct FirstPass {
+  /// dq and dk, by thread.
+  using Gradients = float4[2 * kChunk / 8][kGradientThreads];
+
+  Gradients* gradients = nullptr;
+  /// dg: [block, head of the group, lane].
+  float2* d_g = nullptr;
+};
+
 struct GradientArguments {
-  ChunkMap d_o, u, d_z;
-  const ChunkState *states, *d_states;
-  /// Null in bfloat16.
-  const ChunkScales *scales, *d_scales;
+  ChunkMap d_o, d_z;
+  SavedChunks forward, reverse;
   gpu::Tensor<4> v, w, d_v, d_w;
-  int values;
+  /// For prefetching.
+  ChunkMap v_map, w_map;
+  int values, chunk_count;
+  /// GDP's updates for each token, each of which is a row of a chunk.
+  int updates;
   /// With a vector gate, d_q and d_k have one head for each value head.
   ChunkMap d_q, d_k, d_vector_g, d_b;
   gpu::Tensor<3> d_g, d_beta;
   /// Without a gate activation, its data is null.
   ParameterSums parameters;
+  FirstPass first_pass;
 };
 
-constexpr int kGradientThreads = kHeadTiles * kWarpgroupThreads;
-
+/// Each has at most one block for each SM.
 template <class T>
-void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args, int chunk_count, const Call& call);
+void launch_scalar_gradients(const KeyInputs& in, const GradientArguments& args, const Call& call);
 template <class T>
-void launch_vector_gradients(const KeyInputs& in, const GradientArguments& args, int chunk_count, const Call& call);
+void launch_vector_gradients(const KeyInputs& in, const GradientArguments& args, const Call& call);
 
-/// `d_dt_bias` is by head and channel. If it has no stride along the channels, they are summed. A micro-batch
-/// that `continues` starts from the totals.
-void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int chunk_count, bool continues,
-                                const gpu::Tensor<1>& d_A_log, const gpu::Tensor<2>& d_dt_bias, const Call& call);
+/// `d_dt_bias` is by head and channel. If it has no stride along the channels, they are summed.
+void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int chunk_count, const gpu::Tensor<1>& d_A_log,
+                                const gpu::Tensor<2>& d_dt_bias, const Call& call);
 
 /// Sums each group of heads of `by_value_head`, which is dense, over the tokens of every chunk.
 void launch_group_sums(const KeyInputs& in, const TensorView& by_value_head, const TensorView& by_key_head,

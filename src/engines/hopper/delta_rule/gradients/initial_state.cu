@@ -10,7 +10,8 @@
 namespace verglas::hopper::delta_rule {
 namespace {
 
-// A block has one head of one sequence. A thread has first a key channel, then a value channel.
+// A block has up to 128 keys and 128 values of one head of one sequence. A thread has first a key channel, then a value
+// channel.
 class FirstChunk {
  public:
   struct Shared {
@@ -24,17 +25,18 @@ class FirstChunk {
         shared_(shared),
         sequence_(blockIdx.x / in.v_heads),
         head_(blockIdx.x % in.v_heads),
+        first_key_(blockIdx.y * kHead),
         chunk_(in.segments.whole_sequence(sequence_).chunk(0)) {}
 
   __device__ void run() {
     // The scan has passed an empty sequence's gradient through.
     if (chunk_.size == 0) return;
-    find_units(args_.q, shared_.q_unit);
-    find_units(args_.k, shared_.k_unit);
+    find_units(args_.q, shared_.q_unit, false);
+    find_units(args_.k, shared_.k_unit, true);
     __syncthreads();
     decay_keys(threadIdx.x);
     __syncthreads();
-    if (threadIdx.x < args_.result.values) sum_column(threadIdx.x);
+    if (const int value = blockIdx.z * kHead + threadIdx.x; value < args_.result.values) sum_column(value);
   }
 
  private:
@@ -42,8 +44,8 @@ class FirstChunk {
     return x.at(chunk_.batch, chunk_.begin + token, head, channel);
   }
 
-  // The factor that normalises each row.
-  __device__ void find_units(const gpu::Tensor<4>& x, float (&units)[kChunk]) const {
+  // The factor that normalises each row, or that a row of E has in the balanced recurrence.
+  __device__ void find_units(const gpu::Tensor<4>& x, float (&units)[kChunk], bool is_key) const {
 #pragma unroll 4
     for (int token = warp_index(); token < chunk_.size; token += kHead / 32) {
       float squares = 0;
@@ -52,14 +54,15 @@ class FirstChunk {
         squares += value * value;
       }
       squares = gpu::lane_sum(squares);
-      if (lane_index() == 0) units[token] = in_.normalise ? gpu::fast_rsqrt(squares + kNormEpsilon) : 1;
+      const float inverse_norm = gpu::fast_rsqrt(squares + kNormEpsilon);
+      if (lane_index() == 0) units[token] = in_.normalise ? inverse_norm : is_key ? fmaxf(1 / inverse_norm, 1) : 1;
     }
   }
 
   // Threads past the last key repeat it, and their sums are dropped.
   __device__ void decay_keys(int place) {
     const Activations& activations = in_.activations;
-    const int key = min(place, in_.keys - 1), k_head = head_ / in_.group;
+    const int key = min(first_key_ + place, in_.keys - 1), k_head = head_ / in_.group;
     const float rate = activations.rate(head_), bias = activations.bias(head_, key);
     float decay = 1;
 #pragma unroll 8
@@ -74,13 +77,19 @@ class FirstChunk {
   }
 
   __device__ void sum_column(int value) const {
-    const int64_t place = int64_t{in_.segments.index_of(sequence_, chunk_)} * in_.v_heads + head_;
-    const ChunkState& d = args_.d_states[place];
-    const float d_scale = args_.d_scales[place].state[value], d_z_scale = args_.d_scales[place].result[value];
+    const SavedChunks& saved = args_.reverse;
+    const int tile = value / kChunk, row = value % kChunk;
+    const bool is_last = chunk_.begin + chunk_.size == in_.segments.whole_sequence(sequence_).end;
+    const ColumnGroup* d = saved.state(in_.segments, {sequence_, chunk_}, is_last, head_, tile);
+    const ChunkScales& scales = saved.scales_of(in_.segments.index_of(sequence_, chunk_), head_, tile);
+    const float d_scale = ChunkScales::decode(scales.state[row]), d_z_scale = ChunkScales::decode(scales.result[row]);
     float sums[kHead];
 #pragma unroll
     for (int key = 0; key < kHead; key += 2) {
-      const float2 pair = gpu::unpack<gpu::fp16>(d.pair(value, key));
+      const int column = first_key_ + key;
+      const bool is_saved = d != nullptr && column < in_.keys;
+      const float2 pair =
+          gpu::unpack<gpu::fp16>(is_saved ? d[column / ColumnGroup::kWidth].pair(row, key % ColumnGroup::kWidth) : 0);
       sums[key] = shared_.decay[key] * (d_scale * pair.x);
       sums[key + 1] = shared_.decay[key + 1] * (d_scale * pair.y);
     }
@@ -94,14 +103,15 @@ class FirstChunk {
     const gpu::Tensor<4>& result = args_.result.tensor;
 #pragma unroll
     for (int key = 0; key < kHead; ++key) {
-      if (key < in_.keys) result.store(result.offset(sequence_, head_, key, value), sums[key]);
+      if (first_key_ + key < in_.keys)
+        result.store(result.offset(sequence_, head_, first_key_ + key, value), sums[key]);
     }
   }
 
   const KeyInputs& in_;
   const InitialGradientArguments& args_;
   Shared& shared_;
-  int sequence_, head_;
+  int sequence_, head_, first_key_;
   Chunk chunk_;
 };
 
@@ -115,9 +125,9 @@ __global__ void __launch_bounds__(kHead, 2)
 
 void launch_initial_gradient(const KeyInputs& in, const InitialGradientArguments& args, int sequences,
                              const Call& call) {
-  gpu::launch(initial_gradient,
-              {.blocks = dim3(sequences * in.v_heads), .threads = kHead, .shared_bytes = sizeof(FirstChunk::Shared)},
-              call, in, args);
+  const dim3 blocks(sequences * in.v_heads, gpu::ceil_div(in.keys, kHead), gpu::ceil_div(args.result.values, kHead));
+  gpu::launch(initial_gradient, {.blocks = blocks, .threads = kHead, .shared_bytes = sizeof(FirstChunk::Shared)}, call,
+              in, args);
 }
 
 }  // namespace verglas::hopper::delta_rule

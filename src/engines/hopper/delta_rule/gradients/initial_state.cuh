@@ -8,8 +8,7 @@ namespace verglas::hopper::delta_rule {
 struct InitialGradientArguments {
   /// b may be beta. A scalar has no stride along the channels.
   gpu::Tensor<4> q, k, g, b, d_o, d_z;
-  const ChunkState* d_states;
-  const ChunkScales* d_scales;
+  SavedChunks reverse;
   StateTensor result;
 };
 

@@ -8,12 +8,12 @@ namespace {
 constexpr int kThreads = 1024;
 
 __global__ void __launch_bounds__(kThreads)
-    sum_parameters(const __grid_constant__ KeyInputs in, ParameterSums sums, int chunk_count, bool continues,
-                   gpu::Tensor<1> d_A_log, gpu::Tensor<2> d_dt_bias) {
+    sum_parameters(const __grid_constant__ KeyInputs in, ParameterSums sums, int chunk_count, gpu::Tensor<1> d_A_log,
+                   gpu::Tensor<2> d_dt_bias) {
   __shared__ float2 parts[kThreads];
   const int head = blockIdx.x, thread = threadIdx.x;
-  float2* totals = sums.totals + head * sums.channels;
-  float2 sum = continues && thread < sums.channels ? totals[thread] : float2{};
+  gpu::await_previous_kernel();
+  float2 sum{};
 #pragma unroll 8
   for (int chunk_index = thread / sums.channels; chunk_index < chunk_count; chunk_index += kThreads / sums.channels) {
     const float2 part = sums.data[(int64_t{chunk_index} * in.v_heads + head) * sums.channels + thread % sums.channels];
@@ -24,7 +24,6 @@ __global__ void __launch_bounds__(kThreads)
     parts[thread] = sum;
     __syncthreads();
     if (thread < half) sum = {sum.x + parts[thread + half].x, sum.y + parts[thread + half].y};
-    if (half == sums.channels && thread < half) totals[thread] = sum;
     if (by_channel && half == sums.channels && thread < in.keys) d_dt_bias.store(d_dt_bias.offset(head, thread), sum.x);
     __syncthreads();
   }
@@ -48,10 +47,10 @@ __global__ void sum_groups(const __grid_constant__ KeyInputs in, gpu::Tensor<4> 
 
 }  // namespace
 
-void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int chunk_count, bool continues,
-                                const gpu::Tensor<1>& d_A_log, const gpu::Tensor<2>& d_dt_bias, const Call& call) {
-  gpu::launch(sum_parameters, {.blocks = dim3(in.v_heads), .threads = kThreads}, call, in, sums, chunk_count, continues,
-              d_A_log, d_dt_bias);
+void launch_parameter_gradients(const KeyInputs& in, ParameterSums sums, int chunk_count, const gpu::Tensor<1>& d_A_log,
+                                const gpu::Tensor<2>& d_dt_bias, const Call& call) {
+  gpu::launch(sum_parameters, {.blocks = dim3(in.v_heads), .threads = kThreads, .starts_early = true}, call, in, sums,
+              chunk_count, d_A_log, d_dt_bias);
 }
 
 void launch_group_sums(const KeyInputs& in, const TensorView& by_value_head, const TensorView& by_key_head,

@@ -1,6 +1,5 @@
 // The loading producer for a scalar gate: it copies chunks that an earlier kernel has prepared. That is faster than
-// preparing them in the scan kernel when the scans leave most SMs idle, or when sequences are split, so that each chunk
-// is scanned more than once.
+// preparing them in the scan kernel when the scans leave most SMs idle, or when several blocks need each chunk.
 #pragma once
 
 #include "engines/hopper/delta_rule/scalar/preparation.cuh"
@@ -14,18 +13,55 @@ struct PreparedScalarChunk {
   ScalarFactors factors;
 };
 
-/// Prepares every chunk for every value head. In the backward pass `reverse` is not null, and each of the two scans
-/// gets prepared chunks of its own.
+/// Prepares the chunks of every value head for a scan in that direction. If `splits` has split points, it prepares only
+/// those that their summary scan needs.
 template <class T>
-void launch_scalar_prepare(const KeyInputs& in, void* forward, void* reverse, int chunk_count, const Call& call);
+void launch_scalar_prepare(const KeyInputs& in, void* prepared_chunks, int chunk_count, const Splits& splits,
+                           const Call& call);
+
+/// Copies a prepared chunk with one bulk copy for each lane: a row of core matrices of T or P up to the diagonal, or
+/// all that follows the two. A warp issues its lanes' copies one after another, so they are spread over all four.
+template <class Config>
+class PreparedChunkCopier {
+ public:
+  using Prepared = PreparedScalarChunk;
+
+  __device__ PreparedChunkCopier(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task, int warp)
+      : in_(in), prepared_chunks_(static_cast<const Prepared*>(args.prepared_chunks)), task_(task) {
+    constexpr int kRows = kChunk / 8, kRowBytes = sizeof(Triangles::t) / kRows;
+    const int index = lane_index() * kFragments + warp;
+    offset_ = index * kRowBytes;
+    bytes_ = index == 2 * kRows                          ? static_cast<int>(sizeof(Prepared)) - offset_
+             : index < (Config::kReadsQ ? 2 : 1) * kRows ? (index % kRows + 1) * kRowBytes / kRows
+                                                         : 0;
+    warp_bytes_ = __reduce_add_sync(gpu::kAllLanes, bytes_);
+  }
+
+  /// Each warp arrives at `done` once.
+  __device__ void start(void* target, unsigned step, Barrier& done) const {
+    if (lane_index() == 0) done.arrive_expecting(warp_bytes_);
+    __syncwarp();
+    if (bytes_ > 0) bulk_load(static_cast<std::byte*>(target) + offset_, source(step), bytes_, done);
+  }
+
+ private:
+  __device__ const std::byte* source(unsigned step) const {
+    return reinterpret_cast<const std::byte*>(prepared_chunks_ + task_.place(in_, step)) + offset_;
+  }
+
+  const KeyInputs& in_;
+  const Prepared* prepared_chunks_;
+  const Task<Config>& task_;
+  int offset_, bytes_, warp_bytes_;
+};
 
 template <class Config>
-struct ScalarLoadingProducer {
+struct ScalarLoadingStages {
   using T = typename Config::T;
   static constexpr int kGroups = 1;
   static constexpr int kRegisters = 56;
-  static constexpr bool kSummarises = true, kWithW = false;
-  static constexpr int kStages = 3;
+  static constexpr bool kWithW = false;
+  static constexpr int kStages = Config::kKeyTiles > kHeadTiles ? 2 : 3;
 
   SmemTile q[kStages][Config::kKeyTiles], k[kStages][Config::kKeyTiles];
   PreparedScalarChunk prepared_chunks[kStages];
@@ -44,20 +80,20 @@ struct ScalarLoadingProducer {
     fence_proxy_async();
     named_barrier_sync(1, kWarpgroupThreads);
 
-    const PreparedChunkCopier<Config, PreparedScalarChunk> copier(in, args, task, warp);
-    for (unsigned step = 0; step < task.steps() + kStages - 1; ++step) {
+    const PreparedChunkCopier<Config> copier(in, args, task, warp);
+    for (unsigned step = 0; step < task.steps + kStages - 1; ++step) {
       if (kRewritesKeys<T> && step >= kStages - 1) rewrite_keys(in, step - (kStages - 1), warp);
-      if (step >= task.steps()) continue;
+      if (step >= task.steps) continue;
       const int stage = step % kStages;
       pipeline.producer_acquire(step);
       if (warp == kFragments - 1 && elect_one())
         start_loading_q_and_k<Config>(in, task.chunk(step), task.q_head, task.k_head, q[stage], k[stage],
                                       pipeline.full[step]);
-      copier.start(prepared_chunks[stage], step, pipeline.full[step]);
+      copier.start(&prepared_chunks[stage], step, pipeline.full[step]);
     }
   }
 
-  __device__ ChunkOperands<SmemTile, CoreMatrices<kChunk, kChunk>, ScalarFactors> acquire(unsigned step) const {
+  __device__ ChunkOperands<CoreMatrices<kChunk, kChunk>, ScalarFactors> acquire(unsigned step) const {
     const int stage = step % kStages;
     pipeline.consumer_wait(step);
     if (kRewritesKeys<T>) rewritten.wait(step);
@@ -76,6 +112,12 @@ struct ScalarLoadingProducer {
     fence_proxy_async();
     rewritten[step].arrive();
   }
+};
+
+struct ScalarLoadingProducer {
+  static constexpr std::array<ScanShape, 4> kShapes{{{1, 1}, {2, 1}, {4, 1}, {2, 2, true}}};
+  template <class Config>
+  using Stages = ScalarLoadingStages<Config>;
 };
 
 }  // namespace verglas::hopper::delta_rule

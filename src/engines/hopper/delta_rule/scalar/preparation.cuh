@@ -3,13 +3,13 @@
 //
 // G is the prefix sum of the chunk's log decays, and L[i][j] = exp(G[i] - G[j]). rq and rk are the factors that scale
 // and normalise the rows of Q and K. Q and K reach the tensor cores as they are stored, and K also serves as E, so all
-// factors are applied to the MMAs' results instead. With s from `balance`:
+// factors are applied to the MMAs' results instead. rk includes the balancing factor s, and b is beta / s^2:
 //
-//   T = inverse(I + diag(beta rk / s) strict_lower(K K' * L) diag(rk s))
-//   P = diag(rq) lower(Q K' * L) diag(rk s)
+//   A = diag(rk) strict_lower(K K' * L) diag(rk)
+//   P = diag(rq) lower(Q K' * L) diag(rk)
 //
-// The backward pass needs U without its factor beta. So for its forward scan, beta moves from the rows of the inverted
-// matrix to the columns, and from `write` and `erase` to `carry`. s and 1 / s then change places.
+// The gradient of beta needs U without its factor b, and dZ without it too. So a forward scan has T = inverse(I + A b),
+// and applies b after T. A reverse scan has T = inverse(I + b A).
 #pragma once
 
 #include "engines/hopper/delta_rule/inverse.cuh"
@@ -19,15 +19,12 @@
 namespace verglas::hopper::delta_rule {
 
 struct ScalarFactors {
-  PerToken write;  // beta / s
-  PerToken erase;  // beta / s rk exp G
-  PerToken read;   // rq exp G
-  PerToken carry;  // s rk exp(G[63] - G)
-  float decay;     // exp G[63]
-
-  // Shared memory has no room for more vectors, so these take the place of one that their scan does not use.
-  __device__ const PerToken& to_u() const { return read; }     // s
-  __device__ const PerToken& to_d_z() const { return write; }  // 1 / s
+  PerToken write;     // s
+  PerToken erase;     // rk exp G, and in reverse times b
+  PerToken strength;  // b
+  PerToken read;      // rq exp G
+  PerToken carry;     // rk exp(G[63] - G), and forwards times b
+  float decay;        // exp G[63]
 };
 
 struct ChunkGates {
@@ -51,15 +48,6 @@ struct ChunkGates {
   }
 };
 
-/// The shared memory that one preparing warpgroup keeps to itself.
-template <class T>
-struct PreparerScratch {
-  LowerFragments fragments[kInverseTerms<T>];
-  /// The factors of the columns of the matrix to invert and of P, each as G - log2(factor).
-  PerToken n_columns, p_columns;
-  PerToken rq;
-};
-
 /// P and `carry` have a factor rk, which could take them out of fp16's range. So an fp16 call normalises K in shared
 /// memory instead. bfloat16 lacks the precision for that.
 template <class T>
@@ -68,11 +56,23 @@ constexpr bool kRewritesKeys = std::is_same_v<T, gpu::fp16>;
 template <class Config>
 constexpr bool kRewritesQueries = kRewritesKeys<typename Config::T> && Config::kReverse;
 
+/// The shared memory that one preparing warpgroup keeps to itself.
+template <class T>
+struct PreparerScratch {
+  LowerFragments fragments[kInverseTerms<T>];
+  /// The factors of the columns of the matrix to invert and of P, each as G - log2(factor).
+  PerToken columns[kRewritesKeys<T> ? 2 : 1];
+  PerToken rq;
+
+  __device__ PerToken& n_columns() { return columns[0]; }
+  __device__ PerToken& p_columns() { return columns[kRewritesKeys<T> ? 1 : 0]; }
+};
+
 /// Load balancing within the warpgroup. Warp 3 has the longest row of the inverse and warp 0 has none, so warp 0
 /// computes the query norms of both, and writes the next gates last. With two consumers, a producer has too few
 /// registers for this.
 template <class Config>
-constexpr bool kEvensOut = Config::kValueTiles == 1 && Config::kReadsQ;
+constexpr bool kEvensOut = Config::kValueTiles == 1;
 
 /// One thread calls this. It arrives at `done`.
 template <class Config, class Keys>
@@ -83,11 +83,10 @@ __device__ void start_loading_q_and_k(const KeyInputs& in, Chunk chunk, int q_he
   if constexpr (Config::kReadsQ) in.q.load(q, chunk, q_head, done);
 }
 
-/// Calls `emit(j, values)` with this warp's fragments of diag(factor) (scores * D), up to the diagonal, where
-/// D[i][j] = 2^(high[i] - low[j]). The part of the last fragment that is above the diagonal is garbage.
+/// Calls `emit(j, values)` with this warp's fragments of scores * D, up to the diagonal, where D[i][j] = 2^(high[i] -
+/// low[j]). The part of the last fragment that is above the diagonal is garbage.
 template <class Emit>
-__device__ void decayed_fragments(const Accumulators& scores, int warp, LaneRows factor, LaneRows high,
-                                  const PerToken& low, Emit emit) {
+__device__ void decayed_fragments(const Accumulators& scores, int warp, LaneRows high, const PerToken& low, Emit emit) {
   LaneColumns next = low.columns(0);
 #pragma unroll
   for (int j = 0; j < kFragments; ++j) {
@@ -96,12 +95,12 @@ __device__ void decayed_fragments(const Accumulators& scores, int warp, LaneRows
     const LaneColumns column = next;
     if (j + 1 < kFragments) next = low.columns(j + 1);
     Values x;
-    assign(x, [&](int e) { return scores[8 * j + e] * factor[e] * gpu::fast_exp2(high[e] - column[e]); });
+    assign(x, [&](int e) { return scores[8 * j + e] * gpu::fast_exp2(high[e] - column[e]); });
     emit(j, x);
   }
 }
 
-/// One warpgroup calls `measure_keys`, `invert`, `measure_queries` if the scan reads Q, and `emit`, in that order.
+/// One warpgroup calls `measure_keys`, `invert`, `measure_queries` and `emit`, in that order.
 /// `measure_keys` has the barrier that publishes the warpgroup's earlier writes to `gates`.
 template <class Config>
 class Preparation {
@@ -125,22 +124,22 @@ class Preparation {
 
     const LaneRows measured = inverse_norms(gram_, warp_);
     norm_ = in_.normalise ? measured : LaneRows{1, 1};
-    const LaneRows balanced = balance(in_.normalise, measured);
-    const LaneRows reciprocal = for_rows([&](int e) { return __fdividef(1, balanced[e]); });
-    shrink_ = kBetaLast ? reciprocal : balanced;
-    grow_ = kBetaLast ? balanced : reciprocal;
-    scratch_.n_columns.set_rows(warp_, for_rows([&](int e) { return g_[e] - __log2f(norm_[e] * shrink_[e]); }));
+    balance_ = balance(in_.normalise, measured);
+    if (!in_.normalise) beta_ = for_rows([&](int e) { return __fdividef(beta_[e], balance_[e] * balance_[e]); });
+    log_rk_ = for_rows([&](int e) { return gpu::fast_log2(norm_[e] * balance_[e]); });
+    scratch_.n_columns().set_rows(warp_, for_rows([&](int e) { return g_[e] - log_rk_[e]; }));
     if constexpr (kRewritesKeys<T>)
-      scratch_.p_columns.set_rows(warp_, for_rows([&](int e) { return g_[e] - __log2f(shrink_[e]); }));
+      scratch_.p_columns().set_rows(warp_, for_rows([&](int e) { return g_[e] - gpu::fast_log2(balance_[e]); }));
     write_factors(factors, gates_.log_decay.last());
     sync();
   }
 
-  __device__ void invert() {
-    const LaneRows weight = for_rows([&](int e) { return -write(e) * norm_[e]; });
-    if constexpr (kBetaLast) scale_columns(gram_, gates_.beta);
-    decayed_fragments(gram_, warp_, weight, g_, scratch_.n_columns, [&](int j, const Values& n) {
-      const TwoTermFragment<kInverseTerms<T>> fragment([&](int e) { return n[e]; });
+  __device__ void invert(const ScalarFactors& factors) {
+    const LaneRows high = for_rows([&](int e) { return g_[e] + log_rk_[e]; });
+    decayed_fragments(gram_, warp_, high, scratch_.n_columns(), [&](int j, const Values& a) {
+      const LaneColumns by_column = Config::kReverse ? LaneColumns{} : factors.strength.columns(j);
+      const TwoTermFragment<kInverseTerms<T>> fragment(
+          [&](int e) { return -a[e] * (Config::kReverse ? beta_[e] : by_column[e]); });
       if (j < warp_) fragment.store(scratch_.fragments, warp_, j);
       copy(inverse_[0], fragment.terms[0]);
     });
@@ -171,37 +170,31 @@ class Preparation {
   template <class StoreT, class StoreP>
   __device__ void emit(StoreT store_t, StoreP store_p) {
     Accumulators scores;
-    if constexpr (Config::kReadsQ) {
-      wgmma_fence();
-      multiply_by_transpose<T>(scores, q_, k_);
-      wgmma_commit();
-    }
+    wgmma_fence();
+    multiply_by_transpose<T>(scores, q_, k_);
+    wgmma_commit();
     emit_inverse(inverse_, warp_, store_t);
-    if constexpr (Config::kReadsQ) {
-      wgmma_wait<0>(scores);
-      const PerToken& columns = kRewritesKeys<T> ? scratch_.p_columns : scratch_.n_columns;
-      decayed_fragments(scores, warp_, scratch_.rq.rows(warp_), gates_.log_decay.rows(warp_), columns,
-                        [&](int j, const Values& p) {
-                          Fragment fragment;
-                          round_fragment<T>(fragment, [&](int e) { return p[e]; });
-                          if (j == warp_) keep_lower(fragment, 0);
-                          store_p(j, fragment);
-                        });
-    }
+    wgmma_wait<0>(scores);
+    const LaneRows rq = scratch_.rq.rows(warp_);
+    decayed_fragments(scores, warp_, gates_.log_decay.rows(warp_), scratch_.p_columns(), [&](int j, const Values& p) {
+      Fragment fragment;
+      round_fragment<T>(fragment, [&](int e) { return rq[e] * p[e]; });
+      if (j == warp_) keep_lower(fragment, 0);
+      store_p(j, fragment);
+    });
   }
 
  private:
-  static constexpr bool kBetaLast = Config::kKind == ScanKind::states;
-
-  __device__ float rk(int e) const { return kRewritesKeys<T> ? 1 : norm_[e]; }
-  __device__ float write(int e) const { return kBetaLast ? grow_[e] : beta_[e] * grow_[e]; }
-  __device__ float carry(int e) const { return (kBetaLast ? beta_[e] * rk(e) : rk(e)) * shrink_[e]; }
-
   __device__ void write_factors(ScalarFactors& factors, float total) const {
-    factors.write.set_rows(warp_, Config::kReverse ? grow_ : for_rows([&](int e) { return write(e); }));
-    factors.erase.set_rows(warp_, for_rows([&](int e) { return write(e) * rk(e) * gpu::fast_exp2(g_[e]); }));
-    factors.carry.set_rows(warp_, for_rows([&](int e) { return carry(e) * gpu::fast_exp2(total - g_[e]); }));
-    if constexpr (kBetaLast) factors.read.set_rows(warp_, shrink_);
+    const LaneRows rk = for_rows([&](int e) { return kRewritesKeys<T> ? balance_[e] : norm_[e] * balance_[e]; });
+    const LaneRows with_beta = for_rows([&](int e) { return rk[e] * beta_[e]; });
+    const LaneRows erase = Config::kReverse ? with_beta : rk, carry = Config::kReverse ? rk : with_beta;
+    factors.erase.set_rows(warp_, for_rows([&](int e) { return erase[e] * gpu::fast_exp2(g_[e]); }));
+    factors.carry.set_rows(warp_, for_rows([&](int e) { return carry[e] * gpu::fast_exp2(total - g_[e]); }));
+    if constexpr (!Config::kReverse) {
+      factors.strength.set_rows(warp_, beta_);
+      factors.write.set_rows(warp_, balance_);
+    }
     if (warp_ == 0 && lane_index() == 0) factors.decay = gpu::fast_exp2(total);
   }
 
@@ -226,7 +219,8 @@ class Preparation {
   int warp_, barrier_;
   Accumulators gram_;
   Fragment inverse_[kFragments] = {};
-  LaneRows g_, beta_, norm_, shrink_, grow_;
+  // `beta_` is b once the keys are measured.
+  LaneRows g_, beta_, norm_, balance_, log_rk_;
 };
 
 }  // namespace verglas::hopper::delta_rule

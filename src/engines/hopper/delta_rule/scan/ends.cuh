@@ -46,10 +46,10 @@ struct Ends {
   __device__ StateMatrix last_of(int sequence, int head) const { return last.matrix(slots.slot(sequence), head); }
   __device__ bool is_padding(int sequence) const { return slots.slot(sequence) < 0; }
 
-  /// How many of a segment's chunks come before its first checkpoint. It is more than it has if there is none.
-  __device__ unsigned chunks_to_checkpoint(const Segments& segments, const Segment& segment) const {
-    if (checkpoint_chunks == 0) return UINT_MAX;
-    return checkpoint_chunks -
+  /// The number of steps after which a segment that starts at `first_step` stores its first checkpoint, or 0.
+  __device__ unsigned first_checkpoint(const Segments& segments, const Segment& segment, unsigned first_step) const {
+    if (checkpoint_chunks == 0) return 0;
+    return first_step + checkpoint_chunks -
            (segment.begin - segments.whole_sequence(segment.sequence).begin) / kChunk % checkpoint_chunks;
   }
 
@@ -65,9 +65,11 @@ struct Ends {
   }
 
   StateTensor first{}, last{};
+  /// Instead of `first`. With values of zero, the last state is then the sequence's transition M.
+  bool starts_from_identity = false;
   gpu::Slots slots{};
   /// The last split of a sequence may finish, and overwrite the sequence's slot of a pool, before the first split has
-  /// read it. So the merge copies the initial state here, indexed by the sequence's first split point.
+  /// read it. So the summary scan copies the initial state here, indexed by the sequence's first split point.
   StateTensor copies{};
   StateTensor checkpoints{};
   int checkpoint_chunks = 0;

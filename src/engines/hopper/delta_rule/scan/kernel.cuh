@@ -1,19 +1,20 @@
-// The warp-specialised scan kernel. A block carries one head's state, or a slice of its value channels, along one
-// segment: a whole sequence, or one split of it. Each step handles one chunk of 64 tokens. The block's roles are:
+// The warp-specialised scan kernel. A block carries one head's state, or a slice of its value channels, along a
+// segment: a whole sequence, or one split of it. If segments are short, it takes a batch of them in turn. Each step
+// handles one chunk of 64 tokens. The block's roles are:
 //
 //   producer    one to three warpgroups that supply each chunk's `ChunkOperands` in shared memory
 //   consumers   one warpgroup for each 64 value channels, which keeps that part of the state in its accumulators
 //   copier      a warp for each consumer, which loads V and stores O by TMA
 //
-// The producer is a template argument: a struct in shared memory with these members.
+// The producer is a template argument. It lists its instances in `kShapes`, and its `Stages<Config>` is a struct in
+// shared memory with these members.
 //
 //   kGroups, kRegisters     its warpgroups, and the registers that each keeps
-//   kSummarises             whether it serves the summary scans of split sequences
 //   kWithW                  whether the consumers may have to load GDN-2's w
 //   init_barriers(), run()  the setup, by one thread; and the mainloop of its warpgroups
 //   acquire(), release()    a consumer waits for one step's `ChunkOperands`, and hands them back
-//   refill()                starts the loads that reuse a finished step's stages. A copier calls it, if it exists.
-//                           With `kConsumersCopy` it is required, and a warp of the last consumer calls it.
+//   refill()                optional: starts the loads that reuse a finished step's stages. A warp beside the copiers
+//                           calls it, or with `kConsumersCopy` a warp of the last consumer
 #pragma once
 
 #include "device/launch.cuh"
@@ -23,10 +24,6 @@ namespace verglas::hopper::delta_rule {
 
 template <class Config, class Producer>
 struct ScanShared {
-  ValueStages<Producer::kWithW> values[Config::kValueTiles];
-  Producer producer;
-  Pipeline<kValueStages> value_pipelines[Config::kValueTiles];
-
   /// A warp that issues a TMA copy delays its warpgroup's next wgmma, so the copiers normally have a warpgroup of their
   /// own. Two consumers and two producer warpgroups leave no registers for it. The consumers then copy, and can afford
   /// to, because the producer is the bottleneck.
@@ -40,113 +37,181 @@ struct ScanShared {
       std::min((512 / kGroups / 8 * 8 * kGroups - Producer::kGroups * Producer::kRegisters - kCopierRegisters) /
                    Config::kValueTiles / 8 * 8,
                240);
+  using Values = ValueStages<Producer::kWithW, kConsumersCopy>;
 
-  __device__ ValueCopier<Config, Producer::kWithW> copier(const KeyInputs& in, const ScanArguments& args,
-                                                          const Task<Config>& task, int index) {
+  Values values[Config::kValueTiles];
+  /// The attribute lets the small members use the padding at its end.
+  [[no_unique_address]] Producer producer;
+  Pipeline<kValueStages> value_pipelines[Config::kValueTiles];
+  SegmentBatch batch;
+
+  __device__ ValueCopier<Config, Values> copier(const KeyInputs& in, const ScanArguments& args,
+                                                const Task<Config>& task, int index) {
     return {in, args, task, values[index], value_pipelines[index], task.slice * Config::kValueTiles + index};
   }
 };
 
-/// The mainloop of the copier warp that serves consumer `index`.
+/// The mainloops of the copying warpgroup. A warp serves each consumer, and the last refills the producer's stages.
 template <class Config, class Producer>
-__device__ void copy_values(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task,
-                            ScanShared<Config, Producer>& shared, int index) {
-  auto copier = shared.copier(in, args, task, index);
-  copier.start();
-  for (unsigned step = 0; step < task.steps(); ++step) {
-    if constexpr (requires { &Producer::refill; }) shared.producer.refill(in, task, step);
-    copier.template follow<0>(step);
+__device__ void copy(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task,
+                     ScanShared<Config, Producer>& shared, int warp) {
+  if (warp < Config::kValueTiles) {
+    auto copier = shared.copier(in, args, task, warp);
+    copier.start();
+    for (unsigned step = 0; step < task.steps; ++step) copier.follow(step);
+    copier.finish();
+  } else if constexpr (requires { &Producer::refill; }) {
+    for (unsigned step = 0; warp == kFragments - 1 && step < task.steps; ++step)
+      shared.producer.refill(in, args, task, step);
+  }
+}
+
+template <class Config>
+__device__ void load_entering_state(StateSlice<Config::kKeyTiles>& state, const ScanArguments& args,
+                                    const Segment& segment, int head) {
+  const int entry = segment.entry(Config::kReverse), exit = segment.exit(Config::kReverse);
+  const Ends& ends = args.ends;
+  if (Config::kSummary && entry >= 0) return state.set_identity(args.summaries.values);
+  if (entry < 0 && ends.starts_from_identity) {
+    state.set_identity(0);
+  } else {
+    state.load(entry >= 0                                             ? args.summaries.matrix(entry, head)
+               : !Config::kSummary && exit >= 0 && ends.copies.tensor ? ends.copies.matrix(exit, head)
+                                                                      : ends.first_of(segment.sequence, head));
+  }
+  if constexpr (Config::kSummary) {
+    state.store(ends.copies.matrix(exit, head));
+    if (args.summaries.look_back(exit, head).skipped_chunks > 0) state.load({});
   }
 }
 
 template <class Config, class Producer>
 __device__ void consume(const KeyInputs& in, const ScanArguments& args, const ScanGrid& grid, const Task<Config>& task,
                         ScanShared<Config, Producer>& shared, int index, int warp) {
+  using Shared = ScanShared<Config, Producer>;
   const int tile = task.slice * Config::kValueTiles + index;
-  const int entry = task.segment.entry(Config::kReverse), exit = task.segment.exit(Config::kReverse);
-  ValuePipeline<typename Config::T, Producer::kWithW> values(
-      in, shared.values[index], shared.value_pipelines[index], warp,
-      !Config::kSummary || tile * kChunk < args.summaries.values);
+  ValuePipeline<typename Config::T, typename Shared::Values> values(in, shared.values[index],
+                                                                    shared.value_pipelines[index], warp);
   auto copier = shared.copier(in, args, task, index);
-  const bool copies = shared.kConsumersCopy && warp == 1;
+  const bool copies = Shared::kConsumersCopy && warp == 1;
   if (copies) copier.start();
-  StateSlice<Config::kKeyTiles> state(tile * kChunk + warp * kFragmentSize);
-  if constexpr (Config::kSummary) {
-    state.set_identity(args.summaries.values);
-  } else {
-    state.load(entry >= 0                             ? args.summaries.matrix(entry, task.v_head)
-               : exit >= 0 && args.ends.copies.tensor ? args.ends.copies.matrix(exit, task.v_head)
-                                                      : args.ends.first_of(task.segment.sequence, task.v_head));
-  }
   // When several heads of q share one state, only the block of the first stores it.
   const auto owns_state = [&] { return task.head == task.v_head * grid.per_v_head; };
-  unsigned checkpoint = args.ends.chunks_to_checkpoint(in.segments, task.segment);
 
-  for (unsigned step = 0; step < task.steps(); ++step) {
-    const int64_t place = Config::kSavesStates ? task.place(in, step) : 0;
-    const SavedChunk<Config> saved{args.chunk_states + place, args.chunk_scales + place, tile * kFragments + warp};
-    const auto operands = shared.producer.acquire(step);
-    const auto state_scale = [&] {
-      if constexpr (Config::kReverse) {
-        return step_backwards(state, operands, values, step, saved);
-      } else {
-        return step_forwards<ScanShared<Config, Producer>::kConsumerRegisters>(state, operands, values, step, saved);
+  unsigned step = 0;
+  for (int n = 0;
+       n < (Config::kTakesBatches ? ScanGrid::kLargestBatch : 1) && uniform(task.batch.segments[n].sequence) >= 0;
+       ++n) {
+    const Segment& segment = task.batch.segments[n];
+    StateSlice<Config::kKeyTiles> state(tile * kChunk + warp * kFragmentSize);
+    load_entering_state<Config>(state, args, segment, task.v_head);
+    const bool is_padding = Config::kOutputs && uniform(args.ends.is_padding(segment.sequence));
+    unsigned checkpoint = Config::kOutputs && !is_padding && owns_state()
+                              ? uniform(args.ends.first_checkpoint(in.segments, segment, step))
+                              : 0;
+
+    ChunkSaver<Config> saver(in, args.saved, segment, task.v_head, tile, warp);
+
+    for (const unsigned end = uniform(task.batch.ends[n]); step < end; ++step, saver.advance()) {
+      const auto operands = shared.producer.acquire(step);
+      const auto state_scale = [&] {
+        if constexpr (Config::kReverse) {
+          return step_backwards(step, state, operands, values, saver);
+        } else {
+          return step_forwards<Shared::kConsumerRegisters>(step, state, operands, values, saver, is_padding);
+        }
+      }();
+      if (copies) copier.follow(step);
+      wgmma_wait<0>(state.acc);
+      shared.producer.release(step);
+      state_scale.undo(state.acc);
+      if constexpr (Shared::kConsumersCopy) {
+        if (index == Config::kValueTiles - 1 && warp == 2) shared.producer.refill(in, args, task, step);
       }
-    }();
-    if (copies) copier.template follow<1>(step);
-    wgmma_wait<0>(state.acc);
-    shared.producer.release(step);
-    state_scale.undo(state.acc);
-    if constexpr (ScanShared<Config, Producer>::kConsumersCopy) {
-      if (index == Config::kValueTiles - 1 && warp == 2) shared.producer.refill(in, task, step);
+      if (Config::kOutputs && step + 1 == checkpoint) {
+        state.store(args.ends.checkpoint_after(in.segments, segment.sequence, task.chunk(step), task.v_head));
+        checkpoint += args.ends.checkpoint_chunks;
+      }
     }
-    if (Config::kKind == ScanKind::outputs && step + 1 == checkpoint && owns_state()) {
-      state.store(args.ends.checkpoint_after(in.segments, task.segment.sequence, task.chunk(step), task.v_head));
-      checkpoint += args.ends.checkpoint_chunks;
-    }
-  }
 
-  if constexpr (Config::kSummary) {
-    state.store(args.summaries.matrix(exit, task.v_head));
-  } else if constexpr (Config::kKind != ScanKind::states) {
-    if (exit < 0 && owns_state()) state.store(args.ends.last_of(task.segment.sequence, task.v_head));
+    const int exit = segment.exit(Config::kReverse);
+    if (Config::kSummary || (exit < 0 && owns_state())) {
+      state.store(Config::kSummary ? args.summaries.matrix(exit, task.v_head)
+                                   : args.ends.last_of(segment.sequence, task.v_head));
+    }
   }
   if (copies) copier.finish();
 }
 
-/// The outputs of a sequence that has no slot in the pool. The first warpgroup calls this.
+/// Entry `index` of the scan's segments, without the chunks that this block has no need to scan. If none are left, it
+/// is an unused entry.
 template <class Config>
-__device__ void write_zeros(const ScanArguments& args, const Task<Config>& task, SmemTile& zeros) {
-  clear(zeros);
-  fence_proxy_async();
-  named_barrier_sync(1, kWarpgroupThreads);
-  if (threadIdx.x != 0) return;
-  for (unsigned i = 0; i < task.steps() * Config::kValueTiles; ++i) {
-    const int tile = task.slice * Config::kValueTiles + i % Config::kValueTiles;
-    args.results.store(task.chunk(i / Config::kValueTiles), task.head, tile * kChunk, &zeros);
+__device__ Segment segment_to_scan(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task,
+                                   int index) {
+  constexpr Segment kUnused{.sequence = -1};
+  if constexpr (!Config::kSummary) {
+    Segment segment = in.segments[index];
+    const bool is_whole_chunk = segment.chunks() == 1 && segment.start_point < 0 && segment.end_point < 0;
+    if (args.skips_single_chunks && is_whole_chunk) segment.end = segment.begin;
+    const bool gives_nothing = !args.writes_results && !args.saved && segment.exit(Config::kReverse) >= 0;
+    return segment.sequence < 0 || gives_nothing ? kUnused : segment;
   }
-  tma_commit();
-  tma_wait_read<0>();
+  const Segment segment = in.segments.at_split_points(Config::kReverse)[index];
+  if (segment.sequence < 0) return kUnused;
+  const LookBack look_back = args.summaries.look_back(index, task.v_head);
+  if (!look_back.needs_transition && task.slice * Config::kValueTiles * kChunk >= args.summaries.values) return kUnused;
+  return look_back.part_of(segment, Config::kReverse);
+}
+
+/// One warp fills batch number `number`.
+template <class Config>
+__device__ void list_batch(SegmentBatch& batch, const KeyInputs& in, const ScanArguments& args, const ScanGrid& grid,
+                           const Task<Config>& task, int number) {
+  const int lane = lane_index(), index = number + lane * grid.batches;
+  const Segment segment = index < grid.segments ? segment_to_scan(in, args, task, index) : Segment{.sequence = -1};
+  unsigned end = segment.chunks();
+#pragma unroll
+  for (int distance = 1; distance < ScanGrid::kLargestBatch; distance *= 2) {
+    const unsigned before = __shfl_up_sync(gpu::kAllLanes, end, distance);
+    if (lane >= distance) end += before;
+  }
+  if (lane < ScanGrid::kLargestBatch) batch.segments[lane] = segment, batch.ends[lane] = end;
+  if (grid.batches == grid.segments) return;
+  for (unsigned step = end - segment.chunks(); step < min(end, SegmentBatch::kListedSteps); ++step)
+    batch.by_step[step] = lane;
 }
 
 template <class Config, class Producer>
-__device__ __forceinline__ void scan(const KeyInputs& in, const ScanArguments& args, const ScanGrid& grid, int block) {
+__global__ void __launch_bounds__(ScanShared<Config, Producer>::kThreads, 1)
+    scan(const __grid_constant__ KeyInputs in, const __grid_constant__ ScanArguments args,
+         const __grid_constant__ ScanGrid grid) {
   using Shared = ScanShared<Config, Producer>;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
 
-  const Task<Config> task(in, grid, block);
-  if (task.segment.sequence < 0) return;
-  if (Config::kKind == ScanKind::outputs && args.ends.is_padding(task.segment.sequence)) {
-    if (threadIdx.x < kWarpgroupThreads) write_zeros(args, task, shared.values[0].tiles[0][0]);
-    return;
-  }
-  if (threadIdx.x == 0) {
+  const unsigned block = grid.first_block + blockIdx.x, per_slice = grid.heads * grid.batches;
+  const unsigned in_slice = Config::kSummary ? block % per_slice : block / grid.slices;
+  const int head = in_slice % grid.heads;
+  Task<Config> task{.batch = shared.batch,
+                    .slice = uniform(Config::kSummary ? block / per_slice : block % grid.slices),
+                    .head = uniform(head),
+                    .q_head = uniform(head / grid.per_q_head),
+                    .k_head = uniform(head / grid.per_v_head / in.group),
+                    .v_head = uniform(head / grid.per_v_head),
+                    .has_several = grid.batches < grid.segments};
+  if (threadIdx.x == 32) {
     shared.producer.init_barriers();
     for (auto& pipeline : shared.value_pipelines) pipeline.init(1, kWarpgroupThreads);
     fence_barrier_init();
   }
+  gpu::await_previous_kernel();
+  if (threadIdx.x < 32) list_batch(shared.batch, in, args, grid, task, in_slice / grid.heads);
+  if (block == 0 && threadIdx.x == 32 && args.saved.mark != nullptr) *args.saved.mark = SavedChunks::kMark;
   __syncthreads();
+  if (shared.batch.segments[0].sequence < 0) return;
+  task.steps = uniform(shared.batch.ends[ScanGrid::kLargestBatch - 1]);
+  if (args.skips_single_chunks && task.steps == 0) return;
+  task.first = shared.batch.segments[0].uniform();
 
   const int group = warp_index() / kFragments, warp = warp_index() % kFragments;
   if (group < Producer::kGroups) {
@@ -157,73 +222,30 @@ __device__ __forceinline__ void scan(const KeyInputs& in, const ScanArguments& a
     consume(in, args, grid, task, shared, group - Producer::kGroups, warp);
   } else if constexpr (!Shared::kConsumersCopy) {
     setmaxnreg_dec<Shared::kCopierRegisters>();
-    if (warp < Config::kValueTiles) copy_values(in, args, task, shared, warp);
+    copy(in, args, task, shared, warp);
   }
 }
 
-template <template <class> class Producer, class Config>
-__global__ void __launch_bounds__(ScanShared<Config, Producer<Config>>::kThreads, 1)
-    one_scan(const __grid_constant__ KeyInputs in, const __grid_constant__ ScanArguments args,
-             const __grid_constant__ ScanGrid grid) {
-  // Programmatic dependent launch: the next kernel, which validates the indices, may start while this one runs.
-  gpu::await_previous_kernel();
-  scan<Config, Producer<Config>>(in, args, grid, grid.first_block + blockIdx.x);
+template <class Config, class Producer>
+void launch_instance(const KeyInputs& in, const ScanArguments& args, const ScanGrid& grid, const Call& call) {
+  using Shared = ScanShared<Config, Producer>;
+  static_assert(sizeof(Shared) <= 227 * 1024 && Producer::kRegisters <= 512 / Shared::kGroups / 8 * 8);
+  gpu::launch(
+      scan<Config, Producer>,
+      {.blocks = dim3(grid.blocks), .threads = Shared::kThreads, .shared_bytes = sizeof(Shared), .starts_early = true},
+      call, in, args, grid);
 }
 
-template <template <class> class Producer, class Forward, class Reverse>
-__global__ void __launch_bounds__(ScanShared<Forward, Producer<Forward>>::kThreads, 1)
-    two_scans(const __grid_constant__ KeyInputs in, const __grid_constant__ ScanArguments forward,
-              const __grid_constant__ ScanArguments reverse, const __grid_constant__ ScanGrid grid) {
-  // The reverse scan takes longer, so in each segment its blocks start first.
-  const int per_segment = grid.slices * grid.heads;
-  const int turn = blockIdx.x / per_segment;
-  const int block = turn / 2 * per_segment + blockIdx.x % per_segment;
-  if (turn % 2 == 0) {
-    scan<Reverse, Producer<Reverse>>(in, reverse, grid, block);
-  } else {
-    scan<Forward, Producer<Forward>>(in, forward, grid, block);
-  }
-}
-
-template <template <class> class Producer, class... Configs>
-gpu::Grid scan_grid(const ScanGrid& grid) {
-  static_assert(((sizeof(ScanShared<Configs, Producer<Configs>>) <= 227 * 1024) && ...));
-  return {.blocks = dim3(sizeof...(Configs) * grid.blocks),
-          .threads = std::max({ScanShared<Configs, Producer<Configs>>::kThreads...}),
-          .shared_bytes = std::max({int{sizeof(ScanShared<Configs, Producer<Configs>>)}...})};
-}
-
-template <template <class> class Producer, class T>
-void launch_one_scan(const KeyInputs& in, const ScanArguments& args, const ScanGrid& grid, ScanShape shape,
-                     const Call& call) {
-  const auto launch = [&]<class Config>(Config) {
-    gpu::launch(one_scan<Producer, Config>, scan_grid<Producer, Config>(grid), call, in, args, grid);
+template <class Producer, class T, bool Reverse>
+void launch_scan(const KeyInputs& in, const ScanArguments& args, const ScanGrid& grid, ScanShape shape,
+                 const Call& call) {
+  const auto launch_if_chosen = [&]<ScanShape Shape>() {
+    using Config = ScanConfig<T, Reverse, Shape>;
+    if (shape == Shape) launch_instance<Config, typename Producer::template Stages<Config>>(in, args, grid, call);
   };
-  using Summary = ScanConfig<T, kHeadTiles, 2, ScanKind::summary>;
-  if constexpr (Producer<Summary>::kSummarises) {
-    if (shape.summary) return launch(Summary{});
-  }
-  const auto with_keys = [&]<int KeyTiles>() {
-    if (shape.value_tiles == 2) return launch(ScanConfig<T, KeyTiles, 2, ScanKind::outputs>{});
-    launch(ScanConfig<T, KeyTiles, 1, ScanKind::outputs>{});
-  };
-  shape.key_tiles == 1 ? with_keys.template operator()<1>() : with_keys.template operator()<2>();
-}
-
-template <template <class> class Producer, class T>
-void launch_two_scans(const KeyInputs& in, const ScanArguments& forward, const ScanArguments& reverse,
-                      const ScanGrid& grid, ScanShape shape, const Call& call) {
-  const auto launch = [&]<int ValueTiles, ScanKind First, ScanKind Second>() {
-    using Forward = ScanConfig<T, kHeadTiles, ValueTiles, First>;
-    using Reverse = ScanConfig<T, kHeadTiles, ValueTiles, Second>;
-    gpu::launch(two_scans<Producer, Forward, Reverse>, scan_grid<Producer, Forward, Reverse>(grid), call, in, forward,
-                reverse, grid);
-  };
-  if constexpr (Producer<ScanConfig<T, kHeadTiles, 2, ScanKind::summary>>::kSummarises) {
-    if (shape.summary) return launch.template operator()<2, ScanKind::summary, ScanKind::gradient_summary>();
-  }
-  if (shape.value_tiles == 2) return launch.template operator()<2, ScanKind::states, ScanKind::gradients>();
-  launch.template operator()<1, ScanKind::states, ScanKind::gradients>();
+  [&]<size_t... Index>(std::index_sequence<Index...>) {
+    (launch_if_chosen.template operator()<Producer::kShapes[Index]>(), ...);
+  }(std::make_index_sequence<Producer::kShapes.size()>());
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -44,25 +44,29 @@ __device__ int column_at(int t, int i) { return lane_index() % 4 * 4 + 2 * t + i
 // Padded so that a quarter of a warp reads 16 bytes each from different banks.
 using TransposedState = float[kColumns][kHead + 16];
 
-__device__ void request(Queue& queue, const Summaries& summaries, int split_point, int head, int first_column) {
+__device__ void request(Queue& queue, const Summaries& summaries, int split_point, int head, int first_column,
+                        bool with_transition) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float* row = summaries.at(split_point, head) + row_at(2 * half) * summaries.width() + column_at(0, 0);
 #pragma unroll
-    for (int k = 0; k < kHeadFragments; ++k)
-      queue.request(half * kRowVectors + k, row + summaries.values + k * kFragmentSize);
+    for (int k = 0; k < kHeadFragments; ++k) {
+      if (with_transition) queue.request(half * kRowVectors + k, row + summaries.values + k * kFragmentSize);
+    }
     queue.request(half * kRowVectors + kHeadFragments, row + first_column);
   }
 }
 
-// state = M S + N
-__device__ void apply(float (&state)[kMmas][4], const Queue& queue, const TransposedState& transposed) {
+// state = M S + N, or N without the transition
+__device__ void apply(float (&state)[kMmas][4], const Queue& queue, const TransposedState& transposed,
+                      bool with_transition) {
   const auto read = [&](int half, int k) { return cuda::std::bit_cast<float4>(queue.read(half * kRowVectors + k)); };
   const float4 upper = read(0, kHeadFragments), lower = read(1, kHeadFragments);
   // Two accumulators for each MMA halve the chain of dependent instructions.
   float acc[kMmas][2][4] = {{{upper.x, upper.y, lower.x, lower.y}}, {{upper.z, upper.w, lower.z, lower.w}}};
 #pragma unroll
   for (int k = 0; k < kHeadFragments; ++k) {
+    if (!with_transition) break;
     const float4 m[2] = {read(0, k), read(1, k)};
 #pragma unroll
     for (int t = 0; t < kMmas; ++t) {
@@ -76,59 +80,39 @@ __device__ void apply(float (&state)[kMmas][4], const Queue& queue, const Transp
   for (int i = 0; i < 4 * kMmas; ++i) state[i / 4][i % 4] = acc[i / 4][0][i % 4] + acc[i / 4][1][i % 4];
 }
 
-struct Merges {
-  Merge each[2];
-};
-
-__device__ void load_first(float (&state)[kMmas][4], const Ends& ends, int sequence, int split_point, int head,
-                           int first_column) {
-  const StateMatrix first = ends.first_of(sequence, head), copy = ends.copies.matrix(split_point, head);
-#pragma unroll
-  for (int i = 0; i < 4 * kMmas; ++i) {
-    const int key = row_at(i % 4), value = first_column + column_at(i / 4, i % 4);
-    state[i / 4][i % 4] = first.has(key, value) ? first.at(key, value) : 0;
-  }
-#pragma unroll
-  for (int i = 0; i < 4 * kMmas; ++i) {
-    const int key = row_at(i % 4), value = first_column + column_at(i / 4, i % 4);
-    if (copy.has(key, value)) static_cast<float*>(copy.data)[copy.offset(key, value)] = state[i / 4][i % 4];
-  }
-}
-
-__global__ void __launch_bounds__(kThreads)
-    merge(Segments segments, int split_points, const __grid_constant__ Merges merges) {
+__global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ Splits splits) {
   __shared__ __align__(16) TransposedState transposed;
-  // For each split point, the sequence's number if the split before it is that sequence's first, and otherwise -1.
-  __shared__ int starts[kMostSplitPoints];
-  const bool reverse = blockIdx.z == 1;
-  const auto& [summaries, ends] = merges.each[blockIdx.z];
+  // By turn, which is the order in which the scan passes the split points.
+  __shared__ bool needs_transition[kMostSplitPoints];
+  const Summaries& summaries = splits.summaries;
   const int head = blockIdx.y, first_column = blockIdx.x * kColumns;
+  gpu::await_previous_kernel();
 
   // The split points that are in use come first.
-  const Segment segment =
-      threadIdx.x < split_points ? segments.at_split_points(reverse)[threadIdx.x] : Segment{.sequence = -1};
-  starts[threadIdx.x] = segment.entry(reverse) < 0 ? segment.sequence : -1;
-  const int used = __syncthreads_count(segment.sequence >= 0);
-  const auto split_point_at = [&](int turn) { return reverse ? used - 1 - turn : turn; };
+  const int used = __syncthreads_count(threadIdx.x < splits.split_points &&
+                                       splits.segments.at_split_points(splits.reverse)[threadIdx.x].sequence >= 0);
+  const auto split_point_at = [&](int turn) { return splits.reverse ? used - 1 - turn : turn; };
+  needs_transition[threadIdx.x] =
+      threadIdx.x < used && summaries.look_back(split_point_at(threadIdx.x), head).needs_transition;
+  if (__syncthreads_or(needs_transition[threadIdx.x]) == 0) return;
 
   Queue queue(kThreads, 2 * kRowVectors);
-  float state[kMmas][4];
+  float state[kMmas][4] = {};
   for (int turn = -Queue::kAhead; turn < used; ++turn) {
-    if (turn + Queue::kAhead < used)
-      request(queue, summaries, split_point_at(turn + Queue::kAhead), head, first_column);
+    if (const int later = turn + Queue::kAhead; later < used)
+      request(queue, summaries, split_point_at(later), head, first_column, needs_transition[later]);
     queue.commit();
     if (turn < 0) continue;
-    const int split_point = split_point_at(turn);
-    if (starts[split_point] >= 0) load_first(state, ends, starts[split_point], split_point, head, first_column);
 #pragma unroll
     for (int i = 0; i < 4 * kMmas; ++i) transposed[column_at(i / 4, i % 4)][row_at(i % 4)] = state[i / 4][i % 4];
     queue.advance();
     __syncthreads();
-    apply(state, queue, transposed);
+    apply(state, queue, transposed, needs_transition[turn]);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      float* at = summaries.at(split_point, head) + row_at(i) * summaries.width() + first_column + column_at(0, 0);
+      float* at =
+          summaries.at(split_point_at(turn), head) + row_at(i) * summaries.width() + first_column + column_at(0, 0);
       *reinterpret_cast<float4*>(at) = {state[0][i], state[0][i + 1], state[1][i], state[1][i + 1]};
     }
   }
@@ -136,13 +120,12 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_merges(const Segments& segments, int split_points, const Merge& forward, const Merge* reverse,
-                   const Call& call) {
-  const Summaries& shape = forward.summaries;
-  const gpu::Grid grid{.blocks = dim3(shape.values / kColumns, shape.heads, reverse != nullptr ? 2 : 1),
+void launch_merge(const Splits& splits, const Call& call) {
+  const gpu::Grid grid{.blocks = dim3(splits.summaries.values / kColumns, splits.summaries.heads),
                        .threads = kThreads,
-                       .shared_bytes = Queue::shared_bytes(kThreads, 2 * kRowVectors)};
-  gpu::launch(merge, grid, call, segments, split_points, Merges{forward, reverse != nullptr ? *reverse : Merge{}});
+                       .shared_bytes = Queue::shared_bytes(kThreads, 2 * kRowVectors),
+                       .starts_early = true};
+  gpu::launch(merge, grid, call, splits);
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -52,9 +52,11 @@ class RowScale {
     if (!is_one_) multiply_rows(x, scales_);
   }
 
-  /// `scales` has an element for each of the warp's 16 rows.
-  __device__ void store(float* scales) const {
-    if (lane_index() % 4 == 0) scales[row_of(0)] = scales_[0], scales[row_of(2)] = scales_[2];
+  /// `exponents` has an element for each of the warp's 16 rows.
+  __device__ void store_exponents(uint8_t* exponents) const {
+    if (lane_index() % 4 != 0) return;
+    exponents[row_of(0)] = __float_as_uint(scales_[0]) >> 23;
+    exponents[row_of(2)] = __float_as_uint(scales_[2]) >> 23;
   }
 
  private:

@@ -2,46 +2,38 @@
 // chunk. kernel.cuh has the kernel, and steps.cuh the arithmetic of one chunk.
 #pragma once
 
-#include "engines/hopper/delta_rule/head.cuh"
 #include "engines/hopper/delta_rule/inputs.cuh"
+#include "engines/hopper/delta_rule/saved.cuh"
 #include "engines/hopper/delta_rule/scan/merge.cuh"
 
 namespace verglas::hopper::delta_rule {
 
-enum class ScanKind {
-  /// The state S, forwards. It writes O.
-  outputs,
-  /// S forwards, in the backward pass. It writes U, and the S that enters each chunk.
-  states,
-  /// The state's gradient D, backwards. It writes dZ, and the D that leaves each chunk.
-  gradients,
-  /// The summary [N | M] of each split that the scan leaves at a split point: all but a sequence's last in a forward
-  /// scan, and all but its first in a reverse scan. See merge.cuh.
-  summary,
-  gradient_summary,
-};
-
-/// In float16, the scale of each value channel of a chunk's saved state, and of its U or dZ. See `RowScale`.
-struct alignas(16) ChunkScales {
-  float state[kHead], result[kHead];
-};
-
 struct ScanArguments {
-  /// The input v or dO; GDN-2's w; and the output O, U or dZ.
+  /// The input v or dO; GDN-2's w; and the output O or dZ.
   ChunkMap values, w, results;
-  Ends ends;
-  Summaries summaries;
-  /// All by chunk index, then by value head.
-  ChunkState* chunk_states;
-  ChunkScales* chunk_scales;
-  void* prepared_chunks;
+  bool writes_results = true;
+  /// For a scan that only saves the states between chunks.
+  bool skips_single_chunks = false;
+  /// The channel at which the values start. Past the end of V they are all zero.
+  int first_value = 0;
+  Ends ends{};
+  Summaries summaries{};
+  SavedChunks saved{};
+  /// By chunk index, then by value head.
+  void *prepared_chunks = nullptr, *decayed_chunks = nullptr;
 };
 
-/// How blocks are numbered: the slice of V varies fastest, then the head, then the segment.
+/// How blocks are numbered: the slice of V varies fastest, then the head, then the batch of segments. Batch b has the
+/// segments b, b + `batches`, and so on. In a summary scan the slice varies slowest instead, because the blocks of the
+/// last slices often have nothing to do.
 struct ScanGrid {
+  /// Short segments are batched so that one's loads and preparation overlap the scan of the one before.
+  static constexpr int kLargestBatch = 16;
+
   int slices, heads;
   /// How many of `heads` share one head of each tensor.
   int per_q_head, per_v_head;
+  int segments, batches;
   /// The range of the scan's blocks that this launch runs.
   int first_block, blocks;
 };
@@ -51,42 +43,61 @@ struct ScanShape {
   int key_tiles;
   /// The 64-channel tiles of V that a block takes. Each has a consumer warpgroup.
   int value_tiles;
-  bool summary;
+  /// A summary scan finds [N | M] for each split that the scan leaves at a split point: all but a sequence's last in a
+  /// forward scan, and all but its first in a reverse scan. See merge.cuh.
+  bool summary = false;
+
+  bool operator==(const ScanShape&) const = default;
 };
 
-template <class Element, int KeyTiles, int ValueTiles, ScanKind Kind>
+/// A forward scan carries the state S and writes O. A reverse scan carries its gradient D, and writes dZ.
+template <class Element, bool Reverse, ScanShape Shape>
 struct ScanConfig {
   using T = Element;
-  static constexpr int kKeyTiles = KeyTiles, kValueTiles = ValueTiles;
-  static constexpr ScanKind kKind = Kind;
-  static constexpr bool kSummary = Kind == ScanKind::summary || Kind == ScanKind::gradient_summary;
-  static constexpr bool kReverse = Kind == ScanKind::gradients || Kind == ScanKind::gradient_summary;
-  static constexpr bool kReadsQ = Kind == ScanKind::outputs || kReverse;
-  static constexpr bool kSavesStates = Kind == ScanKind::states || Kind == ScanKind::gradients;
+  static constexpr int kKeyTiles = Shape.key_tiles, kValueTiles = Shape.value_tiles;
+  static constexpr bool kSummary = Shape.summary, kReverse = Reverse;
+  static constexpr bool kOutputs = !kReverse && !kSummary, kReadsQ = kOutputs || kReverse;
+  /// With one consumer, the mainloops of all roles together barely fit the instruction cache even without batches.
+  static constexpr bool kTakesBatches = kValueTiles > 1 && !kSummary;
+};
+
+/// A block's segments, in shared memory. Its steps are numbered through all of them.
+struct SegmentBatch {
+  Segment segments[ScanGrid::kLargestBatch];
+  /// The step after each segment's last.
+  unsigned ends[ScanGrid::kLargestBatch];
+  /// The segment of each of the first steps.
+  static constexpr unsigned kListedSteps = 64;
+  uint8_t by_step[kListedSteps];
 };
 
 /// A block's work.
 template <class Config>
 struct Task {
-  Segment segment;
+  const SegmentBatch& batch;
   int slice, head, q_head, k_head, v_head;
+  bool has_several;
+  unsigned steps;
+  /// Loads from shared memory are slow beside wgmmas, so a block that has one segment keeps it in registers.
+  Segment first;
 
-  __device__ Task(const KeyInputs& in, const ScanGrid& grid, int block)
-      : slice(uniform(block % grid.slices)),
-        head(uniform(block / grid.slices % grid.heads)),
-        q_head(uniform(head / grid.per_q_head)),
-        k_head(uniform(head / grid.per_v_head / in.group)),
-        v_head(uniform(head / grid.per_v_head)) {
-    const int index = block / grid.slices / grid.heads;
-    segment = (Config::kSummary ? in.segments.at_split_points(Config::kReverse)[index] : in.segments[index]).uniform();
+  /// `step` is below `steps`.
+  __device__ SequenceChunk at(unsigned step) const {
+    Segment segment = first;
+    unsigned end = steps;
+    if (Config::kTakesBatches && has_several) {
+      int index = batch.by_step[min(step, SegmentBatch::kListedSteps - 1)];
+      while (step >= SegmentBatch::kListedSteps && step >= batch.ends[index]) ++index;
+      segment = batch.segments[index], end = batch.ends[index];
+    }
+    const int steps_left = end - step;
+    return {segment.sequence, segment.chunk(Config::kReverse ? steps_left - 1 : segment.chunks() - steps_left)};
   }
-
-  __device__ unsigned steps() const { return segment.chunks(); }
-  /// `step` is below `steps()`.
-  __device__ Chunk chunk(unsigned step) const { return segment.chunk(Config::kReverse ? steps() - 1 - step : step); }
-  /// The index of that chunk and this head in the workspace's arrays.
-  __device__ int64_t place(const KeyInputs& in, unsigned step) const {
-    return int64_t{in.segments.index_of(segment.sequence, chunk(step))} * in.v_heads + v_head;
+  __device__ Chunk chunk(unsigned step) const { return at(step).chunk; }
+  /// The index of that chunk and this head in the array of prepared chunks.
+  __device__ int place(const KeyInputs& in, unsigned step) const {
+    const auto [sequence, chunk] = at(step);
+    return in.segments.index_of(sequence, chunk) * in.v_heads + v_head;
   }
 };
 
@@ -94,38 +105,26 @@ struct Task {
 /// leaves it. D is the gradient of S+, and D- that of S. E holds the keys that erase, and is K with a scalar gate. P is
 /// the causally masked, decayed Q K', and T the WY representation's triangular inverse. U holds the values that are
 /// written to the state, and dZ is the gradient of the residual that T multiplies. A prime transposes. With the
-/// diagonal factors `write`, `erase`, `read`, `carry` and `decay`:
+/// diagonal factors `write`, `erase`, `strength`, `read`, `carry` and `decay`:
 ///
 ///   U  = T (write V - erase E S)              dZ = T' (P' dO + carry K D)
-///   O  = read Q S + P U                       D- = decay D + Q' read dO - E' erase dZ
+///   O  = read Q S + P strength U              D- = decay D + Q' read dO - E' erase dZ
 ///   S+ = decay S + K' carry U
 ///
 /// This is the WY representation of docs/delta_rule.md, with diagonal factors pulled out of its matrices. T is in fp16,
-/// and the others in the call's dtype. T is the inverse of a balanced matrix, so this U and dZ differ from the
-/// recurrence's by a factor for each token, which `to_u()` and `to_d_z()` give.
-template <class Keys, class Square, class Factors>
+/// and the others in the call's dtype. All of them are those of the balanced recurrence that inverse.cuh describes.
+template <class Square, class Factors>
 struct ChunkOperands {
-  const Keys *q, *e, *k;
+  const SmemTile *q, *e, *k;
   const Square *t, *p;
   const Factors& factors;
 };
 
-enum class ProducerKind {
-  /// For a scalar gate: prepares each chunk inside the scan.
-  preparing,
-  /// Load what an earlier kernel prepared.
-  scalar_loading,
-  vector_loading,
-};
-
-/// Each producer is instantiated in source files of its own, one for each T, to keep them quick to compile.
-template <class T, ProducerKind Kind>
-void launch_forward_scan(const KeyInputs& in, const ScanArguments& forward, const ScanGrid& grid, ScanShape shape,
-                         const Call& call);
-
-/// The two scans of the backward pass do not depend on each other, so they share one launch.
-template <class T, ProducerKind Kind>
-void launch_backward_scans(const KeyInputs& in, const ScanArguments& forward, const ScanArguments& reverse,
-                           const ScanGrid& grid, ScanShape shape, const Call& call);
+/// Runs the instance of `Producer::kShapes` that has this shape. Each producer and dtype is instantiated in
+/// a source file of its own, to keep them quick to compile.
+template <class Producer, class T, bool Reverse>
+void launch_scan(const KeyInputs& in, const ScanArguments& args, const ScanGrid& grid, ScanShape shape,
+                 const Call& call);
+using ScanLauncher = void(const KeyInputs&, const ScanArguments&, const ScanGrid&, ScanShape, const Call&);
 
 }  // namespace verglas::hopper::delta_rule

@@ -1,7 +1,7 @@
 // A consumer's part of the state, held in wgmma accumulators: 64 rows of the transpose S', which is V x K.
 #pragma once
 
-#include "engines/hopper/delta_rule/scan/merge.cuh"
+#include "engines/hopper/delta_rule/scan/scan.cuh"
 #include "engines/hopper/tile/fragments.cuh"
 
 namespace verglas::hopper::delta_rule {
@@ -29,9 +29,10 @@ class StateSlice {
 
   /// Sets the state to [0 | I], where the identity starts at value channel `zeros`.
   __device__ void set_identity(int zeros) {
+    int diagonal = first_value_ + row_of(0) - zeros - column_of(0);
+    gpu::make_opaque(diagonal);
 #pragma unroll
-    for (int i = 0; i < 8 * kSteps; ++i)
-      acc[i] = first_value_ + row_of(i % 8) - zeros == i / 8 * kFragmentSize + column_of(i % 8) ? 1 : 0;
+    for (int i = 0; i < 8 * kSteps; ++i) acc[i] = diagonal + i / 2 % 2 * 8 == i / 4 * 8 + i % 2 ? 1 : 0;
   }
 
   /// Rounds the state to T, 16 keys at a time, and calls `issue(fragment, step)` to start the MMAs that read each
@@ -53,15 +54,27 @@ class StateSlice {
     }
   }
 
+  /// Starts to add x times the chunk's `keys`, in MMAs of at most 128 keys.
+  template <class T>
+  __device__ void add_product(const FragmentRow& x, const SmemTile* keys) {
+    constexpr int kTiles = std::min(KeyTiles, kHeadTiles);
+    using Part = float[8 * kFragments * kTiles];
+#pragma unroll
+    for (int i = 0; i < KeyTiles / kTiles; ++i)
+      hopper::multiply<T>(reinterpret_cast<Part*>(acc)[i], x, keys + i * kTiles, true);
+  }
+
  private:
   template <class Visit>
   __device__ void with_elements(const StateMatrix& matrix, Visit visit) {
+    // This keeps the addresses from being computed before the scan's mainloop.
+    const int lane = gpu::opaque_thread_index() % 32, column = lane % 4 * 2;
     const auto as = [&](auto* data) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const int value = first_value_ + row_of(2 * row);
-        const int keys = value < matrix.values ? matrix.keys - column_of(0) : 0;
-        auto* element = data + value * matrix.value_stride + column_of(0) * matrix.key_stride;
+        const int value = first_value_ + lane / 4 + 8 * row;
+        const int keys = value < matrix.values ? matrix.keys - column : 0;
+        auto* element = data + value * matrix.value_stride + column * matrix.key_stride;
 #pragma unroll
         for (int key = 0; key < kSteps * kFragmentSize; key += 8, element += 8 * matrix.key_stride) {
           if (key < keys) visit(acc[key / 2 + 2 * row], element[0]);

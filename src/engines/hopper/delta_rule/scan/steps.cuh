@@ -5,8 +5,7 @@
 // memory.
 #pragma once
 
-#include "engines/hopper/delta_rule/scan/row_scale.cuh"
-#include "engines/hopper/delta_rule/scan/state.cuh"
+#include "engines/hopper/delta_rule/scan/saver.cuh"
 #include "engines/hopper/delta_rule/scan/value_pipeline.cuh"
 
 namespace verglas::hopper::delta_rule {
@@ -61,50 +60,19 @@ __device__ auto fit_solution(Accumulators& solution, const RowScale<T>& scale) {
   }
 }
 
-/// Where a warp of a scan in the backward pass leaves its 16 value channels for the gradient kernel. Other scans
-/// leave nothing.
-template <class Config>
-struct SavedChunk {
-  ChunkState* state;
-  ChunkScales* scales;
-  /// The index of this warp's 16 value channels along V.
-  int value_fragment;
-
-  __device__ void store_state(const Fragment& x, int key_fragment) const {
-    if constexpr (Config::kSavesStates) state->store(value_fragment, key_fragment, x);
-  }
-
-  /// Stores U or dZ, which is diag(`factors`) times the solution.
-  template <class Pipeline, class Scale>
-  __device__ void store_result(Pipeline& values, unsigned step, Accumulators& solution, const Scale& solution_scale,
-                               const PerToken& factors) const {
-    solution_scale.undo(solution);
-    scale_columns(solution, factors);
-    store_scale(fit_to_range<typename Config::T>(solution), &ChunkScales::result);
-    values.write(step, solution);
-  }
-
-  template <class Scale>
-  __device__ void store_scale(const Scale& scale, float (ChunkScales::*which)[kHead]) const {
-    if constexpr (Config::kSavesStates && !std::is_same_v<Scale, NoScale>)
-      scale.store(scales->*which + value_fragment * kFragmentSize);
-  }
-};
-
 /// A step leaves the state's last MMA in flight, and returns the scale to undo on the state after that.
 /// `Registers` is how many each thread has.
 template <int Registers, class Config, class Operands, class Pipeline>
-__device__ auto step_forwards(StateSlice<Config::kKeyTiles>& state, const Operands& x, Pipeline& values, unsigned step,
-                              const SavedChunk<Config>& saved) {
+__device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& state, const Operands& x, Pipeline& values,
+                              const ChunkSaver<Config>& saver, bool is_padding) {
   using T = typename Config::T;
-  constexpr bool kOutputs = Config::kKind == ScanKind::outputs;
+  constexpr bool kOutputs = Config::kOutputs;
   // The next state depends on E S but not on Q S. If the whole rounded state fits in registers, Q S is committed
   // separately, and overlaps the computation of the residual.
-  constexpr bool kDefersQ = kOutputs && (Registers >= 200 || Config::kKeyTiles == 1);
+  constexpr bool kDefersQ = kOutputs && Registers >= 112 + 48 * Config::kKeyTiles;
   Accumulators o, u;
 
   const auto state_scale = fit_to_range<T>(state.acc);
-  saved.store_scale(state_scale, &ChunkScales::state);
   if constexpr (kDefersQ) {
     Fragment s[Config::kKeyTiles * kFragments];
     wgmma_wait<0>();  // see StateSlice::multiply
@@ -118,24 +86,18 @@ __device__ auto step_forwards(StateSlice<Config::kKeyTiles>& state, const Operan
     state.template multiply<T>([&](const Fragment& s, int j) {
       wgmma<T>(u, s, along_rows(x.e, j), j > 0);
       if constexpr (kOutputs) wgmma<T>(o, s, along_rows(x.q, j), j > 0);
-      saved.store_state(s, j);
     });
   }
+  saver.store_state(state, state_scale);
   state_scale.undo(state.acc);
   scale(state.acc, x.factors.decay);
   fence_operand(state.acc);
-  values.wait(step);
   FragmentRow residual;
   values.read(residual, step);
   wgmma_wait<kDefersQ ? 1 : 0>(u);
 
   state_scale.undo(u);
-  if (Config::kSummary && !values.has_values()) {
-    scale_columns(u, x.factors.erase);
-    scale(u, -1);
-  } else {
-    subtract_from_values(u, residual, values, step, x.factors);
-  }
+  subtract_from_values(u, residual, values, step, x.factors);
   const RowScale<T> residual_scale = round_for_solve<T>(residual, u);
   wgmma_fence(residual);
   multiply_by_transpose<gpu::fp16>(u, residual, x.t, false);
@@ -148,44 +110,39 @@ __device__ auto step_forwards(StateSlice<Config::kKeyTiles>& state, const Operan
   wgmma_wait<0>(u);
 
   const auto u_scale = fit_solution(u, residual_scale);
+  saver.store_update(u, u_scale);
   u_scale.apply(state.acc);
   FragmentRow update, carried;
   if constexpr (kOutputs) {
     u_scale.apply(o);
-    round_all<T>(update, u);
+    round_scaled<T>(update, u, x.factors.strength);
     wgmma_fence(update, o);
     multiply_by_transpose<T>(o, update, x.p, true);
     wgmma_commit();
   }
   round_scaled<T>(carried, u, x.factors.carry);
   wgmma_fence(carried, state.acc);
-  multiply<T>(state.acc, carried, x.k, true);
+  state.template add_product<T>(carried, x.k);
   wgmma_commit();
   if constexpr (kOutputs) {
     wgmma_wait<1>(o);
     u_scale.undo(o);
-    values.write(step, o);
-  } else if constexpr (Config::kSavesStates) {
-    saved.store_result(values, step, u, u_scale, x.factors.to_u());
+    is_padding ? values.write_zeros(step) : values.write(step, o);
   }
   values.finish(step);
   return u_scale;
 }
 
 template <class Config, class Operands, class Pipeline>
-__device__ auto step_backwards(StateSlice<Config::kKeyTiles>& state, const Operands& x, Pipeline& values, unsigned step,
-                               const SavedChunk<Config>& saved) {
+__device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& state, const Operands& x, Pipeline& values,
+                               const ChunkSaver<Config>& saver) {
   using T = typename Config::T;
   Accumulators dz;
 
   const auto state_scale = fit_to_range<T>(state.acc);
-  saved.store_scale(state_scale, &ChunkScales::state);
-  state.template multiply<T>([&](const Fragment& d, int j) {
-    wgmma<T>(dz, d, along_rows(x.k, j), j > 0);
-    saved.store_state(d, j);
-  });
+  state.template multiply<T>([&](const Fragment& d, int j) { wgmma<T>(dz, d, along_rows(x.k, j), j > 0); });
+  saver.store_state(state, state_scale);
   state_scale.undo(state.acc);
-  values.wait(step);
   FragmentRow d_o, read;
   values.read(d_o, step);
   wgmma_wait<0>(dz);
@@ -208,7 +165,7 @@ __device__ auto step_backwards(StateSlice<Config::kKeyTiles>& state, const Opera
   wgmma_fence(d_u, read, state.acc);
   multiply<gpu::fp16>(dz, d_u, x.t, false);
   wgmma_commit();
-  multiply<T>(state.acc, read, x.q, true);
+  state.template add_product<T>(read, x.q);
   wgmma_commit();
   wgmma_wait<1>(dz);
 
@@ -220,9 +177,10 @@ __device__ auto step_backwards(StateSlice<Config::kKeyTiles>& state, const Opera
     fence_operand(state.acc);
   }
   wgmma_fence(erased);
-  multiply<T>(state.acc, erased, x.e, true);
+  state.template add_product<T>(erased, x.e);
   wgmma_commit();
-  if constexpr (Config::kSavesStates) saved.store_result(values, step, dz, dz_scale, x.factors.to_d_z());
+  saver.store_d_z_scale(dz_scale);
+  if constexpr (!Config::kSummary) values.write(step, dz);
   values.finish(step);
   return dz_scale;
 }

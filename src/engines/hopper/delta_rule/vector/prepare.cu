@@ -3,74 +3,79 @@
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/inverse.cuh"
 #include "engines/hopper/delta_rule/norms.cuh"
-#include "engines/hopper/delta_rule/vector/loading_producer.cuh"
+#include "engines/hopper/delta_rule/scan/look_back.cuh"
+#include "engines/hopper/delta_rule/vector/decayed_rows.cuh"
 #include "engines/hopper/delta_rule/vector/scores.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
 
-// What the warps tell each other about 16 channels.
+// What the warps tell each other about 16 channels: their keys, decayed to the end of their tokens, and that decay.
 struct Exchange {
-  uint4 keys[kFragments][32];
-  LaneColumns decay[kFragments][4];
+  Block keys[kFragments - 1][32];
+  ChannelFactors decay[kFragments - 1][4];
 };
 
-// The tiles of b, if there is one, and of g follow.
-template <class T>
+// It follows the `KeyTiles`.
 struct PreparerShared {
-  // Sharing these lets three blocks fit on an SM even with b.
-  union {
-    SmemTile q[kHeadTiles];
-    LowerFragments blocks[kInverseTerms<T>];
-  };
-  SmemTile k[kHeadTiles];
   Exchange exchange[2];
-  PerToken bias[kHeadTiles], beta, key_size;
+  RowFactors rows[kChunk];
+  // `own` is q . k, for rows of unit length.
+  PerToken bias[kHeadTiles], beta, key_size, own;
   Barrier loaded;
 };
 
-constexpr int kResidentBlocks = 3;
+constexpr int kResidentBlocks = 4;
 // Its only purpose is to keep a row of zeros finite.
 constexpr float kTinyEpsilon = 1e-30F;
 
-template <class T, int KeyTiles>
+template <class T>
 class ChunkPreparer {
  public:
-  __device__ ChunkPreparer(const KeyInputs& in, PreparerShared<T>& shared, PreparedVectorChunk<KeyTiles>& prepared,
-                           const ChunkTask& task)
+  __device__ ChunkPreparer(const KeyInputs& in, SmemTile* memory, PreparedVectorChunk& prepared, const ChunkTask& task)
       : in_(in),
-        shared_(shared),
+        tiles_(memory, in),
+        shared_(*reinterpret_cast<PreparerShared*>(memory + KeyTiles<T>::count(in))),
         prepared_(prepared),
         task_(task),
-        warp_(warp_index()),
-        b_(reinterpret_cast<SmemTile*>(&shared + 1)),
-        g_(b_ + (in.has_b() ? kHeadTiles : 0), in) {}
+        warp_(warp_index()) {}
 
   __device__ void run() {
     load();
-    const float epsilon = in_.normalise ? kNormEpsilon : kTinyEpsilon;
-    q_unit_ = inverse_norms<T>(shared_.q, warp_, epsilon);
-    k_unit_ = inverse_norms<T>(shared_.k, warp_, epsilon);
-    q_size_ = for_rows([&](int e) { return in_.normalise ? in_.scale : __fdividef(in_.scale, q_unit_[e]); });
-    const LaneRows length = for_rows([&](int e) { return in_.normalise ? 1 : __fdividef(1, k_unit_[e]); });
-    const LaneRows beta = shared_.beta.rows(warp_), shrink = balance(in_.normalise, k_unit_);
-    const LaneRows grow = for_rows([&](int e) { return __fdividef(1, shrink[e]); });
-    const LaneRows write = for_rows([&](int e) { return beta[e] * grow[e]; });
-    k_size_ = for_rows([&](int e) { return length[e] * shrink[e]; });
-    e_size_ = for_rows([&](int e) { return length[e] * write[e]; });
-    shared_.key_size.set_rows(warp_, k_size_);
-    prepared_.factors.write.set_rows(warp_, write);
-    prepared_.factors.shrink.set_rows(warp_, shrink);
-    prepared_.factors.grow.set_rows(warp_, grow);
-
+    measure_rows();
 #pragma unroll 1
-    for (unsigned step = 0; step < KeyTiles * kFragments; ++step) add_channels(step);
+    for (unsigned step = 0; step * kFragmentSize < in_.keys; ++step) add_channels(step);
     if (warp_ == 0 && elect_one()) {
       const ChunkTask next(in_.segments, in_.v_heads, blockIdx.x + kResidentBlocks * in_.processors);
-      if (next) prefetch_keys<T>(in_, next);
+      if (next) KeyTiles<T>::prefetch(in_, next.chunk, next.head);
     }
+    find_sizes();
+    // GDN-2's steps can lengthen the state.
+    const float growth = log2_growth({e_size_[0] * k_size_[0], e_size_[2] * k_size_[2]},
+                                     in_.has_b() ? INFINITY : scores_.slowest_decay());
+    if (lane_index() == 0) prepared_.log2_growth[warp_] = growth;
     write_p();
     write_t();
+  }
+
+  __device__ void write_decayed(DecayedChunk& decayed) const {
+    SmemTile* e = in_.has_b() ? tiles_.b() : tiles_.rows(2);
+    __syncthreads();
+#pragma unroll 1
+    for (int column = warp_; column < kHeadFragments; column += kFragments) {
+      ChannelDecays<T, true>(fetch_logs(in_, prepared_, column))
+          .apply(in_, {tiles_.q(), e, tiles_.k(), shared_.rows}, column, decayed.decay);
+    }
+    if (warp_ == 1) decayed.write.lane_pair() = prepared_.write.lane_pair();
+    fence_proxy_async();
+    __syncthreads();
+    if (warp_ != 0 || !elect_one()) return;
+    const auto store = [](void* to, const SmemTile* from) {
+      cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, to, from, sizeof DecayedChunk::q);
+    };
+    store(decayed.q, tiles_.q()), store(decayed.e, e), store(decayed.k, tiles_.k());
+    tma_commit();
+    tma_wait_read<0>();
   }
 
  private:
@@ -78,7 +83,7 @@ class ChunkPreparer {
     if (warp_ == 0 && elect_one()) {
       shared_.loaded.init(1);
       fence_barrier_init();
-      start_loading_keys(in_, task_, shared_.q, shared_.k, g_, b_, shared_.loaded);
+      tiles_.start_loading(task_.chunk, task_.head, shared_.loaded);
     }
     // All three loads start before any is used.
     const int channel = threadIdx.x;
@@ -95,77 +100,92 @@ class ChunkPreparer {
     shared_.loaded.wait(0);
   }
 
-  __device__ void add_channels(unsigned step) {
-    Values q, k, e, logs;
-    load_values<T>(q, shared_.q, warp_, step);
-    load_values<T>(k, shared_.k, warp_, step);
-    assign(q, [&](int i) { return q[i] * q_unit_[i]; });
-    assign(k, [&](int i) { return k[i] * k_unit_[i]; });
-    assign(e, [&](int i) { return k[i]; });
-    if (in_.has_b()) {
-      load_b<T, false>(e, b_, warp_, step, in_.activations);
-      assign(e, [&](int i) { return e[i] * k[i]; });
-    }
-    g_.template read<false>(logs, warp_, step);
-    to_log_decays(logs, in_.activations, rate_, shared_.bias[step / kFragments].columns(step % kFragments),
-                  [&](int i) { return warp_ * kFragmentSize + row_of(i) < task_.chunk.size; });
-
-    Scores::Rows rows;
-    round_fragment<gpu::fp16>(rows.q, [&](int i) { return q[i]; });
-    round_fragment<gpu::fp16>(rows.e, [&](int i) { return e[i]; });
-    round_fragment<gpu::fp16>(rows.k, [&](int i) { return k[i]; });
+  __device__ void measure_rows() {
+    FragmentAccumulators of_q, of_k, mixed;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) own_[i / 2 % 2] += q[i] * k[i];
-    Decays<false> decays = scores_.add_own(rows, logs);
-    assign(k, [&](int i) { return k[i] * decays.after[i]; });
-    const LaneColumns later = cross_blocks(shared_.exchange[step % 2], rows, k, decays);
+    for (int step = 0; step < kHeadFragments; ++step) {
+      Fragment q, k;
+      load_fragment(q, tiles_.q(), warp_, step);
+      load_fragment(k, tiles_.k(), warp_, step);
+      of_q.add<T>(q, q);
+      of_k.add<T>(k, k);
+      mixed.add<T>(q, k);
+    }
+    const float epsilon = in_.normalise ? kNormEpsilon : kTinyEpsilon;
+    const LaneRows q_square = fragment_diagonal(of_q), k_square = fragment_diagonal(of_k),
+                   dot = fragment_diagonal(mixed);
+    q_unit_ = for_rows([&](int e) { return gpu::fast_rsqrt(q_square[e] + epsilon); });
+    k_unit_ = for_rows([&](int e) { return gpu::fast_rsqrt(k_square[e] + epsilon); });
+    shared_.own.set_rows(warp_, for_rows([&](int e) { return dot[e] * q_unit_[e] * k_unit_[e]; }));
 
-    store(prepared_.q, step, [&](int i) { return q[i] * decays.through[i] * q_size_[i]; });
-    store(prepared_.e, step, [&](int i) { return e[i] * decays.through[i] * e_size_[i]; });
-    store(prepared_.k, step, [&](int i) { return k[i] * later[i] * k_size_[i]; });
-    // The last token has decayed through the whole chunk.
-    if (warp_ == kFragments - 1 && row_of(0) == 7) {
-      const Values& all = decays.through;
-      prepared_.factors.decay[step / kFragments].set_columns(step % kFragments, {all[2], all[3], all[6], all[7]});
+    const LaneRows write = find_sizes();
+    shared_.key_size.set_rows(warp_, k_size_);
+    prepared_.write.set_rows(warp_, write);
+    if (lane_index() % 4 != 0) return;
+#pragma unroll
+    for (int e = 0; e < 4; e += 2) {
+      const int token = warp_ * kFragmentSize + row_of(e);
+      prepared_.rows[token] = shared_.rows[token] =
+          in_.normalise ? RowFactors{in_.scale * q_unit_[e], k_unit_[e], write[e] * k_unit_[e]}
+                        : RowFactors{in_.scale, fminf(k_unit_[e], 1), write[e]};
     }
   }
 
-  // Adds the pairs with earlier blocks, extends `decays.through` to the start of the chunk, and returns the decay over
-  // the later blocks.
-  __device__ LaneColumns cross_blocks(Exchange& exchange, const Scores::Rows& rows, const Values& decayed_k,
-                                      Decays<false>& decays) {
-    Fragment keys;
-    round_fragment<gpu::fp16>(keys, [&](int i) { return decayed_k[i]; });
-    exchange.keys[warp_][lane_index()] = {keys[0], keys[1], keys[2], keys[3]};
-    if (lane_index() < 4)
-      exchange.decay[warp_][lane_index()] = {decays.whole[0], decays.whole[1], decays.whole[4], decays.whole[5]};
+  // Returns beta / s. It runs before and after the mainloop, which has no registers to spare for its results.
+  __device__ LaneRows find_sizes() {
+    const LaneRows length = for_rows([&](int e) { return in_.normalise ? 1 : __fdividef(1, k_unit_[e]); });
+    const LaneRows beta = shared_.beta.rows(warp_), shrink = balance(in_.normalise, k_unit_);
+    const LaneRows write = for_rows([&](int e) { return __fdividef(beta[e], shrink[e]); });
+    q_size_ = for_rows([&](int e) { return in_.normalise ? in_.scale : __fdividef(in_.scale, q_unit_[e]); });
+    k_size_ = for_rows([&](int e) { return length[e] * shrink[e]; });
+    e_size_ = for_rows([&](int e) { return length[e] * write[e]; });
+    return write;
+  }
+
+  __device__ Scores::Rows unit_rows(unsigned step) const {
+    Values q, k, b;
+    load_values<T>(q, tiles_.q(), warp_, step);
+    load_values<T>(k, tiles_.k(), warp_, step);
+    assign(k, [&](int i) { return k[i] * k_unit_[i]; });
+    const Block keys = Block::of([&](int i) { return k[i]; });
+    Scores::Rows rows{.q = Block::of([&](int i) { return q[i] * q_unit_[i]; }), .e = keys, .k = keys};
+    if (in_.has_b()) {
+      load_b<T, false>(b, tiles_.b(), warp_, step, in_.activations);
+      rows.e = Block::of([&](int i) { return b[i] * k[i]; });
+    }
+    return rows;
+  }
+
+  __device__ void add_channels(unsigned step) {
+    Values logs;
+    tiles_.g().template read<false>(logs, warp_, step);
+    to_log_decays<false>(logs, in_.activations, rate_, shared_.bias[step / kFragments].columns(step % kFragments),
+                         task_.chunk.size - warp_ * kFragmentSize, LogDecays::kScale);
+    const LogDecays rounded(logs);
+    prepared_.logs[step][warp_][lane_index()] = rounded;
+    cross_blocks(shared_.exchange[step % 2], scores_.add_own(unit_rows(step), rounded));
+  }
+
+  // Adds the pairs with earlier blocks of tokens.
+  __device__ void cross_blocks(Exchange& exchange, const Scores::Decayed& own) {
+    if (warp_ < kFragments - 1) {
+      exchange.keys[warp_][lane_index()] = own.rows.k;
+      if (lane_index() < 4) exchange.decay[warp_][lane_index()] = own.whole;
+    }
     __syncthreads();
-    LaneColumns later{1, 1, 1, 1};
+    ChannelFactors between;
 #pragma unroll
     for (int distance = 1; distance < kFragments; ++distance) {
-      const int other = (warp_ - distance) & (kFragments - 1);
-      const LaneColumns decay = exchange.decay[other][lane_index() % 4];
-      if (distance <= warp_) {
-        const uint4 earlier = exchange.keys[other][lane_index()];
-        scores_.add_earlier(distance, rows, {earlier.x, earlier.y, earlier.z, earlier.w}, decays.through);
-        assign(decays.through, [&](int i) { return decays.through[i] * decay[i]; });
-      } else {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) later.values[i] *= decay.values[i];
-      }
+      if (distance > warp_) break;
+      const Block keys = exchange.keys[warp_ - distance][lane_index()];
+      scores_.add_earlier(distance, own.rows, distance == 1 ? keys : keys * between);
+      const ChannelFactors decay = exchange.decay[warp_ - distance][lane_index() % 4];
+      between = distance == 1 ? decay : between * decay;
     }
-    return later;
-  }
-
-  template <class Matrix, class Value>
-  __device__ void store(Matrix& matrix, int column, Value value) const {
-    Fragment fragment;
-    round_fragment<T>(fragment, value);
-    matrix.store(warp_, column, fragment);
   }
 
   __device__ void write_p() {
-    const LaneRows own = for_rows([&](int e) { return gpu::lane_sum<4>(own_[e / 2]); });
+    const LaneRows own = shared_.own.rows(warp_);
 #pragma unroll
     for (int distance = 0; distance < kFragments; ++distance) {
       if (distance > warp_) break;
@@ -178,7 +198,8 @@ class ChunkPreparer {
   }
 
   __device__ void write_t() {
-    auto& blocks = shared_.blocks;
+    // All warps have read g.
+    auto& blocks = reinterpret_cast<LowerFragments(&)[kInverseTerms<T>]>(tiles_.rows(2));
     Fragment inverse[kFragments] = {};
 #pragma unroll
     for (int distance = 0; distance < kFragments; ++distance) {
@@ -201,41 +222,44 @@ class ChunkPreparer {
   }
 
   const KeyInputs& in_;
-  PreparerShared<T>& shared_;
-  PreparedVectorChunk<KeyTiles>& prepared_;
+  KeyTiles<T> tiles_;
+  PreparerShared& shared_;
+  PreparedVectorChunk& prepared_;
   ChunkTask task_;
   int warp_;
-  SmemTile* b_;
-  GateTiles<T> g_;
   float rate_;
-  // A row times `unit` has length 1, and that times `size` is what the prepared chunk holds.
+  // A row times `unit` has length 1, and that times `size` is the row of the balanced recurrence.
   LaneRows q_unit_, k_unit_, q_size_, k_size_, e_size_;
   Scores scores_;
-  // The lane's part of q . k for its two tokens.
-  float own_[2] = {};
 };
 
-template <class T, int KeyTiles>
+template <class T>
 __global__ void __launch_bounds__(kWarpgroupThreads, kResidentBlocks)
-    prepare_chunks(const __grid_constant__ KeyInputs in, void* prepared_chunks) {
+    prepare_chunks(const __grid_constant__ KeyInputs in, PreparedVectorChunk* prepared_chunks,
+                   DecayedChunk* decayed_chunks) {
   extern __shared__ __align__(1024) std::byte memory[];
+  gpu::await_previous_kernel();
   const ChunkTask task(in.segments, in.v_heads, blockIdx.x);
-  auto& prepared = static_cast<PreparedVectorChunk<KeyTiles>*>(prepared_chunks)[blockIdx.x];
-  if (task) ChunkPreparer<T, KeyTiles>(in, *reinterpret_cast<PreparerShared<T>*>(memory), prepared, task).run();
+  if (!task) return;
+  ChunkPreparer<T> preparer(in, reinterpret_cast<SmemTile*>(memory), prepared_chunks[blockIdx.x], task);
+  preparer.run();
+  if (decayed_chunks != nullptr) preparer.write_decayed(decayed_chunks[blockIdx.x]);
 }
 
 }  // namespace
 
 template <class T>
-void launch_vector_prepare(const KeyInputs& in, void* prepared_chunks, int key_tiles, int chunk_count,
+void launch_vector_prepare(const KeyInputs& in, void* prepared_chunks, void* decayed_chunks, int chunk_count,
                            const Call& call) {
-  const int tiles = (in.has_b() ? kHeadTiles : 0) + GateTiles<T>::count(in);
-  const gpu::Grid grid{.blocks = dim3(chunk_count * in.v_heads),
-                       .shared_bytes = static_cast<int>(sizeof(PreparerShared<T>) + tiles * sizeof(SmemTile))};
-  gpu::launch(key_tiles == 1 ? prepare_chunks<T, 1> : prepare_chunks<T, 2>, grid, call, in, prepared_chunks);
+  const gpu::Grid grid{
+      .blocks = dim3(chunk_count * in.v_heads),
+      .shared_bytes = static_cast<int>(KeyTiles<T>::count(in) * sizeof(SmemTile) + sizeof(PreparerShared)),
+      .starts_early = true};
+  gpu::launch(prepare_chunks<T>, grid, call, in, static_cast<PreparedVectorChunk*>(prepared_chunks),
+              static_cast<DecayedChunk*>(decayed_chunks));
 }
 
-template void launch_vector_prepare<gpu::bf16>(const KeyInputs&, void*, int, int, const Call&);
-template void launch_vector_prepare<gpu::fp16>(const KeyInputs&, void*, int, int, const Call&);
+template void launch_vector_prepare<gpu::bf16>(const KeyInputs&, void*, void*, int, const Call&);
+template void launch_vector_prepare<gpu::fp16>(const KeyInputs&, void*, void*, int, const Call&);
 
 }  // namespace verglas::hopper::delta_rule

@@ -1,0 +1,9 @@
+#include "engines/hopper/delta_rule/scalar/loading_producer.cuh"
+#include "engines/hopper/delta_rule/scan/kernel.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+template ScanLauncher launch_scan<ScalarLoadingProducer, gpu::bf16, false>;
+template ScanLauncher launch_scan<ScalarLoadingProducer, gpu::bf16, true>;
+
+}  // namespace verglas::hopper::delta_rule

@@ -1,0 +1,92 @@
+// How a consumer warp stores its 16 value channels of each chunk's `SavedChunks`.
+#pragma once
+
+#include "engines/hopper/delta_rule/scan/row_scale.cuh"
+#include "engines/hopper/delta_rule/scan/state.cuh"
+
+namespace verglas::hopper::delta_rule {
+
+/// It follows the scan along one segment. The stores are on the scan's serial path, so their addresses only step.
+template <class Config>
+class ChunkSaver {
+ public:
+  /// `tile` counts along V, and `warp` within the consumer.
+  __device__ ChunkSaver(const KeyInputs& in, const SavedChunks& saved, const Segment& segment, int head, int tile,
+                        int warp)
+      : saved_(saved), warp_(warp), is_wanted_(!Config::kSummary && tile < saved.value_tiles) {
+    if (!is_wanted_) return;
+    const SequenceChunk first{segment.sequence, segment.chunk(Config::kReverse ? segment.chunks() - 1 : 0)};
+    skips_state_ = uniform(!saved.has_first_state && segment.entry(Config::kReverse) < 0) != 0;
+    state_ = uniform(saved.state_index(in.segments, first, head, tile));
+    update_ = uniform(saved.update_index(in.segments, first, head, tile));
+    updates_end_ = uniform(update_ + gpu::ceil_div<unsigned>(segment.end - segment.begin, ColumnGroup::kWidth));
+    scales_ = uniform(saved.scales_index(in.segments.index_of(first.sequence, first.chunk), head, tile));
+  }
+
+  /// `state` has been divided by `scale`.
+  template <class Scale>
+  __device__ void store_state(const StateSlice<Config::kKeyTiles>& state, const Scale& scale) const {
+    if (!is_wanted_) return;
+    store_scale(scale, &ChunkScales::state);
+    store(saved_.states + int64_t{state_} * saved_.key_groups, state.acc,
+          skips_state_ || saved_.states == nullptr ? 0 : saved_.key_groups);
+  }
+
+  template <class Scale>
+  __device__ void store_update(const Accumulators& u, const Scale& scale) const {
+    if (!is_wanted_ || saved_.updates == nullptr) return;
+    store_scale(scale, &ChunkScales::result);
+    store(saved_.updates + update_, u, updates_end_ - update_);
+  }
+
+  template <class Scale>
+  __device__ void store_d_z_scale(const Scale& scale) const {
+    if (is_wanted_) store_scale(scale, &ChunkScales::result);
+  }
+
+  __device__ void advance() {
+    const int stride = (Config::kReverse ? -1 : 1) * saved_.heads * saved_.value_tiles;
+    state_ += stride, scales_ += stride, update_ += kChunk / ColumnGroup::kWidth;
+    skips_state_ = false;
+  }
+
+ private:
+  // L2 gives these lines up first, because the scan's loads are needed sooner.
+  template <int Count>
+  __device__ void store(ColumnGroup* groups, const float (&x)[Count], int used_groups) const {
+#pragma unroll
+    for (int group = 0; group < Count / 4; ++group) {
+      asm volatile(
+          "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.cs.u32 [%0], %1; @p st.global.cs.u32 [%0+128], %2; }" ::
+              "l"(&groups[group].matrices[2 * warp_][lane_index()]),
+          "r"(round(x[4 * group], x[4 * group + 1])), "r"(round(x[4 * group + 2], x[4 * group + 3])), "r"(group),
+          "r"(used_groups));
+    }
+  }
+
+  // With `gpu::pack`, ptxas would reuse the wgmmas' operands instead, and has no registers in which to keep them.
+  __device__ static uint32_t round(float low, float high) {
+    uint32_t pair;
+    if constexpr (std::is_same_v<typename Config::T, gpu::bf16>) {
+      asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    } else {
+      asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    }
+    return pair;
+  }
+
+  template <class Scale>
+  __device__ void store_scale(const Scale& scale, uint8_t (ChunkScales::*which)[kChunk]) const {
+    if constexpr (!std::is_same_v<Scale, NoScale>) {
+      if (saved_.scales != nullptr) scale.store_exponents(saved_.scales[scales_].*which + warp_ * kFragmentSize);
+    }
+  }
+
+  const SavedChunks& saved_;
+  int warp_;
+  // A scan that saves nothing has no tiles of V in `saved_`.
+  bool is_wanted_, skips_state_ = false;
+  int state_ = 0, scales_ = 0, update_ = 0, updates_end_ = 0;
+};
+
+}  // namespace verglas::hopper::delta_rule
