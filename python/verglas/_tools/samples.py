@@ -172,6 +172,9 @@ class _Samples:
             yield Sample("dequantize", format, parts["x"], options)
             operands = {f"{t}_{name}".removesuffix("_data"): part for t in parts for name, part in parts[t].items()}
             formats = {"x_format": format, "w_format": format, "out_dtype": options["out_dtype"]}
+            if format == "int4":  # It is a format for weights.
+                operands = {"x": x} | {name: part for name, part in operands.items() if name.startswith("w")}
+                del formats["x_format"]
             yield Sample("grouped_matmul", format, operands | self.experts, formats)
 
     def matmul_gradients(self, x: Tensor, w: Tensor) -> Iterator[Sample]:
