@@ -77,6 +77,25 @@ def test_a_hook_on_a_fused_module_runs(family, name, enables_first, device):
     assert_trains_and_generates_alike(model, stock)
 
 
+@in_either_order
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda experts: experts.act_fn.register_forward_hook(lambda module, inputs, output: 9 * output),
+        lambda experts: setattr(experts.act_fn, "forward", torch.cos),
+        lambda experts: setattr(experts, "act_fn", torch.nn.Sigmoid()),
+    ],
+    ids=["hook", "forward", "module"],
+)
+def test_a_changed_activation_of_the_experts_is_called(change, enables_first):
+    def apply(model):
+        change(model.model.layers[0].mlp.experts)
+
+    model, stock = changed_pair("qwen3_5_moe_text", apply, enables_first)
+    assert [x.op for x in report(model) if x.kind == "experts"] == ["grouped_matmul", "moe", "moe"]
+    assert_trains_and_generates_alike(model, stock)
+
+
 def test_takes_a_convolution_with_another_activation(device):
     stock = build("qwen3_5_text", device, hidden_act="gelu")
     model = enabled_copy(stock)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from verglas.integrations.transformers._modules import stock_class
+from verglas.integrations.transformers._modules import stock_class, why_customised
 from verglas.integrations.transformers._quantized import StoredWeights, is_fp8_experts, weights_of, why_fp8_is_left
 from verglas.torch import grouped_matmul, moe
+from verglas.torch._private import has_hooks
 
 _NAME = "verglas"
 _STOCK_CONFIG = "_verglas_stock_config"
@@ -39,11 +40,24 @@ def _activation_options(module: Any) -> dict[str, Any] | None:
     return None if activation is None else {"activation": activation}
 
 
+def _fused_activation(module: Any) -> dict[str, Any] | None:
+    """The options that `enable` found, unless the activation has hooks or has been changed, and so has to be called."""
+    options: dict[str, Any] | None
+    options, gate, activation_class = module._verglas_activation
+    activation = getattr(module, "act_fn", None)
+    if type(module)._apply_gate is not gate or type(activation) is not activation_class:
+        return None
+    if not isinstance(activation, nn.Module):
+        return options
+    is_patched = "forward" in activation.__dict__ and "_old_forward" not in activation.__dict__  # Not by Accelerate.
+    return None if is_patched or has_hooks(activation) else options
+
+
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
     up, down = (weights_of(module, name) for name in names)
     up_bias, down_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
-    options = module._verglas_activation
+    options = _fused_activation(module)
     if options is not None:
         y = moe(
             hidden_states, top_k_index, top_k_weights, up, down, gate_up_bias=up_bias, down_bias=down_bias, **options
@@ -72,7 +86,7 @@ def why_left(module: nn.Module) -> str | None:
         return "it is not Transformers' own code, or is quantised and needs Verglas's from_pretrained"
     if not all(hasattr(module, flag) for flag in ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")):
         return "it does not use Transformers' interface for experts"
-    return "it ends in a norm" if getattr(module, "has_post_expert_norm", False) else None
+    return "it ends in a norm" if getattr(module, "has_post_expert_norm", False) else why_customised(module)
 
 
 class _Registration:
@@ -94,13 +108,14 @@ def enable(module: Any) -> None:
     # The module reads its choice from its configuration, which other models may share.
     module.config = copy.deepcopy(vars(module).setdefault(_STOCK_CONFIG, module.config))
     module.config._experts_implementation = _NAME
-    module._verglas_activation = _activation_options(module)
+    activation_class = type(getattr(module, "act_fn", None))
+    module._verglas_activation = _activation_options(module), type(module)._apply_gate, activation_class
 
 
 def op_of(module: nn.Module) -> str | None:
-    if _STOCK_CONFIG not in vars(module):
+    if _STOCK_CONFIG not in vars(module) or why_left(module) is not None:
         return None
-    return "grouped_matmul" if module._verglas_activation is None else "moe"
+    return "grouped_matmul" if _fused_activation(module) is None else "moe"
 
 
 def disable(module: Any) -> None:
