@@ -120,6 +120,15 @@ def test_other_implementations_of_attention(name, function, monkeypatch):
     ids = tokens(model, 2, 12)
     assert_close(model(ids, position_ids=descriptions(ROWS)["position_ids"]).logits, alone(stock, ids, ROWS))
 
+    layer = next(x for x in model.model.layers if hasattr(x, "self_attn"))
+
+    class DropsKeywords(type(layer)):
+        def forward(self, hidden_states, position_embeddings, attention_mask, **_):
+            return super().forward(hidden_states, position_embeddings, attention_mask)
+
+    layer.__class__ = DropsKeywords
+    assert_close(model(ids, position_ids=descriptions(ROWS)["position_ids"]).logits, alone(stock, ids, ROWS))
+
 
 @torch.no_grad()
 def test_flex_attention_and_its_block_masks(device):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import pytest
 
@@ -114,15 +115,72 @@ def test_takes_subclasses(enables_first):
     assert_trains_and_generates_alike(model, stock)
 
 
-def test_a_decoder_layer_need_not_hand_on_its_keywords():
+@pytest.mark.filterwarnings("ignore:Verglas does not speed up")
+@in_either_order
+@pytest.mark.parametrize("name", ["linear_attn", "input_layernorm", "mlp.experts"])
+def test_the_forward_of_a_subclass_runs_and_is_reported(name, enables_first):
     def subclass(model):
-        class Layer(type(model.model.layers[0])):
-            def forward(self, hidden_states, cache=None, past_key_values=None, **_):
-                return hidden_states + self.linear_attn(hidden_states, past_key_values if cache is None else cache)
+        module = model.model.layers[0].get_submodule(name)
 
-        model.model.layers[0].__class__ = Layer
+        class Doubled(type(module)):
+            def forward(self, *arguments, **keywords):
+                return 2 * super().forward(*arguments, **keywords)
 
-    assert_trains_and_generates_alike(*changed_pair("qwen3_5_text", subclass, enables_first=False))
+        module.__class__ = Doubled
+
+    model, stock = changed_pair("qwen3_5_moe_text", subclass, enables_first)
+    left = [(x.name, x.reason) for x in report(model) if x.op is None]
+    assert left == [(f"model.layers.0.{name}", "its class overrides forward")]
+    assert_trains_and_generates_alike(model, stock)
+
+
+@in_either_order
+@torch.no_grad()
+def test_a_subclass_of_the_decoder_may_have_any_signature(enables_first):
+    class Variadic(transformers.Qwen3_5TextModel):
+        def forward(self, *arguments, **keywords):
+            return super().forward(*arguments, **keywords)
+
+    class Renamed(transformers.Qwen3_5TextModel):
+        def forward(self, ids, position_ids=None, **keywords):
+            return super().forward(ids, position_ids=position_ids, **keywords)
+
+    stock = build("qwen3_5_text")
+    ids = tokens(stock, 1, 12)
+    for subclass, between in ((Variadic, [None]), (Renamed, [])):
+        model = enabled_copy(stock) if enables_first else copy.deepcopy(stock)
+        model.model.__class__ = subclass
+        decoder = (model if enables_first else enable(model)).model
+        for output in (decoder(ids, position_ids=POSITIONS), decoder(ids, *between, POSITIONS)):
+            assert_close(model.lm_head(output.last_hidden_state), alone(stock, ids))
+
+
+def _drops_keywords(self, hidden_states, cache=None, past_key_values=None, **_):
+    return hidden_states + self.linear_attn(hidden_states, past_key_values if cache is None else cache)
+
+
+def _patch_layer(model):
+    model.model.layers[0].forward = partial(_drops_keywords, model.model.layers[0])
+
+
+def _subclass_layer(model):
+    model.model.layers[0].__class__ = type("Layer", (type(model.model.layers[0]),), {"forward": _drops_keywords})
+
+
+@pytest.mark.parametrize(
+    ("change", "enables_first"), [(_subclass_layer, False), (_subclass_layer, True), (_patch_layer, False)]
+)
+def test_a_decoder_layer_need_not_hand_on_its_keywords(change, enables_first):
+    assert_trains_and_generates_alike(*changed_pair("qwen3_5_text", change, enables_first))
+
+
+@torch.no_grad()
+def test_samples_that_cannot_reach_a_mixer_are_refused():
+    model, stock = changed_pair("qwen3_5_text", _patch_layer, enables_first=True)
+    ids = tokens(model, 1, 12)
+    with pytest.raises(ValueError, match="its samples do not reach Qwen3_5GatedDeltaNet; hand on"):
+        model(ids, position_ids=POSITIONS)
+    assert_close(model(ids).logits, stock(ids).logits)
 
 
 @pytest.mark.filterwarnings("ignore:Verglas does not speed up.*\n.*PLELayer")

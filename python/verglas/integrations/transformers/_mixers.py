@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from verglas.integrations.transformers import _modules
+from verglas.integrations.transformers import _modules, _rows
 from verglas.integrations.transformers._cache import CACHE_NAMES, cache_in
 from verglas.integrations.transformers._families import MIXERS
 from verglas.integrations.transformers._samples import samples_for
@@ -15,7 +15,7 @@ _USUAL_NAMES = re.compile("(Mixer|DeltaNet|(Delta|Linear|Lightning)Attention)$")
 _KNOWN_PARAMETERS = {"hidden_states", "attention_mask", "seq_idx", "kwargs", *CACHE_NAMES}
 
 
-def _forward(
+def _run(
     run: Callable[..., Tensor],
     layer: nn.Module,
     hidden_states: Tensor,
@@ -30,6 +30,14 @@ def _forward(
         return run(layer, x, cache, None, attention_mask)
     mask = None if attention_mask is None else attention_mask.reshape(1, -1)
     return run(layer, x.flatten(0, 1)[None], None, samples.offsets.to(x.device), mask).view(*x.shape[:2], -1)
+
+
+def _forward(
+    run: Callable[..., Tensor], parameters: tuple[str, ...], layer: nn.Module, /, *arguments: Any, **keywords: Any
+) -> Any:
+    if _modules.is_overridden(layer):
+        return _rows.mixer_forward(parameters, layer, *arguments, **keywords)
+    return _run(run, layer, *arguments, **keywords)
 
 
 def is_described(module: nn.Module) -> bool:
@@ -53,7 +61,7 @@ def why_left(module: nn.Module) -> str | None:
         return "Verglas has no op for it"
     if mixer.why_left and (reason := mixer.why_left(module)):
         return reason
-    # An argument that `_forward` does not know would vanish among its keywords.
+    # An argument that `_run` does not know would vanish among its keywords.
     unknown = sorted(set(_modules.parameters_of(module)) - _KNOWN_PARAMETERS)
     return _modules.why_customised(module) or (f"it takes {', '.join(unknown)}" if unknown else None)
 
@@ -61,7 +69,7 @@ def why_left(module: nn.Module) -> str | None:
 def enable(module: nn.Module) -> None:
     mixer = _modules.look_up(MIXERS, module)
     assert mixer is not None
-    _modules.replace_forward(module, _forward, mixer.run)
+    _modules.replace_forward(module, _forward, mixer.run, _modules.parameters_of(module))
 
 
 def op_of(module: nn.Module) -> str | None:

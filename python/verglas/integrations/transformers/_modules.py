@@ -30,8 +30,30 @@ def look_up(table: Mapping[str, _T], module: nn.Module) -> _T | None:
 
 
 def parameters_of(module: nn.Module) -> tuple[str, ...]:
-    """The names of the parameters of the class's `forward`, without `self`."""
-    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+    """The names of the parameters of the class's `forward`, without `self`. A `*args` stands for its base's."""
+    names: list[str] = []
+    for forward in (vars(x)["forward"] for x in type(module).__mro__ if "forward" in vars(x)):
+        for parameter in list(inspect.signature(forward).parameters.values())[1 + len(names) :]:
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                break
+            names.append(parameter.name)
+        else:
+            break
+    return tuple(names)
+
+
+def by_name(
+    parameters: tuple[str, ...], module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments. `parameters` are those that the module had at `enable`, which a subclass may have changed."""
+    if arguments and is_overridden(module):
+        parameters = parameters_of(module)
+    return dict(zip(parameters, arguments, strict=False), **keywords)
+
+
+def is_overridden(module: nn.Module) -> bool:
+    """Whether the class's `forward` is not Transformers' own. A module's class can change between calls."""
+    return not is_stock(type(module).forward)
 
 
 def _forward_name(module: nn.Module) -> str:
@@ -41,7 +63,7 @@ def _forward_name(module: nn.Module) -> str:
 
 def why_customised(module: nn.Module) -> str | None:
     """Why the module does not run the `forward` of its class in Transformers, apart from `replace_forward`."""
-    if not is_stock(type(module).forward):
+    if is_overridden(module):
         return "its class overrides forward"
     own = vars(module).get(_REPLACED, vars(module).get(_forward_name(module)))
     is_of_class = own is None or getattr(own, "__func__", getattr(own, "func", None)) is type(module).forward
@@ -53,7 +75,7 @@ def can_be_fused(module: nn.Module) -> bool:
 
     It may not if the module is wrapped, as by PEFT, or has hooks, as FSDP2's are. That can change between calls.
     """
-    return is_stock(type(module).forward) and "forward" not in module.__dict__ and not has_hooks(module)
+    return not is_overridden(module) and "forward" not in module.__dict__ and not has_hooks(module)
 
 
 def _copies_of_parameters(conv: Any) -> tuple[Tensor, Tensor | None]:

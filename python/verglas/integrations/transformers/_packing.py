@@ -2,7 +2,7 @@
 
 The decoder finds the samples, and hands them to its layers with its other keywords. Verglas's layers and flash
 attention read the offsets, and PyTorch's other attention gets a block-diagonal mask. Any other module that mixes tokens
-is called with one sample in each row, padded on the right, which no causal module can get wrong.
+is called with one sample in each row.
 """
 
 import warnings
@@ -12,42 +12,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from verglas.integrations.transformers import _mixers
+from verglas.integrations.transformers import _mixers, _rows
 from verglas.integrations.transformers._cache import cache_in
 from verglas.integrations.transformers._families import HEADS_THAT_DROP_KEYWORDS
 from verglas.integrations.transformers._modules import (
+    by_name,
     call_replaced,
-    is_stock,
+    is_overridden,
     look_up,
     parameters_of,
     replace_forward,
     stock_class,
     why_customised,
 )
-from verglas.integrations.transformers._samples import KEYWORD, Samples, find_samples, samples_for
+from verglas.integrations.transformers._samples import (
+    AWAITED,
+    DESCRIPTIONS,
+    KEYWORD,
+    Samples,
+    find_samples,
+    handed_to,
+    without_descriptions,
+)
 from verglas.integrations.transformers._sdpa import SampleMask
 
 _READS_A_MASK = ("eager", "sdpa", "flex_attention")
 _DENSE = ("full_attention", "sliding_attention")
-_DESCRIPTIONS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", KEYWORD)
 _HELD = "_verglas_descriptions"
-_FOR_EACH_TOKEN = ("hidden_states", "input_ids", "position_ids", "position_embeddings")
 
 
 class _Decoder(NamedTuple):
     parameters: tuple[str, ...]
-    has_attention: bool
-    attention_is_stock: bool
+    mixers: tuple[nn.Module, ...]
+    attention: tuple[nn.Module, ...]
     unknown: tuple[str, ...]
     """The classes of its mixers that have no description."""
-
-
-def _by_name(parameters: tuple[str, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(parameters, arguments, strict=False), **keywords)
-
-
-def _without_descriptions(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if name not in _DESCRIPTIONS}
 
 
 def _reads_samples(config: Any) -> bool:
@@ -96,27 +95,24 @@ def _mask(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
     return _block_diagonal_mask(config, kind, samples, dtype) if config._attn_implementation in _READS_A_MASK else None
 
 
-def _for_attention(facts: _Decoder, decoder: Any, samples: Samples) -> dict[str, Any]:
-    """The decoder's keywords that keep its attention within each sample."""
+def _masks(facts: _Decoder, decoder: Any, samples: Samples) -> dict[str, Any]:
+    """The decoder's masks, which keep its attention within each sample."""
     config = decoder.config
     kinds = list(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", ["hybrid"]))
     kinds = ["linear_attention", "conv", *["full_attention" if kind == "hybrid" else kind for kind in kinds]]
     dtype = decoder.get_input_embeddings().weight.dtype
     masks: dict[str, Any] = {}
     # Code that is not stock may need a tensor.
-    if config._attn_implementation == "sdpa" and facts.attention_is_stock and not torch.compiler.is_compiling():
+    is_eager_sdpa = config._attn_implementation == "sdpa" and not torch.compiler.is_compiling()
+    if is_eager_sdpa and not any(map(why_customised, facts.attention)):
         masks["full_attention"] = SampleMask(samples)
     masks |= {kind: _mask(config, kind, samples, dtype) for kind in dict.fromkeys(kinds) if kind not in masks}
-    keywords: dict[str, Any] = {"attention_mask": masks}
-    if "flash" in config._attn_implementation:
-        keywords |= {"cu_seq_lens_q": samples.offsets, "cu_seq_lens_k": samples.offsets}
-        keywords |= {"max_length_q": samples.longest, "max_length_k": samples.longest}
-    return keywords
+    return masks
 
 
 def _head_forward(decoder: nn.Module, head: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
     """For a model that may not hand its keywords to its decoder, which holds the descriptions while it runs."""
-    setattr(decoder, _HELD, {name: x for name, x in keywords.items() if name in (*_DESCRIPTIONS, "position_ids")})
+    setattr(decoder, _HELD, {name: x for name, x in keywords.items() if name in (*DESCRIPTIONS, "position_ids")})
     try:
         return call_replaced(head, *arguments, **keywords)
     finally:
@@ -125,75 +121,75 @@ def _head_forward(decoder: nn.Module, head: nn.Module, /, *arguments: Any, **key
 
 def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywords: Any) -> Any:
     keywords = getattr(decoder, _HELD, {}) | keywords
-    given = _by_name(facts.parameters, arguments, keywords)
+    given = by_name(facts.parameters, decoder, arguments, keywords)
     x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    if x is None and arguments and isinstance(arguments[0], Tensor):  # A subclass has renamed it.
+        x = arguments[0]
     use_cache = given.get("use_cache")
     by_default = getattr(decoder.config, "use_cache", False) and not decoder.training
     makes_cache = by_default if use_cache is None else use_cache
     samples = None if x is None else find_samples(x, given, cache_in(given), makes_cache)
     if samples is None:
         if cache_in(given) is None:  # Sparse attention takes any offsets to mean one packed row.
-            keywords = _without_descriptions(keywords)
+            keywords = without_descriptions(keywords)
         return call_replaced(decoder, *arguments, **keywords, **({} if facts.unknown else {KEYWORD: None}))
     if facts.unknown:
         problem = f"the batch is packed, but Verglas cannot keep its samples apart in {', '.join(facts.unknown)}"
         raise ValueError(f"{problem}; pad the batch instead, or call disable(model)")
     if use_cache and not torch.compiler.is_compiling():
         warnings.warn("use_cache is true, but a packed batch gives no cache", stacklevel=2)
-    given = _without_descriptions(given)
+    given = without_descriptions(given)
     given |= {KEYWORD: samples, "position_ids": samples.positions, "attention_mask": None, "use_cache": False}
-    return call_replaced(decoder, **given | (_for_attention(facts, decoder, samples) if facts.has_attention else {}))
+    if facts.attention:
+        given["attention_mask"] = _masks(facts, decoder, samples)
+    return _call_holding(AWAITED, (*facts.mixers, *facts.attention), decoder, (), given)
 
 
-def _call_by_rows(module: nn.Module, given: dict[str, Any], samples: Samples) -> Any:
-    """Calls the module with one sample in each row. A short sample repeats its last token."""
-    device = given["hidden_states"].device
-    offsets, ids = samples.offsets.to(device), samples.ids.to(device)
-    tokens = torch.minimum(offsets[:-1, None] + torch.arange(samples.longest, device=device), offsets[1:, None] - 1)
-
-    def by_rows(x: Any) -> Any:
-        if isinstance(x, tuple):
-            return tuple(map(by_rows, x))
-        return None if x is None else x.expand(*ids.shape, *x.shape[2:]).flatten(0, 1)[tokens]
-
-    kept = _without_descriptions(given)
-    result = call_replaced(module, **kept | {name: by_rows(given[name]) for name in _FOR_EACH_TOKEN if name in given})
-    columns = torch.arange(ids.numel(), device=device).view_as(ids) - offsets[ids]
-    return result[ids, columns] if isinstance(result, Tensor) else (result[0][ids, columns], *result[1:])
+def _call_holding(
+    held: Samples | str,
+    holders: tuple[nn.Module, ...],
+    module: nn.Module,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+) -> Any:
+    before = [getattr(x, KEYWORD, None) for x in holders]
+    for x in holders:
+        setattr(x, KEYWORD, held)
+    try:
+        return call_replaced(module, *arguments, **keywords)
+    finally:
+        for x, value in zip(holders, before, strict=True):
+            setattr(x, KEYWORD, value)
 
 
 def _attention_forward(parameters: tuple[str, ...], module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    samples = keywords.pop(KEYWORD, None)
     # Sparse attention makes its own mask, from groups of tokens that an indexer picks.
-    if samples is None or (_reads_samples(module.config) and not hasattr(module, "indexer")):
-        return call_replaced(module, *arguments, **keywords)
-    return _call_by_rows(module, _by_name(parameters, arguments, keywords), samples)
-
-
-def _stock_mixer_forward(parameters: tuple[str, ...], module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-    given = _by_name(parameters, arguments, keywords)
-    samples = samples_for(module, given["hidden_states"], given, given.get("attention_mask"), cache_in(given))
+    is_dense = not hasattr(module, "indexer")
+    samples = None if is_dense and module.config._attn_implementation in _READS_A_MASK else handed_to(module, keywords)
     keywords.pop(KEYWORD, None)
-    return call_replaced(module, *arguments, **keywords) if samples is None else _call_by_rows(module, given, samples)
+    if samples is None:
+        return call_replaced(module, *arguments, **keywords)
+    if not (is_dense and _reads_samples(module.config)):
+        return _rows.call_by_rows(module, by_name(parameters, module, arguments, keywords), samples)
+    keywords |= {"cu_seq_lens_q": samples.offsets, "cu_seq_lens_k": samples.offsets}
+    keywords |= {"max_length_q": samples.longest, "max_length_k": samples.longest}
+    return call_replaced(module, *arguments, **keywords)
 
 
-def _relaying_forward(mixers: dict[str, nn.Module], layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-    """For a decoder layer that may not hand its keywords on. Its mixers hold the samples while it runs.
+def _relaying_forward(
+    mixers: dict[str, nn.Module], hands_on: bool, layer: nn.Module, /, *arguments: Any, **keywords: Any
+) -> Any:
+    """If a decoder layer may not hand its keywords on, its mixers and its attention hold the samples while it runs.
 
     A wrapper gets them as a keyword, since it may call a copy of the mixer, or call it again in the backward pass.
     """
-    if (samples := keywords.get(KEYWORD)) is None:
+    if (samples := keywords.get(KEYWORD)) is None or (hands_on and not is_overridden(layer)):
         return call_replaced(layer, *arguments, **keywords)
-    hooks = []
-    for name, mixer in mixers.items():
-        setattr(mixer, KEYWORD, samples)
-        if (wrapper := getattr(layer, name)) is not mixer:
-            hooks.append(wrapper.register_forward_pre_hook(partial(_add_samples, samples), with_kwargs=True))
+    wrappers = [getattr(layer, name) for name, mixer in mixers.items() if getattr(layer, name) is not mixer]
+    hooks = [x.register_forward_pre_hook(partial(_add_samples, samples), with_kwargs=True) for x in wrappers]
     try:
-        return call_replaced(layer, *arguments, **keywords)
+        return _call_holding(samples, tuple(mixers.values()), layer, arguments, keywords)
     finally:
-        for mixer in mixers.values():
-            setattr(mixer, KEYWORD, None)
         for hook in hooks:
             hook.remove()
 
@@ -203,9 +199,9 @@ def _add_samples(samples: Samples, _: nn.Module, arguments: Any, keywords: dict[
 
 
 def _mixer_in(module: nn.Module) -> nn.Module | None:
-    """The described mixer that the module is, or wraps."""
+    """The described mixer or the attention that the module is, or wraps."""
     if stock_class(module) is not None or isinstance(module, nn.ModuleList):
-        return module if _mixers.is_described(module) else None
+        return module if _mixers.is_described(module) or _is_attention(module) else None
     return next(filter(None, map(_mixer_in, module.children())), None)
 
 
@@ -213,23 +209,27 @@ def _is_attention(module: nn.Module) -> bool:
     return stock_class(module) is not None and hasattr(module, "is_causal") and hasattr(module, "config")
 
 
+def _relay(layer: nn.Module) -> None:
+    if own := {name: mixer for name, child in layer.named_children() if (mixer := _mixer_in(child))}:
+        hands_on = why_customised(layer) is None and all("kwargs" in parameters_of(x) for x in own.values())
+        replace_forward(layer, _relaying_forward, own, hands_on)
+
+
 def enable(module: nn.Module) -> None:
     """Do the module's part, if it has one. The mixers that Verglas runs have been taken by now."""
     if _mixers.is_described(module):
-        replace_forward(module, _stock_mixer_forward, parameters_of(module))
-    own = {name: mixer for name, child in module.named_children() if (mixer := _mixer_in(child))}
-    if any(not is_stock(type(module).forward) or "kwargs" not in parameters_of(x) for x in own.values()):
-        replace_forward(module, _relaying_forward, own)
+        replace_forward(module, _rows.mixer_forward, parameters_of(module))
     if decoder := look_up(HEADS_THAT_DROP_KEYWORDS, module):
         replace_forward(module, _head_forward, getattr(module, decoder))
 
     layers = dict(module.named_children()).get("layers")
     if layers is None or stock_class(module) is None or not hasattr(module, "get_input_embeddings"):
         return
-    if mixers := list(filter(_mixers.is_candidate, layers.modules())):
-        attention = list(filter(_is_attention, layers.modules()))
+    if mixers := tuple(filter(_mixers.is_candidate, layers.modules())):
+        attention = tuple(filter(_is_attention, layers.modules()))
         unknown = tuple(dict.fromkeys(type(x).__name__ for x in mixers if not _mixers.is_described(x)))
-        facts = _Decoder(parameters_of(module), bool(attention), not any(map(why_customised, attention)), unknown)
-        replace_forward(module, _decoder_forward, facts)
+        replace_forward(module, _decoder_forward, _Decoder(parameters_of(module), mixers, attention, unknown))
         for x in () if unknown else attention:
             replace_forward(x, _attention_forward, parameters_of(x))
+        for x in () if unknown else layers.modules():
+            _relay(x)

@@ -14,6 +14,9 @@ from verglas.torch._private import assert_async
 
 KEYWORD = "verglas_samples"
 """A decoder hands its layers the samples under this keyword: None if the batch is not packed."""
+DESCRIPTIONS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", KEYWORD)
+AWAITED = "awaited"
+"""A module holds this under `KEYWORD` while its decoder runs a packed batch, unless it holds the samples."""
 _BLOCKED = -1e3
 """An additive mask hides a key with any value below this."""
 _IN_A_SAMPLE = "padding lies within a packed sample; move it to the end of the sample or of the row"
@@ -231,9 +234,22 @@ def find_samples(x: Tensor, keywords: Mapping[str, Any], cache: Any, makes_cache
     return Samples(result[0].int(), ids, restarted, result[1])
 
 
+def without_descriptions(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name not in DESCRIPTIONS}
+
+
+def handed_to(module: nn.Module, keywords: Mapping[str, Any]) -> Samples | None:
+    """The samples that a module's decoder found, if it has one."""
+    samples: Samples | str | None = keywords[KEYWORD] if KEYWORD in keywords else getattr(module, KEYWORD, None)
+    if isinstance(samples, str):
+        problem = f"the batch is packed, but its samples do not reach {type(module).__name__}"
+        raise ValueError(f"{problem}; hand on **kwargs in each forward between the decoder and it, or pad the batch")
+    return samples
+
+
 def samples_for(layer: nn.Module, x: Tensor, keywords: Mapping[str, Any], mask: Any, cache: Any) -> Samples | None:
     """The samples that a layer's decoder found. A layer that is called by other code finds them itself."""
-    samples: Samples | None = keywords.get(KEYWORD, layer.__dict__.get(KEYWORD))
+    samples = handed_to(layer, keywords)
     if samples is not None or KEYWORD in keywords:
         return samples
     described = {name: keywords.get(name) for name in ("cu_seq_lens_q", "seq_idx")}
