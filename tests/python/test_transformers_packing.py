@@ -89,7 +89,8 @@ def test_any_description_packs_each_row(family, attention, device):
     additive = {"attention_mask": torch.where(given["attention_mask"], 0.0, -torch.inf), "seq_idx": given["seq_idx"]}
     ones = {"attention_mask": torch.ones_like(ids), "position_ids": given["position_ids"]}
     rising = {"position_ids": torch.arange(12, device=device)[None], "cu_seq_lens_q": given["cu_seq_lens_q"].cpu()}
-    for keywords in [*({name: x} for name, x in given.items()), given, additive, ones, rising]:
+    others = {"attention_mask": given["seq_idx"] + 1}, {"cu_seq_lens_k": given["cu_seq_lens_q"]}
+    for keywords in [*({name: x} for name, x in given.items()), given, additive, ones, rising, *others]:
         assert_close(model(ids, **keywords).logits, expected, list(keywords))
     assert_close(model(ids[[0, 0]], position_ids=given["position_ids"][:1]).logits, expected[[0, 0]])
     assert_close(model(ids, cu_seq_lens_q=torch.tensor([0, 12, 24])).logits[1], expected[1])
@@ -157,6 +158,17 @@ def test_padding_is_no_packing_but_may_go_with_it(family, device):
     rows = [3, 4, 5], [4, 1, 3, 4]
     positions = descriptions(rows, device)["position_ids"] * mask
     assert_close(model(ids, mask, positions).logits[mask == 1], alone(stock, ids, rows)[mask == 1])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "nemotron_h", "falcon_h1", "mamba2"])
+@torch.no_grad()
+def test_any_description_of_padding_holds_in_a_batch_that_is_not_packed(family):
+    model, stock = pair(family)
+    ids, is_real = tokens(model, 2, 12), torch.arange(12) >= torch.tensor([[3], [0]])
+    expected = stock(ids, attention_mask=is_real.long()).logits[is_real]
+    square = (is_real[:, None, None] & is_real[:, None, :, None]).tril()
+    for keywords in ({"seq_idx": is_real.int() - 1}, {"attention_mask": square}, {"attention_mask": 2 * is_real}):
+        assert_close(model(ids, **keywords).logits[is_real], expected, list(keywords))
 
 
 @torch.no_grad()
@@ -233,6 +245,10 @@ HOLE = torch.ones(2, 12).index_fill(1, torch.tensor(8), 0)
             {"seq_idx": descriptions(ROWS)["seq_idx"], "attention_mask": descriptions([[12], [12]])["attention_mask"]},
             "by seq_idx a sample starts at token 5 of row 0, but by attention_mask none does",
         ),
+        (
+            {"cu_seq_lens_q": [0, 5, 12, 24], "cu_seq_lens_k": [0, 12, 24]},
+            "by cu_seq_lens_q a sample starts at token 5 of row 0, but by cu_seq_lens_k none does",
+        ),
         ({"attention_mask": LEAKY}, "must be causal and block-diagonal"),
         ({"attention_mask": HOLE, "seq_idx": descriptions(ROWS)["seq_idx"]}, "padding lies within a packed sample"),
     ],
@@ -250,6 +266,7 @@ def test_a_layer_that_is_called_by_itself_finds_the_samples():
     expected = torch.cat([stock.model.layers[0].linear_attn(part) for part in x.split([5, 7], 1)], 1)
     for name in ("cu_seq_lens_q", "seq_idx"):
         assert_close(layer(x, **{name: descriptions([[5, 7]])[name]}), expected)
+    assert_close(layer(x, seq_idx=torch.tensor([[-1] * 5 + [0] * 7]))[:, 5:], expected[:, 5:])
     with pytest.raises(ValueError, match="cu_seq_lens_q must run from 0"):
         layer(x.view(2, 6, 32), cu_seq_lens_q=torch.tensor([0, 2, 6]))
 
@@ -284,6 +301,29 @@ def test_compiles_as_a_whole(name, device):
         for rows in (ROWS, ([6, 6], [3, 9])):
             logits = compiled(ids, **{name: descriptions(rows, device)[name]}).logits
             assert_same_training(training(model, logits), training(stock, alone(stock, ids, rows)))
+
+
+@torch.no_grad()
+def test_compiled_offsets_may_have_empty_samples():
+    model, stock = pair("qwen4_exp_text")
+    ids = tokens(model, 1, 12)
+    torch.compiler.reset()
+    logits = torch.compile(model, backend="eager")(ids, cu_seq_lens_q=torch.tensor([0, 5, 5, 8, 12])).logits
+    assert_close(logits, alone(stock, ids, [[5, 3, 4]]))
+
+
+@torch.no_grad()
+def test_a_compiled_batch_that_is_not_packed_may_have_padding_anywhere():
+    model, stock = pair()
+    ids, mask = tokens(model, 2, 12), torch.tensor([[1] * 4 + [0] * 2 + [1] * 6, [0] * 3 + [1] * 8 + [0]])
+    keywords = {"attention_mask": mask, "position_ids": mask.cumsum(1) - 1, "use_cache": False}
+    torch.compiler.reset()
+    compiled = torch.compile(model.forward, fullgraph=True, backend="eager")
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(compiled(ids, **keywords).logits[mask == 1], stock(ids, **keywords).logits[mask == 1])
+        keywords["position_ids"][0, 9:] -= 7
+        with pytest.raises(RuntimeError, match="padding lies within a packed sample"):
+            compiled(ids, **keywords)
 
 
 def test_layers_that_are_compiled_one_by_one(device):

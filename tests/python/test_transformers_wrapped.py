@@ -233,6 +233,18 @@ def test_works_with_peft(family, enables_first):
     assert_trains_and_generates_alike(model, stock)
 
 
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@torch.no_grad()
+def test_prompt_tuning_refuses_a_packed_batch():
+    peft = pytest.importorskip("peft", reason="PEFT is not installed")
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    stock = peft.get_peft_model(build("qwen3_5_text"), settings)
+    model, ids = enabled_copy(stock), tokens(stock, 1, 12)
+    assert_close(model(ids, position_ids=torch.arange(12)[None]).logits, stock(ids).logits)
+    with pytest.raises(ValueError, match="PEFT puts one learned prompt before each row; pad the batch"):
+        model(ids, position_ids=POSITIONS)
+
+
 def _check_fsdp(group):
     from torch.distributed.fsdp import fully_shard
 

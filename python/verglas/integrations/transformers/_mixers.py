@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from verglas.integrations.transformers import _modules, _rows
 from verglas.integrations.transformers._cache import CACHE_NAMES, cache_in
 from verglas.integrations.transformers._families import MIXERS
-from verglas.integrations.transformers._samples import samples_for
+from verglas.integrations.transformers._samples import KEYWORD, padding_of, samples_for
 
 _USUAL_NAMES = re.compile("(Mixer|DeltaNet|(Delta|Linear|Lightning)Attention)$")
 _KNOWN_PARAMETERS = {"hidden_states", "attention_mask", "seq_idx", "kwargs", *CACHE_NAMES}
@@ -24,8 +24,11 @@ def _run(
     **keywords: Any,
 ) -> Tensor:
     cache = cache_in(keywords) if cache is None else cache
+    samples = samples_for(layer, hidden_states, keywords, attention_mask, cache)
+    if samples is None and KEYWORD not in keywords and keywords.get("seq_idx") is not None:
+        padding = padding_of(hidden_states, keywords | {"attention_mask": attention_mask}, None)
+        attention_mask = attention_mask if padding is None else padding
     x = hidden_states if attention_mask is None else (hidden_states * attention_mask[..., None]).to(hidden_states.dtype)
-    samples = samples_for(layer, x, keywords, attention_mask, cache)
     if samples is None:
         return run(layer, x, cache, None, attention_mask)
     mask = None if attention_mask is None else attention_mask.reshape(1, -1)

@@ -32,12 +32,15 @@ from verglas.integrations.transformers._samples import (
     Samples,
     find_samples,
     handed_to,
+    padding_of,
     without_descriptions,
+    without_holes,
 )
 from verglas.integrations.transformers._sdpa import SampleMask
 
 _READS_A_MASK = ("eager", "sdpa", "flex_attention")
 _DENSE = ("full_attention", "sliding_attention")
+_RECURRENT = ("linear_attention", "conv")
 _HELD = "_verglas_descriptions"
 
 
@@ -47,6 +50,8 @@ class _Decoder(NamedTuple):
     attention: tuple[nn.Module, ...]
     unknown: tuple[str, ...]
     """The classes of its mixers that have no description."""
+    skips_padding: bool
+    """Whether Verglas runs all its mixers, and its attention is dense."""
 
 
 def _reads_samples(config: Any) -> bool:
@@ -66,11 +71,12 @@ def _block_diagonal_mask(config: Any, kind: str, samples: Samples, dtype: torch.
 
     is_sliding, (rows, tokens) = kind == "sliding_attention", samples.ids.shape
     causal = sliding_window_causal_mask_function(config.sliding_window) if is_sliding else causal_mask_function
+    ids = samples.ids if samples.is_real is None else torch.where(samples.is_real, samples.ids, -1)
     return ALL_MASK_ATTENTION_FUNCTIONS[config._attn_implementation](
         batch_size=rows,
         q_length=tokens,
         kv_length=tokens,
-        mask_function=and_masks(causal, packed_sequence_mask_function(samples.ids)),
+        mask_function=and_masks(causal, packed_sequence_mask_function(ids)),
         allow_is_causal_skip=False,
         dtype=dtype,
         device=samples.ids.device,
@@ -88,25 +94,38 @@ def _mask_of_rows(config: Any, kind: str, samples: Samples, dtype: torch.dtype) 
 
 
 def _mask(config: Any, kind: str, samples: Samples, dtype: torch.dtype) -> Any:
-    if kind == "linear_attention" or not kind.endswith("attention"):
+    if kind in _RECURRENT:
+        return samples.is_real
+    if not kind.endswith("attention"):
         return None
     if kind not in _DENSE or not _reads_samples(config):
         return _mask_of_rows(config, kind, samples, dtype)
     return _block_diagonal_mask(config, kind, samples, dtype) if config._attn_implementation in _READS_A_MASK else None
 
 
+def _kinds(config: Any) -> list[str]:
+    """The keys of a decoder's masks."""
+    kinds = list(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", ["hybrid"]))
+    return list(dict.fromkeys([*_RECURRENT, *["full_attention" if kind == "hybrid" else kind for kind in kinds]]))
+
+
+def _with_padding(facts: _Decoder, config: Any, mask: Any, padding: Tensor) -> Any:
+    """The decoder's mask for a batch that is not packed. Mixers cannot read a 4-D one."""
+    if mask is None or len(mask.shape) != 4 or not facts.attention:
+        return padding
+    return {kind: padding if kind in _RECURRENT else mask if "attention" in kind else None for kind in _kinds(config)}
+
+
 def _masks(facts: _Decoder, decoder: Any, samples: Samples) -> dict[str, Any]:
     """The decoder's masks, which keep its attention within each sample."""
     config = decoder.config
-    kinds = list(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", ["hybrid"]))
-    kinds = ["linear_attention", "conv", *["full_attention" if kind == "hybrid" else kind for kind in kinds]]
     dtype = decoder.get_input_embeddings().weight.dtype
     masks: dict[str, Any] = {}
     # Code that is not stock may need a tensor.
     is_eager_sdpa = config._attn_implementation == "sdpa" and not torch.compiler.is_compiling()
     if is_eager_sdpa and not any(map(why_customised, facts.attention)):
         masks["full_attention"] = SampleMask(samples)
-    masks |= {kind: _mask(config, kind, samples, dtype) for kind in dict.fromkeys(kinds) if kind not in masks}
+    masks |= {kind: _mask(config, kind, samples, dtype) for kind in _kinds(config) if kind not in masks}
     return masks
 
 
@@ -117,6 +136,15 @@ def _head_forward(decoder: nn.Module, head: nn.Module, /, *arguments: Any, **key
         return call_replaced(head, *arguments, **keywords)
     finally:
         setattr(decoder, _HELD, {})
+
+
+def _prompted_forward(parameters: tuple[str, ...], model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """For PEFT's prompt learning, which drops `position_ids` before the decoder can see them."""
+    given = by_name(parameters, model, arguments, keywords)
+    x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    if x is not None and not torch.compiler.is_compiling() and find_samples(x, given, None) is not None:
+        raise ValueError("the batch is packed, but PEFT puts one learned prompt before each row; pad the batch instead")
+    return call_replaced(model, *arguments, **keywords)
 
 
 def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -130,6 +158,12 @@ def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywor
     makes_cache = by_default if use_cache is None else use_cache
     samples = None if x is None else find_samples(x, given, cache_in(given), makes_cache)
     if samples is None:
+        padding = None if x is None or facts.unknown else padding_of(x, given, cache_in(given))
+        if padding is not None:
+            mask = _with_padding(facts, decoder.config, given.get("attention_mask"), padding)
+            names = list(given)[: len(arguments)]
+            arguments = tuple(mask if name == "attention_mask" else given[name] for name in names)
+            keywords = keywords if "attention_mask" in names else keywords | {"attention_mask": mask}
         if cache_in(given) is None:  # Sparse attention takes any offsets to mean one packed row.
             keywords = without_descriptions(keywords)
         return call_replaced(decoder, *arguments, **keywords, **({} if facts.unknown else {KEYWORD: None}))
@@ -138,10 +172,11 @@ def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywor
         raise ValueError(f"{problem}; pad the batch instead, or call disable(model)")
     if use_cache and not torch.compiler.is_compiling():
         warnings.warn("use_cache is true, but a packed batch gives no cache", stacklevel=2)
+    if not facts.skips_padding or (facts.attention and decoder.config._attn_implementation not in _READS_A_MASK):
+        samples = without_holes(samples)
     given = without_descriptions(given)
-    given |= {KEYWORD: samples, "position_ids": samples.positions, "attention_mask": None, "use_cache": False}
-    if facts.attention:
-        given["attention_mask"] = _masks(facts, decoder, samples)
+    given |= {KEYWORD: samples, "position_ids": samples.positions, "use_cache": False}
+    given["attention_mask"] = _masks(facts, decoder, samples) if facts.attention else samples.is_real
     return _call_holding(AWAITED, (*facts.mixers, *facts.attention), decoder, (), given)
 
 
@@ -221,14 +256,19 @@ def enable(module: nn.Module) -> None:
         replace_forward(module, _rows.mixer_forward, parameters_of(module))
     if decoder := look_up(HEADS_THAT_DROP_KEYWORDS, module):
         replace_forward(module, _head_forward, getattr(module, decoder))
+    children = dict(module.named_children())
+    if "prompt_encoder" in children and any(map(_mixers.is_described, module.modules())):
+        replace_forward(module, _prompted_forward, parameters_of(module))
 
-    layers = dict(module.named_children()).get("layers")
+    layers = children.get("layers")
     if layers is None or stock_class(module) is None or not hasattr(module, "get_input_embeddings"):
         return
     if mixers := tuple(filter(_mixers.is_candidate, layers.modules())):
         attention = tuple(filter(_is_attention, layers.modules()))
         unknown = tuple(dict.fromkeys(type(x).__name__ for x in mixers if not _mixers.is_described(x)))
-        replace_forward(module, _decoder_forward, _Decoder(parameters_of(module), mixers, attention, unknown))
+        skips_padding = not any(map(_mixers.why_left, mixers)) and not any(hasattr(x, "indexer") for x in attention)
+        facts = _Decoder(parameters_of(module), mixers, attention, unknown, skips_padding)
+        replace_forward(module, _decoder_forward, facts)
         for x in () if unknown else attention:
             replace_forward(x, _attention_forward, parameters_of(x))
         for x in () if unknown else layers.modules():

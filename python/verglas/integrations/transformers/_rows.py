@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from verglas.integrations.transformers._cache import cache_in
 from verglas.integrations.transformers._modules import by_name, call_replaced
-from verglas.integrations.transformers._samples import KEYWORD, Samples, samples_for, without_descriptions
+from verglas.integrations.transformers._samples import (
+    KEYWORD,
+    Samples,
+    samples_for,
+    without_descriptions,
+    without_holes,
+)
 
 _FOR_EACH_TOKEN = ("hidden_states", "input_ids", "position_ids", "position_embeddings")
 
@@ -36,4 +42,7 @@ def mixer_forward(parameters: tuple[str, ...], module: nn.Module, /, *arguments:
     given = by_name(parameters, module, arguments, keywords)
     samples = samples_for(module, given["hidden_states"], given, given.get("attention_mask"), cache_in(given))
     keywords.pop(KEYWORD, None)
-    return call_replaced(module, *arguments, **keywords) if samples is None else call_by_rows(module, given, samples)
+    if samples is None:
+        return call_replaced(module, *arguments, **keywords)
+    unmasked = {name: None if name == "attention_mask" else x for name, x in given.items()}
+    return call_by_rows(module, unmasked, without_holes(samples))

@@ -1,6 +1,6 @@
 """The one place that finds the samples of a packed batch.
 
-`position_ids`, `cu_seq_lens_q`, `seq_idx` and a 4-D mask each say which tokens start a new sample within a row. All
+`position_ids`, offsets, `seq_idx`, a mask of ids and a 4-D mask each say which tokens start a sample within a row. All
 that are given must agree. Each token is compared with the last one before it that is not padding.
 """
 
@@ -17,10 +17,13 @@ KEYWORD = "verglas_samples"
 DESCRIPTIONS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", KEYWORD)
 AWAITED = "awaited"
 """A module holds this under `KEYWORD` while its decoder runs a packed batch, unless it holds the samples."""
+_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
+_MASK_OF_IDS = "the ids in attention_mask"
 _BLOCKED = -1e3
 """An additive mask hides a key with any value below this."""
 _IN_A_SAMPLE = "padding lies within a packed sample; move it to the end of the sample or of the row"
 _NOT_BLOCK_DIAGONAL = "attention_mask must be causal and block-diagonal in a packed batch, or be left out"
+_HOLE_IN_GRAPH = "padding lies between tokens of a sample; to compile this model, move it to the end of the row"
 _WITH_A_CACHE = "the batch is packed, but a cache holds one sequence for each row; call the model without a cache"
 
 
@@ -34,6 +37,8 @@ class Samples(NamedTuple):
     positions: Tensor
     """The `position_ids`, with which each sample is as it would be alone."""
     longest: int
+    is_real: Tensor | None = None
+    """[B,T]: whether each token is not padding. Only a compiled call has it, where padding may lie within a sample."""
 
 
 def _square_mask(mask: Any, rows: int, tokens: int, cache: Any) -> Tensor | None:
@@ -70,6 +75,11 @@ def _is_real(x: Tensor, mask: Any, square: Tensor | None, seq_idx: Tensor | None
     return is_real if seq_idx is None else is_real & (seq_idx >= 0)
 
 
+def _holds_ids(mask: Any) -> bool:
+    """Whether a mask may number the samples from 1 on, with 0 for padding."""
+    return isinstance(mask, Tensor) and mask.dim() == 2 and not (mask.is_floating_point() or mask.dtype == torch.bool)
+
+
 def _latest(flags: Tensor) -> Tensor:
     """[B,T]: the last column up to each one that has its flag set, or -1."""
     return torch.where(flags, torch.arange(flags.shape[1], device=flags.device), -1).cummax(1).values
@@ -95,18 +105,18 @@ def _restarts_of_positions(positions: Tensor, previous: Tensor) -> Tensor:
     return (axes <= _at(axes, previous)).all(0)
 
 
-def _read_offsets(offsets: Tensor, is_real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def _read_offsets(name: str, offsets: Tensor, is_real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """The number of each token's sample, from 1 on, and the faults of the offsets."""
     if offsets.dim() != 1 or len(offsets) < 2 or offsets.is_floating_point():
-        raise ValueError(f"cu_seq_lens_q is {offsets.dtype} {list(offsets.shape)}, but it must be N+1 integers")
+        raise ValueError(f"{name} is {offsets.dtype} {list(offsets.shape)}, but it must be N+1 integers")
     ids = torch.searchsorted(offsets.contiguous(), torch.arange(is_real.numel(), device=offsets.device), right=True)
     ids = ids.view_as(is_real)
     uncovered = (is_real & ((ids == 0) | (ids == len(offsets)))).any() | (offsets[-1] > is_real.numel())
     crosses = (ids[1:, 0] == ids[:-1, -1]) & is_real[1:, 0]
     return ids, {
-        "cu_seq_lens_q must not fall": (offsets.diff() < 0).any(),
-        "cu_seq_lens_q must run from 0 to the number of tokens in all rows, laid end to end": uncovered,
-        "cu_seq_lens_q must start a sample at the start of each row": crosses.any(),
+        f"{name} must not fall": (offsets.diff() < 0).any(),
+        f"{name} must run from 0 to the number of tokens in all rows, laid end to end": uncovered,
+        f"{name} must start a sample at the start of each row": crosses.any(),
     }
 
 
@@ -126,6 +136,7 @@ class _Reading(NamedTuple):
     """Their union."""
     starts: Tensor
     """[B,T]: the first token of each of `Samples`."""
+    is_real: Tensor
     faults: dict[str, Tensor]
     """Whether each error holds. A description's name stands for its disagreeing with the others."""
 
@@ -136,11 +147,13 @@ def _read(x: Tensor, given: Mapping[str, Tensor], mask: Any, square: Tensor | No
     follows, previous = is_real & (previous >= 0), previous.clamp(min=0)
     claims: dict[str, Tensor] = {}
     faults: dict[str, Tensor] = {}
-    if "cu_seq_lens_q" in given:
-        ids, faults = _read_offsets(given["cu_seq_lens_q"], is_real)
-        claims["cu_seq_lens_q"] = ids != _at(ids, previous)
-    if "seq_idx" in given:
-        claims["seq_idx"] = given["seq_idx"] != _at(given["seq_idx"], previous)
+    for name in _OFFSETS:
+        if name in given:
+            ids, of_offsets = _read_offsets(name, given[name], is_real)
+            claims[name], faults = ids != _at(ids, previous), faults | of_offsets
+    for name in ("seq_idx", _MASK_OF_IDS):
+        if name in given:
+            claims[name] = given[name] != _at(given[name], previous)
     if "position_ids" in given:
         claims["position_ids"] = _restarts_of_positions(given["position_ids"], previous)
     if square is not None:
@@ -149,16 +162,27 @@ def _read(x: Tensor, given: Mapping[str, Tensor], mask: Any, square: Tensor | No
     restarts = torch.stack(list(claims.values())).any(0)
 
     for name, claim in claims.items() if len(claims) > 1 else ():
-        # Positions that never start again say nothing: a model makes such ones itself.
-        faults[name] = (claim != restarts).any() & (claim.any() if name == "position_ids" else True)
+        # Positions that never start again say nothing: a model makes such ones itself. Nor does a mask of ones.
+        faults[name] = (claim != restarts).any() & (claim.any() if name in ("position_ids", _MASK_OF_IDS) else True)
     starts = restarts | (is_real & ~follows)
     starts[:, 0] = True
-    return _Reading(claims, restarts, starts, faults | _faults_of_packing(is_real, starts, square))
+    return _Reading(claims, restarts, starts, is_real, faults | _faults_of_packing(is_real, starts, square))
+
+
+def _has_holes(is_real: Tensor, starts: Tensor) -> Tensor:
+    return (is_real[:, 1:] & ~is_real[:, :-1] & ~starts).any()
+
+
+def without_holes(samples: Samples) -> Samples:
+    """For code that cannot skip padding within a sample."""
+    if samples.is_real is not None:
+        assert_async(~_has_holes(samples.is_real, samples.ids.diff() != 0), _HOLE_IN_GRAPH)
+    return Samples(samples.offsets, samples.ids, samples.positions, samples.longest)
 
 
 def _faults_of_packing(is_real: Tensor, starts: Tensor, square: Tensor | None) -> dict[str, Tensor]:
     """Those that are none in a batch which is not packed."""
-    faults = {_IN_A_SAMPLE: (is_real[:, 1:] & ~is_real[:, :-1] & ~starts[:, 1:]).any()}
+    faults = {_IN_A_SAMPLE: _has_holes(is_real, starts[:, 1:])}
     if square is not None:
         faults[_NOT_BLOCK_DIAGONAL] = ~_is_block_diagonal(square, starts.cumsum(1), is_real)
     return faults
@@ -187,16 +211,22 @@ def _offsets_on_host(reading: _Reading, first: Tensor, has_cache: bool) -> tuple
     return torch.nonzero_static(ends, size=count + 1)[:, 0], last + 1
 
 
-def _offsets_in_graph(reading: _Reading, given: Tensor | None, needs_cache: bool) -> tuple[Tensor, int] | None:
-    """A compiled or captured call cannot branch on values. It takes the batch as packed if it can, and else asserts."""
-    if needs_cache or (given is None and not torch.compiler.is_compiling()):
+def _offsets_in_graph(reading: _Reading, most: int | None, needs_cache: bool) -> tuple[Tensor, int] | None:
+    """A compiled or captured call cannot branch on values. It takes the batch as packed if it can, and else asserts.
+
+    Given the `most` samples that there can be, the offsets have a fixed size, and end with empty samples.
+    """
+    if needs_cache or (most is None and not torch.compiler.is_compiling()):
         advice = "pass use_cache=False" if needs_cache else "pass cu_seq_lens_q and no attention_mask"
         assert_async(~reading.restarts.any(), f"the batch is packed; to compile or capture this call, {advice}")
         return None
     for fault, holds in reading.faults.items():
+        holds = holds & reading.restarts.any() if fault == _IN_A_SAMPLE else holds
         assert_async(~holds, f"{fault} disagrees on where samples start" if fault in reading.claims else fault)
-    ends = nn.functional.pad(reading.starts.flatten(), (0, 1), value=True)
-    return ends.nonzero()[:, 0] if given is None else given, reading.starts.shape[1]
+    starts, longest = reading.starts.flatten(), reading.starts.shape[1]
+    if most is None:
+        return nn.functional.pad(starts, (0, 1), value=True).nonzero()[:, 0], longest
+    return torch.searchsorted(starts.cumsum(0), torch.arange(1, most + 2, device=starts.device)), longest
 
 
 def _is_in_graph(x: Tensor) -> bool:
@@ -210,17 +240,29 @@ def find_samples(x: Tensor, keywords: Mapping[str, Any], cache: Any, makes_cache
         return None
     found = {name: _per_token(name, keywords.get(name), x) for name in ("position_ids", "seq_idx")}
     found["cu_seq_lens_q"] = keywords.get("cu_seq_lens_q")
+    if cache is None or found["cu_seq_lens_q"] is None:  # The keys' offsets count a cache's tokens too.
+        found["cu_seq_lens_k"] = keywords.get("cu_seq_lens_k")
     given = {name: value.to(x.device) for name, value in found.items() if value is not None}
     square = _square_mask(mask, rows, tokens, cache)
+    if _holds_ids(mask):
+        numbers: Any = _per_token("attention_mask", keywords["attention_mask"][:, -tokens:], x)
+        if given or not _is_in_graph(x):
+            given[_MASK_OF_IDS] = numbers
+        else:
+            assert_async((numbers <= 1).all(), "attention_mask has ids; to compile this call, pass position_ids too")
     if not given and square is None:
         return None
 
     reading = _read(x, given, mask, None if square is None else square.to(x.device))
     first = _latest(reading.starts)
+    is_real = None
     if _is_in_graph(x):
-        is_declared = "cu_seq_lens_q" in given or "seq_idx" in given
-        offsets = given.get("cu_seq_lens_q") if mask is None else None
-        result = _offsets_in_graph(reading, offsets, cache is not None or (makes_cache and not is_declared))
+        counts = [len(given[name]) - 1 for name in _OFFSETS if name in given]
+        # Padding at a row's start is one more sample.
+        most = counts[0] + (rows if "seq_idx" in given else 0) if counts and mask is None else None
+        is_declared = bool(counts) or "seq_idx" in given
+        result = _offsets_in_graph(reading, most, cache is not None or (makes_cache and not is_declared))
+        is_real = reading.is_real if mask is not None or "seq_idx" in given else None
     else:
         result = _offsets_on_host(reading, first, cache is not None)
     if result is None:
@@ -231,7 +273,23 @@ def find_samples(x: Tensor, keywords: Mapping[str, Any], cache: Any, makes_cache
     if "position_ids" in given:  # Those that start again, or have no need to, are kept.
         restarted = torch.where((reading.claims["position_ids"] == reading.restarts).all(), positions, restarted)
     ids = reading.starts.flatten().cumsum(0).view(rows, tokens) - 1
-    return Samples(result[0].int(), ids, restarted, result[1])
+    return Samples(result[0].int(), ids, restarted, result[1], is_real)
+
+
+def padding_of(x: Tensor, keywords: Mapping[str, Any], cache: Any) -> Tensor | None:
+    """For a batch that is not packed, the mask of 0 and 1 that its arguments amount to, if it may not be their own."""
+    (rows, tokens), mask, seq_idx = x.shape[:2], keywords.get("attention_mask"), keywords.get("seq_idx")
+    if tokens < 2 or rows == 0 or isinstance(mask, dict):
+        return None
+    square = _square_mask(mask, rows, tokens, cache)
+    if seq_idx is None and square is None:
+        return keywords["attention_mask"].clamp(max=1) if _holds_ids(mask) else None
+    is_real = _is_real(x, mask, None if square is None else square.to(x.device), _per_token("seq_idx", seq_idx, x))
+    if square is not None:
+        return is_real
+    if mask is None:
+        return nn.functional.pad(is_real, (0 if cache is None else int(cache.get_seq_length()), 0), value=True)
+    return torch.cat([mask[:, :-tokens].to(is_real), is_real], 1)
 
 
 def without_descriptions(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -252,5 +310,6 @@ def samples_for(layer: nn.Module, x: Tensor, keywords: Mapping[str, Any], mask: 
     samples = handed_to(layer, keywords)
     if samples is not None or KEYWORD in keywords:
         return samples
-    described = {name: keywords.get(name) for name in ("cu_seq_lens_q", "seq_idx")}
-    return find_samples(x, described | {"attention_mask": mask}, cache)
+    described = {name: keywords.get(name) for name in (*_OFFSETS, "seq_idx")}
+    # A layer's mask is only for padding, so that it costs no synchronisation.
+    return find_samples(x, described | {"attention_mask": mask.bool() if _holds_ids(mask) else mask}, cache)
