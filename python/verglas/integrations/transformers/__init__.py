@@ -101,5 +101,6 @@ def disable(model: _Model) -> _Model:
     """Undo `enable`, and return the model. Experts that `from_pretrained` has left quantised stay on Verglas."""
     for module in model.modules():
         _experts.disable(module)
+        _packing.disable(module)
         _modules.restore_forward(module)
     return model

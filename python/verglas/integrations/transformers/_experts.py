@@ -42,10 +42,10 @@ def _activation_options(module: Any) -> dict[str, Any] | None:
 
 def _fused_activation(module: Any) -> dict[str, Any] | None:
     """The options that `enable` found, unless the activation has hooks or has been changed, and so has to be called."""
-    options: dict[str, Any] | None
-    options, gate, activation_class = module._verglas_activation
+    found: tuple[dict[str, Any] | None, Any, str] = module._verglas_activation
+    options, gate, activation_class = found
     activation = getattr(module, "act_fn", None)
-    if type(module)._apply_gate is not gate or type(activation) is not activation_class:
+    if type(module)._apply_gate is not gate or type(activation).__name__ != activation_class:
         return None
     if not isinstance(activation, nn.Module):
         return options
@@ -108,7 +108,7 @@ def enable(module: Any) -> None:
     # The module reads its choice from its configuration, which other models may share.
     module.config = copy.deepcopy(vars(module).setdefault(_STOCK_CONFIG, module.config))
     module.config._experts_implementation = _NAME
-    activation_class = type(getattr(module, "act_fn", None))
+    activation_class = type(getattr(module, "act_fn", None)).__name__
     module._verglas_activation = _activation_options(module), type(module)._apply_gate, activation_class
 
 

@@ -109,6 +109,11 @@ def _kinds(config: Any) -> list[str]:
     return list(dict.fromkeys([*_RECURRENT, *["full_attention" if kind == "hybrid" else kind for kind in kinds]]))
 
 
+def _for_flash(samples: Samples) -> dict[str, Any]:
+    offsets = {"cu_seq_lens_q": samples.offsets, "cu_seq_lens_k": samples.offsets}
+    return offsets | {"max_length_q": samples.longest, "max_length_k": samples.longest}
+
+
 def _with_padding(facts: _Decoder, config: Any, mask: Any, padding: Tensor) -> Any:
     """The decoder's mask for a batch that is not packed. Mixers cannot read a 4-D one."""
     if mask is None or len(mask.shape) != 4 or not facts.attention:
@@ -177,6 +182,8 @@ def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywor
     given = without_descriptions(given)
     given |= {KEYWORD: samples, "position_ids": samples.positions, "use_cache": False}
     given["attention_mask"] = _masks(facts, decoder, samples) if facts.attention else samples.is_real
+    if facts.attention and "flash" in decoder.config._attn_implementation:
+        given |= _for_flash(samples)
     return _call_holding(AWAITED, (*facts.mixers, *facts.attention), decoder, (), given)
 
 
@@ -206,9 +213,7 @@ def _attention_forward(parameters: tuple[str, ...], module: Any, /, *arguments: 
         return call_replaced(module, *arguments, **keywords)
     if not (is_dense and _reads_samples(module.config)):
         return _rows.call_by_rows(module, by_name(parameters, module, arguments, keywords), samples)
-    keywords |= {"cu_seq_lens_q": samples.offsets, "cu_seq_lens_k": samples.offsets}
-    keywords |= {"max_length_q": samples.longest, "max_length_k": samples.longest}
-    return call_replaced(module, *arguments, **keywords)
+    return call_replaced(module, *arguments, **keywords | _for_flash(samples))
 
 
 def _relaying_forward(
@@ -273,3 +278,10 @@ def enable(module: nn.Module) -> None:
             replace_forward(x, _attention_forward, parameters_of(x))
         for x in () if unknown else layers.modules():
             _relay(x)
+        for x in (*mixers, *attention):  # Otherwise torch.compile would compile again once it is there.
+            setattr(x, KEYWORD, None)
+
+
+def disable(module: nn.Module) -> None:
+    for name in (KEYWORD, _HELD):
+        vars(module).pop(name, None)
