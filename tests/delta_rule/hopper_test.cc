@@ -174,6 +174,7 @@ class HopperPlanning : public testing::Test {
 TEST_F(HopperPlanning, FillsTheGpuAtAnyHeadCount) {
   EXPECT_THAT(decision(heads({4, 8192, 32, 128})), HasSubstr("128 of V in each block)"));
   EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("up to 4 split points"));
+  EXPECT_THAT(decision(heads({1, 2048, 32, 128})), Not(HasSubstr("split points")));
   EXPECT_THAT(decision(heads({1, 1024, 32, 128})), HasSubstr("prepared ahead, 64 of V in each block)"));
   EXPECT_THAT(decision(heads({256, 32, 32, 128})), HasSubstr("128 of V of 16 sequences in each block)"));
   EXPECT_THAT(decision(heads({2, 8192, 32, 128})), HasSubstr("chunks of 64, 64 of V in each block)"));

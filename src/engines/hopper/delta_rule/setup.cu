@@ -15,9 +15,11 @@ bool may_split_or_prepare_ahead(const DeltaRule& op, const delta::Sizes& sizes) 
 }
 
 // For packed sequences the launches that splitting takes are paid even when the lengths, which only the device knows,
-// call for no split. A vector gate's scan is bound by memory, and gains less.
+// call for no split. A vector gate's scan is bound by memory, and gains less. So do splits that are too short for
+// the look-back to skip much of them.
 float least_gain_of_splitting(const DeltaRule& op, const delta::Sizes& sizes, bool packed) {
-  return delta::has_vector_gate(op.variant) || (packed && sizes.sequences > 1) ? 4 : 3.5F;
+  const bool is_long = sizes.tokens >= 96 * int64_t{kChunk};
+  return delta::has_vector_gate(op.variant) || (packed && sizes.sequences > 1) || !is_long ? 4 : 3.5F;
 }
 
 }  // namespace
