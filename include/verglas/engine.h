@@ -38,6 +38,8 @@ struct Node {
 struct Problem {
   const DeviceInfo& device;
   std::span<const Node> nodes;
+  /// Whether a stored choice names this kernel. It must then not refuse only because another would be faster.
+  bool is_chosen = false;
 
   template <OpDeclaration O>
   const O& op(int node = 0) const {
@@ -115,7 +117,8 @@ using Decision = std::variant<Launch, Refusal>;
 
 struct Kernel {
   std::string name;
-  /// The ops it serves: consecutive nodes, each of which reads a result of an earlier one. The kernel checks which.
+  /// The ops it serves: consecutive nodes, each of which reads a result of an earlier one or prepares an operand of the
+  /// next. The kernel checks which.
   std::vector<std::string_view> chain;
   /// Decides whether the kernel applies and, if so, how. It makes no call to the device.
   std::function<Decision(const Problem&)> configure;

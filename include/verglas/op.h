@@ -13,6 +13,7 @@
 // default-constructed is absent. These members are optional:
 //
 //   static constexpr std::string_view kInPlace = "a, b";    the inputs that the op writes
+//   static constexpr std::string_view kWindows = "a";       those whose elements may overlap, in ways that it checks
 //   std::string_view label() const;                         what messages call the op, if not kName
 //   void check_indices(const Inputs<TensorView>&, const HostReader&) const;    rules on the contents of inputs
 //   Outputs<Value> expand(Graph&, const Inputs<Value>&) const;    adds the ops that this one consists of, in its place
@@ -141,7 +142,7 @@ std::vector<OptionType> option_types_of(std::type_identity<std::tuple<Options&..
 /// An op's declaration with its type erased.
 struct Schema {
   std::string_view name;
-  std::vector<std::string_view> options, inputs, outputs, in_place;
+  std::vector<std::string_view> options, inputs, outputs, in_place, windows;
   std::string_view (*label)(const std::any& op) = nullptr;
   void (*set_option)(std::any& op, int index, std::string_view name, const OptionValue& value) = nullptr;
   std::vector<OptionValue> (*option_values)(const std::any& op) = nullptr;
@@ -174,6 +175,7 @@ Schema make_schema() {
     return list_fields<TensorSpec>(std::any_cast<const O&>(op).infer(named));
   };
   if constexpr (requires { O::kInPlace; }) schema.in_place = split_names(O::kInPlace);
+  if constexpr (requires { O::kWindows; }) schema.windows = split_names(O::kWindows);
   if constexpr (requires { &O::label; }) {
     schema.label = [](const std::any& op) { return std::any_cast<const O&>(op).label(); };
   }

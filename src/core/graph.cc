@@ -51,9 +51,10 @@ void update_operands(GraphData& graph, int buffer, const auto& change) {
 }
 
 // A run compares the addresses of the graph's tensors. Views of one tensor can only be compared here.
-void check_written(const Node& node, const Operand& written) {
-  require(!may_overlap_itself(written), node.op.label(), ": ", written.name,
-          " is written in place, so its elements must not overlap, but its strides are ", written.strides);
+void check_written(const Node& node, const Operand& written, std::span<const std::string_view> windows) {
+  require(std::ranges::count(windows, written.name) > 0 || !may_overlap_itself(written), node.op.label(), ": ",
+          written.name, " is written in place, so its elements must not overlap, but its strides are ",
+          written.strides);
   for (const Operand& other : node.inputs) {
     if (&other == &written || other.buffer != written.buffer) continue;
     require(!may_overlap(written, other, other.offset - written.offset), node.op.label(), ": ", written.name,
@@ -158,7 +159,7 @@ std::vector<Value> Graph::add(const Op& op, std::span<const Value> inputs) {
     input.name = op.input_names()[i];
   }
   for (int i = 0; i < input_count; ++i) {
-    if (inputs[i] && op.writes(i)) check_written(node, node.inputs[i]);
+    if (inputs[i] && op.writes(i)) check_written(node, node.inputs[i], op.schema_->windows);
   }
   const std::vector<TensorSpec> specs = op.infer(node.inputs);
   if (op.schema_->expand != nullptr) {

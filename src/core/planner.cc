@@ -131,7 +131,7 @@ class Planner {
         }
       }
     }
-    return offer.kernel->configure({.device = draft_.device, .nodes = nodes});
+    return offer.kernel->configure({.device = draft_.device, .nodes = nodes, .is_chosen = !chosen_.empty()});
   }
 
   void note_failure(int node, std::span<const Offer> offers, std::vector<std::string> reasons) {

@@ -67,7 +67,7 @@ Decision configure_on(const std::vector<Copy>& copies, const Problem& problem, c
     on_copies.sources_and_copies.emplace_back(source, input);
     names.push_back(input.name);
   }
-  Decision decision = configure({.device = problem.device, .nodes = on_copies.nodes});
+  Decision decision = configure({problem.device, on_copies.nodes, problem.is_chosen});
   if (auto* launch = std::get_if<Launch>(&decision)) {
     on_copies.copied_bytes = workspace.bytes();
     on_copies.run = std::move(launch->run);

@@ -80,10 +80,8 @@ __device__ __noinline__ bool is_any_broken(const rules::Rules& rules, TakenSlots
 __global__ void __launch_bounds__(kThreads)
     check_indices(const Screen screen, const __grid_constant__ CallCheck check) {
   __shared__ TakenSlots taken;
-#if __CUDA_ARCH__ >= 900
   // The next kernel starts as early as it would have without this one.
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  let_next_kernel_start();
   const bool is_suspect = __syncthreads_or(suspects_fault(screen, check.rules.slots, taken)) != 0;
   const bool is_broken = is_suspect && is_any_broken(check.rules, taken);
   await_previous_kernel();

@@ -43,6 +43,13 @@ __device__ inline void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+/// Only the second of those.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 #endif
 
 /// `arguments` has the address of a value for each of the kernel's parameters.
