@@ -65,7 +65,7 @@ if(VERGLAS_CUDA)
   set_target_properties(verglas_device verglas_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   if(VERGLAS_TESTS AND oldest LESS 90 AND NOT 90 IN_LIST VERGLAS_GPUS)
     # The decode kernel uses clusters from sm_90 on, and the tests must at least compile those branches.
-    file(GLOB decode CONFIGURE_DEPENDS engines/cuda/delta_rule/decode/*.cu)
+    file(GLOB decode CONFIGURE_DEPENDS device/delta_rule/decode/*.cu)
     set_source_files_properties(${decode} PROPERTIES COMPILE_OPTIONS --generate-code=arch=compute_90,code=sm_90)
   endif()
   set_target_properties(verglas_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -10,8 +10,8 @@ bool fits_kernel(const PlannedCheck& check, const Node& first, int64_t sequences
   const int64_t columns = check.rules().slots.indices.columns;
   // A checkpoint's place depends on the sequences before it.
   const auto is_checkpoints = [](const Operand& x) { return x && x.name == "checkpoints"; };
-  return sequences > 0 && sequences <= kMostPairs / columns / columns && Screen::covers(check.rules()) &&
-         std::ranges::none_of(first.inputs, is_checkpoints);
+  return check.rules().sequence_checks() == 0 && sequences > 0 && sequences <= kMostPairs / columns / columns &&
+         Screen::covers(check.rules()) && std::ranges::none_of(first.inputs, is_checkpoints);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "device/fault_record.h"
 #include "device/poison.cuh"
+#include "ops/serving_rules.h"
 #include "verglas/engine.h"
 
 namespace verglas::gpu {
@@ -19,9 +20,9 @@ struct Written : Region {
 };
 
 /// A kernel argument, for a call that writes up to `Capacity` tensors.
-template <int Capacity>
+template <int Capacity, class Rules = rules::Rules>
 struct IndexCheck {
-  rules::Rules rules;
+  Rules rules;
   /// Null if the fault is not to be reported.
   FaultRecord* record = nullptr;
   std::string_view op;
@@ -37,31 +38,32 @@ class PlannedCheck {
 
   /// False if the caller supplies no index that could break a rule.
   explicit operator bool() const { return is_needed_; }
-  const rules::Rules& rules() const { return rules_; }
+  const rules::AllRules& rules() const { return rules_; }
 
-  template <int Capacity>
-  void bind(const Call& call, IndexCheck<Capacity>& check) const {
+  template <int Capacity, class Rules>
+  void bind(const Call& call, IndexCheck<Capacity, Rules>& check) const {
     check.rules = bind_rules(call), check.record = fault_record(call.device()), check.op = op_;
     check.written_count = static_cast<int>(written_.size());
     bind_written(call, check.written);
   }
 
  private:
-  rules::Rules bind_rules(const Call& call) const;
+  rules::AllRules bind_rules(const Call& call) const;
   void bind_written(const Call& call, std::span<Written> targets) const;
 
-  rules::Rules rules_;
+  rules::AllRules rules_;
   std::string_view op_;
   bool is_needed_ = false;
   /// For each operand of the rules, its number among the first op's inputs, or -1.
-  std::array<int, 5> inputs_{};
+  std::array<int, 9> inputs_{};
   std::vector<std::pair<Operand, Written>> written_;
 };
 
 // The whole block calls the next three functions.
 
 /// The fault that the host would have named, of rules that are known to be broken.
-__device__ inline rules::Fault first_fault(const rules::Rules& rules) {
+template <class Rules>
+__device__ rules::Fault first_fault(const Rules& rules) {
   __shared__ unsigned long long first;
   if (threadIdx.x == 0) first = rules.count() - 1;
   __syncthreads();
@@ -97,8 +99,8 @@ __device__ inline void poison_slots(const Region& pool, const rules::Slots& slot
 }
 
 /// Reports the fault and poisons all that the call writes. One block calls this, and no other may write there after it.
-template <int Capacity>
-__device__ __noinline__ void fail_call(const IndexCheck<Capacity>& check) {
+template <int Capacity, class Rules>
+__device__ __noinline__ void fail_call(const IndexCheck<Capacity, Rules>& check) {
   report(check.record, check.op, first_fault(check.rules));
 #pragma unroll 1
   for (int i = 0; i < check.written_count; ++i) {

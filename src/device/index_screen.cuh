@@ -35,7 +35,7 @@ class Screen {
   /// Whether the sizes fit 32 bits, and there are no rules on addresses.
   static bool covers(const rules::Rules& rules) {
     constexpr int64_t kMost = INT32_MAX / 2;
-    const auto fits = [](const rules::Values& x) { return x.rows <= 1 || std::abs(x.strides[0]) < kMost / x.rows; };
+    const auto fits = [](const IndexValues& x) { return x.rows <= 1 || std::abs(x.strides[0]) < kMost / x.rows; };
     return std::max({rules.offsets.end, rules.slots.pool_slots, rules.count()}) < kMost && fits(rules.offsets.values) &&
            fits(rules.slots.indices) && rules.data.count() == 0;
   }
@@ -65,10 +65,10 @@ class Screen {
   __device__ bool is_live(int slot) const { return static_cast<uint32_t>(slot) < pool_slots_ && slot != null_slot_; }
 
  private:
-  static const int32_t* first_of(const rules::Values& x) {
+  static const int32_t* first_of(const IndexValues& x) {
     return x.rows > 0 ? static_cast<const int32_t*>(x.data) : nullptr;
   }
-  static int32_t stride_of(const rules::Values& x) {
+  static int32_t stride_of(const IndexValues& x) {
     return x.rows > 1 ? static_cast<int32_t>(x.strides[0] * (x.is_int64 ? 2 : 1)) : 0;
   }
 

@@ -32,6 +32,7 @@ class Slots {
   }
 
   __host__ __device__ bool speculative() const { return static_cast<bool>(accepted_); }
+  __device__ bool has_drafts(int64_t n) const { return accepted_ && accepted_.index_at(n) >= 0; }
   __device__ int64_t accepted(int64_t n, int64_t most) const {
     return accepted_ ? clamp(accepted_.index_at(n), 1, most) : 1;
   }

@@ -33,7 +33,9 @@ class Slots {
   bool resumes(int64_t n) const { return !has_initial_state_ || at(has_initial_state_, n) != 0; }
 
   bool speculative() const { return static_cast<bool>(accepted_); }
-  /// From 1 to `most`; 1 without speculation.
+  /// False for a sequence without drafts, even in a speculative call.
+  bool has_drafts(int64_t n) const { return accepted_ && index_at(accepted_, n) >= 0; }
+  /// From 1 to `most`; 1 without drafts.
   int64_t accepted(int64_t n, int64_t most) const {
     return accepted_ ? std::clamp<int64_t>(index_at(accepted_, n), 1, most) : 1;
   }

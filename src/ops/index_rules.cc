@@ -1,10 +1,10 @@
-// Also defines the other functions that ops call in `check_indices`: `require_offsets` and `check_slots`.
+// Also defines the other functions that ops call in `check_indices`: `require_offsets` and `check_serving_indices`.
 #include "ops/index_rules.h"
 
 #include <unordered_set>
 
 #include "ops/check.h"
-#include "ops/serving.h"
+#include "ops/serving_rules.h"
 
 namespace verglas {
 namespace rules {
@@ -12,13 +12,13 @@ namespace {
 
 // A `HostReader` that has no contents at hand, and tells the checks where to leave their rules.
 struct Recorder {
-  Rules* rules;
+  AllRules* rules;
 
   TensorView operator()(const TensorView& /*view*/) const { return {}; }
 };
 
 // Null unless `read` is a recorder.
-Rules* recorded_by(const HostReader& read) {
+AllRules* recorded_by(const HostReader& read) {
   const auto* recorder = read.target<Recorder>();
   return recorder != nullptr ? recorder->rules : nullptr;
 }
@@ -45,26 +45,28 @@ void enforce(const Slots& slots) {
 
 }  // namespace
 
-Values::Values(std::string_view operand, const TensorView& view)
-    : data(view.data), is_int64(view.dtype == DType::int64), name(operand) {
-  if (view) rows = view.shape[0], strides[0] = view.strides[0];
-  if (view.rank() == 2) columns = view.shape[1], strides[1] = view.strides[1];
-}
-
 std::string describe(const Fault& fault) {
   const auto& [rule, operand, position, value, bound] = fault;
   if (rule == Broken::distinct_slots) {
     return concat(operand, " gives slot ", value, " to sequences ", bound, " and ", position,
                   ", but only padding (a negative slot, or null_slot) may repeat");
   }
+  if (rule == Broken::draft_count)
+    return concat("sequence ", position, " has ", value, " drafts, but draft_states has room for ", bound);
+  if (rule == Broken::parent)
+    return concat(operand, "[", position, ", ", bound, "] is ", value, ", but it must be -1 or an earlier token");
   const std::string found = concat(operand, "[", position, "] is ", value, ", but ");
   if (rule == Broken::range) return concat(found, "it must be from 0 to ", bound);
+  if (rule == Broken::most) return concat(found, "it must be at most ", bound);
   if (rule == Broken::order) return concat(found, "offsets must not fall, and the one before is ", bound);
+  if (rule == Broken::multiple) return concat(found, "it must be a multiple of ", bound);
+  if (rule == Broken::taken) return concat(found, "sequence ", bound, " uses that already");
+  if (rule == Broken::draft_checkpoint) return concat(found, "a sequence of drafts has no checkpoint");
   return concat(found, "it must be an address that is aligned to ", bound, " bytes");
 }
 
-Rules rules_of(const Op& op, const std::function<TensorView(int)>& input) {
-  Rules rules;
+AllRules rules_of(const Op& op, const std::function<TensorView(int)>& input) {
+  AllRules rules;
   op.check_indices(input, Recorder{&rules});
   return rules;
 }
@@ -89,21 +91,34 @@ void require_offsets(std::string_view name, const TensorView& offsets, int64_t e
   }
 }
 
-void check_slots(const Serving<TensorView>& serving, int64_t sequences, int64_t most_accepted, const HostReader& read) {
-  if (!serving.state_pool) return;
-  const auto rule_on = [&](const TensorView& indices, const TensorView& accepted) {
-    return rules::Slots{.indices = {"state_indices", indices},
-                        .accepted = {"num_accepted_tokens", accepted},
-                        .sequences = sequences,
-                        .pool_slots = serving.state_pool.shape[0],
-                        .null_slot = serving.null_slot.value_or(-1),
-                        .most_accepted = most_accepted};
+void check_serving_indices(const Serving<TensorView>& serving, SequenceSizes sizes, IndexLimits limits,
+                           const HostReader& read) {
+  rules::AllRules own, *recorded = rules::recorded_by(read), &all = recorded != nullptr ? *recorded : own;
+  bool are_all_at_hand = true;
+  const auto values = [&](std::string_view name, const TensorView& given) {
+    const TensorView contents = recorded != nullptr ? given : read(given);
+    are_all_at_hand &= contents || !given;
+    return IndexValues(name, contents);
   };
-  if (rules::Rules* recorded = rules::recorded_by(read)) {
-    recorded->slots = rule_on(serving.state_indices, serving.num_accepted_tokens);
-  } else if (const TensorView indices = read(serving.state_indices); indices || !serving.state_indices) {
-    rules::enforce(rule_on(indices, read(serving.num_accepted_tokens)));
+  all.offsets = {values("cu_seqlens", serving.cu_seqlens), sizes.tokens};
+  if (serving.state_pool) {
+    all.slots = {.indices = values("state_indices", serving.state_indices),
+                 .accepted = values("num_accepted_tokens", serving.num_accepted_tokens),
+                 .sequences = sizes.sequences,
+                 .pool_slots = serving.state_pool.shape[0],
+                 .null_slot = serving.null_slot.value_or(-1),
+                 .most_accepted = limits.most_accepted};
+    all.checkpoints = SlotCheckpoints(serving), all.tree = DraftTree(serving);
+    all.checkpoint_multiple = limits.checkpoint_multiple;
+    all.checkpoints.offsets = values(all.checkpoints.offsets.name, serving.checkpoint_offsets);
+    all.checkpoints.indices = values(all.checkpoints.indices.name, serving.checkpoint_indices);
+    all.tree.indices = values(all.tree.indices.name, serving.draft_indices);
+    all.tree.parents = values(all.tree.parents.name, serving.draft_parents);
   }
+  if (recorded != nullptr) return;
+  rules::enforce(all.offsets);
+  if (all.slots.indices.rows > 0 || !serving.state_indices) rules::enforce(all.slots);
+  for (int64_t n = 0; are_all_at_hand && n < all.sequence_checks(); ++n) rules::raise_if(all.check_sequence(n));
 }
 
 }  // namespace verglas

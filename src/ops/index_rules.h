@@ -4,35 +4,32 @@
 // function with a reader that only records them.
 #pragma once
 
+#include "ops/index_values.h"
 #include "verglas/op.h"
 
 namespace verglas::rules {
 
-/// An int32 or int64 operand of one or two axes. One that is absent has no rows.
-struct Values {
-  const void* data = nullptr;
-  int64_t rows = 0, columns = 1;
-  int64_t strides[2] = {};
-  bool is_int64 = false;
-  std::string_view name{};
-
-  Values() = default;
-  Values(std::string_view operand, const TensorView& view);
-
-  constexpr int64_t at(int64_t row, int64_t column = 0) const {
-    const int64_t offset = row * strides[0] + column * strides[1];
-    return is_int64 ? static_cast<const int64_t*>(data)[offset] : static_cast<const int32_t*>(data)[offset];
-  }
+enum class Broken : uint8_t {
+  nothing,
+  range,
+  most,
+  order,
+  multiple,
+  distinct_slots,
+  taken,
+  alignment,
+  draft_count,
+  draft_checkpoint,
+  parent,
 };
-
-enum class Broken : uint8_t { nothing, range, order, distinct_slots, alignment };
 
 /// A value that breaks a rule.
 struct Fault {
   Broken rule = Broken::nothing;
   std::string_view operand{};
   int64_t position = 0, value = 0;
-  /// By rule: the largest value, the offset before, the sequence that has the slot already, or the alignment.
+  /// By rule: the largest value, the offset before, the multiple, the sequence that has the slot already, the
+  /// alignment, or the token whose parent it is.
   int64_t bound = 0;
 
   constexpr explicit operator bool() const { return rule != Broken::nothing; }
@@ -42,7 +39,7 @@ std::string describe(const Fault& fault);
 
 /// Offsets lie in [0, `end`] and never fall.
 struct Offsets {
-  Values values{};
+  IndexValues values{};
   int64_t end = 0;
 
   constexpr int64_t count() const { return values.rows; }
@@ -56,16 +53,16 @@ struct Offsets {
   }
 };
 
-/// No two sequences share a slot, and each one that is not padding has accepted from 0 to `most_accepted` tokens.
+/// No two sequences share a slot, and each one that is not padding has accepted at most `most_accepted` tokens.
 struct Slots {
   /// Without indices, sequence n has slot n.
-  Values indices{}, accepted{};
+  IndexValues indices{}, accepted{};
   int64_t sequences = 0, pool_slots = 0, null_slot = -1, most_accepted = 0;
 
   constexpr int64_t slot(int64_t n, int64_t column = 0) const { return indices.rows > 0 ? indices.at(n, column) : n; }
   constexpr bool is_live(int64_t slot) const { return 0 <= slot && slot < pool_slots && slot != null_slot; }
   constexpr bool may_accept(int64_t tokens, int64_t first_slot) const {
-    return (0 <= tokens && tokens <= most_accepted) || !is_live(first_slot);
+    return tokens <= most_accepted || !is_live(first_slot);
   }
 
   /// Whether one of the first `columns` of sequence n is `slot`.
@@ -89,13 +86,13 @@ struct Slots {
 
   constexpr Fault check_accepted(int64_t n) const {
     const int64_t tokens = accepted.at(n);
-    return {may_accept(tokens, slot(n)) ? Broken::nothing : Broken::range, accepted.name, n, tokens, most_accepted};
+    return {may_accept(tokens, slot(n)) ? Broken::nothing : Broken::most, accepted.name, n, tokens, most_accepted};
   }
 };
 
 /// A table of addresses has no null one, and each is a multiple of `alignment`, a power of two.
 struct Addresses {
-  Values values{};
+  IndexValues values{};
   int64_t alignment = 1;
 
   constexpr int64_t count() const { return values.rows; }
@@ -106,7 +103,8 @@ struct Addresses {
   }
 };
 
-/// All the rules of one op. Their checks are numbered in the order in which the host makes them.
+/// The rules of one op, but for those of serving_rules.h. Their checks are numbered in the order in which the host
+/// makes them.
 struct Rules {
   Offsets offsets{};
   Slots slots{};
@@ -125,9 +123,6 @@ struct Rules {
     return i < data.count() ? data.check(i) : scales.check(i - data.count());
   }
 };
-
-/// `input(i)` gives input number i, whose contents are not read.
-Rules rules_of(const Op& op, const std::function<TensorView(int)>& input);
 
 /// For `check_indices`: `pointers`, if they are at hand, are addresses of tensors that are aligned as `like` is.
 void require_addresses(std::string_view name, const TensorView& pointers, const TensorView& like,

@@ -45,7 +45,7 @@ TEST(ConvChecks, NameTheOperandThatBreaksARule) {
   refused({.state_pool = pool, .num_accepted_tokens = indices({1, 1})},
           "x has 5 draft tokens, so state_pool needs L = W-2+T = 7 columns, but it has 3");
   refused({.x = floats({2, 1, 6}), .state_pool = pool, .num_accepted_tokens = indices({1, 2})},
-          "num_accepted_tokens[1] is 2, but it must be from 0 to 1");
+          "num_accepted_tokens[1] is 2, but it must be at most 1");
   refused({.state_pool = pool, .num_accepted_tokens = indices({1, 1}), .cache_seqlens = indices({1, 1})},
           "num_accepted_tokens must not be given with cache_seqlens");
   refused({.x = pool.viewed({2, 5, 6}, {30, 6, 1}), .state_pool = pool},

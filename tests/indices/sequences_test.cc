@@ -256,9 +256,9 @@ TEST_P(Sequences, AcceptedTokens) {
     SCOPED_TRACE(c.name);
     Trial trial(target(), c);
     const Array accepted = trial.in["num_accepted_tokens"];
-    for (const int64_t count : {int64_t{-1}, c.drafts + 1}) {
+    for (const int64_t count : {int64_t{INT32_MAX}, c.drafts + 1}) {
       accepted.put(static_cast<double>(count), 3);
-      trial.expect_fault(concat("num_accepted_tokens[3] is ", count, ", but it must be from 0 to ", c.drafts), {3});
+      trial.expect_fault(concat("num_accepted_tokens[3] is ", count, ", but it must be at most ", c.drafts), {3});
     }
     accepted.put(0, 3);
     trial.expect_right([](Arrays& in) { in["num_accepted_tokens"].put(1, 3); });

@@ -105,6 +105,61 @@ def test_serves_as_its_ops_do(case, separate, variant, device):
     assert all(pool._version == 2 for pool in pools)
 
 
+@VARIANTS
+def test_without_a_norm_it_gives_the_delta_rules_result(variant, device):
+    x, state = operands(device, 2, 20, variant), states(device, 2)
+
+    def norm_apart(x, **keywords):
+        packed = torch.cat([x[name] for name in PROJECTIONS[1:]], 2)
+        parameters = {name: x[name] for name in ("conv_weight", "conv_bias", "A_log", "dt_bias")}
+        o, final = vt.delta_mixer(packed, **parameters, k_heads=H, key_size=K, **keywords)
+        o, z = (t.unflatten(2, (HV, V)) for t in (o, x["z"]))
+        return vt.rms_norm(o, x["norm_weight"], gate=z).flatten(2), final
+
+    assert_close(*(with_gradients(f, x, state, variant=variant) for f in (norm_apart, as_one_op)))
+    with pytest.raises(ValueError, match="z must not be given without norm_weight"):
+        as_one_op(x | {"norm_weight": None}, "z", variant=variant)
+
+
+@pytest.mark.parametrize("layout", ["dense", "strided", "misaligned", "compiled"])
+def test_out_receives_the_result(layout, device, compile_once):
+    x, pools, expected_pools = operands(device, 3, 1), states(device, 3), states(device, 3)
+    memory = torch.zeros(3 * 2 * HV * V, device=device)
+    out = memory.as_strided((3, 1, HV * V), (HV * V * (1 + (layout == "strided")), 1, 1), int(layout == "misaligned"))
+    function = compile_once(as_one_op) if layout == "compiled" else as_one_op
+    for _ in range(3):
+        assert function(x, state_pool=pools, out=out)[0] is out
+        assert_close(out, as_one_op(x, state_pool=expected_pools)[0])
+        assert_close(pools, expected_pools)
+
+
+def test_a_bad_out_is_named_and_writes_nothing():
+    x, pools = operands("cpu", 2, 1), states("cpu", 2)
+    for out in (torch.empty(2, 1, HV * V + 1), torch.empty(2, 1, 2 * HV * V + 2)[..., ::2]):
+        with pytest.raises(ValueError, match=r"\[2, 1, 49\].*\[2, 1, 48\]"):
+            as_one_op(x, state_pool=pools, out=out)
+    with pytest.raises(ValueError, match="a call with out has none"):
+        as_one_op(x | {"z": x["z"].clone().requires_grad_()}, out=torch.empty(2, 1, HV * V))
+    torch.testing.assert_close(pools, states("cpu", 2), atol=0, rtol=0)
+
+
+def test_a_tree_of_drafts_and_a_prompt_with_a_checkpoint(device):
+    x, pools, before = operands(device, 1, 73), states(device, 3), states(device, 3)
+    drafts = tuple(pool.new_zeros(1, 3, *pool.shape[1:]) for pool in pools)
+    batch = {"cu_seqlens": [0, 3, 73], "draft_indices": [0, -1], "draft_parents": [[-1, 0, 0]] * 2}
+    batch |= {"checkpoint_offsets": [0, 64], "checkpoint_indices": [-1, 2]}
+    batch = {name: torch.tensor(values, device=device) for name, values in batch.items()}
+    y, _ = as_one_op(x, state_pool=pools, draft_states=drafts, **batch)
+
+    def alone(tokens, slot):
+        path = x | {name: x[name][:, tokens] for name in PROJECTIONS}
+        return as_one_op(path, initial_state=tuple(pool[slot, None] for pool in before), output_final_state=True)
+
+    assert_close((y[:, [0, 2]], tuple(states[:, 2] for states in drafts)), alone([0, 2], 0))
+    assert_close((y[:, 3:67], tuple(pool[2:] for pool in pools)), alone(slice(3, 67), 1))
+    assert all(torch.equal(pool[0], old[0]) for pool, old in zip(pools, before, strict=True))
+
+
 def test_stores_checkpoints(device):
     x, (actual, expected) = operands(device, 1, 130), torch.zeros(2, 2, HV, K, V, device=device)
     as_one_op(x, checkpoints=actual, checkpoint_every_n_tokens=64)

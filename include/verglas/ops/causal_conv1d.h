@@ -15,7 +15,7 @@ constexpr std::string_view enumerator_names(ConvActivation /*tag*/) { return "no
 
 struct CausalConv1d {
   static constexpr std::string_view kName = "causal_conv1d";
-  static constexpr std::string_view kInPlace = "state_pool";
+  static constexpr std::string_view kInPlace = "state_pool, draft_states", kWindows = "draft_states";
   static constexpr int64_t kMinWidth = 2, kMaxWidth = 256;
 
   ConvActivation activation = ConvActivation::none;
@@ -43,12 +43,19 @@ struct CausalConv1d {
     T has_initial_state{};  ///< [N], bool: false starts from zero, whatever the slot holds
     /// [N], for speculation with L = W-1 + drafts. The history is the W-1 columns from `accepted - 1`. The slot then
     /// receives, from column 0, the last W-2 of those and the new tokens. More than L are refused, except with
-    /// `cu_seqlens`, where the slot receives the last L.
+    /// `cu_seqlens`, where the slot receives the last L. A negative count marks a sequence without drafts, whose
+    /// state is the first W-1 columns.
     T num_accepted_tokens{};
     /// [N] tokens seen so far, which makes each slot a ring: token i of a sequence lies in column i mod L.
     T cache_seqlens{};
+    /// As in `DeltaRule`, but an offset may be any number of tokens.
+    T checkpoint_offsets{}, checkpoint_indices{};
+    /// As in `DeltaRule`, with `draft_states` [R,D,C,L]. A token is convolved with its ancestors. Without parents, the
+    /// states of a row may be sliding windows: D and L then have the same stride.
+    T draft_states{}, draft_indices{}, draft_parents{};
     VERGLAS_FIELDS(x, weight, bias, initial_state, cu_seqlens, seq_idx, state_pool, state_indices, has_initial_state,
-                   num_accepted_tokens, cache_seqlens)
+                   num_accepted_tokens, cache_seqlens, checkpoint_offsets, checkpoint_indices, draft_states,
+                   draft_indices, draft_parents)
   };
 
   template <class T>

@@ -2,7 +2,7 @@
 //
 //   q, k, v = silu(causal_conv1d(q, k, v))
 //   o       = delta_rule(q, k, v, g, beta), with q and k normalised, and beta and g activated, in the kernel
-//   y       = rms_norm(o) activation(z), for each value head
+//   y       = rms_norm(o) activation(z), for each value head; or without `norm_weight`, o itself
 //
 // It expands into those ops. Each reads its channels in place, and backward writes their gradients in place.
 #pragma once
@@ -15,11 +15,12 @@ namespace verglas {
 
 struct DeltaMixer {
   static constexpr std::string_view kName = "delta_mixer";
-  static constexpr std::string_view kInPlace = "conv_pool, state_pool, checkpoints";
+  static constexpr std::string_view kInPlace = "conv_pool, state_pool, checkpoints, conv_draft_states, draft_states";
+  static constexpr std::string_view kWindows = "conv_draft_states";
 
   /// `gated_delta_net` or `kimi_delta_attention`.
   DeltaVariant variant = DeltaVariant::gated_delta_net;
-  /// H and K. HV and V follow from `A_log` and `norm_weight`.
+  /// H and K. HV and V follow from `A_log`, and `norm_weight` or `conv_weight`.
   int64_t k_heads = 0, key_size = 128;
   /// As in `RmsNorm`.
   double eps = 1e-6;
@@ -45,9 +46,9 @@ struct DeltaMixer {
     T conv_weight{};  ///< [C,W]: the rows of q, k and v
     T A_log{};        ///< [HV]
     T dt_bias{};      ///< [G]
-    T norm_weight{};  ///< [V]
 
     // All that follow are optional.
+    T norm_weight{};  ///< [V]. Without it there is no norm and no z
     /// Separate projections: [B,T,HV V], [B,T,H K], [B,T,H K], [B,T,HV V], [B,T,HV] and [B,T,G]. q, k and v are given
     /// all or none, and then take a convolution each. All share a dtype, but beta and g may be float32.
     T z{}, q{}, k{}, v{}, beta{}, g{};
@@ -61,9 +62,14 @@ struct DeltaMixer {
     /// As in `DeltaRule`. With `num_accepted_tokens`, `state_indices` is [N,D]. The convolution then uses slot [n,0],
     /// as in `CausalConv1d`, and needs L >= W-2+D.
     T state_indices{}, has_initial_state{}, num_accepted_tokens{}, checkpoints{};
+    /// Both pools receive these checkpoints.
+    T checkpoint_offsets{}, checkpoint_indices{};
+    /// The first two are given both or neither: the `draft_states` of the convolution, and those of the recurrence.
+    T conv_draft_states{}, draft_states{}, draft_indices{}, draft_parents{};
     VERGLAS_FIELDS(projection, conv_weight, A_log, dt_bias, norm_weight, z, q, k, v, beta, g, conv_bias, cu_seqlens,
                    conv_state, initial_state, conv_pool, state_pool, state_indices, has_initial_state,
-                   num_accepted_tokens, checkpoints)
+                   num_accepted_tokens, checkpoints, checkpoint_offsets, checkpoint_indices, conv_draft_states,
+                   draft_states, draft_indices, draft_parents)
   };
 
   /// y and `convolved` can only be written dense, and so can `final_conv_state` if q, k and v are separate.
@@ -72,7 +78,7 @@ struct DeltaMixer {
     T y{};  ///< [B,T,HV V]
     /// If asked for: like `conv_state` and `initial_state`. Without those, [N,C,W] in y's dtype, and float32.
     T final_conv_state{}, final_state{};
-    T convolved{}, o{};  ///< if asked for: [B,T,C] and [B,T,HV,V]
+    T convolved{}, o{};  ///< if asked for: [B,T,C], and with a norm [B,T,HV,V]
     T saved_states{};    ///< as in `DeltaRule`
     VERGLAS_FIELDS(y, final_conv_state, final_state, convolved, o, saved_states)
   };

@@ -30,7 +30,7 @@ constexpr std::string_view enumerator_names(DeltaVariant /*tag*/) {
 
 struct DeltaRule {
   static constexpr std::string_view kName = "delta_rule";
-  static constexpr std::string_view kInPlace = "state_pool, checkpoints";
+  static constexpr std::string_view kInPlace = "state_pool, checkpoints, draft_states";
   /// The largest K, and the largest V.
   static constexpr int64_t kMaxHeadSize = 256, kMaxValueSize = 512;
 
@@ -63,7 +63,8 @@ struct DeltaRule {
                  lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval, batch_invariant, num_householder, null_slot,
                  checkpoint_every_n_tokens, output_saved_states)
 
-  /// q, k and v share one dtype: bfloat16, float16 or float32. The gates have that one or float32.
+  /// q, k and v share one dtype: bfloat16, float16 or float32. The gates have that one or float32. States have any
+  /// of the three.
   template <class T>
   struct Inputs {
     T q{};              ///< [B,T,H,K], or with a multiple of HV heads, which then share states
@@ -73,13 +74,13 @@ struct DeltaRule {
     T beta{};           ///< [B,nT,HV]; not for GDN-2
     T b{};              ///< [B,T,HV,K]; GDN-2 only
     T w{};              ///< [B,T,HV,V]; GDN-2 only
-    T initial_state{};  ///< optional, float32 or bfloat16: [N,HV,K,V], where N counts the sequences
+    T initial_state{};  ///< optional: [N,HV,K,V], where N counts the sequences
     T cu_seqlens{};     ///< optional, int32 or int64: [N+1] token offsets of packed sequences, with B = 1
     T A_log{};          ///< optional: [HV]
     T dt_bias{};        ///< optional: [HV], or [HV,K] or [HV K] for a vector gate
 
     // For serving, and all optional.
-    /// In place of the initial and final states, float32 or bfloat16: [slots,HV,K,V]. A sequence whose slot is
+    /// In place of the initial and final states: [slots,HV,K,V]. A sequence whose slot is
     /// padding has zero output and touches no state.
     T state_pool{};
     /// [N]: each sequence's slot. Without it, sequence n has slot n.
@@ -87,13 +88,24 @@ struct DeltaRule {
     /// bool [N]: false starts a sequence from zero, whatever its slot holds.
     T has_initial_state{};
     /// [N], with `state_indices` [N,D]: start from slot [n,accepted[n]-1], and store the state after token t in slot
-    /// [n,t], if there is one.
+    /// [n,t], if there is one. A negative count marks a sequence without drafts, whose slot is [n,0].
     T num_accepted_tokens{};
-    /// Float32 or bfloat16 states, at least B floor(T/c) of them. Receives the state after each full block of c tokens,
+    /// At least B floor(T/c) states. Receives the state after each full block of c tokens,
     /// sequence after sequence. The places of a sequence that is padding are skipped.
     T checkpoints{};
+    /// Instead, both [N]: the state after the first `checkpoint_offsets[n]` tokens, a multiple of 64, goes to slot
+    /// `checkpoint_indices[n]` of the pool. An offset of 0 or a slot that is padding means no checkpoint.
+    T checkpoint_offsets{}, checkpoint_indices{};
+    /// Instead of `num_accepted_tokens`, in the pool's dtype: [R,D,HV,K,V]. A sequence of up to D drafts only reads its
+    /// slot of the pool, and stores the state after token t at [row,t].
+    T draft_states{};
+    /// [N]: each sequence's row, by default n. A negative row marks a sequence without drafts.
+    T draft_indices{};
+    /// [N,D]: the earlier token whose state each token starts from, or -1 for the pool's. By default the token before.
+    T draft_parents{};
     VERGLAS_FIELDS(q, k, v, g, beta, b, w, initial_state, cu_seqlens, A_log, dt_bias, state_pool, state_indices,
-                   has_initial_state, num_accepted_tokens, checkpoints)
+                   has_initial_state, num_accepted_tokens, checkpoints, checkpoint_offsets, checkpoint_indices,
+                   draft_states, draft_indices, draft_parents)
   };
 
   template <class T>
@@ -121,7 +133,7 @@ struct DeltaRuleBackward : DeltaRule {
   struct Inputs {
     T q{}, k{}, v{}, g{}, beta{}, b{}, w{}, initial_state{}, cu_seqlens{}, A_log{}, dt_bias{};
     T d_o{};            ///< like o
-    T d_final_state{};  ///< optional, float32 or bfloat16: of a state's shape
+    T d_final_state{};  ///< optional: of a state's shape
     T saved_states{};   ///< optional, from the forward op. Without it the states are computed again
     VERGLAS_FIELDS(q, k, v, g, beta, b, w, initial_state, cu_seqlens, A_log, dt_bias, d_o, d_final_state, saved_states)
   };

@@ -14,7 +14,7 @@ namespace verglas {
 
 struct Mamba2 {
   static constexpr std::string_view kName = "mamba2";
-  static constexpr std::string_view kInPlace = "state_pool, checkpoints";
+  static constexpr std::string_view kInPlace = "state_pool, checkpoints, draft_states";
   /// The largest P, and the largest N.
   static constexpr int64_t kMaxHeadSize = 512, kMaxStateSize = 256;
 
@@ -56,8 +56,10 @@ struct Mamba2 {
     T seq_idx{};
     /// For serving, as in `DeltaRule`.
     T state_pool{}, state_indices{}, has_initial_state{}, num_accepted_tokens{}, checkpoints{};
+    T checkpoint_offsets{}, checkpoint_indices{}, draft_states{}, draft_indices{}, draft_parents{};
     VERGLAS_FIELDS(x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens, seq_idx, state_pool, state_indices,
-                   has_initial_state, num_accepted_tokens, checkpoints)
+                   has_initial_state, num_accepted_tokens, checkpoints, checkpoint_offsets, checkpoint_indices,
+                   draft_states, draft_indices, draft_parents)
   };
 
   template <class T>

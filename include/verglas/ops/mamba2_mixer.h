@@ -14,7 +14,8 @@ namespace verglas {
 
 struct Mamba2Mixer {
   static constexpr std::string_view kName = "mamba2_mixer";
-  static constexpr std::string_view kInPlace = "conv_pool, state_pool, checkpoints";
+  static constexpr std::string_view kInPlace = "conv_pool, state_pool, checkpoints, conv_draft_states, draft_states";
+  static constexpr std::string_view kWindows = "conv_draft_states";
 
   /// P and G. H follows from `A`, and N from `conv_weight`.
   int64_t head_size = 64, groups = 1;
@@ -50,9 +51,14 @@ struct Mamba2Mixer {
     T initial_state{};  ///< [S,H,P,N]
     /// For serving, as in `DeltaMixer`. The pools are [slots,C,L] and [slots,H,P,N].
     T conv_pool{}, state_pool{}, state_indices{}, has_initial_state{}, num_accepted_tokens{}, checkpoints{};
+    /// Both pools receive these checkpoints.
+    T checkpoint_offsets{}, checkpoint_indices{};
+    /// The first two are given both or neither: the `draft_states` of the convolution, and those of the recurrence.
+    T conv_draft_states{}, draft_states{}, draft_indices{}, draft_parents{};
     VERGLAS_FIELDS(projection, conv_weight, A, D, dt_bias, norm_weight, conv_bias, cu_seqlens, seq_idx, conv_state,
                    initial_state, conv_pool, state_pool, state_indices, has_initial_state, num_accepted_tokens,
-                   checkpoints)
+                   checkpoints, checkpoint_offsets, checkpoint_indices, conv_draft_states, draft_states, draft_indices,
+                   draft_parents)
   };
 
   /// y and all that is saved can only be written dense.

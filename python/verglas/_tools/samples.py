@@ -110,6 +110,9 @@ class _Samples:
         yield Sample("delta_rule_summary_backward", "", inputs | {"d_o": inputs["v"]}, _RAW)
         pool = {"state_pool": self.normal(5, 4, _HEAD, _HEAD).float(), "state_indices": torch.tensor([4, 0, 2])}
         yield Sample("delta_rule", "decode", self.rule_inputs("gated_delta_net", 3, 1) | pool, _RAW)
+        drafts = {"draft_states": torch.zeros(1, 2, 4, _HEAD, _HEAD), "draft_indices": torch.tensor([0, -1, -1])}
+        mixed = {"checkpoint_offsets": torch.tensor([0, 64, 0]), "checkpoint_indices": torch.tensor([-1, 1, -1])}
+        yield Sample("delta_rule", "mixed batch", inputs | self.packing | pool | drafts | mixed, _RAW)
 
     def mamba2_inputs(self, *tokens: int) -> dict[str, Tensor]:
         steps = {"dt": self.normal(*tokens, 4), "A": -self.normal(4).float().abs(), "dt_bias": self.normal(4) - 3}

@@ -78,6 +78,11 @@ def causal_conv1d(
     has_initial_state: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     cache_seqlens: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
     engine: Engines = None,
 ) -> tuple[Tensor, Tensor | None]:
     """A depthwise convolution over each token and those before it. Returns y and the final state or None.
@@ -101,7 +106,16 @@ def causal_conv1d(
         null_slot: another slot that means padding.
         has_initial_state: [N] bool. False starts from zero, whatever the slot holds.
         num_accepted_tokens: [N], for speculation with L = W-1 + drafts. The history starts at column `accepted - 1`.
+            A negative count marks a sequence without drafts, whose state is the first W-1 columns.
         cache_seqlens: [N] tokens seen so far. Makes each slot a ring, with token i in column i mod L.
+        checkpoint_offsets: [N]. The state after that many of a sequence's tokens goes to its slot in
+            `checkpoint_indices`. 0 means no checkpoint.
+        checkpoint_indices: [N] other slots of `state_pool`. Padding means no checkpoint.
+        draft_states: [R,D,C,L] in the pool's dtype, instead of `num_accepted_tokens`. A sequence of up to D drafts only
+            reads its slot of the pool, and stores the state after token t at [row, t]. Without parents, the states of
+            a row may be sliding windows of one buffer.
+        draft_indices: [N], each sequence's row, by default n. A negative row marks a sequence without drafts.
+        draft_parents: [N,D], the earlier token that each token follows, or -1. By default the drafts are a chain.
         engine: the engine to use, or a list of engines in order of preference.
     """
     serving = {
@@ -109,6 +123,11 @@ def causal_conv1d(
         "has_initial_state": has_initial_state,
         "num_accepted_tokens": num_accepted_tokens,
         "cache_seqlens": cache_seqlens,
+        "checkpoint_offsets": checkpoint_offsets,
+        "checkpoint_indices": checkpoint_indices,
+        "draft_states": draft_states,
+        "draft_indices": draft_indices,
+        "draft_parents": draft_parents,
         "null_slot": null_slot,
     }
     if state_pool is None:

@@ -72,6 +72,11 @@ def gated_delta_net(
     num_accepted_tokens: Tensor | None = None,
     checkpoints: Tensor | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
 ) -> Result:
     """Gated DeltaNet: one decay for each head, with b = w = beta. Returns o and the final state or None.
 
@@ -85,7 +90,7 @@ def gated_delta_net(
 
     Keyword Args:
         scale: K ** -0.5 by default.
-        initial_state: [N,HV,K,V] for N sequences, float32 or bfloat16. Zero by default.
+        initial_state: [N,HV,K,V] for N sequences, in any of the three dtypes. Zero by default.
         output_final_state: also return the final state, in the initial state's dtype or float32.
         state_v_first: states are [N,HV,V,K].
         cu_seqlens: [N+1] int32 or int64 offsets of packed sequences, with B = 1. Tokens in no sequence get zeros.
@@ -107,10 +112,17 @@ def gated_delta_net(
         null_slot: a slot that means padding, as negative ones and those past the pool do: zero output, no state.
         has_initial_state: bool [N]. False starts a sequence from zero, whatever its slot holds.
         num_accepted_tokens: [N], with `state_indices` [N,D]: start from slot [n, accepted[n] - 1], and store the
-            state after token t in slot [n, t].
+            state after token t in slot [n, t]. A negative count marks a sequence without drafts, in slot [n, 0].
         checkpoints: at least B (T // c) states. Receives the state after each full block of c tokens, sequence
             after sequence.
         checkpoint_every_n_tokens: c, a multiple of 64.
+        checkpoint_offsets: instead, [N] multiples of 64. The state after that many of a sequence's tokens goes to its
+            slot in `checkpoint_indices`. 0 means no checkpoint.
+        checkpoint_indices: [N] other slots of `state_pool`. Padding means no checkpoint.
+        draft_states: [R,D,...] states in the pool's dtype, instead of `num_accepted_tokens`. A sequence of up to D
+            drafts only reads its slot of the pool, and stores the state after token t at [row, t].
+        draft_indices: [N], each sequence's row, by default n. A negative row marks a sequence without drafts.
+        draft_parents: [N,D], the earlier token that each token follows, or -1. By default the drafts are a chain.
     """
 
 
@@ -145,6 +157,11 @@ def kimi_delta_attention(
     num_accepted_tokens: Tensor | None = None,
     checkpoints: Tensor | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
 ) -> Result:
     """KDA: as `gated_delta_net`, with one decay for each channel of the keys. g is [B,T,HV,K]."""
 
@@ -181,6 +198,11 @@ def gated_delta_net_v2(
     num_accepted_tokens: Tensor | None = None,
     checkpoints: Tensor | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
 ) -> Result:
     """GDN-2: as `gated_delta_net`, with a decay g and an erase gate b, [B,T,HV,K], and a write gate w, [B,T,HV,V]."""
 
@@ -217,6 +239,11 @@ def gated_delta_product(
     num_accepted_tokens: Tensor | None = None,
     checkpoints: Tensor | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
 ) -> Result:
     """GDP: as `gated_delta_net`, but a token decays once, updates `num_householder` times and reads once.
 

@@ -62,7 +62,7 @@ def _b2b_conv1d(a: Arguments) -> Any:
 
 def _delta_mixer(a: Arguments) -> Any:
     tokens = math.prod((a["projection"] if a["q"] is None else a["q"]).shape[:2])
-    return tokens * (2 * a["conv_weight"].numel() + 6 * a["A_log"].numel() * a["key_size"] * a["norm_weight"].numel())
+    return tokens * (2 * a["conv_weight"].numel() + 6 * a["A_log"].numel() * a["key_size"] * _mixer.value_size_of(**a))
 
 
 def _grouped_matmul(a: Arguments) -> Any:

@@ -69,6 +69,11 @@ def mamba2(
     num_accepted_tokens: Tensor | None = None,
     checkpoints: Tensor | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    draft_states: Tensor | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Mamba-2's scan, for training, prefill and decode. Returns y, like x, and the final state or None.
 
@@ -104,10 +109,17 @@ def mamba2(
         null_slot: a slot that means padding, as negative ones and those past the pool do: zero output, no state.
         has_initial_state: bool [S]. False starts a sequence from zero, whatever its slot holds.
         num_accepted_tokens: [S], with `state_indices` [S,drafts]: start from slot [n, accepted[n] - 1], and store the
-            state after token t in slot [n, t].
+            state after token t in slot [n, t]. A negative count marks a sequence without drafts, in slot [n, 0].
         checkpoints: at least B (T // c) states. Receives the state after each full block of c tokens, sequence
             after sequence.
         checkpoint_every_n_tokens: c, a multiple of 64.
+        checkpoint_offsets: instead, [S] multiples of 64. The state after that many of a sequence's tokens goes to its
+            slot in `checkpoint_indices`. 0 means no checkpoint.
+        checkpoint_indices: [S] other slots of `state_pool`. Padding means no checkpoint.
+        draft_states: [R,drafts,...] states in the pool's dtype, instead of `num_accepted_tokens`. A sequence of
+            drafts only reads its slot of the pool, and stores the state after token t at [row, t].
+        draft_indices: [S], each sequence's row, by default n. A negative row marks a sequence without drafts.
+        draft_parents: [S,drafts], the earlier token that each token follows, or -1. By default the drafts are a chain.
     """
 
 

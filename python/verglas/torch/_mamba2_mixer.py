@@ -11,7 +11,7 @@ from verglas._declarations import implemented_by
 from verglas.torch._autograd import Results
 from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._mamba2_operators import empty_saved_states, sequences_of
-from verglas.torch._mixer import State, pair_of
+from verglas.torch._mixer import State, results_of, split_pairs
 from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
 from verglas.torch._runtime import Engines
 
@@ -49,12 +49,10 @@ forward = Operator(
 
 
 def _mix(name: str, given: dict[str, Any]) -> tuple[Tensor, State | None]:
-    given["conv_state"], given["initial_state"] = pair_of(f"{name}: initial_state", given.get("initial_state"))
-    given["conv_pool"], given["state_pool"] = pair_of(f"{name}: state_pool", given.get("state_pool"))
+    split_pairs(name, given)
     given["projection"] = autocast(given["projection"])
     given["activation"] = given.get("activation", "silu") or "none"
-    outputs = forward(**given, output_saved=needs_gradient(*given.values()))
-    return outputs["y"], (outputs["final_conv_state"], outputs["final_state"]) if "final_state" in outputs else None
+    return results_of(forward, given, output_saved=needs_gradient(*given.values()))
 
 
 @fast_path_for_any_shape
@@ -90,6 +88,12 @@ def mamba2_mixer(
     num_accepted_tokens: Tensor | None = None,
     checkpoints: Tensor | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    draft_states: State | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
+    out: Tensor | None = None,
     engine: Engines = None,
 ) -> tuple[Tensor, State | None]:
     """All of a Mamba-2 layer between its projections. Returns y, [B,T,H P], and the final state or None.
@@ -115,4 +119,7 @@ def mamba2_mixer(
         output_final_state: also return such a pair. Without an initial state, L is W.
         state_pool: a pair, [slots,C,L] and [slots,H,P,N], which is updated in place. Forward only.
         num_accepted_tokens: [S], with `state_indices` [S,D]. The convolution uses slot [n,0], and needs L >= W-2+D.
+        checkpoint_offsets: both states go to the slots `checkpoint_indices`.
+        draft_states: a pair, with rows of states like those of the two pools.
+        out: receives y, and is returned as it. Forward only.
     """

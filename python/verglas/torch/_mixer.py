@@ -1,10 +1,13 @@
 """What lies between a delta-rule layer's projections: convolution -> delta rule -> gated norm, as one op."""
 
+# mypy: disable-error-code="empty-body"
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from verglas._declarations import implemented_by
 from verglas.torch._autograd import Results
 from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
@@ -16,15 +19,22 @@ State = tuple[Tensor, Tensor]
 
 _PROJECTIONS = ("projection", "z", "q", "k", "v", "beta", "g")
 _PARAMETERS = ("conv_weight", "conv_bias", "A_log", "dt_bias", "norm_weight")
+_PAIRS = {"initial_state": "conv_state", "state_pool": "conv_pool", "draft_states": "conv_draft_states"}
 _DIFFERENTIABLE = (*_PROJECTIONS, *_PARAMETERS, "conv_state", "initial_state")
+
+
+def value_size_of(conv_weight: Tensor, A_log: Tensor, k_heads: int, key_size: int, **_: Any) -> int:
+    return (conv_weight.shape[0] - 2 * k_heads * key_size) // A_log.shape[0]
 
 
 def _fake_forward(conv_weight: Tensor, conv_state: Tensor | None, initial_state: Tensor | None, **a: Any) -> Results:
     x = a["projection"] if a["q"] is None else a["q"]
-    rows, heads, size = x.shape[:2], a["A_log"].shape[0], a["norm_weight"].shape[0]
+    rows, heads = x.shape[:2], a["A_log"].shape[0]
+    size = value_size_of(conv_weight, **a)
     outputs: dict[str, Tensor | None] = {"y": x.new_empty(*rows, heads * size)}
     if a["output_saved"]:
-        outputs |= {"convolved": x.new_empty(*rows, conv_weight.shape[0]), "o": x.new_empty(*rows, heads, size)}
+        outputs["convolved"] = x.new_empty(*rows, conv_weight.shape[0])
+        outputs["o"] = None if a["norm_weight"] is None else x.new_empty(*rows, heads, size)
     if a["output_saved_states"]:
         outputs["saved_states"] = empty_saved_states(x, a["variant"], rows[0] * rows[1] * heads, a["key_size"], size)
     if not a["output_final_state"]:
@@ -47,21 +57,41 @@ mixer = Operator(
 )
 
 
-def pair_of(name: str, states: State | None) -> tuple[Tensor | None, Tensor | None]:
-    if states is None:
-        return None, None
-    if isinstance(states, Tensor) or len(states) != 2:
-        raise TypeError(f"{name} must be a pair: the convolution's tensor, and the recurrence's")
-    return states
+def split_pairs(name: str, given: dict[str, Any]) -> None:
+    """Move the first tensor of each pair among a mixer's arguments to the input that the convolution has for it."""
+    for pair, first in _PAIRS.items():
+        if (states := given.get(pair)) is None:
+            continue
+        if isinstance(states, Tensor) or len(states) != 2:
+            raise TypeError(f"{name}: {pair} must be a pair: the convolution's tensor, and the recurrence's")
+        given[first], given[pair] = states
+
+
+def results_of(operator: Operator, given: dict[str, Any], **options: Any) -> tuple[Tensor, State | None]:
+    out = given.pop("out", None)
+    outputs = operator(**given, **options) if out is None else operator.into("y", out, **given, **options)
+    return outputs["y"], (outputs["final_conv_state"], outputs["final_state"]) if "final_state" in outputs else None
+
+
+def _mix(name: str, given: dict[str, Any]) -> tuple[Tensor, State | None]:
+    for part in _PROJECTIONS:
+        if (x := given.get(part)) is not None and not (part in ("beta", "g") and x.dtype == torch.float32):
+            given[part] = autocast(x)
+    split_pairs(name, given)
+    recompute, trains = given.pop("recompute", False), needs_gradient(*given.values())
+    first = given["projection"] if given.get("q") is None else given["q"]
+    saves = trains and not recompute and first is not None and are_worth_saving(first, given.get("engine"))
+    return results_of(mixer, given, output_saved=trains, output_saved_states=saves)
 
 
 @fast_path_for_any_shape
+@implemented_by(_mix)
 def delta_mixer(
     projection: Tensor | None,
     conv_weight: Tensor,
     A_log: Tensor,
     dt_bias: Tensor,
-    norm_weight: Tensor,
+    norm_weight: Tensor | None = None,
     *,
     k_heads: int,
     key_size: int = 128,
@@ -91,6 +121,12 @@ def delta_mixer(
     num_accepted_tokens: Tensor | None = None,
     checkpoints: Tensor | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    draft_states: State | None = None,
+    draft_indices: Tensor | None = None,
+    draft_parents: Tensor | None = None,
+    out: Tensor | None = None,
     engine: Engines = None,
 ) -> tuple[Tensor, State | None]:
     """All of a GDN or KDA layer between its projections. Returns y, [B,T,HV V], and the final state or None.
@@ -107,7 +143,7 @@ def delta_mixer(
         conv_weight: [C,W], with C = 2 H K + HV V.
         A_log: [HV].
         dt_bias: [G], with G = HV for GDN or HV K for KDA.
-        norm_weight: [V].
+        norm_weight: [V]. Without it there is no norm and no z, and y is the delta rule's result.
         k_heads: H.
         key_size: K.
         variant: "gated_delta_net" or "kimi_delta_attention".
@@ -124,37 +160,7 @@ def delta_mixer(
         output_final_state: also return such a pair. Without an initial state, L is W.
         state_pool: a pair, [slots,C,L] and [slots,HV,K,V], which is updated in place. Forward only.
         num_accepted_tokens: [N], with `state_indices` [N,D]. The convolution uses slot [n,0], and needs L >= W-2+D.
+        checkpoint_offsets: both states go to the slots `checkpoint_indices`.
+        draft_states: a pair, with rows of states like those of the two pools.
+        out: receives y, and is returned as it. Forward only.
     """
-    inputs = {"projection": projection, "z": z, "q": q, "k": k, "v": v, "beta": beta, "g": g}
-    for name, x in inputs.items():
-        if x is not None and not (name in ("beta", "g") and x.dtype == torch.float32):
-            inputs[name] = autocast(x)
-    inputs |= dict(zip(_PARAMETERS, (conv_weight, conv_bias, A_log, dt_bias, norm_weight), strict=True))
-    inputs["conv_state"], inputs["initial_state"] = pair_of("delta_mixer: initial_state", initial_state)
-    inputs["conv_pool"], inputs["state_pool"] = pair_of("delta_mixer: state_pool", state_pool)
-    trains, first = needs_gradient(*inputs.values()), inputs["projection" if q is None else "q"]
-    outputs = mixer(
-        **inputs,
-        cu_seqlens=cu_seqlens,
-        state_indices=state_indices,
-        has_initial_state=has_initial_state,
-        num_accepted_tokens=num_accepted_tokens,
-        checkpoints=checkpoints,
-        variant=variant,
-        k_heads=k_heads,
-        key_size=key_size,
-        eps=eps,
-        gate_activation=gate_activation,
-        output_final_state=output_final_state,
-        output_saved=trains,
-        output_saved_states=trains and not recompute and first is not None and are_worth_saving(first, engine),
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        batch_invariant=batch_invariant,
-        scale=scale,
-        lower_bound=lower_bound,
-        null_slot=null_slot,
-        checkpoint_every_n_tokens=checkpoint_every_n_tokens,
-        engine=engine,
-    )
-    return outputs["y"], (outputs["final_conv_state"], outputs["final_state"]) if output_final_state else None

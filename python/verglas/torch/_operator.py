@@ -13,6 +13,8 @@ from verglas.torch._runtime import engine_names, runtime
 from verglas.torch._signature import Argument, arguments_of, outputs_of, schema_of
 
 _library = torch.library.Library("verglas", "FRAGMENT")
+_PLAIN_TENSOR = Argument(Tensor, optional=False).plain_types()
+_FULL_ALIGNMENT = 16
 
 
 class Operator:
@@ -51,7 +53,7 @@ class Operator:
         outputs: Sequence[str] | None = None,
     ) -> None:
         arguments = arguments_of((op, *also), extra or {})
-        self.__name__ = name or op
+        self.__name__, self._op = name or op, op
         self.outputs = tuple(outputs_of((op, *also)) if outputs is None else outputs)
         self.defaults = {name: x.default for name, x in arguments.items()}
         self.fake = fake
@@ -85,6 +87,25 @@ class Operator:
         results = operator(*flat)
         results = (results,) if len(self.outputs) == 1 else results or ()
         return {name: x for name, x in zip(self.outputs, results, strict=True) if x is not None}
+
+    def into(self, output: str, out: Tensor, /, **arguments: Any) -> dict[str, Tensor]:
+        """The same call with one of its outputs in `out`, for an operator that is one op. It has no gradient."""
+        if not isinstance(out, Tensor):
+            raise TypeError(f"{self.__name__}: out is a {type(out).__name__}, but it must be a Tensor")
+        if needs_gradient(out, *arguments.values()):
+            raise ValueError(f"{self.__name__}: an input requires a gradient, but a call with out has none")
+        types = self._plain_types | {"out": _PLAIN_TENSOR}
+        is_plain = not _private.is_observed() and runtime.inspect({**arguments, "out": out}, types, False) is not None
+        if is_plain and out.is_contiguous() and out.data_ptr() % _FULL_ALIGNMENT == 0:
+            return runtime.call(self._op, arguments, {output: out}, None)
+        # The call may update a pool, so a bad `out` must be found before it.
+        wanted = self.fake(**self.defaults | arguments)[output]
+        assert wanted is not None
+        if (out.shape, out.dtype, out.device) != (wanted.shape, wanted.dtype, wanted.device):
+            found, needed = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (out, wanted))
+            raise ValueError(f"{self.__name__}: out is {found}, but the result is {needed}")
+        outputs = self(**arguments)
+        return outputs | {output: out.copy_(outputs[output])}
 
     def pack(self, **arguments: Any) -> tuple[Any, tuple[Any, ...]]:
         """The dispatcher's operator for a call, and its positional arguments."""

@@ -7,7 +7,6 @@
 #include "device/slots.cuh"
 #include "device/unroll.cuh"
 #include "device/vector.cuh"
-#include "ops/serving.h"
 
 namespace verglas::gpu::mamba2 {
 namespace {
@@ -30,7 +29,7 @@ class Divisor {
 
 struct Params {
   Divisor blocks_per_head, heads, heads_per_group;
-  bool only_short;
+  bool has_prompts, has_tree;
   /// For `prefetch`, which no slots turn off.
   int prefetched_slots;
   Tensor<2> state_indices;
@@ -43,6 +42,9 @@ struct Params {
   Tensor<4> x, z, y;
   Tensor<2> skip;
   Steps steps;
+  DraftTree tree;
+  /// Row 0 of `draft_states`.
+  Tensor<4> draft_states;
 };
 
 // A thread's part of a state: `Width` quads, 64 columns apart, in each of a few rows. If `InQuads`, each quad is one
@@ -65,6 +67,10 @@ class Patch {
     each_quad(states, slot, [&](Vector<float>& /*quad*/, int64_t offset, int /*column*/) {
       prefetch_to_l2(states.as<std::byte>() + offset * bytes);
     });
+  }
+
+  __device__ void clear() {
+    for (Vector<float>& quad : quads_) quad = {};
   }
 
   /// Starts the loads, which `widen` waits for.
@@ -245,15 +251,40 @@ __device__ void take_token(const Params& a, const Place& at, Patch& state, const
     a.y.store(a.y.offset(batch, token, at.head, at.first_row + row), (y + in.skipped[row]) * in.gate[row]);
 }
 
+// Drafts that go to `draft_states`. A thread reads only the elements that it has stored itself.
+template <class Patch>
+__device__ __noinline__ void run_tree(const Params& a) {
+  __shared__ Token<Patch> tokens[2];
+  const Place at(a, Patch::kBlockRows);
+  const Sequence sequence = sequence_at(a.cu_seqlens, at.task, a.sizes.tokens);
+  const int batch = sequence.batch, begin = sequence.begin, length = sequence.end - begin;
+  const int64_t row = a.tree.row(at.task), first_slot = a.slots.resumes(at.task) ? a.slots.slot(at.task) : -1;
+  Tensor<4> states = a.draft_states;
+  states.data = states.as<std::byte>() + row * a.tree.row_bytes;
+  Patch state(a.sizes, at.head, at.first_row);
+#pragma unroll 1
+  for (int t = 0; t < length; ++t) {
+    if (const int64_t parent = a.tree.parent(at.task, t); parent < 0 || parent != t - 1) {
+      state.clear();
+      if (parent >= 0 || first_slot >= 0)
+        state.fetch(parent >= 0 ? states : a.initial, parent >= 0 ? parent : first_slot);
+      state.widen(states.dtype);
+    }
+    tokens[t % 2].load(a, at, batch, begin + t);
+    take_token(a, at, state, tokens[t % 2], batch, begin + t);
+    if (t < a.tree.length) state.store(states, t);
+  }
+}
+
 template <class Patch>
 __device__ void run_sequence(const Params& a, const Place& at) {
   __shared__ Token<Patch> tokens[2];
   const int n = at.task;
-  const bool has_drafts = a.slots.speculative();
+  const bool has_drafts = a.slots.has_drafts(n);
   const int64_t slot = a.slots.slot(n, a.slots.accepted(n, a.slots.columns()) - 1);
   const Sequence sequence = sequence_at(a.cu_seqlens, n, a.sizes.tokens);
   const int batch = sequence.batch, begin = sequence.begin, end = sequence.end;
-  if (a.only_short && end - begin > mamba::kMostDecodeTokens) return;
+  if (a.has_prompts && !goes_token_by_token(a.slots, a.tree, n, end - begin)) return;
   if (slot < 0) return clear<Patch>(a, batch, {begin, end});
   const bool resumes = a.initial && a.slots.resumes(n);
   if (begin == end && resumes && a.initial.data == a.final.data) return;
@@ -295,7 +326,9 @@ __global__ void __launch_bounds__(kThreads, Patch::kColumns > 128 ? 5 : 7)
   const Place at(a, Patch::kBlockRows);
   if (a.prefetched_slots > 0 && at.task < a.sizes.sequences) prefetch<Patch>(a, at);
   await_previous_kernel();
-  if (at.task < a.sizes.sequences) {
+  if (a.has_tree && at.task < a.sizes.sequences && a.tree.row(at.task) >= 0 && a.slots.slot(at.task) >= 0) {
+    run_tree<Patch>(a);
+  } else if (at.task < a.sizes.sequences) {
     run_sequence<Patch>(a, at);
   } else {
     const int64_t edge =
@@ -307,17 +340,17 @@ __global__ void __launch_bounds__(kThreads, Patch::kColumns > 128 ? 5 : 7)
 
 bool is_in_quads(const TensorView& states) {
   if (!states) return true;
-  for (int axis = 0; axis < 3; ++axis) {
+  for (int axis = 0; axis < states.rank() - 1; ++axis) {
     if (states.shape[axis] > 1 && states.strides[axis] % 4 != 0) return false;
   }
-  return states.shape[3] % 4 == 0 && states.strides[3] == 1 && states.alignment >= 4 * size_of(states.dtype);
+  return states.shape[-1] % 4 == 0 && states.strides[-1] == 1 && states.alignment >= 4 * size_of(states.dtype);
 }
 
 template <class Patch>
 void launch_with(const Call& call, Params a, const DecodeCheck& check) {
   const int blocks_per_head = ceil_div(a.sizes.head_size, Patch::kBlockRows);
   a.blocks_per_head = Divisor(blocks_per_head);
-  const int tasks = a.sizes.sequences + (a.cu_seqlens && !a.only_short ? 2 : 0);
+  const int tasks = a.sizes.sequences + (a.cu_seqlens && !a.has_prompts ? 2 : 0);
   launch(mamba2_decode<Patch>,
          {.blocks = dim3(tasks * a.sizes.heads * blocks_per_head), .threads = kThreads, .starts_early = true}, call,
          check.screen, a, check.sequences);
@@ -325,7 +358,7 @@ void launch_with(const Call& call, Params a, const DecodeCheck& check) {
 
 }  // namespace
 
-void decode(const Call& call, const Mamba2& op, bool only_short, const DecodeCheck& check) {
+void decode(const Call& call, const Mamba2& op, bool has_prompts, const DecodeCheck& check) {
   const auto in = call.inputs<Mamba2>();
   const auto out = call.outputs<Mamba2>();
   const mamba::Sizes sizes = mamba::sizes_of(in);
@@ -334,10 +367,11 @@ void decode(const Call& call, const Mamba2& op, bool only_short, const DecodeChe
   // A larger call would only take bandwidth from the kernel before it.
   constexpr int64_t kMostPrefetched = 1 << 22;
   const int64_t elements = sizes.sequences * sizes.heads * sizes.head_size * sizes.state_size;
-  const bool prefetches = initial && sizes.tokens > 0 && !only_short && elements <= kMostPrefetched;
+  const bool prefetches = initial && sizes.tokens > 0 && !has_prompts && elements <= kMostPrefetched;
   const Params a{.heads = Divisor(sizes.heads),
                  .heads_per_group = Divisor(sizes.heads_per_group()),
-                 .only_short = only_short,
+                 .has_prompts = has_prompts,
+                 .has_tree = static_cast<bool>(in.draft_states),
                  .prefetched_slots = prefetches ? static_cast<int>(initial.shape[0]) : 0,
                  .state_indices = Tensor<2>(in.state_indices),
                  .sizes = Extents(sizes),
@@ -350,8 +384,11 @@ void decode(const Call& call, const Mamba2& op, bool only_short, const DecodeChe
                  .z = Tensor<4>(in.z),
                  .y = Tensor<4>(out.y),
                  .skip = Tensor<2>(in.D),
-                 .steps = {op, in}};
-  if (!is_in_quads(initial) || !is_in_quads(final)) return launch_with<Patch<4, false>>(call, a, check);
+                 .steps = {op, in},
+                 .tree = DraftTree(serving_of(op, in)),
+                 .draft_states = Tensor<4>(draft_row(in.draft_states))};
+  if (!is_in_quads(initial) || !is_in_quads(final) || !is_in_quads(in.draft_states))
+    return launch_with<Patch<4, false>>(call, a, check);
   if (a.sizes.column_tiles == 1) return launch_with<Patch<1, true>>(call, a, check);
   a.sizes.column_tiles == 2 ? launch_with<Patch<2, true>>(call, a, check) : launch_with<Patch<4, true>>(call, a, check);
 }

@@ -51,8 +51,8 @@ struct Memory {
 // keep a call of only short ones in float32, or to treat a sequence alike in every batch.
 bool decodes_short_sequences(const Mamba2& op, const Inputs& in) {
   const mamba::Sizes s = mamba::sizes_of(in);
-  if (!s.packed) return s.tokens <= mamba::kMostDecodeTokens;
-  return in.state_pool || op.batch_invariant || s.tokens <= mamba::kMostDecodeTokens * s.sequences;
+  if (!s.packed) return s.tokens <= kMostDecodeTokens;
+  return in.state_pool || op.batch_invariant || s.tokens <= kMostDecodeTokens * s.sequences;
 }
 
 void run(const Call& call, const Mamba2& op, const Memory& memory, const EngineKernels& kernels) {
@@ -70,8 +70,7 @@ void run(const Call& call, const Mamba2& op, const Memory& memory, const EngineK
                 .initial = in.state_pool ? in.state_pool : in.initial_state,
                 .final = in.state_pool ? in.state_pool : out.final_state,
                 .saved = out.saved_states,
-                .checkpoints = in.checkpoints,
-                .checkpoint_every = static_cast<int>(op.checkpoint_every_n_tokens.value_or(0)),
+                .checkpoints = checkpoints_of(in),
                 .slots = Slots(serving_of(op, in))},
                memory.scan);
   if (in.z) apply_gate(call, memory.prepared, in.z, out.y, out.y);
@@ -163,8 +162,12 @@ bool is_decode(const Problem& problem) {
   if (problem.nodes[0].op.name() != Mamba2::kName || options_of(problem).output_saved) return false;
   const auto in = problem.inputs<Mamba2>();
   const mamba::Sizes s = mamba::sizes_of(in);
-  if (in.num_accepted_tokens || s.tokens <= mamba::kMostDecodeTokens) return true;
-  return s.packed && s.tokens <= s.sequences && !options_of(problem).batch_invariant && !in.checkpoints;
+  const Mamba2& op = problem.op<Mamba2>();
+  const Serving<Operand> serving = serving_of(op, in);
+  if (s.tokens <= kMostDecodeTokens) return true;
+  if (!s.packed) return serving.has_drafts();
+  const bool may_checkpoint = (in.checkpoints || in.checkpoint_offsets) && s.tokens >= kCheckpointMultiple;
+  return !op.batch_invariant && !may_checkpoint && has_only_decodes(s.tokens, s.sequences, serving.drafts_each());
 }
 
 Decision configure_passes(const Problem& problem, const EngineKernels& kernels) {

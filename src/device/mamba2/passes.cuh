@@ -28,8 +28,8 @@ struct Scan {
   TensorView initial{}, final{};
   /// Receives the state with which the scan enters each span.
   TensorView saved{};
+  /// Receives the checkpoints that the spans name.
   TensorView checkpoints{};
-  int checkpoint_every = 0;
   Slots slots{};
 };
 

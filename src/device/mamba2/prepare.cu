@@ -2,7 +2,8 @@
 #include "device/mamba2/head_block.cuh"
 #include "device/mamba2/kernels.cuh"
 #include "device/slots.cuh"
-#include "ops/serving.h"
+#include "ops/draft_tree.h"
+#include "ops/slot_checkpoints.h"
 
 namespace verglas::gpu::mamba2 {
 namespace {
@@ -16,11 +17,13 @@ struct Params {
   Prepared prepared;
   Steps steps;
   Slots slots;
-  /// Or 0.
-  int checkpoint_every;
-  bool skips_short;
+  /// The first is 0 without `checkpoints`. The second counts the states of `checkpoints_of`.
+  int checkpoint_every, checkpoint_count;
+  bool skips_decodes;
   int result_count;
   Result results[5];
+  DraftTree tree;
+  SlotCheckpoints in_slots;
 };
 
 // All the blocks of a span index share this.
@@ -67,17 +70,31 @@ __device__ int checkpoints_before(const Params& a, int n) {
   return static_cast<int>(__reduce_add_sync(kAllLanes, count));
 }
 
+// Of span number `number` of its sequence. A whole warp calls this.
+__device__ void find_checkpoints(const Params& a, Span& span, int number) {
+  const int earlier = a.checkpoint_every > 0 ? checkpoints_before(a, span.sequence) : 0;
+  for (int chunk = 1; chunk >= 0; --chunk) {
+    const int done = number * kSpan + (chunk + 1) * kTile;
+    int index = -1;
+    if (a.in_slots && done == a.in_slots.offset(span.sequence))
+      index = static_cast<int>(a.in_slots.slot(span.sequence));
+    if (!a.in_slots && done % a.checkpoint_every == 0) index = earlier + done / a.checkpoint_every - 1;
+    if (span.chunk_size(chunk) < kTile || index < 0 || index >= a.checkpoint_count) continue;
+    span.checkpoint = index, span.checkpointed = static_cast<int16_t>(span.checkpointed | 1 << chunk);
+  }
+}
+
 __device__ Span find_span(const Params& a, int index) {
   const int n = sequence_of(a.prepared, index);
   const Prepared::Placed sequence = a.prepared.sequence(n);
   const auto length = static_cast<int>(sequence.end - sequence.begin);
   const int number = index - sequence.first;
-  if (number < 0 || number >= sequence.spans() || (a.skips_short && length <= mamba::kMostDecodeTokens))
+  if (number < 0 || number >= sequence.spans() || (a.skips_decodes && goes_token_by_token(a.slots, a.tree, n, length)))
     return {.sequence = -1};
   Span span{.sequence = n,
             .batch = static_cast<int>(sequence.batch),
             .begin = static_cast<int>(sequence.begin) + number * kSpan,
-            .size = min(length - number * kSpan, kSpan),
+            .size = static_cast<int16_t>(min(length - number * kSpan, kSpan)),
             .first = sequence.first,
             .last = sequence.first + sequence.spans() - 1,
             .slot = static_cast<int>(a.slots.slot(n))};
@@ -85,7 +102,7 @@ __device__ Span find_span(const Params& a, int index) {
     clear_tokens(a, span.batch, span.begin, span.begin + span.size);
     return {.sequence = -1};
   }
-  if (a.checkpoint_every > 0 && threadIdx.x < 32) span.first_checkpoint = checkpoints_before(a, n);
+  if (a.checkpoint_count > 0 && threadIdx.x < 32) find_checkpoints(a, span, number);
   return span;
 }
 
@@ -136,12 +153,15 @@ __global__ void mamba2_log_decays(const __grid_constant__ Prepared p, Tensor<2> 
 }  // namespace
 
 void prepare(const Call& call, const Prepared& prepared, const Mamba2& op, const Inputs& in,
-             std::initializer_list<TensorView> results, bool skips_short) {
+             std::initializer_list<TensorView> results, bool skips_decodes) {
   Params a{.prepared = prepared,
            .steps = {op, in},
            .slots = Slots(serving_of(op, in)),
            .checkpoint_every = static_cast<int>(op.checkpoint_every_n_tokens.value_or(0)),
-           .skips_short = skips_short};
+           .checkpoint_count = static_cast<int>(checkpoints_of(in).shape[0]),
+           .skips_decodes = skips_decodes,
+           .tree = DraftTree(serving_of(op, in)),
+           .in_slots = SlotCheckpoints(serving_of(op, in))};
   for (const TensorView& x : results) {
     if (x)
       a.results[a.result_count++] = {Tensor<4>(x), static_cast<int>(x.shape[2]),

@@ -12,21 +12,22 @@ namespace verglas::gpu::mamba2 {
 struct alignas(32) Span {
   /// Negative for an index that no kernel works on: an unused one, padding, or a sequence that goes token by token.
   int sequence;
-  /// The size is 0 only in an empty sequence.
-  int batch, begin, size;
+  int batch, begin;
+  /// It is 0 only in an empty sequence.
+  int16_t size;
+  /// A bit for each chunk that a checkpoint follows.
+  int16_t checkpointed;
   /// The indices of its sequence's first and last spans.
   int first, last;
-  /// Its sequence's slot, and the number of checkpoints that earlier sequences have.
-  int slot, first_checkpoint;
+  /// Its sequence's slot, and the index of its first checkpoint.
+  int slot, checkpoint;
 
   __device__ bool has_tokens() const { return sequence >= 0 && size > 0; }
   __device__ int chunk_size(int chunk) const { return min(max(size - chunk * kTile, 0), kTile); }
 
-  /// The checkpoint that follows one of the chunks of span `index`, or -1. There are `count`, or none if `every` is 0.
-  __device__ int checkpoint_after(int index, int chunk, int every, int count) const {
-    if (every == 0 || chunk_size(chunk) < kTile) return -1;
-    const int done = (index - first) * kSpan + (chunk + 1) * kTile, number = first_checkpoint + done / every - 1;
-    return done % every == 0 && 0 <= number && number < count ? number : -1;
+  /// The checkpoint that follows one of its chunks, or -1.
+  __device__ int checkpoint_after(int chunk) const {
+    return (checkpointed >> chunk & 1) != 0 ? checkpoint + (checkpointed & chunk) : -1;
   }
 };
 

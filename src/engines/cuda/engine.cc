@@ -1,5 +1,6 @@
 #include "engines/cuda/engine.h"
 
+#include "device/delta_rule/route.h"
 #include "device/dense_copies.h"
 #include "device/runtime.h"
 
@@ -15,7 +16,7 @@ Engine engine() {
                   device.compute_capability);
   };
   // The time of a decode step goes to its states, so these kernels read activations in place, whatever their layout.
-  add_delta_decode(engine.kernels);
+  gpu::delta_rule::add_decode_kernels(engine.kernels);
   add_mamba2_decode(engine.kernels);
   std::vector<Kernel> others;
   add_causal_conv1d(others);

@@ -12,7 +12,6 @@ Engine engine();
 void add_causal_conv1d(std::vector<Kernel>& kernels);
 void add_b2b_causal_conv1d(std::vector<Kernel>& kernels);
 void add_rms_norm(std::vector<Kernel>& kernels);
-void add_delta_decode(std::vector<Kernel>& kernels);
 void add_delta_rule(std::vector<Kernel>& kernels);
 void add_mamba2_decode(std::vector<Kernel>& kernels);
 void add_mamba2(std::vector<Kernel>& kernels);

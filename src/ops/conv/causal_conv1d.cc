@@ -1,3 +1,6 @@
+#include <utility>
+
+#include "core/extent.h"
 #include "ops/check.h"
 #include "ops/conv/sizes.h"
 #include "ops/serving.h"
@@ -35,22 +38,32 @@ void check_state_shape(const Operand& state, const conv::Sizes& s) {
   if (state) require_shape(state, "[N,C,L]", {s.states, s.channels, s.state_length});
 }
 
+// The windows of a chain agree wherever they overlap.
+void check_windows(const Operand& windows, const Operand& parents) {
+  TensorSpec inputs = windows;
+  if (!parents && windows.strides[1] == windows.strides[3]) inputs.shape[3] += std::exchange(inputs.shape[1], 1) - 1;
+  require(!may_overlap_itself(inputs), windows.name, " has strides ", windows.strides,
+          ", but its elements may overlap only as sliding windows, and only without draft_parents");
+}
+
 void check_pool(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in, const conv::Sizes& s) {
-  check_serving(serving_of(op, in), s.states, Drafts::in_one_slot, in.initial_state, op.output_final_state);
+  check_serving(serving_of(op, in), {s.states, s.tokens}, Drafts::in_one_slot, in.initial_state, op.output_final_state);
   if (!in.state_pool) return require_absent(in.cache_seqlens, "without state_pool");
   require_shape(in.state_pool, "[slots,C,L]", {in.state_pool.shape[0], s.channels, s.state_length});
   if (in.cache_seqlens) {
     require_shape(in.cache_seqlens, "[N]", {s.states});
     require_index(in.cache_seqlens);
-    require_absent(in.num_accepted_tokens, "with cache_seqlens");
   }
+  for (const Operand* x : {&in.num_accepted_tokens, &in.draft_states, &in.checkpoint_offsets}) {
+    if (in.cache_seqlens) require_absent(*x, "with cache_seqlens");
+    if (in.seq_idx) require_absent(*x, "with seq_idx");
+  }
+  if (in.seq_idx) require_absent(in.cache_seqlens, "with seq_idx");
+  if (in.draft_states) check_windows(in.draft_states, in.draft_parents);
   // A packed call may hold prompts beside the drafts, and only their last columns are kept.
   require(!in.num_accepted_tokens || in.cu_seqlens || s.tokens <= s.most_accepted(), "x has ", s.tokens,
           " draft tokens, so state_pool needs L = W-2+T = ", s.width - 2 + s.tokens, " columns, but it has ",
           s.state_length);
-  if (in.seq_idx) {
-    for (const Operand* x : {&in.num_accepted_tokens, &in.cache_seqlens}) require_absent(*x, "with seq_idx");
-  }
 }
 
 // Dense, and in x's memory order.
@@ -84,8 +97,8 @@ CausalConv1d::Outputs<TensorSpec> CausalConv1d::infer(const Inputs<Operand>& in)
 
 void CausalConv1d::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
   const conv::Sizes s = conv::sizes_of(*this, in);
-  require_offsets("cu_seqlens", in.cu_seqlens, s.tokens, read);
-  check_slots(serving_of(*this, in), s.states, s.most_accepted(), read);
+  check_serving_indices(serving_of(*this, in), {s.states, s.tokens},
+                        {.most_accepted = s.most_accepted(), .checkpoint_multiple = 1}, read);
 }
 
 CausalConv1dBackward::Outputs<TensorSpec> CausalConv1dBackward::infer(const Inputs<Operand>& in) const {

@@ -18,7 +18,9 @@ class Columns {
     return {s.state_length, tokens - s.state_length, 0};
   }
 
-  static constexpr Columns speculative(const Sizes& s, int64_t tokens, int64_t accepted) {
+  /// A slot that has room for drafts. A sequence without any has its last W-1 inputs in the first columns.
+  static constexpr Columns speculative(const Sizes& s, int64_t tokens, int64_t accepted, bool has_drafts) {
+    if (!has_drafts) return {s.width - 1, tokens - (s.width - 1), 0};
     return {accepted - 1 + s.width - 1, tokens == 0 ? 0 : std::max(2 - s.width, tokens - s.state_length), 0};
   }
 

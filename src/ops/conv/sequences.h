@@ -3,7 +3,8 @@
 
 #include "host/slots.h"
 #include "ops/conv/columns.h"
-#include "ops/serving.h"
+#include "ops/draft_tree.h"
+#include "ops/slot_checkpoints.h"
 
 namespace verglas::conv {
 
@@ -59,6 +60,8 @@ struct StateUse {
   int64_t slot;
   /// False if its history is zero.
   bool resumes;
+  /// In its own slot.
+  bool has_drafts;
   Columns columns;
 };
 
@@ -67,9 +70,35 @@ inline StateUse state_use(const host::Slots& slots, const CausalConv1d::Inputs<T
   const int64_t n = sequence.n;
   const bool resumes = states_before(in) && sequence.first && slots.resumes(n);
   Columns columns = Columns::shifting(s, sequence.length());
-  if (slots.speculative()) columns = Columns::speculative(s, sequence.length(), slots.accepted(n, s.most_accepted()));
+  if (slots.speculative())
+    columns = Columns::speculative(s, sequence.length(), slots.accepted(n, s.most_accepted()), slots.has_drafts(n));
   if (in.cache_seqlens) columns = Columns::ring(s, sequence.length(), host::index_at(in.cache_seqlens, n), resumes);
-  return {slots.slot(n), resumes, columns};
+  return {slots.slot(n), resumes, slots.has_drafts(n), columns};
+}
+
+/// Calls `copy(position, states, slot, column)` for each input that a sequence stores, in an order in which no column
+/// of its history is overwritten before it is read.
+template <class Copy>
+void for_each_stored(const CausalConv1d& op, const CausalConv1d::Inputs<TensorView>& in, const TensorView& after,
+                     const Sequence& sequence, const StateUse& state, const Copy& copy) {
+  const int64_t n = sequence.n;
+  if (const DraftTree tree(serving_of(op, in)); tree.row(n) >= 0) {
+    const TensorView windows = draft_row(in.draft_states, tree.row(n));
+    for (int64_t t = 0; t < std::min(sequence.length(), tree.length); ++t) {
+      for (int64_t column = windows.shape[2] - 1, p = t; column >= 0; --column, p = tree.before(n, p))
+        copy(p, windows, t, column);
+    }
+    return;
+  }
+  const auto store = [&](int64_t slot, int64_t tokens) {
+    const int64_t earlier = sequence.length() - tokens;
+    for (int64_t p = state.columns.first(); p < sequence.length(); ++p)
+      copy(p - earlier, after, slot, state.columns.target(p));
+  };
+  const SlotCheckpoints checkpoints(serving_of(op, in));
+  if (const int64_t offset = checkpoints.offset_within(n, sequence.length()); offset > 0 && !state.has_drafts)
+    store(checkpoints.slot(n), offset);
+  if (after && sequence.last) store(state.slot, sequence.length());
 }
 
 }  // namespace verglas::conv

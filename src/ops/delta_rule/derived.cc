@@ -29,7 +29,7 @@ std::string_view DeltaRuleBackward::label() const { return delta::label_of(*this
 DeltaRuleBackward::Outputs<TensorSpec> DeltaRuleBackward::infer(const Inputs<Operand>& in) const {
   const delta::Sizes sizes = check_shared(*this, in);
   if (in.d_final_state) require_shape(in.d_final_state, "a state's", delta::state_shape(*this, sizes));
-  require_dtype(in.d_final_state, {DType::float32, DType::bfloat16});
+  require_float(in.d_final_state);
   if (in.saved_states) {
     require_shape(in.saved_states, "the forward op's", delta::saved_states_spec(*this, sizes, in.q.device).shape);
     require_dtype(in.saved_states, {DType::uint8});

@@ -83,7 +83,7 @@ void check_states(const DeltaRule& op, const Operand& x, const delta::Sizes& s) 
   Dims shape = delta::state_shape(op, s);
   shape[0] = x.shape[0];
   require_shape(x, axes, shape);
-  require_dtype(x, {DType::float32, DType::bfloat16});
+  require_float(x);
 }
 
 }  // namespace
@@ -98,11 +98,12 @@ DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const
 
   const Dims state = delta::state_shape(*this, s);
   if (in.initial_state) require_shape(in.initial_state, state_v_first ? "[N,HV,V,K]" : "[N,HV,K,V]", state);
-  require_dtype(in.initial_state, {DType::float32, DType::bfloat16});
+  require_float(in.initial_state);
   check_states(*this, in.state_pool, s);
-  check_serving(serving_of(*this, in), s.sequences, Drafts::slot_each, in.initial_state, output_final_state);
+  check_serving(serving_of(*this, in), {s.sequences, s.tokens}, Drafts::slot_each, in.initial_state,
+                output_final_state);
   check_states(*this, in.checkpoints, s);
-  check_checkpoints(checkpoint_every_n_tokens, in.checkpoints, in.num_accepted_tokens, in.q);
+  check_checkpoints(checkpoint_every_n_tokens, in.checkpoints, serving_of(*this, in), in.q);
 
   Outputs<TensorSpec> out;
   out.o = TensorSpec::contiguous(in.v.dtype, {s.batch, s.tokens, s.out_heads(), s.value_size}, in.v.device);
@@ -118,9 +119,8 @@ DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const
 }
 
 void DeltaRule::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
-  require_offsets("cu_seqlens", in.cu_seqlens, in.q.shape[1], read);
-  const int64_t drafts = in.state_indices.rank() == 2 ? in.state_indices.shape[1] : 1;
-  check_slots(serving_of(*this, in), delta::sizes_of(in).sequences, drafts, read);
+  const auto serving = serving_of(*this, in);
+  check_serving_indices(serving, {delta::sizes_of(in).sequences, in.q.shape[1]}, {serving.drafts_each()}, read);
 }
 
 }  // namespace verglas

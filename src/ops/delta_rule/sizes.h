@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/serving.h"
 #include "verglas/ops/delta_rule.h"
 
 namespace verglas::delta {
@@ -33,10 +34,8 @@ Sizes sizes_of(const Inputs& in) {
           .value_size = in.v.shape[3]};
 }
 
-/// A decode call has at most this many tokens for each sequence, on average. It computes in float32 throughout.
-constexpr int64_t kMostDecodeTokens = 8;
-
-inline bool is_decode(const Sizes& sizes) { return sizes.batch * sizes.tokens <= kMostDecodeTokens * sizes.sequences; }
+/// Whether the sequences are on average no longer than a decode.
+inline bool is_mostly_decodes(const Sizes& s) { return s.batch * s.tokens <= kMostDecodeTokens * s.sequences; }
 
 inline double scale_of(const DeltaRule& op, const Sizes& sizes) {
   return op.scale.value_or(1 / std::sqrt(static_cast<double>(sizes.key_size)));

@@ -20,6 +20,7 @@ int64_t rows_of_gate(const Operand& projection, int64_t channels) {
 // What the layer's own shapes must be. The ops that it expands into check the rest.
 template <class Inputs>
 DeltaLayer::Outputs<TensorSpec> check_layer(const DeltaLayer& op, const Inputs& in) {
+  require_present(in.norm_weight);
   const layer::Sizes s = layer::check_sizes(op, in);
   require_axes(in.x, "[T,D]");
   const int64_t tokens = in.x.shape[0], hidden = in.x.shape[1];

@@ -31,7 +31,7 @@ struct Projected {
 template <class Inputs>
 Projected split_projection(Graph& graph, const Inputs& in, const Sizes& s) {
   Channels packed(graph, in.projection);
-  Projected p{.z = as_heads(graph, in.z ? in.z : packed.take(s.values()), s.value_size),
+  Projected p{.z = in.norm_weight ? as_heads(graph, in.z ? in.z : packed.take(s.values()), s.value_size) : Value{},
               .qkv = in.q ? std::vector{in.q, in.k, in.v} : std::vector{packed.take(s.channels())},
               .beta = in.beta ? in.beta : packed.take(s.v_heads),
               .g = in.g ? in.g : packed.take(s.gates())};
@@ -64,17 +64,15 @@ CausalConv1d::Outputs<Value> convolve(Graph& graph, const DeltaMixer& op, const 
   CausalConv1d conv{
       .activation = ConvActivation::silu, .output_final_state = op.output_final_state, .null_slot = op.null_slot};
   if (!in.conv_state && !in.conv_pool) conv.state_length = graph.spec(in.conv_weight).shape[1];
-  const Value slots = layer::first_slots(graph, in);
   const auto results = for_each_convolution(graph, p, [&](Value x, const auto& part) {
-    return graph.add(conv, {.x = x,
-                            .weight = part(in.conv_weight, 0),
-                            .bias = part(in.conv_bias, 0),
-                            .initial_state = part(in.conv_state, 1),
-                            .cu_seqlens = in.cu_seqlens,
-                            .state_pool = part(in.conv_pool, 1),
-                            .state_indices = slots,
-                            .has_initial_state = in.has_initial_state,
-                            .num_accepted_tokens = in.num_accepted_tokens});
+    return graph.add(conv, layer::conv_with_serving(graph, in,
+                                                    {.x = x,
+                                                     .weight = part(in.conv_weight, 0),
+                                                     .bias = part(in.conv_bias, 0),
+                                                     .initial_state = part(in.conv_state, 1),
+                                                     .cu_seqlens = in.cu_seqlens,
+                                                     .state_pool = part(in.conv_pool, 1),
+                                                     .draft_states = part(in.conv_draft_states, 2)}));
   });
   using Outputs = CausalConv1d::Outputs<Value>;
   // A concatenated value always reaches memory, which would rule out the fused decode step.
@@ -125,7 +123,7 @@ void gather_gradients(Graph& graph, const DeltaMixerBackward::Inputs<Value>& in,
     packed.push_back(gradient);
     return {};
   };
-  out.d_z = place(in.z, d.z);
+  if (d.z) out.d_z = place(in.z, d.z);
   out.d_q = place(in.q, d.qkv[0]);
   if (in.q) {
     out.d_k = place(in.k, d.qkv[1]);
@@ -142,29 +140,24 @@ DeltaMixer::Outputs<Value> DeltaMixer::expand(Graph& graph, const Inputs<Value>&
   const Sizes s = layer::sizes_of(graph, *this, in);
   const Projected p = split_projection(graph, in, s);
   const auto conv = convolve(graph, *this, in, p);
-
-  auto operands = rule_inputs<DeltaRule>(graph, in, s, p, conv.y);
-  operands.state_pool = in.state_pool;
-  operands.state_indices = in.state_indices;
-  operands.has_initial_state = in.has_initial_state;
-  operands.num_accepted_tokens = in.num_accepted_tokens;
-  operands.checkpoints = in.checkpoints;
-  const auto rule = graph.add(rule_of(*this), operands);
-
-  const Value y = graph.add(RmsNorm{.eps = eps, .gate_activation = gate_activation}, {rule.o, in.norm_weight, p.z});
+  const auto rule = graph.add(rule_of(*this), layer::with_serving(in, rule_inputs<DeltaRule>(graph, in, s, p, conv.y)));
+  const RmsNorm norm{.eps = eps, .gate_activation = gate_activation};
+  const Value y = in.norm_weight ? graph.add(norm, {rule.o, in.norm_weight, p.z}).y : rule.o;
   return {.y = graph.concatenate({as_channels(graph, y)}, 2),
           .final_conv_state = conv.final_state,
           .final_state = rule.final_state,
           .convolved = output_saved ? conv.y : Value{},
-          .o = output_saved ? rule.o : Value{},
+          .o = output_saved && in.norm_weight ? rule.o : Value{},
           .saved_states = rule.saved_states};
 }
 
 DeltaMixerBackward::Outputs<Value> DeltaMixerBackward::expand(Graph& graph, const Inputs<Value>& in) const {
   const Sizes s = layer::sizes_of(graph, *this, in);
   const Projected p = split_projection(graph, in, s);
-  const auto norm = graph.add(RmsNormBackward{.eps = eps, .gate_activation = gate_activation},
-                              {in.o, in.norm_weight, p.z, as_heads(graph, in.d_y, s.value_size)});
+  RmsNormBackward::Outputs<Value> norm{.d_x = as_heads(graph, in.d_y, s.value_size)};
+  if (in.norm_weight)
+    norm = graph.add(RmsNormBackward{.eps = eps, .gate_activation = gate_activation},
+                     {in.o, in.norm_weight, p.z, norm.d_x});
 
   auto operands = rule_inputs<DeltaRuleBackward>(graph, in, s, p, in.convolved);
   operands.d_o = norm.d_x;

@@ -129,7 +129,7 @@ Value flattened(Graph& graph, Value x) { return graph.concatenate({as_channels(g
 
 Mamba2Mixer::Outputs<TensorSpec> Mamba2Mixer::infer(const Inputs<Operand>& in) const {
   Outputs<TensorSpec> out = check_mixer(*this, in);
-  layer::check_pools(*this, in, out.final_state.shape[0], "[slots,H,P,N]");
+  layer::check_pools(*this, in, {out.final_state.shape[0], out.y.shape[1]}, "[slots,H,P,N]");
   if (!output_final_state) out.final_conv_state = out.final_state = {};
   if (!output_saved) out.convolved = out.o = {};
   if (!scan_of(*this).output_saved || in.projection.device.type != DeviceType::cuda) out.saved_states = {};
@@ -140,25 +140,18 @@ Mamba2Mixer::Outputs<Value> Mamba2Mixer::expand(Graph& graph, const Inputs<Value
   const Projected p(graph, *this, in);
   CausalConv1d convolution{.activation = activation, .output_final_state = output_final_state, .null_slot = null_slot};
   if (!in.conv_state && !in.conv_pool) convolution.state_length = graph.spec(in.conv_weight).shape[1];
-  const auto conv = graph.add(convolution, {.x = p.convolved,
-                                            .weight = in.conv_weight,
-                                            .bias = in.conv_bias,
-                                            .initial_state = in.conv_state,
-                                            .cu_seqlens = in.cu_seqlens,
-                                            .seq_idx = in.seq_idx,
-                                            .state_pool = in.conv_pool,
-                                            .state_indices = layer::first_slots(graph, in),
-                                            .has_initial_state = in.has_initial_state,
-                                            .num_accepted_tokens = in.num_accepted_tokens});
+  const auto conv = graph.add(convolution, layer::conv_with_serving(graph, in,
+                                                                    {.x = p.convolved,
+                                                                     .weight = in.conv_weight,
+                                                                     .bias = in.conv_bias,
+                                                                     .initial_state = in.conv_state,
+                                                                     .cu_seqlens = in.cu_seqlens,
+                                                                     .seq_idx = in.seq_idx,
+                                                                     .state_pool = in.conv_pool,
+                                                                     .draft_states = in.conv_draft_states}));
   const Value convolved = flattened(graph, conv.y);
-
-  auto operands = scan_inputs<Mamba2>(graph, *this, in, p, convolved);
-  operands.state_pool = in.state_pool;
-  operands.state_indices = in.state_indices;
-  operands.has_initial_state = in.has_initial_state;
-  operands.num_accepted_tokens = in.num_accepted_tokens;
-  operands.checkpoints = in.checkpoints;
-  const auto scan = graph.add(scan_of(*this), operands);
+  const auto scan =
+      graph.add(scan_of(*this), layer::with_serving(in, scan_inputs<Mamba2>(graph, *this, in, p, convolved)));
   const Value o = flattened(graph, scan.y);
 
   const Value y = in.norm_weight ? graph.add(norm_of<RmsNorm>(*this, p.widths), {o, in.norm_weight, p.z}).y : o;

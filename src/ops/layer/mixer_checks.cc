@@ -22,7 +22,7 @@ const Operand& check_projections(const Inputs& in, const layer::Sizes& s) {
     remaining_names.append(remaining == 0 ? "" : " + ").append(part.name);
     remaining += channels;
   };
-  check(in.z, "[B,T,HV V]", s.values());
+  in.norm_weight ? check(in.z, "[B,T,HV V]", s.values()) : require_absent(in.z, "without norm_weight");
   check(in.q, "[B,T,H K]", s.keys());
   check(in.k, "[B,T,H K]", s.keys());
   check(in.v, "[B,T,HV V]", s.values());
@@ -55,7 +55,7 @@ DeltaMixer::Outputs<TensorSpec> check_mixer(const DeltaMixer& op, const Inputs& 
                                     in.conv_state ? in.conv_state.dtype : x.dtype),
           .final_state = dense(state, in.initial_state ? in.initial_state.dtype : DType::float32),
           .convolved = dense({batch, tokens, s.channels()}, x.dtype),
-          .o = dense({batch, tokens, s.v_heads, s.value_size}, x.dtype),
+          .o = in.norm_weight ? dense({batch, tokens, s.v_heads, s.value_size}, x.dtype) : TensorSpec{},
           .saved_states = delta::saved_states_spec(
               {.variant = op.variant},
               {batch, tokens, sequences, op.k_heads, op.k_heads, s.v_heads, s.key_size, s.value_size}, x.device)};
@@ -65,7 +65,8 @@ DeltaMixer::Outputs<TensorSpec> check_mixer(const DeltaMixer& op, const Inputs& 
 
 DeltaMixer::Outputs<TensorSpec> DeltaMixer::infer(const Inputs<Operand>& in) const {
   Outputs<TensorSpec> out = check_mixer(*this, in);
-  layer::check_pools(*this, in, out.final_state.shape[0], state_v_first ? "[slots,HV,V,K]" : "[slots,HV,K,V]");
+  layer::check_pools(*this, in, {out.final_state.shape[0], out.y.shape[1]},
+                     state_v_first ? "[slots,HV,V,K]" : "[slots,HV,K,V]");
   if (!output_final_state) out.final_conv_state = out.final_state = {};
   if (!output_saved) out.convolved = out.o = {};
   if (!output_saved_states || out.y.device.type != DeviceType::cuda) out.saved_states = {};
@@ -75,7 +76,7 @@ DeltaMixer::Outputs<TensorSpec> DeltaMixer::infer(const Inputs<Operand>& in) con
 DeltaMixerBackward::Outputs<TensorSpec> DeltaMixerBackward::infer(const Inputs<Operand>& in) const {
   const DeltaMixer::Outputs<TensorSpec> forward = check_mixer(*this, in);
   require_shape(in.convolved, "[B,T,C]", forward.convolved.shape);
-  require_shape(in.o, "[B,T,HV,V]", forward.o.shape);
+  in.norm_weight ? require_shape(in.o, "[B,T,HV,V]", forward.o.shape) : require_absent(in.o, "without norm_weight");
   require_shape(in.d_y, "[B,T,HV V]", forward.y.shape);
   for (const Operand* x : {&in.convolved, &in.o, &in.d_y}) require_same_dtype(*x, in.q ? in.q : in.projection);
   if (in.d_final_conv_state) require_shape(in.d_final_conv_state, "[N,C,L]", forward.final_conv_state.shape);

@@ -85,8 +85,9 @@ Mamba2::Outputs<TensorSpec> Mamba2::infer(const Inputs<Operand>& in) const {
   const mamba::Sizes s = check_recurrence(*this, in);
   check_states(in.state_pool, s);
   check_states(in.checkpoints, s);
-  check_serving(serving_of(*this, in), s.sequences, Drafts::slot_each, in.initial_state, output_final_state);
-  check_checkpoints(checkpoint_every_n_tokens, in.checkpoints, in.num_accepted_tokens, in.x);
+  check_serving(serving_of(*this, in), {s.sequences, s.tokens}, Drafts::slot_each, in.initial_state,
+                output_final_state);
+  check_checkpoints(checkpoint_every_n_tokens, in.checkpoints, serving_of(*this, in), in.x);
   if (output_saved) require_absent(in.state_pool, "with output_saved");
 
   Outputs<TensorSpec> out{.y = dense_like(in.x)};
@@ -99,9 +100,8 @@ Mamba2::Outputs<TensorSpec> Mamba2::infer(const Inputs<Operand>& in) const {
 }
 
 void Mamba2::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
-  require_offsets("cu_seqlens", in.cu_seqlens, in.x.shape[1], read);
-  const int64_t drafts = in.state_indices.rank() == 2 ? in.state_indices.shape[1] : 1;
-  check_slots(serving_of(*this, in), mamba::sizes_of(in).sequences, drafts, read);
+  const auto serving = serving_of(*this, in);
+  check_serving_indices(serving, {mamba::sizes_of(in).sequences, in.x.shape[1]}, {serving.drafts_each()}, read);
 }
 
 Mamba2Backward::Outputs<TensorSpec> Mamba2Backward::infer(const Inputs<Operand>& in) const {

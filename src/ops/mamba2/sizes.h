@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/check.h"
+#include "ops/serving.h"
 #include "verglas/ops/mamba2.h"
 
 namespace verglas::mamba {
@@ -10,8 +11,6 @@ namespace verglas::mamba {
 constexpr int kSpan = 128;
 /// The side of the square tiles into which the GPU kernels divide a state.
 constexpr int kTile = 64;
-/// On a GPU a sequence of at most this many tokens may go token by token, in float32.
-constexpr int kMostDecodeTokens = 8;
 
 struct Sizes {
   int64_t batch, tokens, sequences;

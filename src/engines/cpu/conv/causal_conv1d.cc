@@ -83,43 +83,50 @@ class Forward : public Task<CausalConv1d> {
 
   void run() const {
     const host::Slots slots(serving_of(op_, in_));
+    const DraftTree tree(serving_of(op_, in_));
     const auto skip = [&](const host::Sequence& tokens) { zero(out_.y, tokens); };
     const auto visit = [&](const conv::Sequence& sequence) {
       const conv::StateUse state = conv::state_use(slots, in_, s_, sequence);
       if (state.slot == host::Slots::kPadding) return skip(sequence);
-      write_outputs(sequence, state);
-      if (conv::states_after(in_, out_) && sequence.last) write_state(sequence, state);
+      in_.draft_parents&& tree.row(sequence.n) >= 0 ? write_tree(sequence, state, tree) : write_chain(sequence, state);
+      conv::for_each_stored(op_, in_, conv::states_after(in_, out_), sequence, state,
+                            [&](int64_t position, const TensorView& states, int64_t slot, int64_t column) {
+                              load_input(scratch_.result, sequence, state, position);
+                              block_.store_column(scratch_.result, states, slot, column);
+                            });
     };
     conv::for_each_sequence(in_, s_, visit, skip);
   }
 
  private:
-  void load_history(float* target, const conv::StateUse& state, int64_t position) const {
+  void load_input(float* target, const conv::Sequence& sequence, const conv::StateUse& state, int64_t position) const {
+    if (position >= 0) return block_.load(target, in_.x, sequence.batch, sequence.begin + position, 1);
     if (!state.resumes) return block_.clear(target, 1);
     block_.load_column(target, conv::states_before(in_), state.slot, state.columns.source(position));
   }
 
-  void write_outputs(const conv::Sequence& sequence, const conv::StateUse& state) const {
-    for (int64_t i = 0; i < history_; ++i) load_history(row(scratch_.x, i), state, i - history_);
-    const auto activate = [y = scratch_.result, silu = op_.activation == ConvActivation::silu](int64_t at, Vec z) {
+  // Their history is in place.
+  void write_outputs(int64_t batch, int64_t t, int64_t tokens) const {
+    convolve(batch, t, tokens, [y = scratch_.result, silu = op_.activation == ConvActivation::silu](int64_t at, Vec z) {
       store(y + at, silu ? z / (1.0F + exp(-z)) : z);
-    };
+    });
+    block_.store(scratch_.result, out_.y, batch, t, tokens);
+  }
+
+  void write_chain(const conv::Sequence& sequence, const conv::StateUse& state) const {
+    for (int64_t i = 0; i < history_; ++i) load_input(row(scratch_.x, i), sequence, state, i - history_);
     for (int64_t t = sequence.begin; t < sequence.end; t += tile_tokens_) {
       const int64_t tokens = std::min(tile_tokens_, sequence.end - t);
-      convolve(sequence.batch, t, tokens, activate);
-      block_.store(scratch_.result, out_.y, sequence.batch, t, tokens);
+      write_outputs(sequence.batch, t, tokens);
       retire(scratch_.x, tokens);
     }
   }
 
-  void write_state(const conv::Sequence& sequence, const conv::StateUse& state) const {
-    for (int64_t p = state.columns.first(); p < sequence.length(); ++p) {
-      if (p < 0) {
-        load_history(scratch_.result, state, p);
-      } else {
-        block_.load(scratch_.result, in_.x, sequence.batch, sequence.begin + p, 1);
-      }
-      block_.store_column(scratch_.result, conv::states_after(in_, out_), state.slot, state.columns.target(p));
+  void write_tree(const conv::Sequence& sequence, const conv::StateUse& state, const DraftTree& tree) const {
+    for (int64_t t = 0; t < sequence.length(); ++t) {
+      for (int64_t i = history_ - 1, position = t; i >= 0; --i)
+        load_input(row(scratch_.x, i), sequence, state, position = tree.before(sequence.n, position));
+      write_outputs(sequence.batch, sequence.begin + t, 1);
     }
   }
 };

@@ -10,27 +10,24 @@ using Outputs = DeltaRule::Outputs<TensorView>;
 struct Scratch {
   Scratch(WorkspaceAllocator& allocator, const DeltaRule& op, const delta::Sizes& sizes)
       : chunk(allocator, sizes),
-        transposed(op.state_v_first && delta::is_decode(sizes) && !op.batch_invariant),
-        lines(transposed ? sizes.value_size : sizes.key_size),
-        width(transposed ? sizes.key_size : sizes.value_size),
-        state(allocator, lines, width) {}
+        state(allocator, sizes.key_size, sizes.value_size),
+        transposed(allocator, op.state_v_first ? sizes.value_size : 0, sizes.key_size) {}
 
   Chunk chunk;
-  /// A decode call keeps V-first states as they are stored.
-  bool transposed;
-  int64_t lines, width;
-  Matrix state;
+  Matrix state, transposed;
 };
 
 void run_head(const Head& head, const DeltaRule::Inputs<TensorView>& in, const Outputs& out, Scratch& scratch) {
   const DeltaRule& op = head.params.op;
+  const delta::Sizes& s = head.params.sizes;
   Chunk& chunk = scratch.chunk;
-  const Matrix state = scratch.state;
-  const auto oriented = [&](const TensorView& states) {
-    return scratch.transposed ? states : delta::key_first(states, op);
-  };
   const int64_t per_token = head.params.steps.per_token();
   const Places places(op, in, in.q.shape[1], out.final_state, head.sequence);
+  // For a few tokens it does not pay to transpose a V-first state.
+  const bool is_short = head.end - head.begin <= kMostDecodeTokens * per_token && !op.batch_invariant;
+  const bool transposed = op.state_v_first && (is_short || places.has_drafts());
+  const Matrix state = transposed ? scratch.transposed : scratch.state;
+  const auto oriented = [&](const TensorView& states) { return transposed ? states : delta::key_first(states, op); };
   if (places.is_padding()) {
     if (head.index == 0) host::clear_tokens(out.o, {head.batch, head.begin / per_token, head.end / per_token});
     return;
@@ -38,12 +35,18 @@ void run_head(const Head& head, const DeltaRule::Inputs<TensorView>& in, const O
   const auto store = [&](const Places::Place& place) {
     write_state(state, oriented(place.states), place.slot, head.index);
   };
-  const Places::Place initial = places.initial();
-  read_state(state, oriented(initial.states), initial.slot, head.index, scratch.lines, scratch.width);
+  const auto load_before = [&](int64_t token) {
+    if (const auto place = places.before(token)) {
+      read_state(state, oriented(place->states), place->slot, head.index, transposed ? s.value_size : s.key_size,
+                 transposed ? s.key_size : s.value_size);
+    }
+  };
+  load_before(0);
   for (int64_t done = 0; head.begin + done < head.end;) {
+    if (done > 0 && done % per_token == 0) load_before(done / per_token);
     // A draft needs the state after each token. Checkpoints fall on the ends of chunks as it is.
-    chunk.prepare(head, done, in.num_accepted_tokens ? per_token - done % per_token : kChunk);
-    if (scratch.transposed) {
+    chunk.prepare(head, done, places.has_drafts() ? per_token - done % per_token : kChunk);
+    if (transposed) {
       chunk.recur_transposed(state);
     } else {
       chunk.solve(state, true);

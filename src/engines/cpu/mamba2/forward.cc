@@ -20,7 +20,7 @@ struct Scratch {
 };
 
 void run_chunk(const Team& team, const TensorView& y, Chunk& chunk, Matrix states) {
-  const bool recurs = chunk.rows <= mamba::kMostDecodeTokens;
+  const bool recurs = chunk.rows <= kMostDecodeTokens;
   chunk.read(chunk.c, team.in.C, team.group);
   if (!recurs) chunk.prepare_y();
   team.each_head(states, [&](int64_t head, Matrix state) {
@@ -43,10 +43,14 @@ void run_team(const Team& team, const Mamba2::Outputs<TensorView>& out, Scratch&
     return;
   }
   const auto store = [&](const Places::Place& place) { team.write_states(scratch.states, place.states, place.slot); };
-  team.read_states(scratch.states, places.initial().states, places.initial().slot);
+  const auto load_before = [&](int64_t token) {
+    if (const auto place = places.before(token)) team.read_states(scratch.states, place->states, place->slot);
+  };
+  load_before(0);
   for (int64_t done = 0; done < team.length();) {
+    if (done > 0) load_before(done);
     // A draft needs the state after each token. Checkpoints fall on the ends of chunks as it is.
-    scratch.chunk.select(team, done, team.in.num_accepted_tokens ? 1 : kChunk);
+    scratch.chunk.select(team, done, places.has_drafts() ? 1 : kChunk);
     run_chunk(team, out.y, scratch.chunk, scratch.states);
     store(places.after(done += scratch.chunk.rows));
   }
@@ -84,7 +88,7 @@ template <class O>
 Decision configure(const Problem& problem) {
   const mamba::Sizes s = mamba::sizes_of(mamba::forward_inputs(problem.inputs<O>()));
   // The results do not depend on the size of a team. Each thread gets a few, and a decode step has nothing to share.
-  const int64_t most = s.tokens <= mamba::kMostDecodeTokens ? 1 : kMostHeads;
+  const int64_t most = s.tokens <= kMostDecodeTokens ? 1 : kMostHeads;
   const int64_t heads = std::clamp<int64_t>(s.sequences * s.heads / 2 / problem.device.processors, 1, most);
   const Workers<Scratch, mamba::Sizes, int64_t> workers(problem.device, Team::count(s, heads), s, heads);
   const auto run = [op = problem.op<O>(), s, heads, workers](const Call& call) {

@@ -8,9 +8,6 @@ namespace verglas::cuda_engine {
 namespace convolution {
 namespace {
 
-// A call with at most this many tokens for each sequence, on average, is one launch that walks each sequence.
-constexpr int64_t kDecodeTokens = 8;
-
 enum class Order : uint8_t { across_channels, along_time_in_vectors, along_time, wide, any };
 
 Order order_of(const Sizes& s, std::initializer_list<TensorSpec> tensors, bool has_table) {
@@ -65,16 +62,35 @@ ForwardStates states_of(const CausalConv1d& op, const Call& call, const Tables& 
           .cache_seqlens = Tensor<1>(in.cache_seqlens)};
 }
 
+// Such a call is one launch, which walks each sequence.
+bool is_decode(const CausalConv1d::Inputs<Operand>& in, const Sizes& s) {
+  if (in.seq_idx || s.states == 0) return false;
+  if (!in.cu_seqlens) return s.tokens <= kMostDecodeTokens;
+  const int64_t drafts = in.num_accepted_tokens ? s.most_accepted() : in.draft_states ? in.draft_states.shape[1] : 1;
+  return has_only_decodes(s.tokens, s.states, drafts);
+}
+
 Decision configure_forward(const Problem& problem) {
   const auto& op = problem.op<CausalConv1d>();
   const auto in = problem.inputs<CausalConv1d>();
   const auto out = problem.outputs<CausalConv1d>();
   const Sizes s = conv::sizes_of(op, in);
-  if (!in.seq_idx && s.states > 0 && s.batch * s.tokens <= kDecodeTokens * s.states) {
-    const bool vectors = can_decode_vectorised(op, in, out);
+  const bool vectors = can_walk_vectorised(op, in, out);
+  const bool has_other_states = in.checkpoint_offsets || in.draft_states;
+  const auto walk_sequences = [=](const Call& call, const ForwardStates& a, Walk walk, const gpu::DecodeCheck& check) {
+    DraftWindows drafts{};
+    if (has_other_states) {
+      const auto views = call.inputs<CausalConv1d>();
+      if (const SlotCheckpoints checkpoints(serving_of(op, views)); checkpoints)
+        store_checkpoints(call, a, checkpoints);
+      drafts = {DraftTree(serving_of(op, views)), Tensor<4>(views.draft_states)};
+    }
+    vectors ? walk_vectorised(call, a, walk, check) : walk_any(call, a, drafts, walk, check);
+  };
+  if (is_decode(in, s)) {
     const gpu::PlannedDecodeCheck check(problem.nodes, s.states);
     const auto run = [=](const Call& call) {
-      (vectors ? decode_vectorised : decode_any)(call, states_of(op, call, {}), check.bind(call));
+      walk_sequences(call, states_of(op, call, {}), Walk::all_tokens, check.bind(call));
     };
     return Launch{
         .run = run, .detail = vectors ? "decode" : "decode, any layout", .checks_indices = check.is_complete()};
@@ -89,7 +105,7 @@ Decision configure_forward(const Problem& problem) {
     WorkspaceAllocator memory(call.workspace());
     const ForwardStates a = states_of(op, call, needs.allocate(memory, s));
     main_kernel.launch(call, {s, a.filter, prepare_reach(call, a.packing, false), a.x, a.y});
-    if (has_states) carry_states(call, a);
+    if (has_states) walk_sequences(call, a, Walk::ends, {});
   };
   WorkspaceAllocator measure;
   needs.allocate(measure, s);

@@ -1,5 +1,6 @@
-// Decode for widths up to 8. A thread owns one vector of channels of one sequence, and moves everything in vectors.
-// It issues all its loads before it uses one, since at small batches the kernel lasts as long as its chain of loads.
+// Decodes, and the ends of prompts, for widths up to 8. A thread owns one vector of channels of one sequence, and moves
+// everything in vectors. It issues all its loads before it uses one, since at small batches the kernel lasts as long as
+// its chain of loads.
 #include "device/cp_async.cuh"
 #include "engines/cuda/conv/states.cuh"
 #include "engines/cuda/conv/taps.cuh"
@@ -92,7 +93,7 @@ struct ByChannel {
 };
 
 template <class T, int Width, class State>
-__device__ __forceinline__ void decode_vector(const ForwardStates& a, int64_t n, int64_t c) {
+__device__ __forceinline__ void decode_vector(const ForwardStates& a, int64_t n, int64_t c, Walk walk) {
   using ChannelVector = ChannelsOf<T, Width>;
   const Sizes& s = a.packing.sizes;
   const gpu::Sequence tokens = a.packing.tokens_of(n);
@@ -103,7 +104,7 @@ __device__ __forceinline__ void decode_vector(const ForwardStates& a, int64_t n,
   const int64_t slot = n < s.states ? a.packing.slots.slot(n) : gpu::Slots::kPadding;
   ChannelVector input = length > 0 ? ChannelVector::load(at(a.x, 0)) : ChannelVector{};
   if (slot == gpu::Slots::kPadding) {
-    for (int64_t p = 0; p < length; ++p) ChannelVector{}.store(at(a.y, p));
+    for (int64_t p = 0; walk == Walk::all_tokens && p < length; ++p) ChannelVector{}.store(at(a.y, p));
     return;
   }
   const bool resumes = a.before && a.packing.slots.resumes(n);
@@ -114,12 +115,16 @@ __device__ __forceinline__ void decode_vector(const ForwardStates& a, int64_t n,
 
   Window<T, Width> window;
   state.begin(a, slot, c, columns, window);
+  // After the last output, it skips to the first input that the state needs.
+  const int64_t outputs = walk == Walk::all_tokens ? length : a.filter.width - 1;
+  const int64_t first_needed = min(columns.first(), length - Width);
 #pragma unroll 1
-  for (int64_t p = 0; p < length; ++p) {
+  for (int64_t p = 0, next = 0; p < length; p = next) {
     window.push(input);
     state.keep(a, slot, c, columns, p, input);
-    if (p + 1 < length) input = ChannelVector::load(at(a.x, p + 1));
-    window.output(a.filter, taps, a.filter.width - 1).store(at(a.y, p));
+    next = p + 1 < outputs ? p + 1 : max(p + 1, first_needed);
+    if (next < length) input = ChannelVector::load(at(a.x, next));
+    if (p < outputs) window.output(a.filter, taps, a.filter.width - 1).store(at(a.y, p));
   }
   state.end(a, slot, c, window);
 }
@@ -137,15 +142,16 @@ __device__ void prefetch(const ForwardStates& a, int64_t c) {
 }
 
 template <class T, int Width, class State>
-__global__ void __launch_bounds__(kThreads, 4) conv_decode(const gpu::Screen screen, ForwardStates a, unsigned blocks,
-                                                           const __grid_constant__ gpu::SequenceCheck check) {
+__global__ void __launch_bounds__(kThreads, 4)
+    conv_decode(const gpu::Screen screen, ForwardStates a, unsigned blocks, Walk walk,
+                const __grid_constant__ gpu::SequenceCheck check) {
   const int n = blockIdx.x / blocks;
   const int64_t c = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) * ChannelsOf<T, Width>::kSize;
   if (gridDim.x <= kFewBlocks && c < a.packing.sizes.channels) prefetch(a, c);
   gpu::await_previous_kernel();
   // This comes first: it asks for the offsets and the slots at once, and the loads below then find them in L1.
   const bool found = gpu::finds_fault(screen, check, n, threadIdx.x, kThreads);
-  if (c < a.packing.sizes.channels) decode_vector<T, Width, State>(a, n, c);
+  if (c < a.packing.sizes.channels) decode_vector<T, Width, State>(a, n, c, walk);
   gpu::finish_check(screen, check, found);
 }
 
@@ -163,12 +169,12 @@ bool is_by_channel(const TensorSpec& state) {
 
 }  // namespace
 
-bool can_decode_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
-                           const CausalConv1d::Outputs<Operand>& out) {
+bool can_walk_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
+                         const CausalConv1d::Outputs<Operand>& out) {
   const Sizes s = conv::sizes_of(op, in);
   const Operand &before = conv::states_before(in), &after = conv::states_after(in, out);
   if (s.width > kMostTunedWidth || !gpu::is_in_vectors(in.x) || !gpu::is_in_vectors(out.y)) return false;
-  if (before && before.dtype != in.x.dtype) return false;
+  if (in.seq_idx || in.draft_states || (before && before.dtype != in.x.dtype)) return false;
   // The history that a call stores must be among the columns in registers.
   const bool is_short = s.state_length <= (s.width <= kTunedWidth ? kTunedWidth : kMostTunedWidth);
   if (is_by_column(before) && is_by_column(after)) {
@@ -177,15 +183,14 @@ bool can_decode_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Op
   return is_by_channel(before) && is_by_channel(after) && is_short && !in.num_accepted_tokens && !in.cache_seqlens;
 }
 
-void decode_vectorised(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check) {
+void walk_vectorised(const Call& call, const ForwardStates& a, Walk walk, const gpu::DecodeCheck& check) {
   const bool by_column = (a.before ? a.before : a.after).strides[1] <= 1;
   with_type_and_taps(a.x.dtype, a.filter.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
     const auto kernel =
         by_column ? conv_decode<T, Width, ByColumn<T, Width>> : conv_decode<T, Width, ByChannel<T, Width>>;
     const int64_t blocks = blocks_per_task(a.packing.sizes.channels / ChannelsOf<T, Width>::kSize);
-    gpu::Grid grid = grid_of(a.packing.decode_tasks() * blocks * kThreads);
-    grid.starts_early = true;
-    gpu::launch(kernel, grid, call, check.screen, a, static_cast<unsigned>(blocks), check.sequences);
+    gpu::launch(kernel, grid_of_walk(a.packing, walk, blocks), call, check.screen, a, static_cast<unsigned>(blocks),
+                walk, check.sequences);
   });
 }
 

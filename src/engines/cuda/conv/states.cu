@@ -27,45 +27,71 @@ struct Stream {
   }
 };
 
-__device__ __forceinline__ void walk_channel(const ForwardStates& a, int64_t n, int64_t c, bool decode) {
+__device__ Stream stream_of(const ForwardStates& a, int64_t n, int64_t c, const gpu::Sequence& tokens, bool resumes) {
+  return {a.x, a.before, tokens, a.packing.slots.slot(n), c, resumes, a.columns(n, tokens.end - tokens.begin, resumes)};
+}
+
+// Each draft is convolved with its ancestors, and they are also its state.
+__device__ void walk_tree(const ForwardStates& a, const DraftWindows& drafts, int64_t n, const Stream& x) {
+  const int64_t length = a.packing.sizes.state_length, row = drafts.tree.row(n);
+  for (int64_t t = 0; t < x.length(); ++t) {
+    float z = a.filter.bias_at(x.channel);
+    for (int64_t lag = 0, p = t; lag < max(length, int64_t{a.filter.width}); ++lag, p = drafts.tree.before(n, p)) {
+      const float input = x[p];
+      if (lag < a.filter.width) z = fmaf(a.filter.tap(x.channel, static_cast<int>(lag)), input, z);
+      if (lag < length && t < drafts.tree.length)
+        drafts.states.store(drafts.states.offset(row, t, x.channel, length - 1 - lag), input);
+    }
+    a.y.store(x.offset(a.y, t), a.filter.activate(z));
+  }
+}
+
+__device__ __forceinline__ void walk_channel(const ForwardStates& a, const DraftWindows& drafts, int64_t n, int64_t c,
+                                             Walk walk) {
   const Sizes& s = a.packing.sizes;
-  const int64_t slot = n < s.states ? a.packing.slots.slot(n) : gpu::Slots::kPadding;
-  if (slot == gpu::Slots::kPadding) {
-    if (!decode) return;
+  if (n >= s.states || a.packing.slots.slot(n) == gpu::Slots::kPadding) {
+    if (walk == Walk::ends) return;
     const gpu::Sequence tokens = a.packing.tokens_of(n);
     for (int64_t t = tokens.begin; t < tokens.end; ++t) a.y.store(a.y.offset(tokens.batch, t, c), 0);
     return;
   }
-  const auto stream_of = [&](const gpu::Sequence& tokens, bool resumes) {
-    return Stream{a.x, a.before, tokens, slot, c, resumes, a.columns(n, tokens.end - tokens.begin, resumes)};
-  };
   const Ends ends = a.packing.ends(n);
-  const Stream head = stream_of(ends.head, a.before && a.packing.slots.resumes(n));
-  const int64_t outputs = decode ? head.length() : head.resumes ? min(head.length(), s.width - 1) : 0;
+  const Stream head = stream_of(a, n, c, ends.head, a.before && a.packing.slots.resumes(n));
+  if (drafts.tree.row(n) >= 0) return walk_tree(a, drafts, n, head);
+  const int64_t outputs = walk == Walk::all_tokens ? head.length() : head.resumes ? min(head.length(), s.width - 1) : 0;
   for (int64_t p = 0; p < outputs; ++p) a.y.store(head.offset(a.y, p), a.filter.activate(head.sum(a.filter, p)));
 
   if (!a.after) return;
-  const Stream tail = stream_of(ends.tail, head.resumes && ends.same());
+  const Stream tail = stream_of(a, n, c, ends.tail, head.resumes && ends.same());
   for (int64_t p = tail.columns.first(); p < tail.length(); ++p) {
-    a.after.store(a.after.offset(slot, c, tail.columns.target(p)), tail[p]);
+    a.after.store(a.after.offset(tail.slot, c, tail.columns.target(p)), tail[p]);
   }
 }
 
-__global__ void __launch_bounds__(kThreads) conv_states(ForwardStates a) {
-  const Sizes& s = a.packing.sizes;
-  const int64_t n = thread_number() / s.channels;
-  gpu::await_previous_kernel();
-  if (n < s.states) walk_channel(a, n, thread_number() % s.channels, false);
-}
-
-__global__ void __launch_bounds__(kThreads) conv_decode_any(const gpu::Screen screen, ForwardStates a, unsigned blocks,
-                                                            const __grid_constant__ gpu::SequenceCheck check) {
+__global__ void __launch_bounds__(kThreads)
+    conv_walk_any(const gpu::Screen screen, ForwardStates a, unsigned blocks, Walk walk,
+                  const __grid_constant__ DraftWindows drafts, const __grid_constant__ gpu::SequenceCheck check) {
   const int n = blockIdx.x / blocks;
   const int64_t c = int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x;
   gpu::await_previous_kernel();
   const bool found = gpu::finds_fault(screen, check, n, threadIdx.x, kThreads);
-  if (c < a.packing.sizes.channels) walk_channel(a, n, c, true);
+  if (c < a.packing.sizes.channels) walk_channel(a, drafts, n, c, walk);
   gpu::finish_check(screen, check, found);
+}
+
+// A checkpoint is the state that the sequence would leave if it ended there. Few sequences have one, so each has few
+// blocks.
+__global__ void __launch_bounds__(kThreads) conv_checkpoints(ForwardStates a, SlotCheckpoints checkpoints) {
+  const int n = blockIdx.x;
+  gpu::await_previous_kernel();
+  gpu::Sequence tokens = a.packing.sequence(n);
+  tokens.end = tokens.begin + checkpoints.offset_within(n, tokens.end - tokens.begin);
+  if (tokens.end == tokens.begin || a.packing.slots.slot(n) < 0 || a.packing.slots.has_drafts(n)) return;
+  for (int64_t c = blockIdx.y * kThreads + threadIdx.x; c < a.packing.sizes.channels; c += gridDim.y * kThreads) {
+    const Stream x = stream_of(a, n, c, tokens, a.packing.slots.resumes(n));
+    for (int64_t p = x.columns.first(); p < x.length(); ++p)
+      a.after.store(a.after.offset(checkpoints.slot(n), c, x.columns.target(p)), x[p]);
+  }
 }
 
 __device__ void add_to(const Tensor<3>& x, int64_t offset, float value) { x.store(offset, x.load(offset) + value); }
@@ -124,17 +150,19 @@ __global__ void __launch_bounds__(kThreads) conv_final_gradients(Tensor<3> dx, B
 
 }  // namespace
 
-void carry_states(const Call& call, const ForwardStates& a) {
-  gpu::Grid grid = grid_of(a.packing.sizes.states * a.packing.sizes.channels);
-  grid.starts_early = true;
-  gpu::launch(conv_states, grid, call, a);
+void store_checkpoints(const Call& call, const ForwardStates& a, const SlotCheckpoints& checkpoints) {
+  constexpr int64_t kAllBlocks = 2048;
+  const Sizes& s = a.packing.sizes;
+  const int64_t blocks_each = std::min(ceil_div(s.channels, kThreads), ceil_div(kAllBlocks, s.states));
+  gpu::launch(conv_checkpoints, {.blocks = dim3(s.states, blocks_each), .threads = kThreads, .starts_early = true},
+              call, a, checkpoints);
 }
 
-void decode_any(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check) {
+void walk_any(const Call& call, const ForwardStates& a, const DraftWindows& drafts, Walk walk,
+              const gpu::DecodeCheck& check) {
   const int64_t blocks = blocks_per_task(a.packing.sizes.channels);
-  gpu::Grid grid = grid_of(a.packing.decode_tasks() * blocks * kThreads);
-  grid.starts_early = true;
-  gpu::launch(conv_decode_any, grid, call, check.screen, a, static_cast<unsigned>(blocks), check.sequences);
+  gpu::launch(conv_walk_any, grid_of_walk(a.packing, walk, blocks), call, check.screen, a,
+              static_cast<unsigned>(blocks), walk, drafts, check.sequences);
 }
 
 void carry_gradients(const Call& call, const BackwardArguments& main_kernel, const BackwardStates& a) {

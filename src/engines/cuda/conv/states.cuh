@@ -3,6 +3,8 @@
 
 #include "device/decode_check.cuh"
 #include "engines/cuda/conv/packing.cuh"
+#include "ops/draft_tree.h"
+#include "ops/slot_checkpoints.h"
 
 namespace verglas::cuda_engine::convolution {
 
@@ -16,8 +18,14 @@ struct ForwardStates {
     const Sizes& s = packing.sizes;
     if (cache_seqlens) return conv::Columns::ring(s, tokens, cache_seqlens.index_at(n), resumes);
     if (!packing.slots.speculative()) return conv::Columns::shifting(s, tokens);
-    return conv::Columns::speculative(s, tokens, packing.slots.accepted(n, s.most_accepted()));
+    return conv::Columns::speculative(s, tokens, packing.slots.accepted(n, s.most_accepted()),
+                                      packing.slots.has_drafts(n));
   }
+};
+
+struct DraftWindows {
+  DraftTree tree;
+  Tensor<4> states;
 };
 
 struct BackwardStates {
@@ -32,16 +40,31 @@ struct BackwardStates {
 /// A decode kernel checks the indices even if there are no channels.
 inline int64_t blocks_per_task(int64_t threads) { return std::max<int64_t>(ceil_div(threads, kThreads), 1); }
 
-/// After a forward main kernel: redoes the outputs that see a state, and stores the final states.
-void carry_states(const Call& call, const ForwardStates& a);
+/// Before any kernel that updates the pool.
+void store_checkpoints(const Call& call, const ForwardStates& a, const SlotCheckpoints& checkpoints);
 
-/// The whole op, with one thread for each sequence and channel.
-void decode_any(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check);
+enum class Walk : uint8_t {
+  /// The whole op.
+  all_tokens,
+  /// After a forward main kernel: redoes the outputs that see a state, and stores the final states.
+  ends,
+};
 
-/// Whether `decode_vectorised`, which does the same with a vector of channels for each thread, applies.
-bool can_decode_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
-                           const CausalConv1d::Outputs<Operand>& out);
-void decode_vectorised(const Call& call, const ForwardStates& a, const gpu::DecodeCheck& check);
+/// With one thread for each sequence and channel.
+void walk_any(const Call& call, const ForwardStates& a, const DraftWindows& drafts, Walk walk,
+              const gpu::DecodeCheck& check);
+
+/// Whether `walk_vectorised`, which does the same with a vector of channels for each thread, applies.
+bool can_walk_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Operand>& in,
+                         const CausalConv1d::Outputs<Operand>& out);
+void walk_vectorised(const Call& call, const ForwardStates& a, Walk walk, const gpu::DecodeCheck& check);
+
+inline gpu::Grid grid_of_walk(const Packing& packing, Walk walk, int64_t blocks_each) {
+  gpu::Grid grid =
+      grid_of((walk == Walk::ends ? packing.sizes.states : packing.decode_tasks()) * blocks_each * kThreads);
+  grid.starts_early = true;
+  return grid;
+}
 
 /// After a backward main kernel that left out the outputs which see a state: adds their gradients and the final
 /// state's.

@@ -5,13 +5,14 @@
 // memory. The order does not matter to an MMA, since both its operands have the same one.
 #pragma once
 
+#include "device/delta_rule/rows.cuh"
 #include "device/mma.cuh"
-#include "engines/cuda/delta_rule/rows.cuh"
 
 namespace verglas::cuda_engine::delta_rule {
 
-__device__ inline int lane() { return threadIdx.x % 32; }
-__device__ inline int warp() { return threadIdx.x / 32; }
+using namespace gpu::delta_rule;
+using gpu::unrolled;
+
 __device__ inline int row_of(int half) { return lane() / 4 + 8 * half; }
 __device__ inline int column_of(int i) { return 2 * (lane() % 4) + i % 2 + 8 * (i / 2); }
 /// The first of this lane's four channels in block `block` along K or V.

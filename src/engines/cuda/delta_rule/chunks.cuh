@@ -14,9 +14,12 @@
 #pragma once
 
 #include "device/chunk_numbering.cuh"
-#include "engines/cuda/delta_rule/params.cuh"
+#include "device/delta_rule/params.cuh"
 
 namespace verglas::cuda_engine::delta_rule {
+
+using namespace gpu::delta_rule;
+using gpu::unrolled;
 
 /// In steps: two blocks.
 constexpr int kChunk = 32;

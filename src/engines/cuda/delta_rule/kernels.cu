@@ -1,4 +1,5 @@
 // Configures the delta rule's kernels, and lays out their workspace.
+#include "device/delta_rule/route.h"
 #include "device/launch.cuh"
 #include "device/sum_parts.h"
 #include "engines/cuda/delta_rule/scan.cuh"
@@ -52,8 +53,11 @@ Refusal too_many_blocks(int64_t items) {
 
 // The merge does not serve a summary's transition, and a scan counts checkpoints from the start of its split.
 template <class O>
-bool may_split(const DeltaRule& op) {
-  return !std::is_same_v<O, DeltaRuleSummary> && !op.batch_invariant && !op.checkpoint_every_n_tokens;
+bool may_split(const DeltaRule& op, const typename O::template Inputs<Operand>& in) {
+  if constexpr (std::is_same_v<O, DeltaRule>) {
+    if (in.checkpoints || in.checkpoint_offsets) return false;
+  }
+  return !std::is_same_v<O, DeltaRuleSummary> && !op.batch_invariant;
 }
 
 // A chunked kernel for op O. `finish(op, inputs, outputs, call, params, chunks, run_scans)` runs what follows
@@ -67,9 +71,9 @@ Kernel chunked_kernel(Needs needs, int scans, Finish finish) {
     const Chunks layout = allocate(measure, op, problem.inputs<O>(), needs);
     const int64_t items = std::max(layout.count, sizes.sequences) * sizes.v_heads;
     if (items > INT32_MAX / kMostSlices) return too_many_blocks(items);
-    const ScanShape shape =
-        shape_scans(problem.device, sizes, sizes.tokens * delta::Steps(op, sizes).per_token(),
-                    static_cast<bool>(problem.inputs<O>().cu_seqlens), layout.prepared, scans, may_split<O>(op));
+    const ScanShape shape = shape_scans(problem.device, sizes, sizes.tokens * delta::Steps(op, sizes).per_token(),
+                                        static_cast<bool>(problem.inputs<O>().cu_seqlens), layout.prepared, scans,
+                                        may_split<O>(op, problem.inputs<O>()));
     const auto allocate_summaries = [=](WorkspaceAllocator& allocator) {
       return std::array{Summaries(allocator, sizes, shape.splits),
                         Summaries(allocator, sizes, scans > 1 ? shape.splits : Splits{})};
@@ -144,9 +148,8 @@ void finish_summary_backward(const DeltaRule& op, const DeltaRuleSummaryBackward
 
 Kernel chunked_forward() {
   Kernel kernel = chunked_kernel<DeltaRule>(Needs::forward, 1, finish_forward);
-  kernel.configure = [configure = kernel.configure](const Problem& problem) -> Decision {
-    if (problem.inputs<DeltaRule>().num_accepted_tokens) return refuse("it has no state after each speculative token");
-    return configure(problem);
+  kernel.configure = [configure = kernel.configure](const Problem& problem) {
+    return configure_chunks_or_mixed(problem, configure);
   };
   return kernel;
 }

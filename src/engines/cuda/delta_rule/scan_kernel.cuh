@@ -60,11 +60,10 @@ __global__ void __launch_bounds__(32 * kScanWarps)
   if (scan.transition) consumer.set_identity();
 
   // Each pass runs to a checkpoint, but the last, which runs to the end.
-  const int64_t checkpoints = (span.end - span.begin) / ends.checkpoint_steps;
-  const int64_t first_checkpoint = checkpoints > 0 ? ends.first_checkpoint(params, sequence) : 0;
-  for (int64_t pass = 0, i = 0; pass <= checkpoints; ++pass) {
-    const bool last = pass == checkpoints;
-    for (const int64_t stop = last ? count : i + ends.checkpoint_steps / kChunk; i < stop; ++i) {
+  const Ends::Checkpoints checkpoints = ends.checkpoints_of(params, sequence, span);
+  for (int64_t pass = 0, i = 0; pass <= checkpoints.count; ++pass) {
+    const bool last = pass == checkpoints.count;
+    for (const int64_t stop = last ? count : i + checkpoints.steps / kChunk; i < stop; ++i) {
       const auto [prepared, values] = producer.next(i);
       if (!active) continue;
       const auto kept = [&](const Items& items) { return scan.keeps ? items[producer.item(i)] : nullptr; };
@@ -79,7 +78,7 @@ __global__ void __launch_bounds__(32 * kScanWarps)
       }
     }
     const States& target = !last ? ends.checkpoints : ends_sequence ? ends.final : scan.summary;
-    const int64_t index = !last ? first_checkpoint + pass : ends_sequence ? slot : number;
+    const int64_t index = !last ? checkpoints.first + pass : ends_sequence ? slot : number;
     if (active && slot >= 0 && target.rows && (last || index < ends.checkpoint_count))
       consumer.store(target, index, head);
   }

@@ -9,7 +9,7 @@ namespace {
 Decision configure_decode(const Problem& problem) {
   if (const auto refusal = refuse_large(problem)) return *refusal;
   if (!is_decode(problem))
-    return refuse("a sequence may have more than ", mamba::kMostDecodeTokens, " tokens, or its states are saved");
+    return refuse("a sequence may have more than ", kMostDecodeTokens, " tokens, or its states are saved");
   const gpu::PlannedDecodeCheck check(problem.nodes, mamba::sizes_of(problem.inputs<Mamba2>()).sequences);
   return Launch{
       .run = [op = problem.op<Mamba2>(), check](const Call& call) { decode(call, op, false, check.bind(call)); },

@@ -16,7 +16,6 @@ struct Params {
   Matrices values, keys, queries, result, initial, final, checkpoints;
   gpu::Tensor<2> skip;
   gpu::Tensor<1> saved;
-  int checkpoint_every, checkpoint_count;
   bool reverse, has_two_planes;
 };
 
@@ -140,8 +139,7 @@ __global__ void __launch_bounds__(kThreads) mamba2_scan(const __grid_constant__ 
     if (span.sequence != n) return;  // The offsets are bad.
     if (a.saved && (i == 0 || chunk == (a.reverse ? 1 : 0))) slice.save(index);
     slice.advance(span, index, chunk);
-    if (const int checkpoint = span.checkpoint_after(index, chunk, a.checkpoint_every, a.checkpoint_count);
-        checkpoint >= 0)
+    if (const int checkpoint = span.checkpoint_after(chunk); checkpoint >= 0)
       slice.store_state(a.checkpoints, checkpoint);
   }
   if (a.final) slice.store_state(a.final, first.slot);
@@ -169,8 +167,6 @@ void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, std:
                       .checkpoints = with_channels_as_rows(scan.checkpoints),
                       .skip = gpu::Tensor<2>(scan.skip),
                       .saved = saved,
-                      .checkpoint_every = scan.checkpoint_every,
-                      .checkpoint_count = scan.checkpoints ? static_cast<int>(scan.checkpoints.shape[0]) : 0,
                       .reverse = scan.reverse,
                       .has_two_planes = scan.values.dtype != DType::bfloat16};
   gpu::launch(mamba2_scan,

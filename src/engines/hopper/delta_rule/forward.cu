@@ -1,4 +1,5 @@
 // The forward pass: one scan, which gives O and the states that the caller asked for. Start reading at scan/kernel.cuh.
+#include "device/delta_rule/route.h"
 #include "engines/hopper/delta_rule/kernels.h"
 #include "engines/hopper/delta_rule/scans.cuh"
 #include "engines/hopper/delta_rule/updates.cuh"
@@ -54,9 +55,11 @@ class Forward {
             .last = setup_.state(in_.state_pool ? in_.state_pool : out_.final_state),
             .slots = gpu::Slots(serving_of(op, in_)),
             .copies = StateTensor(copies_),
-            .checkpoints = setup_.state(in_.checkpoints),
+            .checkpoints = setup_.state(in_.checkpoint_offsets ? in_.state_pool : in_.checkpoints),
             .checkpoint_chunks = static_cast<int>(tokens / kChunk * op.num_householder),
-            .checkpoint_count = in_.checkpoints ? in_.checkpoints.shape[0] : 0};
+            .checkpoint_count = in_.checkpoints ? in_.checkpoints.shape[0] : 0,
+            .in_slots = SlotCheckpoints(serving_of(op, in_)),
+            .updates = static_cast<int>(op.num_householder)};
   }
 
   const Setup& setup_;
@@ -69,21 +72,25 @@ class Forward {
   TensorView copies_;
 };
 
-}  // namespace
-
-Decision configure_forward(const Problem& problem) {
+Decision configure_chunks(const Problem& problem) {
   const auto& op = problem.op<DeltaRule>();
   const auto in = problem.inputs<DeltaRule>();
   const auto out = problem.outputs<DeltaRule>();
   const delta::Sizes sizes = delta::sizes_of(in);
-  if (in.num_accepted_tokens) return refuse("it has no state after each speculative token");
   if (in.state_pool && sizes.q_heads > sizes.v_heads)
     return refuse("several heads of q would update one slot of state_pool");
-  if (delta::is_decode(sizes) && !op.batch_invariant) return refuse("a decode call computes in float32");
+  if (gpu::delta_rule::route_of(op, in) == gpu::delta_rule::Route::tokens)
+    return refuse("a decode call computes in float32");
   for (const std::string& reason : {why_not(op, in), why_unmapped({&out.o}), why_misaligned(out.saved_states)}) {
     if (!reason.empty()) return Refusal{reason};
   }
   return launch_of<Forward>(problem, Setup(op, in, problem.device.processors));
+}
+
+}  // namespace
+
+Decision configure_forward(const Problem& problem) {
+  return gpu::delta_rule::configure_chunks_or_mixed(problem, configure_chunks);
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -23,8 +23,8 @@ SavedStates::Extent extent_in(const TensorView& saved_states, const Setup& setup
   using enum SavedStates::Extent;
   delta::Sizes sizes = setup.sizes;
   sizes.tokens /= setup.op.num_householder;
-  // Another engine runs the forward pass of a decode call.
-  if (!saved_states || delta::is_decode(sizes) || sizes.q_heads != sizes.k_heads) return nothing;
+  // Decodes go token by token, which saves nothing.
+  if (!saved_states || delta::is_mostly_decodes(sizes) || sizes.q_heads != sizes.k_heads) return nothing;
   WorkspaceAllocator first, rest;
   [[maybe_unused]] const SavedChunks measured(first, rest, setup.sizes, setup.schedule, setup.dtype, false,
                                               has_initial_state);

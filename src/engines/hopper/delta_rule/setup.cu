@@ -14,12 +14,20 @@ bool may_split_or_prepare_ahead(const DeltaRule& op, const delta::Sizes& sizes) 
   return !op.batch_invariant && sizes.q_heads == sizes.k_heads;
 }
 
+// Whether the sequences are the places in a list of prompts, most of which are likely to be unused. A short list is
+// planned as if all its places were used.
+bool is_sparse_list(const delta::Sizes& sizes, const TensorSpec& cu_seqlens, int processors) {
+  return gpu::lists_prompts(cu_seqlens) && sizes.sequences * sizes.out_heads() > 2 * processors;
+}
+
 // For packed sequences the launches that splitting takes are paid even when the lengths, which only the device knows,
 // call for no split. A vector gate's scan is bound by memory, and gains less. So do splits that are too short for
 // the look-back to skip much of them.
-float least_gain_of_splitting(const DeltaRule& op, const delta::Sizes& sizes, bool packed) {
+float least_gain_of_splitting(const DeltaRule& op, const delta::Sizes& sizes, const TensorSpec& cu_seqlens,
+                              int processors) {
   const bool is_long = sizes.tokens >= 96 * int64_t{kChunk};
-  return delta::has_vector_gate(op.variant) || (packed && sizes.sequences > 1) || !is_long ? 4 : 3.5F;
+  const bool has_several = cu_seqlens && sizes.sequences > 1 && !is_sparse_list(sizes, cu_seqlens, processors);
+  return delta::has_vector_gate(op.variant) || has_several || !is_long ? 4 : 3.5F;
 }
 
 }  // namespace
@@ -57,14 +65,14 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
   return why_unmapped({&in.q, &in.k, &in.v, &in.b, &in.w, vector ? &in.g : &none});
 }
 
-Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, bool packed, int processors)
+Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const TensorSpec& cu_seqlens, int processors)
     : op(op),
       sizes(sizes),
       dtype(dtype),
-      schedule({sizes.batch, sizes.tokens, sizes.sequences}, packed,
+      schedule({sizes.batch, sizes.tokens, sizes.sequences}, static_cast<bool>(cu_seqlens),
                static_cast<int>(sizes.out_heads()) * gpu::ceil_div(tiles_for(sizes.value_size), 2), processors,
                sizes.key_size <= kHead && may_split_or_prepare_ahead(op, sizes),
-               least_gain_of_splitting(op, sizes, packed)),
+               least_gain_of_splitting(op, sizes, cu_seqlens, processors)),
       processors(processors),
       key_tiles_(sizes.key_size > kHead      ? 2 * kHeadTiles
                  : schedule.split_points > 0 ? kHeadTiles
@@ -72,7 +80,7 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, bool p
       value_tiles_(tiles_for(sizes.value_size)) {
   const int64_t heads = sizes.sequences * sizes.out_heads(), narrow_blocks = heads * value_tiles_;
   const int64_t average_chunks = gpu::ceil_div(sizes.batch * sizes.tokens, sizes.sequences * kChunk);
-  const bool splits = schedule.split_points > 0;
+  const bool packed = schedule.packed, splits = schedule.split_points > 0;
   // Of a few packed sequences, the longest is likely to be running long after the rest. Its latency then counts most.
   const bool is_uneven = packed && sizes.sequences > 2 && heads <= 2 * processors && average_chunks > kShort;
   const bool preparing_ahead_pays = !splits && (is_uneven || (2 * narrow_blocks <= processors && average_chunks > 1));
@@ -87,6 +95,13 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, bool p
   const bool narrow_pays =
       !splits && (narrow_blocks <= processors || (is_uneven && producer != ProducerKind::preparing));
   slice_tiles_ = has_wide_instance && !narrow_pays ? std::min(value_tiles_, 2) : 1;
+  if (is_sparse_list(sizes, cu_seqlens, processors) && slice_tiles_ == 2) {
+    // Even a block without work holds its SM for a microsecond or two.
+    constexpr int kWaves = 4;
+    const int64_t blocks = schedule.segments() * sizes.out_heads() * gpu::ceil_div(value_tiles_, 2);
+    batch_ = static_cast<int>(std::clamp<int64_t>(blocks / (kWaves * processors), 1, ScanGrid::kLargestBatch));
+    return;
+  }
   if (splits) return;
   decays_ahead = has_vector_gate() && narrow_blocks <= processors && average_chunks > kShort;
 

@@ -27,10 +27,10 @@ struct ScanLaunch {
 /// Chooses the producer, and how the scans are divided among blocks.
 class Setup {
  public:
-  Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, bool packed, int processors);
+  Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const TensorSpec& cu_seqlens, int processors);
   template <class Inputs>
   Setup(const DeltaRule& op, const Inputs& in, int processors)
-      : Setup(op, as_updates(op, delta::sizes_of(in)), in.q.dtype, static_cast<bool>(in.cu_seqlens), processors) {}
+      : Setup(op, as_updates(op, delta::sizes_of(in)), in.q.dtype, in.cu_seqlens, processors) {}
 
   bool has_vector_gate() const { return delta::has_vector_gate(op.variant); }
   /// A summary scan always loads its chunks.

@@ -94,8 +94,7 @@ Decision configure_summary(const Problem& problem) {
   // Both scans have one schedule, so that they share the prepared chunks.
   delta::Sizes sizes = as_updates(op, delta::sizes_of(in));
   sizes.value_size = std::max(sizes.value_size, sizes.key_size);
-  return launch_of<Summary>(problem,
-                            Setup(op, sizes, in.q.dtype, static_cast<bool>(in.cu_seqlens), problem.device.processors));
+  return launch_of<Summary>(problem, Setup(op, sizes, in.q.dtype, in.cu_seqlens, problem.device.processors));
 }
 
 Decision configure_summary_backward(const Problem& problem) {

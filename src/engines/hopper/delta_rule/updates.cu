@@ -80,10 +80,10 @@ void launch_copy(const Updates::Copy& copy, bool gathers, const Call& call) {
 }
 
 // Offsets that are out of range stay so.
-__global__ void scale_offsets(gpu::Tensor<1> offsets, int64_t* scaled, int count, int updates) {
+__global__ void scale_offsets(gpu::Tensor<2> offsets, int64_t* scaled, int count, int columns, int updates) {
   gpu::await_previous_kernel();
   const int n = blockIdx.x * blockDim.x + threadIdx.x;
-  if (n < count) scaled[n] = gpu::clamp(offsets.index_at(n), INT32_MIN, INT32_MAX) * updates;
+  if (n < count) scaled[n] = gpu::clamp(offsets.index_at(n / columns, n % columns), INT32_MIN, INT32_MAX) * updates;
 }
 
 }  // namespace
@@ -108,11 +108,11 @@ const TensorView& Updates::replace_offsets(TensorView& cu_seqlens) {
 void Updates::scatter(const Call& call) const {
   for (const Copy& copy : inputs_) launch_copy(copy, false, call);
   if (!offsets_) return;
-  const auto count = static_cast<int>(offsets_.shape[0]);
+  const auto count = static_cast<int>(offsets_.elements());
   gpu::launch(scale_offsets,
               {.blocks = dim3(gpu::ceil_div(count, kThreads)), .threads = kThreads, .starts_early = true}, call,
-              gpu::Tensor<1>(offsets_), static_cast<int64_t*>(scaled_offsets_.data), count,
-              static_cast<int>(op_.num_householder));
+              gpu::Tensor<2>(offsets_), static_cast<int64_t*>(scaled_offsets_.data), count,
+              count / static_cast<int>(offsets_.shape[0]), static_cast<int>(op_.num_householder));
 }
 
 void Updates::gather(const Call& call) const {

@@ -33,7 +33,6 @@ std::optional<Refusal> find_refusal(const Problem& problem) {
   const auto in = forward_inputs(problem);
   const mamba::Sizes s = mamba::sizes_of(in);
   if (in.x.dtype == DType::float32) return refuse("it has no float32 operands");
-  if (in.num_accepted_tokens) return refuse("it has no state after each speculative token");
   if (is_decode(problem)) return refuse("a decode call computes in float32");
   if (s.tokens == 0 || s.sequences == 0) return refuse("there are no tokens");
   if (s.head_size % 8 != 0 || s.state_size % 8 != 0)
@@ -73,8 +72,6 @@ void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, cons
                     .pieces = pieces.states,
                     .piece_log2_decays = pieces.log2_decays,
                     .saved = scan.saved.as<gpu::bf16>(),
-                    .checkpoint_every = scan.checkpoint_every,
-                    .checkpoint_count = scan.checkpoints ? static_cast<int>(scan.checkpoints.shape[0]) : 0,
                     .reverse = scan.reverse,
                     .is_first_pass = true};
   const auto launch = scan.values.dtype == DType::bfloat16 ? launch_scan<gpu::bf16> : launch_scan<gpu::fp16>;

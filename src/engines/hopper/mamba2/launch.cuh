@@ -22,7 +22,6 @@ struct ScanParams {
   float4* pieces;
   float* piece_log2_decays;
   gpu::bf16* saved;
-  int checkpoint_every, checkpoint_count;
   bool reverse, is_first_pass;
 
   __host__ __device__ int blocks() const {

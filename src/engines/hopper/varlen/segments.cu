@@ -17,8 +17,8 @@ __host__ __device__ int split_length(int64_t total, int longest, int lanes, floa
 }
 
 __device__ void zero_unused_tokens(const PerTokenOutputs& outputs, int tokens) {
-  const int64_t first = gpu::clamp(outputs.cu_seqlens.index_at(0), 0, tokens);
-  const int64_t used = gpu::clamp(outputs.cu_seqlens.index_at(outputs.sequences), first, tokens) - first;
+  const gpu::Sequence all = outputs.cu_seqlens.all(outputs.sequences, tokens);
+  const int64_t first = all.begin, used = all.end - all.begin;
   for (int64_t unused = blockIdx.x; unused < tokens - used; unused += gridDim.x) {
     const int64_t token = unused < first ? unused : unused + used;
     for (int i = 0; i < outputs.count; ++i) {
@@ -129,7 +129,7 @@ Schedule::Schedule(const SequenceCounts& sizes, bool packed, int blocks_per_segm
 }
 
 Segments Schedule::allocate(WorkspaceAllocator& workspace, const TensorView& cu_seqlens, bool by_chunk) const {
-  return {.cu_seqlens = gpu::Tensor<1>(cu_seqlens),
+  return {.cu_seqlens = gpu::Offsets(cu_seqlens),
           .tokens = tokens,
           .list = listed ? workspace.allocate<Segment>(segments()) : nullptr,
           .before_split_points = workspace.allocate<Segment>(split_points),

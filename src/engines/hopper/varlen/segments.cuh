@@ -6,7 +6,7 @@
 #pragma once
 
 #include "device/chunk_numbering.cuh"
-#include "device/tensor.cuh"
+#include "device/offsets.cuh"
 #include "engines/hopper/tile/chunk_map.cuh"
 #include "host/workspace_allocator.h"
 #include "verglas/engine.h"
@@ -39,7 +39,7 @@ struct Segment {
 
 /// Where a kernel finds its segments.
 struct Segments {
-  gpu::Tensor<1> cu_seqlens;
+  gpu::Offsets cu_seqlens;
   int tokens;
   /// If null, segment n is sequence n.
   Segment* list;
@@ -55,8 +55,12 @@ struct Segments {
   }
 
   __device__ Segment whole_sequence(int n) const {
-    const gpu::Sequence sequence = gpu::sequence_at(cu_seqlens, n, tokens);
-    return {n, static_cast<int>(sequence.batch), static_cast<int>(sequence.begin), static_cast<int>(sequence.end), -1,
+    const gpu::Sequence sequence = cu_seqlens.sequence(n, tokens);
+    return {cu_seqlens.is_unused(sequence) ? -1 : n,
+            static_cast<int>(sequence.batch),
+            static_cast<int>(sequence.begin),
+            static_cast<int>(sequence.end),
+            -1,
             -1};
   }
   __device__ Segment operator[](int index) const { return list != nullptr ? list[index] : whole_sequence(index); }
@@ -90,7 +94,7 @@ struct ChunkTask {
 struct PerTokenOutputs {
   static constexpr int kMost = 7;
 
-  gpu::Tensor<1> cu_seqlens;
+  gpu::Offsets cu_seqlens;
   gpu::Tensor<4> tensors[kMost];
   int heads[kMost]{}, channels[kMost]{};
   int count = 0, sequences = 0;

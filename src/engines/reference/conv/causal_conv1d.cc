@@ -18,26 +18,29 @@ void forward(const CausalConv1d& op, const CausalConv1d::Inputs<TensorView>& in,
              const CausalConv1d::Outputs<TensorView>& out) {
   const conv::Sizes s = conv::sizes_of(op, in);
   const host::Slots slots(serving_of(op, in));
-  const TensorView& after = conv::states_after(in, out);
-  const int64_t history = s.state_length;
+  const DraftTree tree(serving_of(op, in));
   host::fill(out.y, 0);
 
   const auto run_sequence = [&](const conv::Sequence& sequence) {
-    const auto [slot, resumes, columns] = conv::state_use(slots, in, s, sequence);
-    if (slot == host::Slots::kPadding) return;
+    const conv::StateUse state = conv::state_use(slots, in, s, sequence);
+    if (state.slot == host::Slots::kPadding) return;
+    const bool is_tree = tree.row(sequence.n) >= 0;
     for (int64_t c = 0; c < s.channels; ++c) {
-      Signal x = tokens_of(in.x, sequence, c, history);
-      for (int64_t p = std::min(columns.first(), 1 - s.width); resumes && p < 0; ++p) {
-        x[history + p] = host::at(conv::states_before(in), slot, c, columns.source(p));
+      const auto input = [&](int64_t p) {
+        if (p >= 0) return host::at(in.x, sequence.batch, sequence.begin + p, c);
+        return state.resumes ? host::at(conv::states_before(in), state.slot, c, state.columns.source(p)) : 0;
+      };
+      const Signal weight = row_of(in.weight, c);
+      for (int64_t t = 0; t < sequence.length(); ++t) {
+        double z = in.bias ? host::at(in.bias, c) : 0;
+        for (int64_t j = s.width - 1, p = t; j >= 0; --j, p = is_tree ? tree.before(sequence.n, p) : p - 1)
+          z += weight[j] * input(p);
+        host::put(out.y, op.activation == ConvActivation::silu ? silu(z) : z, sequence.batch, sequence.begin + t, c);
       }
-      const Signal sums = convolve(x, row_of(in.weight, c));
-      for (int64_t p = 0; p < sequence.length(); ++p) {
-        const double z = sums[history + p] + (in.bias ? host::at(in.bias, c) : 0);
-        host::put(out.y, op.activation == ConvActivation::silu ? silu(z) : z, sequence.batch, sequence.begin + p, c);
-      }
-      for (int64_t p = columns.first(); after && sequence.last && p < sequence.length(); ++p) {
-        host::put(after, x[history + p], slot, c, columns.target(p));
-      }
+      conv::for_each_stored(op, in, conv::states_after(in, out), sequence, state,
+                            [&](int64_t p, const TensorView& states, int64_t slot, int64_t column) {
+                              host::put(states, input(p), slot, c, column);
+                            });
     }
   };
   conv::for_each_sequence(in, s, run_sequence, [](const host::Sequence&) {});

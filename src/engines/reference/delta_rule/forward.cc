@@ -22,9 +22,14 @@ void forward(const DeltaRule& op, const Inputs& in, const DeltaRule::Outputs<Ten
   for_each_head(op, in, [&](const Recurrence& r, int64_t n) {
     const Places places(op, in, in.q.shape[1], out.final_state, n);
     if (places.is_padding()) return;
-    State state = r.load_state(places.initial().states, places.initial().slot);
+    State state;
+    const auto load_before = [&](int64_t token) {
+      if (const auto place = places.before(token)) state = r.load_state(place->states, place->slot);
+    };
     const auto store = [&](const Places::Place& place) { r.store_state(state, place.states, place.slot); };
+    load_before(0);
     for (int64_t t = r.sequence.begin; t < r.sequence.end; ++t) {
+      if (t > r.sequence.begin) load_before(t - r.sequence.begin);
       r.advance(state, t);
       for (int64_t out_head = r.head * r.readers; out_head < (r.head + 1) * r.readers; ++out_head) {
         const Vector o = r.read(state, t, out_head);

@@ -109,9 +109,14 @@ void forward(const Mamba2& op, const Inputs& in, const Mamba2::Outputs<TensorVie
   for_each_head(op, in, [&](const Recurrence& r) {
     const Places places(op, in, r.sizes.tokens, out.final_state, r.n);
     if (places.is_padding()) return;
-    State state = r.load(places.initial().states, places.initial().slot);
+    State state;
+    const auto load_before = [&](int64_t token) {
+      if (const auto place = places.before(token)) state = r.load(place->states, place->slot);
+    };
     const auto store = [&](const Places::Place& place) { r.store(state, place.states, place.slot); };
+    load_before(0);
     for (int64_t t = r.sequence.begin; t < r.sequence.end; ++t) {
+      if (t > r.sequence.begin) load_before(t - r.sequence.begin);
       r.advance(state, t);
       const Vector y = r.read(state, t);
       for (int64_t p = 0; p < r.sizes.head_size; ++p)

@@ -3,10 +3,11 @@
 
 #include "device/slots.cuh"
 #include "engines/hopper/varlen/segments.cuh"
+#include "ops/slot_checkpoints.h"
 
 namespace verglas::hopper::delta_rule {
 
-/// One head's K x V state in global memory, in float32 or bfloat16. Without a dtype it is absent.
+/// One head's K x V state in global memory. Without a dtype it is absent.
 struct StateMatrix {
   void* data;
   DType dtype;
@@ -16,8 +17,18 @@ struct StateMatrix {
   __device__ bool has(int key, int value) const { return key < keys && value < values; }
   __device__ int64_t offset(int key, int value) const { return key * key_stride + value * value_stride; }
   __device__ float at(int key, int value) const {
-    return dtype == DType::float32 ? static_cast<const float*>(data)[offset(key, value)]
-                                   : static_cast<float>(static_cast<const gpu::bf16*>(data)[offset(key, value)]);
+    if (dtype == DType::float32) return static_cast<const float*>(data)[offset(key, value)];
+    return widen(static_cast<const uint16_t*>(data)[offset(key, value)]);
+  }
+
+  // Between float32 and the elements as they are stored. One copy of the code serves both 16-bit types.
+  __device__ static float widen(float stored) { return stored; }
+  __device__ float widen(uint16_t stored) const {
+    return dtype == DType::float16 ? gpu::unpack<gpu::fp16>(stored).x : gpu::unpack<gpu::bf16>(stored).x;
+  }
+  __device__ static void narrow(float x, float& stored) { stored = x; }
+  __device__ void narrow(float x, uint16_t& stored) const {
+    stored = static_cast<uint16_t>(dtype == DType::float16 ? gpu::pack<gpu::fp16>(x, 0) : gpu::pack<gpu::bf16>(x, 0));
   }
 };
 
@@ -48,13 +59,17 @@ struct Ends {
 
   /// The number of steps after which a segment that starts at `first_step` stores its first checkpoint, or 0.
   __device__ unsigned first_checkpoint(const Segments& segments, const Segment& segment, unsigned first_step) const {
-    if (checkpoint_chunks == 0) return 0;
-    return first_step + checkpoint_chunks -
-           (segment.begin - segments.whole_sequence(segment.sequence).begin) / kChunk % checkpoint_chunks;
+    if (checkpoint_chunks == 0 && !in_slots) return 0;
+    const Segment whole = segments.whole_sequence(segment.sequence);
+    const int done = (segment.begin - whole.begin) / kChunk;
+    if (!in_slots) return first_step + checkpoint_chunks - done % checkpoint_chunks;
+    const int chunks = static_cast<int>(in_slots.offset_within(segment.sequence, whole.end - whole.begin)) / kChunk;
+    return chunks * updates > done ? first_step + chunks * updates - done : 0;
   }
 
   /// The checkpoint at the end of a chunk, or none if that is short. All lanes of a warp call this together.
   __device__ StateMatrix checkpoint_after(const Segments& segments, int sequence, Chunk chunk, int head) const {
+    if (in_slots) return checkpoints.matrix(in_slots.slot(sequence), head);
     unsigned count = 0;
     for (int n = lane_index(); n <= sequence; n += 32) {
       const Segment whole = segments.whole_sequence(n);
@@ -74,6 +89,9 @@ struct Ends {
   StateTensor checkpoints{};
   int checkpoint_chunks = 0;
   int64_t checkpoint_count = 0;
+  /// With these, `checkpoints` is the pool. Their offsets count tokens, each of which has `updates` rows here.
+  SlotCheckpoints in_slots{};
+  int updates = 1;
 };
 
 }  // namespace verglas::hopper::delta_rule

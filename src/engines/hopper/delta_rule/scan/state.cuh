@@ -20,11 +20,11 @@ class StateSlice {
   __device__ void load(const StateMatrix& matrix) {
 #pragma unroll
     for (int i = 0; i < 8 * kSteps; ++i) acc[i] = 0;
-    with_elements(matrix, [](float& sum, const auto& stored) { sum = static_cast<float>(stored); });
+    with_elements(matrix, [&](float& sum, auto stored) { sum = matrix.widen(stored); });
   }
 
   __device__ void store(const StateMatrix& matrix) {
-    with_elements(matrix, []<class Stored>(float sum, Stored& stored) { stored = static_cast<Stored>(sum); });
+    with_elements(matrix, [&](float sum, auto& stored) { matrix.narrow(sum, stored); });
   }
 
   /// Sets the state to [0 | I], where the identity starts at value channel `zeros`.
@@ -83,7 +83,7 @@ class StateSlice {
       }
     };
     if (matrix.dtype == DType::float32) as(static_cast<float*>(matrix.data));
-    if (matrix.dtype == DType::bfloat16) as(static_cast<gpu::bf16*>(matrix.data));
+    if (matrix.dtype == DType::bfloat16 || matrix.dtype == DType::float16) as(static_cast<uint16_t*>(matrix.data));
   }
 
   int first_value_;

@@ -107,7 +107,7 @@ class Loader {
     }
     if (turn == 0 && a_.saved != nullptr) step.saved_span = index;
     if (turn == chunks - 1 && position == finish_of(span) && a_.states[kFinal]) step.stores[0] = {kFinal, span.slot};
-    step.stores[1] = {kCheckpoints, span.checkpoint_after(index, chunk, a_.checkpoint_every, a_.checkpoint_count)};
+    step.stores[1] = {kCheckpoints, span.checkpoint_after(chunk)};
     return true;
   }
 

@@ -1,8 +1,8 @@
-#include "engines/cuda/delta_rule/decode/problem.cuh"
+#include "device/delta_rule/decode/problem.cuh"
 #include "ops/conv/sizes.h"
 #include "ops/delta_rule/steps.h"
 
-namespace verglas::cuda_engine::delta_rule::decode {
+namespace verglas::gpu::delta_rule::decode {
 namespace {
 
 int32_t short_stride(const TensorSpec& x, int axis) { return static_cast<int32_t>(byte_stride(x, axis)); }
@@ -62,7 +62,6 @@ Arguments describe(const Problem& problem, const Tiling& tiling) {
                     .values = static_cast<int>(s.value_size),
                     .q_group = steps.q_group(),
                     .k_group = steps.k_group(),
-                    .drafts = in.num_accepted_tokens ? static_cast<int>(in.state_indices.shape[1]) : 1,
                     .slots = static_cast<int>(before ? before.shape[0] : s.sequences),
                     .null_slot = static_cast<int>(std::clamp<int64_t>(op.null_slot.value_or(-1), -1, INT32_MAX)),
                     .tiling = tiling,
@@ -79,7 +78,7 @@ void bind(Arguments& a, const Chain& chain, const Call& call) {
   const auto in = call.inputs<DeltaRule>(chain.delta);
   const auto out = call.outputs<DeltaRule>(chain.delta);
   a.cu_seqlens = integers(in.cu_seqlens), a.state_indices = integers(in.state_indices);
-  a.has_initial_state = integers(in.has_initial_state), a.accepted = integers(in.num_accepted_tokens);
+  a.has_initial_state = integers(in.has_initial_state);
   a.initial = lines(in.state_pool ? in.state_pool : in.initial_state);
   a.final = lines(in.state_pool ? in.state_pool : out.final_state);
   a.q = floats(in.q), a.k = floats(in.k), a.v = floats(in.v), a.g = floats(in.g), a.o = floats(out.o);
@@ -103,4 +102,11 @@ void bind(Arguments& a, const Chain& chain, const Call& call) {
   }
 }
 
-}  // namespace verglas::cuda_engine::delta_rule::decode
+DraftArguments drafts_of(const Serving<TensorView>& serving) {
+  return {.count = static_cast<int>(serving.drafts_each()),
+          .accepted = integers(serving.num_accepted_tokens),
+          .states = lines(draft_row(serving.draft_states)),
+          .tree = DraftTree(serving)};
+}
+
+}  // namespace verglas::gpu::delta_rule::decode

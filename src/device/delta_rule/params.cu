@@ -1,8 +1,8 @@
+#include "device/delta_rule/params.cuh"
 #include "device/launch.cuh"
-#include "engines/cuda/delta_rule/params.cuh"
 #include "ops/serving.h"
 
-namespace verglas::cuda_engine::delta_rule {
+namespace verglas::gpu::delta_rule {
 namespace {
 
 constexpr int kClearWarps = 8, kClearBlocks = 128;
@@ -20,8 +20,8 @@ Rows parameter_rows(const TensorView& parameter, const delta::Sizes& sizes) {
 // A warp takes one step of one head at a time.
 __global__ void clear_rows(const __grid_constant__ Params params, Kind first, Kind last) {
   const int64_t tokens = params.sizes.tokens, heads = params.sizes.v_heads, per_token = params.steps.per_token();
-  const int64_t begin = gpu::clamp(params.cu_seqlens.index_at(0), 0, tokens) * per_token;
-  const int64_t end = max(begin, gpu::clamp(params.cu_seqlens.index_at(params.sizes.sequences), 0, tokens) * per_token);
+  const Sequence used = params.cu_seqlens.all(params.sizes.sequences, tokens);
+  const int64_t begin = used.begin * per_token, end = used.end * per_token;
   const int64_t count = (tokens * per_token - (end - begin)) * heads;
   for (int64_t i = blockIdx.x * kClearWarps + threadIdx.x / 32; i < count; i += kClearBlocks * kClearWarps) {
     const auto head = static_cast<int>(i % heads);
@@ -52,16 +52,19 @@ Params::Params(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in)
 
 Ends::Ends(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in, const TensorView& final_state)
     : Ends(op, in.state_pool ? in.state_pool : in.initial_state, in.state_pool ? in.state_pool : final_state) {
-  slots = gpu::Slots(serving_of(op, in));
-  if (!in.checkpoints) return;
-  checkpoints = States(in.checkpoints, op.state_v_first);
-  checkpoint_steps = *op.checkpoint_every_n_tokens * delta::Steps(op, delta::sizes_of(in)).per_token();
-  checkpoint_count = in.checkpoints.shape[0];
+  slots = Slots(serving_of(op, in));
+  in_slots = SlotCheckpoints(serving_of(op, in));
+  const TensorView& target = in_slots ? in.state_pool : in.checkpoints;
+  if (!target) return;
+  checkpoints = States(target, op.state_v_first);
+  checkpoint_count = target.shape[0];
+  if (in.checkpoints)
+    checkpoint_steps = *op.checkpoint_every_n_tokens * delta::Steps(op, delta::sizes_of(in)).per_token();
 }
 
 void clear_padding(const Call& call, const Params& params, Kind first, Kind last) {
   if (params.cu_seqlens)
-    gpu::launch(clear_rows, {.blocks = kClearBlocks, .threads = 32 * kClearWarps}, call, params, first, last);
+    launch(clear_rows, {.blocks = kClearBlocks, .threads = 32 * kClearWarps}, call, params, first, last);
 }
 
-}  // namespace verglas::cuda_engine::delta_rule
+}  // namespace verglas::gpu::delta_rule

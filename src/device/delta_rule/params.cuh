@@ -1,13 +1,15 @@
-// What every delta-rule kernel knows of a call.
+// What the delta-rule kernels that take any layout know of a call.
 #pragma once
 
+#include "device/delta_rule/activations.cuh"
+#include "device/delta_rule/states.cuh"
+#include "device/offsets.cuh"
 #include "device/slots.cuh"
-#include "engines/cuda/delta_rule/activations.cuh"
-#include "engines/cuda/delta_rule/states.cuh"
 #include "ops/delta_rule/steps.h"
+#include "ops/slot_checkpoints.h"
 #include "verglas/engine.h"
 
-namespace verglas::cuda_engine::delta_rule {
+namespace verglas::gpu::delta_rule {
 
 /// The steps of one sequence.
 struct Span {
@@ -18,7 +20,7 @@ struct Params : Activations {
   Params(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in);
 
   __device__ Span span(int64_t sequence) const {
-    const auto [batch, begin, end] = gpu::sequence_at(cu_seqlens, sequence, sizes.tokens);
+    const auto [batch, begin, end] = cu_seqlens.sequence(sequence, sizes.tokens);
     return {batch, begin * steps.per_token(), end * steps.per_token()};
   }
 
@@ -36,11 +38,11 @@ struct Params : Activations {
   __device__ uint4 fetch_bias(int head, int channel) const { return dt_bias.fetch(dt_bias.row(0, 0, head), channel); }
   __device__ uint4 fetch_rate(int head) const { return A_log.fetch(A_log.row(0, 0, head), 0); }
   /// exp(A_log).
-  __device__ float rate(uint4 bits) const { return gpu::fast_exp2(gpu::kLog2E * A_log.convert(bits)[0]); }
+  __device__ float rate(uint4 bits) const { return fast_exp2(kLog2E * A_log.convert(bits)[0]); }
 
   delta::Sizes sizes;
   delta::Steps steps;
-  gpu::Tensor<1> cu_seqlens;
+  Offsets cu_seqlens;
   /// In a backward pass kO is the gradient of o.
   Rows rows[kKinds];
   Rows A_log, dt_bias;
@@ -55,23 +57,40 @@ struct Ends {
   /// For the forward op, which may use a pool and checkpoints.
   Ends(const DeltaRule& op, const DeltaRule::Inputs<TensorView>& in, const TensorView& final_state);
 
-  /// The number of the first checkpoint of a sequence. All lanes of a warp call this together.
+  /// A sequence stores `count` checkpoints, `steps` apart, as the states from `first` on.
+  struct Checkpoints {
+    int64_t count, steps, first;
+  };
+
+  /// All lanes of a warp call these together.
+  __device__ Checkpoints checkpoints_of(const Params& params, int64_t sequence, const Span& span) const {
+    const int64_t length = span.end - span.begin;
+    if (in_slots) {
+      const int64_t tokens = in_slots.offset_within(sequence, length / params.steps.per_token());
+      const int64_t steps = tokens % kCheckpointMultiple == 0 ? tokens * params.steps.per_token() : 0;
+      return {steps > 0 ? 1 : 0, steps, in_slots.slot(sequence)};
+    }
+    const int64_t count = length / checkpoint_steps;
+    return {count, checkpoint_steps, count > 0 ? first_checkpoint(params, sequence) : 0};
+  }
   __device__ int64_t first_checkpoint(const Params& params, int64_t sequence) const {
     int64_t count = 0;
     for (int64_t n = threadIdx.x % 32; n < sequence; n += 32) {
       const Span span = params.span(n);
       count += (span.end - span.begin) / checkpoint_steps;
     }
-    for (int distance = 16; distance > 0; distance /= 2) count += __shfl_xor_sync(gpu::kAllLanes, count, distance);
+    for (int distance = 16; distance > 0; distance /= 2) count += __shfl_xor_sync(kAllLanes, count, distance);
     return count;
   }
 
   States initial, final, checkpoints;
-  gpu::Slots slots;
+  Slots slots;
+  /// With these, `checkpoints` is the pool.
+  SlotCheckpoints in_slots;
   int64_t checkpoint_steps = INT64_MAX, checkpoint_count = 0;
 };
 
 /// Zeros the rows of tokens that are in no sequence, for the kinds from `first` to `last`.
 void clear_padding(const Call& call, const Params& params, Kind first, Kind last);
 
-}  // namespace verglas::cuda_engine::delta_rule
+}  // namespace verglas::gpu::delta_rule

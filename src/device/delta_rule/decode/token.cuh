@@ -1,9 +1,9 @@
 // A token's operands. Thread i of a block has key channel i, and value i of the block's.
 #pragma once
 
-#include "engines/cuda/delta_rule/decode/place.cuh"
+#include "device/delta_rule/decode/place.cuh"
 
-namespace verglas::cuda_engine::delta_rule::decode {
+namespace verglas::gpu::delta_rule::decode {
 
 /// What a block knows of a token. q and k are not yet normalised, and are zero past the last key.
 struct Vectors {
@@ -19,14 +19,14 @@ struct Vectors {
 template <int Count, int Distance = 16>
 __device__ float scattered_sum(const float (&x)[Count]) {
   if constexpr (Count == 1) {
-    return gpu::lane_sum<2 * Distance>(x[0]);
+    return lane_sum<2 * Distance>(x[0]);
   } else {
     const bool upper = (threadIdx.x & Distance) != 0;
     float kept[Count / 2];
 #pragma unroll
     for (int i = 0; i < Count / 2; ++i) {
       const float low = x[i], high = x[i + Count / 2];
-      kept[i] = (upper ? high : low) + __shfl_xor_sync(gpu::kAllLanes, upper ? low : high, Distance);
+      kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, Distance);
     }
     return scattered_sum<Count / 2, Distance / 2>(kept);
   }
@@ -72,9 +72,8 @@ class Gates {
   /// For the warps that have keys.
   __device__ void share_keys(const Arguments& a, float q, float k, Vectors& vectors) const {
     const int c = threadIdx.x;
-    const float rate = gpu::fast_exp2(gpu::kLog2E * a.A_log.value(log_rate_.bits));
-    const float decay =
-        gpu::fast_exp2(gpu::kLog2E * a.log_decay(a.g.value(g_.bits) + a.dt_bias.value(bias_.bits), rate));
+    const float rate = fast_exp2(kLog2E * a.A_log.value(log_rate_.bits));
+    const float decay = fast_exp2(kLog2E * a.log_decay(a.g.value(g_.bits) + a.dt_bias.value(bias_.bits), rate));
     vectors.query[c] = decay * q, vectors.eraser[c] = decay * a.strength(kB, a.b.value(b_.bits)) * k;
     vectors.key[c] = k, vectors.decay[c] = decay;
     const float sum = scattered_sum({q * q, k * k, q * k, 0});
@@ -84,7 +83,7 @@ class Gates {
   __device__ Column column(const Arguments& a, float v) const {
     const float z = v * a.strength(kW, a.w.value(w_.bits));
     if (!a.norm.y) return {z, 0};
-    const float gate = a.norm.gate.value(gate_.bits), opening = gpu::sigmoid(gate) * (a.norm.silu ? gate : 1);
+    const float gate = a.norm.gate.value(gate_.bits), opening = sigmoid(gate) * (a.norm.silu ? gate : 1);
     return {z, (a.norm.weight.value(weight_.bits) + a.norm.weight_offset) * (a.norm.gate ? opening : 1)};
   }
 
@@ -92,4 +91,4 @@ class Gates {
   Element g_, b_, bias_, log_rate_, w_, gate_, weight_;
 };
 
-}  // namespace verglas::cuda_engine::delta_rule::decode
+}  // namespace verglas::gpu::delta_rule::decode

@@ -4,9 +4,9 @@
 // those of the sequence, and `arrive`, which the whole block calls, for those of a token. `close` comes last.
 #pragma once
 
-#include "engines/cuda/delta_rule/decode/token.cuh"
+#include "device/delta_rule/decode/token.cuh"
 
-namespace verglas::cuda_engine::delta_rule::decode {
+namespace verglas::gpu::delta_rule::decode {
 
 /// From memory.
 class Given {
@@ -85,10 +85,10 @@ class Convolved {
 
   __device__ void prefetch(const Arguments& a, const Place& at) const {
     if (channel_ < 0 || at.thread % 4 != 0) return;
-    gpu::prefetch_to_l2(x_.address), gpu::prefetch_to_l2(newest_tap_);
-    if (a.convolution.bias) gpu::prefetch_to_l2(bias_.address);
+    prefetch_to_l2(x_.address), prefetch_to_l2(newest_tap_);
+    if (a.convolution.bias) prefetch_to_l2(bias_.address);
     for (int age = 0; newest_input_ != nullptr && age < a.convolution.state_length; ++age)
-      gpu::prefetch_to_l2(newest_input_ - age * a.convolution.before.slot.strides[3]);
+      prefetch_to_l2(newest_input_ - age * a.convolution.before.slot.strides[3]);
   }
 
   __device__ void fetch_token(const Arguments& a, const Place&) {
@@ -104,7 +104,7 @@ class Convolved {
       inputs_[age] = age > 0 ? inputs_[age - 1] : c.x.value(x_.bits);
       if (age < c.width) sum = fmaf(taps_[age], inputs_[age], sum);
     }
-    outputs[at.thread] = c.x.rounded(c.silu ? gpu::silu(sum) : sum);
+    outputs[at.thread] = c.x.rounded(c.silu ? silu(sum) : sum);
     __syncthreads();
 #if __CUDA_ARCH__ >= 900
     // The history is in registers by now, and no write needs ordering.
@@ -137,4 +137,4 @@ class Convolved {
   float inputs_[kMostTaps] = {}, taps_[kMostTaps] = {};
 };
 
-}  // namespace verglas::cuda_engine::delta_rule::decode
+}  // namespace verglas::gpu::delta_rule::decode

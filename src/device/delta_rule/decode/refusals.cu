@@ -1,26 +1,27 @@
 // What the tiled decode kernel does not take.
-#include "engines/cuda/delta_rule/decode/problem.cuh"
-#include "engines/cuda/delta_rule/recurrent.cuh"
+#include "device/delta_rule/decode/problem.cuh"
 #include "ops/conv/sizes.h"
 
-namespace verglas::cuda_engine::delta_rule::decode {
+namespace verglas::gpu::delta_rule::decode {
 namespace {
 
 using Reason = std::optional<Refusal>;
 
 bool is_in_quads(const Operand& states) {
   if (!states || !states.stored) return true;
-  for (int axis = 0; axis < 3; ++axis) {
+  for (int axis = 0; axis < states.rank() - 1; ++axis) {
     if (states.shape[axis] > 1 && states.strides[axis] % 4 != 0) return false;
   }
-  return states.strides[3] == 1 && states.alignment >= 4 * size_of(states.dtype);
+  return states.strides[-1] == 1 && states.alignment >= 4 * size_of(states.dtype);
 }
 
 // Only the offset of a slot has 64 bits.
 bool fits_32_bits(const Operand& x) {
-  const bool is_states = x.name == "state_pool" || x.name == "initial_state" || x.name == "final_state";
+  const bool is_states =
+      x.name == "state_pool" || x.name == "initial_state" || x.name == "final_state" || x.name == "checkpoints";
   int64_t reach = 0;
-  for (int axis = is_states ? 1 : 0; axis < x.rank(); ++axis) reach += std::abs(byte_stride(x, axis)) * x.shape[axis];
+  for (int axis = x.name == "draft_states" ? 2 : is_states ? 1 : 0; axis < x.rank(); ++axis)
+    reach += std::abs(byte_stride(x, axis)) * x.shape[axis];
   return reach < INT32_MAX && std::ranges::all_of(x.shape, [](int64_t size) { return size < INT32_MAX; });
 }
 
@@ -28,12 +29,11 @@ Reason refuse_delta_rule(const Problem& problem, int node) {
   const DeltaRule& op = problem.op<DeltaRule>(node);
   const auto in = problem.inputs<DeltaRule>(node);
   const delta::Sizes s = delta::sizes_of(in);
-  if (Reason reason = refuse_unless_decode(op, in)) return reason;
   if (s.key_size > kMostKeys) return refuse("K is above ", kMostKeys);
   if (delta::Steps(op, s).per_token() > 1) return refuse("a token has several updates or reads");
-  if (in.checkpoints) return refuse("it stores no checkpoints");
   if ((op.state_v_first ? s.key_size : s.value_size) % 4 != 0 || !is_in_quads(in.state_pool) ||
-      !is_in_quads(in.initial_state) || !is_in_quads(problem.outputs<DeltaRule>(node).final_state)) {
+      !is_in_quads(in.initial_state) || !is_in_quads(in.draft_states) ||
+      !is_in_quads(problem.outputs<DeltaRule>(node).final_state)) {
     return refuse("the rows of a state are not aligned groups of 4 consecutive elements");
   }
   return std::nullopt;
@@ -84,8 +84,9 @@ Reason refuse_convolution(const Problem& problem) {
   const conv::Sizes s = conv::sizes_of(op, in);
   if (s.width > kMostTaps || s.state_length > kMostTaps)
     return refuse("the convolution or its state is wider than ", kMostTaps);
-  if (in.seq_idx || in.cache_seqlens || in.num_accepted_tokens || delta.num_accepted_tokens)
-    return refuse("it has no seq_idx, ring or speculation");
+  if (in.seq_idx || in.cache_seqlens || serving_of(op, in).has_drafts() || serving_of(op, delta).has_drafts() ||
+      in.checkpoint_offsets || delta.checkpoint_offsets)
+    return refuse("it has no seq_idx, ring, speculation or checkpoint");
   if (y.elements() == 0) return refuse("there are no tokens");
   if (y.stored) return refuse("the convolution's y is needed outside the fused kernel");
   if (delta.q.shape != delta.k.shape || !are_parts_of(y, {delta.q, delta.k, delta.v}))
@@ -125,4 +126,4 @@ Reason find_refusal(const Problem& problem) {
   return refuse_other_dependencies(problem);
 }
 
-}  // namespace verglas::cuda_engine::delta_rule::decode
+}  // namespace verglas::gpu::delta_rule::decode

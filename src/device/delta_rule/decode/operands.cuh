@@ -5,7 +5,7 @@
 #include "device/cp_async.cuh"
 #include "device/math.cuh"
 
-namespace verglas::cuda_engine::delta_rule::decode {
+namespace verglas::gpu::delta_rule::decode {
 
 /// Floats by batch, token, head and channel, with strides in bytes, all within 2 GiB of the first.
 struct Floats {
@@ -28,12 +28,12 @@ struct Floats {
   }
 
   __device__ float value(uint32_t bits) const {
-    return is_float16 != 0 ? gpu::unpack<gpu::fp16>(bits).x : __uint_as_float(__byte_perm(bits, 0, placement));
+    return is_float16 != 0 ? unpack<fp16>(bits).x : __uint_as_float(__byte_perm(bits, 0, placement));
   }
 
   /// The bits of x, rounded to the dtype.
   __device__ uint32_t bits_of(float x) const {
-    const uint32_t narrow = is_float16 != 0 ? gpu::pack<gpu::fp16>(x, 0) : gpu::pack<gpu::bf16>(x, 0);
+    const uint32_t narrow = is_float16 != 0 ? pack<fp16>(x, 0) : pack<bf16>(x, 0);
     return is_float32 != 0 ? __float_as_uint(x) : narrow;
   }
 
@@ -56,7 +56,7 @@ struct Element {
 
   /// When every thread of every block asks for one address, the requests queue up at L2. So few threads ask.
   __device__ void prefetch(const Floats& x) const {
-    if ((x.strides[3] != 0 ? threadIdx.x % 8 : threadIdx.x) == 0) gpu::prefetch_to_l2(address);
+    if ((x.strides[3] != 0 ? threadIdx.x % 8 : threadIdx.x) == 0) prefetch_to_l2(address);
   }
   __device__ void fetch(const Floats& x) { bits = x.fetch(address); }
 };
@@ -107,4 +107,4 @@ struct Lines {
   int32_t head_stride = 0, line_stride = 0;
 };
 
-}  // namespace verglas::cuda_engine::delta_rule::decode
+}  // namespace verglas::gpu::delta_rule::decode

@@ -1,17 +1,17 @@
 // Which part of the work a block of the tiled decode kernel has.
 #pragma once
 
-#include "engines/cuda/delta_rule/decode/arguments.cuh"
+#include "device/delta_rule/decode/arguments.cuh"
 
-namespace verglas::cuda_engine::delta_rule::decode {
+namespace verglas::gpu::delta_rule::decode {
 
 /// Where a thread works.
 struct Place {
-  __device__ explicit Place(const Shape& s) {
-    const uint32_t state = blockIdx.x / s.tiling.slices;
+  __device__ explicit Place(const Shape& s, uint32_t tile = blockIdx.x) {
+    const uint32_t state = tile / s.tiling.slices;
     sequence = state / s.heads, head = state - sequence * s.heads;
     q_head = static_cast<uint32_t>(head) / s.q_group, k_head = static_cast<uint32_t>(head) / s.k_group;
-    first_column = (blockIdx.x - state * s.tiling.slices) * s.tiling.columns;
+    first_column = (tile - state * s.tiling.slices) * s.tiling.columns;
     columns = min(s.tiling.columns, s.values - first_column);
   }
 
@@ -42,15 +42,15 @@ struct Task {
 };
 
 /// With packing, two tasks follow the sequences: the tokens before the first offset, and those after the last.
+/// `column` is that of `state_indices`.
 template <Via V>
-__device__ Task find_task(const Arguments& a, int n) {
+__device__ Task find_task(const Arguments& a, int n, int column = 0) {
   const auto token = [&](int2 offset) { return min(max(a.cu_seqlens.value(offset), 0), a.tokens); };
   if (n >= a.sequences) {
     const bool before = n == a.sequences;
     const int edge = token(a.cu_seqlens.fetch<V>(before ? 0 : a.sequences, 0, 0));
     return {.begin = before ? 0 : edge, .end = before ? edge : a.tokens, .slot = -1};
   }
-  const int column = a.accepted ? min(max(a.accepted.value(a.accepted.fetch<V>(n, 0, 1)), 1), a.drafts) - 1 : 0;
   const int2 begin = a.cu_seqlens.fetch<V>(n, 0, 0), end = a.cu_seqlens.fetch<V>(n + 1, 0, a.tokens);
   const int2 index = a.state_indices.fetch<V>(n, column, n);
   const bool resumes = a.has_initial_state.flag<V>(n);
@@ -58,4 +58,4 @@ __device__ Task find_task(const Arguments& a, int n) {
   return {a.cu_seqlens ? 0 : n, token(begin), token(end), slot, resumes && slot >= 0};
 }
 
-}  // namespace verglas::cuda_engine::delta_rule::decode
+}  // namespace verglas::gpu::delta_rule::decode

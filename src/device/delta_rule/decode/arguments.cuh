@@ -2,11 +2,12 @@
 #pragma once
 
 #include "device/decode_check.cuh"
-#include "engines/cuda/delta_rule/activations.cuh"
-#include "engines/cuda/delta_rule/decode/operands.cuh"
-#include "verglas/engine.h"
+#include "device/delta_rule/activations.cuh"
+#include "device/delta_rule/decode/operands.cuh"
+#include "device/delta_rule/decodes.cuh"
+#include "ops/draft_tree.h"
 
-namespace verglas::cuda_engine::delta_rule::decode {
+namespace verglas::gpu::delta_rule::decode {
 
 /// A warp spans the keys in quads.
 constexpr int kMostKeys = 128;
@@ -36,9 +37,8 @@ struct Shape {
   int sequences, tokens, heads, keys, values;
   /// The value heads that share a head of q, and of k.
   int q_group, k_group;
-  /// The slots that each sequence has, and that the pool has.
-  int drafts, slots;
-  int null_slot;
+  /// Of the pool.
+  int slots, null_slot;
   Tiling tiling;
   DType state_dtype;
   bool v_first, has_indices;
@@ -74,7 +74,7 @@ struct Convolution {
 };
 
 struct Arguments : Shape, Activations {
-  Integers cu_seqlens, state_indices, has_initial_state, accepted;
+  Integers cu_seqlens, state_indices, has_initial_state;
   Lines initial, final;
   Floats q, k, v, g, b, w, A_log, dt_bias, o;
   Norm norm;
@@ -87,6 +87,18 @@ struct Arguments : Shape, Activations {
   }
 };
 
-void launch(const Call& call, const Arguments& a, const gpu::DecodeCheck& check);
+struct DraftArguments {
+  /// D, or 1.
+  int count;
+  Integers accepted;
+  /// Row 0 of `draft_states`.
+  Lines states;
+  DraftTree tree;
+};
 
-}  // namespace verglas::cuda_engine::delta_rule::decode
+void launch_decodes(const Call& call, const Arguments& a, const DecodeCheck& check);
+/// `check` is for a call that has no list.
+void launch_drafts(const Call& call, const Arguments& a, const DraftArguments& drafts, const DecodeList& list,
+                   const DecodeCheck& check);
+
+}  // namespace verglas::gpu::delta_rule::decode

@@ -4,7 +4,7 @@
 #include "device/math.cuh"
 #include "ops/delta_rule/sizes.h"
 
-namespace verglas::cuda_engine::delta_rule {
+namespace verglas::gpu::delta_rule {
 
 /// The operands with a row for each step. beta is both kB and kW, and its gradient is kDb.
 enum Kind : uint8_t { kQ, kK, kV, kG, kB, kW, kO, kDq, kDk, kDv, kDg, kDb, kDw, kKinds };
@@ -22,22 +22,20 @@ struct Activations {
   /// `input` includes dt_bias.
   __device__ float log_decay(float input, float rate) const {
     if (!raw_gate) return input;
-    return lower_bound != 0 ? lower_bound * gpu::sigmoid(rate * input) : -rate * softplus(input);
+    return lower_bound != 0 ? lower_bound * sigmoid(rate * input) : -rate * softplus(input);
   }
 
   /// The largest b or w that the sigmoid gives.
   __device__ float most(Kind kind) const { return kind == kB ? most_b : most_w; }
-  __device__ float strength(Kind kind, float input) const {
-    return raw_strength ? most(kind) * gpu::sigmoid(input) : input;
-  }
+  __device__ float strength(Kind kind, float input) const { return raw_strength ? most(kind) * sigmoid(input) : input; }
 
   __device__ float inverse_norm(float square) const {
-    return normalise ? gpu::fast_rsqrt(square + static_cast<float>(delta::kNormEpsilon)) : 1;
+    return normalise ? fast_rsqrt(square + static_cast<float>(delta::kNormEpsilon)) : 1;
   }
 
-  /// As `gpu::softplus`, with a short series for the logarithm: log(1 + e) = 2 atanh(z), where z is at most 1/3.
+  /// As `softplus`, with a short series for the logarithm: log(1 + e) = 2 atanh(z), where z is at most 1/3.
   __device__ static float softplus(float x) {
-    const float e = gpu::fast_exp2(-gpu::kLog2E * fabsf(x)), z = __fdividef(e, 2 + e), s = z * z;
+    const float e = fast_exp2(-kLog2E * fabsf(x)), z = __fdividef(e, 2 + e), s = z * z;
     return fmaxf(x, 0) + z * (2 + s * (2.0F / 3 + s * (2.0F / 5 + s * (2.0F / 7 + s * (2.0F / 9 + s * (2.0F / 11))))));
   }
 
@@ -48,4 +46,4 @@ struct Activations {
   bool normalise, raw_gate, raw_strength;
 };
 
-}  // namespace verglas::cuda_engine::delta_rule
+}  // namespace verglas::gpu::delta_rule

@@ -1,14 +1,10 @@
 // Chooses how the tiled decode kernel divides its work.
+#include "device/delta_rule/decode/problem.cuh"
 #include "device/tensor.cuh"
-#include "engines/cuda/delta_rule/decode/problem.cuh"
-#include "engines/cuda/delta_rule/recurrent.cuh"
-#include "engines/cuda/engine.h"
 
-namespace verglas::cuda_engine {
-namespace delta_rule::decode {
+namespace verglas::gpu::delta_rule {
+namespace decode {
 namespace {
-
-using gpu::ceil_div;
 
 constexpr int kMostClusterBlocks = 8;
 
@@ -22,9 +18,9 @@ bool has_clusters(const DeviceInfo& device) {
 }
 
 // Narrow tiles keep more blocks in flight, but make the rows of a K-first tile short, and a small batch gains more from
-// an SM for each block. The norm needs whole heads.
+// an SM for each block. The norm and the convolution need whole heads.
 int columns_of(const Chain& chain, const delta::Sizes& s, bool v_first, bool is_small) {
-  const int most = chain.has_norm ? DeltaRule::kMaxHeadSize : v_first && !is_small ? 32 : 64;
+  const int most = chain.has_norm || chain.has_convolution ? DeltaRule::kMaxValueSize : v_first && !is_small ? 32 : 64;
   return std::min(static_cast<int>(s.value_size), most);
 }
 
@@ -46,10 +42,14 @@ Tiling tile(const Chain& chain, const delta::Sizes& s, bool v_first, const Devic
 }
 
 Decision configure(const Problem& problem) {
-  if (const auto refusal = find_refusal(problem)) return *refusal;
   const Chain chain(problem);
-  const delta::Sizes s = delta::sizes_of(problem.inputs<DeltaRule>(chain.delta));
-  const Tiling tiling = tile(chain, s, problem.op<DeltaRule>(chain.delta).state_v_first, problem.device);
+  if (const auto refusal = refuse_unless_decode(problem, chain.delta)) return *refusal;
+  if (const auto refusal = find_refusal(problem)) return *refusal;
+  const DeltaRule& op = problem.op<DeltaRule>(chain.delta);
+  const auto in = problem.inputs<DeltaRule>(chain.delta);
+  const delta::Sizes s = delta::sizes_of(in);
+  if (in.checkpoints && s.tokens >= kCheckpointMultiple) return refuse("it stores no checkpoints");
+  const Tiling tiling = tile(chain, s, op.state_v_first, problem.device);
   if (chain.has_convolution) {
     const int64_t group = s.v_heads / s.k_heads;
     if (tiling.threads > kMostConvolvingThreads)
@@ -60,26 +60,36 @@ Decision configure(const Problem& problem) {
     if (s.sequences * s.v_heads > 2 * problem.device.processors)
       return refuse("with this many states a launch of its own is faster for the convolution");
   }
-  const gpu::PlannedDecodeCheck check(problem.nodes, s.sequences);
-  const auto run = [chain, check, described = describe(problem, tiling)](const Call& call) {
+  const PlannedDecodeCheck check(problem.nodes, s.sequences);
+  const bool has_drafts = serving_of(op, in).has_drafts() && s.sequences > 0;
+  const auto run = [=, described = describe(problem, tiling)](const Call& call) {
     Arguments a = described;
     bind(a, chain, call);
-    launch(call, a, check.bind(call));
+    if (!has_drafts) return launch_decodes(call, a, check.bind(call));
+    launch_drafts(call, a, drafts_of(serving_of(op, call.inputs<DeltaRule>())), {}, check.bind(call));
   };
   return Launch{.run = run,
                 .detail = concat("in float32, ", tiling.columns, " of V in each block"),
                 .checks_indices = check.is_complete()};
 }
 
-}  // namespace
-}  // namespace delta_rule::decode
-
-void add_delta_decode(std::vector<Kernel>& kernels) {
-  using delta_rule::decode::configure;
-  kernels.push_back({"decode_step", {CausalConv1d::kName, DeltaRule::kName, RmsNorm::kName}, configure, true});
-  kernels.push_back({"delta_rule_decode_norm", {DeltaRule::kName, RmsNorm::kName}, configure, true});
-  kernels.push_back({"delta_rule_decode", {DeltaRule::kName}, configure});
-  kernels.push_back({"delta_rule_steps", {DeltaRule::kName}, delta_rule::configure_recurrent});
+LaunchListed for_list(const Problem& problem) {
+  if (find_refusal(problem)) return {};
+  const Chain chain(problem);
+  const DeltaRule& op = problem.op<DeltaRule>();
+  Tiling tiling = tile(chain, delta::sizes_of(problem.inputs<DeltaRule>()), op.state_v_first, problem.device);
+  tiling.prefetches = false;
+  return [=, described = describe(problem, tiling)](const Call& call, const DecodeList& list) {
+    Arguments a = described;
+    bind(a, chain, call);
+    launch_drafts(call, a, drafts_of(serving_of(op, call.inputs<DeltaRule>())), list, {});
+  };
 }
 
-}  // namespace verglas::cuda_engine
+}  // namespace
+}  // namespace decode
+
+Decision configure_tiles(const Problem& problem) { return decode::configure(problem); }
+LaunchListed tiles_for_list(const Problem& problem) { return decode::for_list(problem); }
+
+}  // namespace verglas::gpu::delta_rule

@@ -4,11 +4,12 @@
 // A warp owns 16 columns of a state. Eight lanes share each four of them, and a lane holds 4 x 4 patches of the state,
 // which it can move in quads along either axis.
 #include "device/decode_check.cuh"
+#include "device/delta_rule/decodes.cuh"
+#include "device/delta_rule/params.cuh"
 #include "device/launch.cuh"
-#include "engines/cuda/delta_rule/blocks.cuh"
-#include "engines/cuda/delta_rule/recurrent.cuh"
+#include "ops/draft_tree.h"
 
-namespace verglas::cuda_engine::delta_rule {
+namespace verglas::gpu::delta_rule {
 namespace {
 
 constexpr int kMostWarps = 4;
@@ -44,8 +45,8 @@ struct Fetched {
       query[n] = params.rows[kQ].convert(q[n]), key[n] = params.rows[kK].convert(k[n]);
       unrolled<4>([&](int i) { squares[0] += query[n][i] * query[n][i], squares[1] += key[n][i] * key[n][i]; });
     });
-    const float q_scale = params.scale * params.inverse_norm(gpu::lane_sum(squares[0])),
-                k_scale = params.inverse_norm(gpu::lane_sum(squares[1]));
+    const float q_scale = params.scale * params.inverse_norm(lane_sum(squares[0])),
+                k_scale = params.inverse_norm(lane_sum(squares[1]));
     const float gate_rate = params.rate(rate);
     unrolled<Quads>([&](int n) {
       Quad decay = params.rows[kG].convert(g[n]), eraser = params.rows[kB].convert(b[n]);
@@ -53,7 +54,7 @@ struct Fetched {
       unrolled<4>([&](int i) {
         query[n][i] *= q_scale, key[n][i] *= k_scale;
         eraser[i] = params.strength(kB, eraser[i]) * key[n][i];
-        decay[i] = decays ? gpu::fast_exp2(gpu::kLog2E * params.log_decay(decay[i] + offset[i], gate_rate)) : 1;
+        decay[i] = decays ? fast_exp2(kLog2E * params.log_decay(decay[i] + offset[i], gate_rate)) : 1;
       });
       const int at = 32 * n + lane();
       vectors.q[at] = as_float4(query[n]), vectors.k[at] = as_float4(key[n]);
@@ -72,14 +73,14 @@ class Patches {
   __device__ Patches(int head, int column) : head_(head), column_(column) {}
 
   // Zero for a negative slot.
-  __device__ void load(const States& from, int64_t slot) {
-    window(from, slot).load(patches_);
+  __device__ void load(const States& from, int64_t slot, int64_t shift) {
+    window(from, slot, shift).load(patches_);
     if (from.v_first) transpose();
   }
 
-  __device__ void store(const States& to, int64_t slot) {
+  __device__ void store(const States& to, int64_t slot, int64_t shift) {
     if (to.v_first) transpose();
-    window(to, slot).store(patches_);
+    window(to, slot, shift).store(patches_);
     if (to.v_first) transpose();
   }
 
@@ -90,21 +91,21 @@ class Patches {
       const Quad decay = as_quad(vectors.decay[8 * j + lane() % 8]), e = as_quad(vectors.e[8 * j + lane() % 8]);
       unrolled<16>([&](int n) { u[n % 4] += e[n / 4] * (patches_[j][n / 4][n % 4] *= decay[n / 4]); });
     });
-    unrolled<4>([&](int i) { u[i] = z[i] - gpu::lane_sum<8>(u[i]); });
+    unrolled<4>([&](int i) { u[i] = z[i] - lane_sum<8>(u[i]); });
     unrolled<kCount>([&](int j) {
       const Quad k = as_quad(vectors.k[8 * j + lane() % 8]), q = as_quad(vectors.q[8 * j + lane() % 8]);
       unrolled<16>([&](int n) { o[n % 4] += q[n / 4] * (patches_[j][n / 4][n % 4] += k[n / 4] * u[n % 4]); });
     });
-    unrolled<4>([&](int i) { o[i] = gpu::lane_sum<8>(o[i]); });
+    unrolled<4>([&](int i) { o[i] = lane_sum<8>(o[i]); });
     return o;
   }
 
  private:
   static constexpr int kCount = 4 * Quads;
 
-  __device__ Window<kCount, 32, 4, 1> window(const States& x, int64_t slot) const {
+  __device__ Window<kCount, 32, 4, 1> window(const States& x, int64_t slot, int64_t shift) const {
     const int key = 4 * (lane() % 8);
-    return {x, slot, head_, x.v_first ? column_ : key, x.v_first ? key : column_};
+    return {x, slot, head_, x.v_first ? column_ : key, x.v_first ? key : column_, shift};
   }
 
   __device__ void transpose() {
@@ -139,14 +140,13 @@ template <int Quads>
 class Recurrence {
  public:
   // The first step's operands are asked for before the state, and arrive with it.
-  __device__ Recurrence(const Params& params, const Part& part, const States& initial, int64_t slot)
+  __device__ Recurrence(const Params& params, const Part& part)
       : span(params.span(part.sequence)),
         index(span.begin),
         state(part.head, part.column()),
         params_(params),
         part_(part) {
     fetch();
-    state.load(initial, slot);
   }
 
   __device__ __forceinline__ void run_to(int64_t stop, bool padding) {
@@ -180,38 +180,53 @@ class Recurrence {
   Fetched<Quads> fetched_;
 };
 
-template <int Quads>
-__device__ __forceinline__ void walk_sequence(const Params& params, const Ends& ends, const Part& part) {
-  const gpu::Slots& slots = ends.slots;
-  const int64_t slot = slots.slot(part.sequence, slots.accepted(part.sequence, slots.columns()) - 1);
-  Recurrence<Quads> recurrence(params, part, ends.initial, slots.resumes(part.sequence) ? slot : -1);
+struct DraftArguments {
+  DraftTree tree;
+  /// Row 0 of `draft_states`.
+  States states;
+};
 
-  // The state is stored after each token of a draft, at each checkpoint, and otherwise at the end.
-  const int64_t end = recurrence.span.end,
-                every = slots.speculative() ? params.steps.per_token() : ends.checkpoint_steps;
-  for (int64_t place = end - recurrence.index >= ends.checkpoint_steps ? ends.first_checkpoint(params, part.sequence)
-                                                                       : 0;
-       ; ++place) {
-    const bool last = end - recurrence.index < every;
-    recurrence.run_to(last ? end : recurrence.index + every, slot < 0);
-    int64_t target = last ? slot : place < ends.checkpoint_count ? place : -1;
-    if (slots.speculative()) target = last ? -1 : slots.slot(part.sequence, place);
+// The state is stored after each token of a draft, at each checkpoint, and otherwise at the end.
+template <int Quads>
+__device__ __forceinline__ void walk_sequence(const Params& params, const Ends& ends, const DraftArguments& drafts,
+                                              const Part& part) {
+  const Slots& slots = ends.slots;
+  const int64_t n = part.sequence, row = drafts.tree.row(n);
+  const int64_t slot = slots.slot(n, slots.accepted(n, slots.columns()) - 1), first_slot = slots.resumes(n) ? slot : -1;
+  const bool has_drafts = row >= 0 || slots.has_drafts(n);
+  const int64_t row_bytes = max(row, int64_t{0}) * drafts.tree.row_bytes;
+  Recurrence<Quads> recurrence(params, part);
+  const Span span = recurrence.span;
+  const int64_t per_token = params.steps.per_token();
+  const Ends::Checkpoints stops = has_drafts ? Ends::Checkpoints{(span.end - span.begin) / per_token, per_token, 0}
+                                             : ends.checkpoints_of(params, n, span);
+  for (int64_t i = 0; i < stops.count + (has_drafts ? 0 : 1); ++i) {
+    if (const int64_t parent = row >= 0 ? drafts.tree.parent(n, i) : i - 1; i == 0 || parent != i - 1)
+      recurrence.state.load(parent < 0 ? ends.initial : drafts.states, parent < 0 ? first_slot : parent,
+                            parent < 0 ? 0 : row_bytes);
+    const bool last = i == stops.count;
+    recurrence.run_to(last ? span.end : recurrence.index + stops.steps, slot < 0);
+    const auto below = [](int64_t index, int64_t count) { return index < count ? index : -1; };
+    const int64_t target = last         ? slot
+                           : row >= 0   ? below(i, drafts.tree.length)
+                           : has_drafts ? slots.slot(n, i)
+                                        : below(stops.first + i, ends.checkpoint_count);
     if (slot >= 0 && target >= 0)
-      recurrence.state.store(last || slots.speculative() ? ends.final : ends.checkpoints, target);
-    if (last) return;
+      recurrence.state.store(row >= 0             ? drafts.states
+                             : last || has_drafts ? ends.final
+                                                  : ends.checkpoints,
+                             target, row_bytes);
   }
 }
 
 // With packing, two tasks follow the sequences: the tokens before the first offset, and those after the last.
-__device__ gpu::Sequence tokens_of(const Params& params, int64_t task) {
-  const int64_t sequences = params.sizes.sequences, tokens = params.sizes.tokens;
-  if (task < sequences) return gpu::sequence_at(params.cu_seqlens, task, tokens);
-  const int64_t edge = gpu::clamp(params.cu_seqlens.index_at(task == sequences ? 0 : sequences), 0, tokens);
-  return task == sequences ? gpu::Sequence{0, 0, edge} : gpu::Sequence{0, edge, tokens};
+__device__ Sequence unused_tokens(const Params& params, int64_t task) {
+  const Sequence used = params.cu_seqlens.all(params.sizes.sequences, params.sizes.tokens);
+  return task == params.sizes.sequences ? Sequence{0, 0, used.begin} : Sequence{0, used.end, params.sizes.tokens};
 }
 
 __device__ void clear_outputs(const Params& params, const Part& part) {
-  const gpu::Sequence tokens = tokens_of(params, part.sequence);
+  const Sequence tokens = unused_tokens(params, part.sequence);
   for (int64_t index = tokens.begin * params.steps.per_token(); index < tokens.end * params.steps.per_token();
        ++index) {
     char* row = params.row(kO, 0, params.steps.at(index, part.head), part.head);
@@ -220,54 +235,52 @@ __device__ void clear_outputs(const Params& params, const Part& part) {
 }
 
 template <int Quads>
-__global__ void __launch_bounds__(32 * kMostWarps)
-    recur_steps(const gpu::Screen screen, const __grid_constant__ Params params, const __grid_constant__ Ends ends,
-                uint32_t slices, const __grid_constant__ gpu::SequenceCheck check) {
-  const Part part(params, slices);
-  gpu::await_previous_kernel();
-  const bool found = gpu::finds_fault(screen, check, part.sequence, threadIdx.x, blockDim.x);
-  if (part.first_column < params.sizes.value_size)
-    part.sequence < params.sizes.sequences ? walk_sequence<Quads>(params, ends, part) : clear_outputs(params, part);
-  gpu::finish_check(screen, check, found);
+__global__ void __launch_bounds__(32 * kMostWarps, Quads == 1 ? 3 : 2)
+    recur_steps(const Screen screen, const __grid_constant__ Params params, const __grid_constant__ Ends ends,
+                const __grid_constant__ DraftArguments drafts, uint32_t slices, DecodeList list,
+                const __grid_constant__ SequenceCheck check) {
+  Part part(params, slices);
+  await_previous_kernel();
+  if (list && part.sequence >= list.counters->sequences) return;
+  if (list) part.sequence = list.sequences[part.sequence];
+  const bool found = finds_fault(screen, check, part.sequence, threadIdx.x, blockDim.x);
+  if (part.first_column < params.sizes.value_size) {
+    part.sequence < params.sizes.sequences ? walk_sequence<Quads>(params, ends, drafts, part)
+                                           : clear_outputs(params, part);
+  }
+  finish_check(screen, check, found);
+}
+
+void launch_steps(const Call& call, const DeltaRule& op, int processors, const DecodeList& list,
+                  const DecodeCheck& check) {
+  const auto in = call.inputs<DeltaRule>();
+  const auto out = call.outputs<DeltaRule>();
+  Params params(op, in);
+  params.rows[kO] = Rows(out.o);
+  const delta::Sizes& s = params.sizes;
+  const int warps = s.sequences * s.v_heads < processors || s.value_size <= 32 ? 2 : 4;
+  const auto slices = static_cast<uint32_t>(ceil_div(s.value_size, 16 * warps));
+  const int64_t tasks = s.sequences + (in.cu_seqlens && !list ? 2 : 0);
+  const DraftArguments drafts{DraftTree(serving_of(op, in)), States(draft_row(in.draft_states), op.state_v_first)};
+  launch(s.key_size <= 128 ? recur_steps<1> : recur_steps<2>,
+         {.blocks = dim3(tasks * s.v_heads * slices), .threads = 32 * warps, .starts_early = true}, call, check.screen,
+         params, Ends(op, in, out.final_state), drafts, slices, list, check.sequences);
 }
 
 }  // namespace
 
-std::optional<Refusal> refuse_unless_decode(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
-  constexpr int64_t kMostHeads = INT32_MAX / (DeltaRule::kMaxValueSize / 16);
-  const delta::Sizes sizes = delta::sizes_of(in);
-  if (!in.num_accepted_tokens) {
-    if (op.batch_invariant) return refuse("with batch_invariant the kernel must not depend on the lengths");
-    if (!delta::is_decode(sizes))
-      return refuse("the sequences average more than ", delta::kMostDecodeTokens, " tokens");
-  }
-  if ((sizes.sequences + 2) * sizes.v_heads > kMostHeads)
-    return refuse("the call has ", sizes.sequences * sizes.v_heads, " states, but a launch holds fewer than ",
-                  kMostHeads);
-  return std::nullopt;
+LaunchListed steps_for_list(const Problem& problem) {
+  return [op = problem.op<DeltaRule>(), processors = problem.device.processors](
+             const Call& call, const DecodeList& list) { launch_steps(call, op, processors, list, {}); };
 }
 
-Decision configure_recurrent(const Problem& problem) {
-  const DeltaRule& op = problem.op<DeltaRule>();
-  const auto in = problem.inputs<DeltaRule>();
-  if (const auto refusal = refuse_unless_decode(op, in)) return *refusal;
-  const delta::Sizes sizes = delta::sizes_of(in);
-  const int64_t heads = sizes.sequences * sizes.v_heads;
-  const int warps = heads < problem.device.processors || sizes.value_size <= 32 ? 2 : 4;
-  const auto slices = static_cast<uint32_t>(gpu::ceil_div(sizes.value_size, 16 * warps));
-  const int64_t tasks = sizes.sequences + (in.cu_seqlens ? 2 : 0);
-  const gpu::PlannedDecodeCheck check(problem.nodes, sizes.sequences);
-  const gpu::Grid grid{.blocks = dim3(tasks * sizes.v_heads * slices), .threads = 32 * warps, .starts_early = true};
-  const auto run = [=](const Call& call) {
-    const auto views = call.inputs<DeltaRule>();
-    const auto out = call.outputs<DeltaRule>();
-    Params params(op, views);
-    params.rows[kO] = Rows(out.o);
-    const gpu::DecodeCheck bound = check.bind(call);
-    gpu::launch(sizes.key_size <= 128 ? recur_steps<1> : recur_steps<2>, grid, call, bound.screen, params,
-                Ends(op, views, out.final_state), slices, bound.sequences);
+Decision configure_steps(const Problem& problem) {
+  if (const auto refusal = refuse_unless_decode(problem)) return *refusal;
+  const PlannedDecodeCheck check(problem.nodes, delta::sizes_of(problem.inputs<DeltaRule>()).sequences);
+  const auto run = [check, op = problem.op<DeltaRule>(), processors = problem.device.processors](const Call& call) {
+    launch_steps(call, op, processors, {}, check.bind(call));
   };
   return Launch{.run = run, .detail = "step by step in float32", .checks_indices = check.is_complete()};
 }
 
-}  // namespace verglas::cuda_engine::delta_rule
+}  // namespace verglas::gpu::delta_rule

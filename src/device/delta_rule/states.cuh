@@ -1,11 +1,11 @@
 // Moves a lane's part of a state between registers and the caller's tensor.
 #pragma once
 
-#include "engines/cuda/delta_rule/rows.cuh"
+#include "device/delta_rule/rows.cuh"
 
-namespace verglas::cuda_engine::delta_rule {
+namespace verglas::gpu::delta_rule {
 
-/// States of float32 or bfloat16, as lines along the axis that is stored last.
+/// States as lines along the axis that is stored last.
 struct States {
   States() = default;
   States(const TensorView& x, bool v_first) : rows(x), lines(x ? static_cast<int>(x.shape[2]) : 0), v_first(v_first) {}
@@ -23,9 +23,10 @@ class Window {
   using Quads = Quad[Groups][Lines];
 
   /// The first quad starts at `channel` of `line`. A negative slot, and whatever lies outside the state, reads as zero.
-  __device__ Window(const States& states, int64_t slot, int head, int line, int channel)
+  /// The states lie `shift` bytes further on than `states` says.
+  __device__ Window(const States& states, int64_t slot, int head, int line, int channel, int64_t shift = 0)
       : rows_(states.rows),
-        first_(rows_.row(slot, head, line)),
+        first_(rows_.row(slot, head, line) + shift),
         line_bytes_(LineStep * rows_.stride(2)),
         group_bytes_(KeyStep * rows_.stride(states.v_first ? 3 : 2)),
         channel_(channel),
@@ -49,7 +50,7 @@ class Window {
         bits[j][l] = inside ? *reinterpret_cast<const uint2*>(at) : uint2{};
       });
       unrolled<Groups * Lines>(
-          [&](int n) { x[n / Lines][n % Lines] = unpack_quad<gpu::bf16>(bits[n / Lines][n % Lines]); });
+          [&](int n) { x[n / Lines][n % Lines] = unpack_quad(bits[n / Lines][n % Lines], rows_.is_float16()); });
     }
   }
 
@@ -64,7 +65,7 @@ class Window {
       });
     } else {
       for_each_quad([&](int j, int l, char* at, bool inside) {
-        if (inside) *reinterpret_cast<uint2*>(at) = pack_quad<gpu::bf16>(x[j][l]);
+        if (inside) *reinterpret_cast<uint2*>(at) = pack_quad(x[j][l], rows_.is_float16());
       });
     }
   }
@@ -98,4 +99,4 @@ class Window {
   bool v_first_;
 };
 
-}  // namespace verglas::cuda_engine::delta_rule
+}  // namespace verglas::gpu::delta_rule

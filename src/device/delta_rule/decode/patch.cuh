@@ -1,20 +1,21 @@
 // A thread's part of a state: one quad from each of a few consecutive lines.
 #pragma once
 
+#include "device/delta_rule/decode/token.cuh"
+#include "device/delta_rule/rows.cuh"
 #include "device/opaque.cuh"
-#include "engines/cuda/delta_rule/decode/token.cuh"
-#include "engines/cuda/delta_rule/rows.cuh"
 
-namespace verglas::cuda_engine::delta_rule::decode {
+namespace verglas::gpu::delta_rule::decode {
 
 __device__ inline Quad quad_at(const float* x) { return as_quad(*reinterpret_cast<const float4*>(x)); }
 
-template <class T, bool VFirst>
+/// `Wide` states are float32, and the others have 16 bits.
+template <bool Wide, bool VFirst>
 class Patch {
  public:
   __device__ Patch(const Shape& s, const Place& at) {
-    const uint32_t across = VFirst ? 32 : s.tiling.line_threads, group = threadIdx.x / across;
-    line_ = kLines * group, channel_ = 4 * (threadIdx.x - across * group);
+    const uint32_t across = VFirst ? 32 : s.tiling.line_threads, group = at.thread / across;
+    line_ = kLines * group, channel_ = 4 * (at.thread - across * group);
     lines_ = channel_ < (VFirst ? s.keys : at.columns) ? (VFirst ? at.columns : s.keys) - line_ : 0;
   }
 
@@ -22,13 +23,13 @@ class Patch {
   /// How many partial sums `read` leaves for each value.
   __host__ __device__ static int parts(const Shape& s) { return VFirst ? 1 : (s.keys + kLines - 1) / kLines; }
 
-  __device__ void make_place_opaque() { gpu::make_opaque(line_, channel_, lines_); }
+  __device__ void make_place_opaque() { make_opaque(line_, channel_, lines_); }
 
   /// Chooses the state to fetch, which is zero for a negative slot.
   __device__ void aim(const Lines& from, int slot, const Place& at) { source_ = first_line(from, slot, at); }
 
   __device__ void prefetch(const Lines& from) const {
-    for_each_line(from, source_, [](int, const char* line) { gpu::prefetch_to_l2(line); });
+    for_each_line(from, source_, [](int, const char* line) { prefetch_to_l2(line); });
   }
 
   /// The patch is not usable before `unpack`, which waits for the loads.
@@ -36,7 +37,7 @@ class Patch {
     unrolled<kLines>([&](int i) { s_[i] = {}; });
     for_each_line(from, source_, [&](int i, const char* line) {
       const Bits bits = __ldcg(reinterpret_cast<const Bits*>(line));
-      if constexpr (kIsFloat) {
+      if constexpr (Wide) {
         s_[i] = as_quad(bits);
       } else {
         s_[i][0] = __uint_as_float(bits.x), s_[i][2] = __uint_as_float(bits.y);
@@ -44,17 +45,20 @@ class Patch {
     });
   }
 
-  __device__ void unpack() {
-    if constexpr (!kIsFloat)
-      unrolled<kLines>([&](int i) { s_[i] = unpack_quad<T>({__float_as_uint(s_[i][0]), __float_as_uint(s_[i][2])}); });
+  __device__ void unpack(const Shape& s) {
+    if constexpr (!Wide) {
+      unrolled<kLines>([&](int i) {
+        s_[i] = unpack_quad({__float_as_uint(s_[i][0]), __float_as_uint(s_[i][2])}, s.state_dtype == DType::float16);
+      });
+    }
   }
 
-  __device__ void store(const Lines& to, int slot, const Place& at) const {
+  __device__ void store(const Shape& s, const Lines& to, int slot, const Place& at) const {
     for_each_line(to, first_line(to, slot, at), [&](int i, char* line) {
-      if constexpr (kIsFloat) {
+      if constexpr (Wide) {
         *reinterpret_cast<Bits*>(line) = as_float4(s_[i]);
       } else {
-        *reinterpret_cast<Bits*>(line) = pack_quad<T>(s_[i]);
+        *reinterpret_cast<Bits*>(line) = pack_quad(s_[i], s.state_dtype == DType::float16);
       }
     });
   }
@@ -102,15 +106,14 @@ class Patch {
   }
 
  private:
-  static constexpr bool kIsFloat = std::is_same_v<T, float>;
-  using Bits = std::conditional_t<kIsFloat, float4, uint2>;
+  using Bits = std::conditional_t<Wide, float4, uint2>;
 
   // Null where there is no state.
   __device__ char* first_line(const Lines& x, int slot, const Place& at) const {
     if (slot < 0 || x.data == nullptr) return nullptr;
     const int line = line_ + (VFirst ? at.first_column : 0), channel = channel_ + (VFirst ? 0 : at.first_column);
     return x.data + slot * x.slot_stride + (int64_t{at.head} * x.head_stride + int64_t{line} * x.line_stride) +
-           channel * sizeof(T);
+           channel * (sizeof(Bits) / 4);
   }
 
   template <class Visit>
@@ -134,4 +137,4 @@ class Patch {
   Quad s_[kLines];
 };
 
-}  // namespace verglas::cuda_engine::delta_rule::decode
+}  // namespace verglas::gpu::delta_rule::decode

@@ -5,9 +5,10 @@
 #include "device/unroll.cuh"
 #include "verglas/tensor.h"
 
-namespace verglas::cuda_engine::delta_rule {
+namespace verglas::gpu::delta_rule {
 
-using gpu::unrolled;
+__device__ inline int lane() { return threadIdx.x % 32; }
+__device__ inline int warp() { return threadIdx.x / 32; }
 
 struct Quad {
   float x[4];
@@ -21,13 +22,21 @@ __device__ inline Quad as_quad(float4 x) { return {x.x, x.y, x.z, x.w}; }
 
 template <class T>
 __device__ uint2 pack_quad(const Quad& x) {
-  return {gpu::pack<T>(x[0], x[1]), gpu::pack<T>(x[2], x[3])};
+  return {pack<T>(x[0], x[1]), pack<T>(x[2], x[3])};
 }
 
 template <class T>
 __device__ Quad unpack_quad(uint2 pairs) {
-  const float2 low = gpu::unpack<T>(pairs.x), high = gpu::unpack<T>(pairs.y);
+  const float2 low = unpack<T>(pairs.x), high = unpack<T>(pairs.y);
   return {low.x, low.y, high.x, high.y};
+}
+
+// The same, where only the call knows which 16-bit type it is.
+__device__ inline uint2 pack_quad(const Quad& x, bool is_float16) {
+  return is_float16 ? pack_quad<fp16>(x) : pack_quad<bf16>(x);
+}
+__device__ inline Quad unpack_quad(uint2 pairs, bool is_float16) {
+  return is_float16 ? unpack_quad<fp16>(pairs) : unpack_quad<bf16>(pairs);
 }
 
 /// The last axis of a tensor of four axes. One of three axes has one value for all the channels of a row.
@@ -56,6 +65,7 @@ class Rows {
 
   __host__ __device__ bool is_in_quads() const { return access_ == Access::quad; }
   __device__ bool is_float32() const { return dtype_ == DType::float32; }
+  __device__ bool is_float16() const { return dtype_ == DType::float16; }
   __device__ int width() const { return width_; }
   /// In bytes.
   __device__ int64_t stride(int axis) const { return strides_[axis]; }
@@ -98,9 +108,9 @@ class Rows {
                 __uint_as_float(bits[n].w)};
       });
     } else if (dtype_ == DType::bfloat16) {
-      unrolled<Count>([&](int n) { x[n] = unpack_quad<gpu::bf16>({bits[n].x, bits[n].y}); });
+      unrolled<Count>([&](int n) { x[n] = unpack_quad<bf16>({bits[n].x, bits[n].y}); });
     } else {
-      unrolled<Count>([&](int n) { x[n] = unpack_quad<gpu::fp16>({bits[n].x, bits[n].y}); });
+      unrolled<Count>([&](int n) { x[n] = unpack_quad<fp16>({bits[n].x, bits[n].y}); });
     }
     if (access_ == Access::scalar) unrolled<Count>([&](int n) { x[n] = {x[n][0], x[n][0], x[n][0], x[n][0]}; });
   }
@@ -126,9 +136,9 @@ class Rows {
     } else if (is_float32()) {
       store_all(4 * channel, [](const Quad& quad) { return as_float4(quad); });
     } else if (dtype_ == DType::bfloat16) {
-      store_all(2 * channel, [](const Quad& quad) { return pack_quad<gpu::bf16>(quad); });
+      store_all(2 * channel, [](const Quad& quad) { return pack_quad<bf16>(quad); });
     } else {
-      store_all(2 * channel, [](const Quad& quad) { return pack_quad<gpu::fp16>(quad); });
+      store_all(2 * channel, [](const Quad& quad) { return pack_quad<fp16>(quad); });
     }
   }
 
@@ -146,7 +156,7 @@ class Rows {
   __device__ void store(char* row, int channel, const Quad& x) const { store<1>({row}, channel, {x}); }
 
   __device__ void store_one(char* address, float value) const {
-    const uint32_t pair = dtype_ == DType::bfloat16 ? gpu::pack<gpu::bf16>(value, 0) : gpu::pack<gpu::fp16>(value, 0);
+    const uint32_t pair = dtype_ == DType::bfloat16 ? pack<bf16>(value, 0) : pack<fp16>(value, 0);
     if (is_float32()) {
       *reinterpret_cast<float*>(address) = value;
     } else {
@@ -173,4 +183,4 @@ class Rows {
   Access access_ = Access::quad;
 };
 
-}  // namespace verglas::cuda_engine::delta_rule
+}  // namespace verglas::gpu::delta_rule

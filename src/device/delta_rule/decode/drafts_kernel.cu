@@ -1,0 +1,142 @@
+// The kernel for calls that have drafts, and for the listed sequences of a mixed batch.
+//
+// The host does not know how many sequences are listed. So it launches as many blocks as the GPU holds at once, and
+// they claim tiles until none are left.
+#include "device/delta_rule/decode/recurrence.cuh"
+#include "device/launch.cuh"
+
+namespace verglas::gpu::delta_rule::decode {
+namespace {
+
+// Where one sequence keeps the states of its drafts.
+class DraftPlaces {
+ public:
+  DraftPlaces() = default;
+  __device__ DraftPlaces(const DraftArguments& d, int n)
+      : row_(d.tree ? static_cast<int>(max(d.tree.row(n), int64_t{-1})) : -1),
+        accepted_(d.accepted ? d.accepted.value(d.accepted.fetch<Via::l1>(n, 0, 1)) : -1) {}
+
+  __device__ bool has_drafts() const { return row_ >= 0 || accepted_ >= 0; }
+  /// The column of `state_indices` that the sequence starts from.
+  __device__ int first_column(const DraftArguments& d) const { return min(max(accepted_, 1), d.count) - 1; }
+
+  /// The states that `slot_after` counts.
+  __device__ Lines states(const Arguments& a, const DraftArguments& d) const {
+    if (row_ < 0) return a.final;
+    Lines row = d.states;
+    row.data += row_ * d.tree.row_bytes;
+    return row;
+  }
+
+  /// Where the state goes after token t of the sequence. Negative for nowhere.
+  __device__ int slot_after(const Arguments& a, const DraftArguments& d, int n, const Task& task, int t) const {
+    if (!has_drafts()) return task.begin + t + 1 == task.end ? task.slot : -1;
+    if (t >= d.count) return -1;
+    return row_ >= 0 ? t : a.slot(a.state_indices.fetch<Via::l1>(n, t, 0));
+  }
+
+  __device__ int parent(const DraftArguments& d, int n, int t) const {
+    return row_ >= 0 ? static_cast<int>(d.tree.parent(n, t)) : t - 1;
+  }
+
+ private:
+  /// Negative where they do not apply.
+  int row_, accepted_;
+};
+
+// A block's tile. One thread finds it, and it stays in shared memory, since the state leaves few registers.
+struct Work {
+  static constexpr uint32_t kNone = UINT32_MAX;
+
+  uint32_t tile;
+  int sequence;
+  Task task;
+  DraftPlaces places;
+
+  __device__ void claim(const Arguments& a, const DraftArguments& d, const DecodeList& list) {
+    const uint32_t tiles_each = a.heads * a.tiling.slices;
+    const uint32_t claimed = list ? atomicAdd(&list.counters->claimed, 1) : blockIdx.x;
+    const auto number = static_cast<int>(claimed / tiles_each);
+    tile = list && number >= list.counters->sequences ? kNone : claimed;
+    if (tile == kNone) return;
+    const int n = list ? list.sequences[number] : number;
+    const DraftPlaces found(d, min(n, a.sequences - 1));
+    task = find_task<Via::l1>(a, n, found.first_column(d));
+    sequence = n, places = found;
+  }
+};
+
+// The state leaves no registers for loading a token ahead, but then each need only come from L2.
+__device__ void prefetch_later_tokens(const Arguments& a, const Place& at, const Task& task) {
+#pragma unroll 1
+  for (int token = task.begin + 1; token < task.end; ++token) {
+    Given source;
+    Gates gates;
+    source.aim_token(a, at, task.batch, token), gates.aim(a, at, task.batch, token);
+    source.prefetch(a, at), gates.prefetch(a, at);
+  }
+}
+
+template <class Patch>
+__device__ __forceinline__ void run_tile(const Arguments& a, const DraftArguments& d, const Work& work) {
+  const auto& [tile, n, task, places] = work;
+  Place at(a, tile);
+  make_opaque(at.thread);
+  if (task.slot < 0) return clear(a, at, task);
+  if (!task.has_work() && places.has_drafts()) return;
+  prefetch_later_tokens(a, at, task);
+  Recurrence<Patch, Given, const Task&> recurrence(a, at, task);
+  recurrence.fetch(a);
+  if (!task.has_work()) return recurrence.pass_on(a);
+#pragma unroll 1
+  for (int t = 0;; ++t) {
+    recurrence.step(a, work.task.begin + t, [&](const Patch& state, const Place& own) {
+      state.store(a, work.places.states(a, d), work.places.slot_after(a, d, work.sequence, work.task, t), own);
+    });
+    if (task.begin + t + 1 == task.end) return;
+    __syncthreads();
+    // A thread reads only the elements that it has stored itself.
+    if (const int parent = places.parent(d, n, t + 1); parent != t) {
+      const int first_slot = task.resumes ? task.slot : -1;
+      recurrence.restart(a, parent >= 0 ? places.states(a, d) : a.initial, parent >= 0 ? parent : first_slot);
+    }
+    recurrence.fetch_next(a, task.begin + t + 1);
+  }
+}
+
+template <class Patch>
+__global__ void __launch_bounds__(kMostThreads)
+    decode_drafts(const Screen screen, const __grid_constant__ Arguments a, const __grid_constant__ DraftArguments d,
+                  const DecodeList list, const __grid_constant__ SequenceCheck check) {
+  if (list) {
+    // The kernel before this one still runs, but all before that have ended. Their writes may not have reached L1.
+    let_next_kernel_start();
+    __threadfence();
+  } else {
+    await_previous_kernel();
+  }
+  __shared__ Work work;
+#pragma unroll 1
+  do {
+    __syncthreads();
+    if (threadIdx.x == 0) work.claim(a, d, list);
+    __syncthreads();
+    if (work.tile == Work::kNone) break;
+    run_tile<Patch>(a, d, work);
+  } while (list);
+  // What comes next waits for this kernel alone, so it must not end before the one before it.
+  if (list) return await_previous_kernel();
+  finish_check(screen, check, finds_fault(screen, check, work.sequence, threadIdx.x, blockDim.x));
+}
+
+}  // namespace
+
+void launch_drafts(const Call& call, const Arguments& a, const DraftArguments& drafts, const DecodeList& list,
+                   const DecodeCheck& check) {
+  with_patch(a, [&]<class Patch>(std::type_identity<Patch>) {
+    const uint32_t blocks = list ? std::min(all_blocks(a), a.tiling.first_wave) : all_blocks(a);
+    launch(decode_drafts<Patch>, grid_of<Patch>(a, blocks), call, check.screen, a, drafts, list, check.sequences);
+  });
+}
+
+}  // namespace verglas::gpu::delta_rule::decode
