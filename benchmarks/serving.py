@@ -17,7 +17,7 @@ from . import mamba2
 from .harness import Call, Case, Inputs, relative_error
 
 _BATCHES = {"mixed": (2048, *(1,) * 128), "mixed-256": (*(1,) * 256, 1792), "padded": (8192, *(0,) * 1023)}
-_RAW = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
+_RAW: Inputs = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
 _BY_TOKEN = ("q", "k", "v", "g", "beta", "x", "dt", "B", "C")
 _HEADS, _SIZE, _CHANNELS = 32, 128, 8192
 
