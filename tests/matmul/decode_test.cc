@@ -77,7 +77,9 @@ TEST_P(Decode, TakesEachActivationWithBiases) {
   Random random(3);
   for (const Activation activation : kActivations) {
     for (const GluLayout layout : kGluLayouts) {
-      const Moe op{activation, layout};
+      Moe op{activation, layout};
+      if (activation == Activation::clamped_swiglu && layout == GluLayout::halves) op.lower_limit = -0.5;
+      if (activation == Activation::srelu && layout == GluLayout::halves) op.cap = 1;
       auto in = inputs_for(random, op, {3, 2, 40, layout == GluLayout::interleaved32 ? 96 : 72, 11}, kBf16, {}, {});
       in.gate_up_bias = random.normal(kBf16, {3, in.gate_up.shape[1]});
       in.down_bias = random.normal(kF32, {3, 40});

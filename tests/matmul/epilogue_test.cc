@@ -9,7 +9,8 @@ VERGLAS_ON_ALL_TARGETS(EpilogueOp);
 void expect_glu(const Target& target, const GluBackward& op, const InputArrays<GluBackward>& in) {
   SCOPED_TRACE(concat(name(op.activation), " ", name(op.glu_layout), " ", in.c));
   const auto expected = run(reference(), op, widened(in)), actual = run(target, op, in);
-  const Glu forward{op.activation, op.glu_layout, op.limit, op.offset, op.slope, op.clamp_gate_below};
+  const Glu forward{op.activation,       op.glu_layout,  op.limit, op.offset,   op.slope,
+                    op.clamp_gate_below, op.lower_limit, op.cap,   op.value_cap};
   const double bound = tolerance(in.c.dtype);
   EXPECT_LT(relative_error(run(target, forward, {in.c, in.prob, in.offsets}).y, expected.y), bound);
   EXPECT_LT(relative_error(actual.y, expected.y), bound);
@@ -30,6 +31,11 @@ TEST_P(EpilogueOp, GluMatchesTheReference) {
         GluBackward op{.activation = activation, .glu_layout = layout, .output_d_bias = true, .output_y = true};
         if (activation == Activation::clamped_swiglu)
           op.limit = 3, op.offset = 0.5, op.slope = 1.3, op.clamp_gate_below = turn % 2 == 0;
+        if (layout != GluLayout::interleaved) {
+          if (activation == Activation::clamped_swiglu) op.lower_limit = -1.5;
+          if (activation == Activation::srelu) op.cap = 2.5;
+          if (activation == Activation::situglu) op.cap = 1.5, op.value_cap = 6;
+        }
         const InputArrays<GluBackward> in{
             spoil_rows(random.normal(dtype, {70, width}), 66),
             spoil_rows(random.normal(dtype, {70, activation == Activation::srelu ? width : 2 * width}, 3), 66),
@@ -49,6 +55,21 @@ TEST_P(EpilogueOp, GluTakesLargeValuesAndKeepsNan) {
     EXPECT_LT(relative_error(y.slice(1, 0, 4), run(reference(), Glu{activation}, {c}).y.slice(1, 0, 4)), 1e-6);
     EXPECT_TRUE(std::isnan(y.at(0, 4))) << name(activation);
   }
+}
+
+// Each is where a shorter formula would cancel: tanh near zero, and the normal distribution's tail.
+TEST_P(EpilogueOp, GluKeepsSmallResultsAccurate) {
+  Random random(4);
+  const auto expect = [&](GluBackward op, double low, double high) {
+    op.output_d_bias = op.output_y = true;
+    const Array d_y = random.normal(kF32, {8, op.activation == Activation::srelu ? 64 : 32});
+    expect_glu(target(), op, {d_y, random.uniform(kF32, {8, 64}, low, high)});
+  };
+  expect({.activation = Activation::situglu}, -1e-3, 1e-3);
+  expect({.activation = Activation::situglu}, 0.9, 1.1);
+  expect({.activation = Activation::situglu}, -22, -20);
+  expect({.activation = Activation::srelu, .cap = 1e6}, -3, 3);
+  expect({.activation = Activation::geglu_erf}, -6, -5);
 }
 
 TEST_P(EpilogueOp, HadamardMatchesTheReference) {

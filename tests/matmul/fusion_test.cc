@@ -52,6 +52,8 @@ TEST_P(Fusion, OfEveryGlu) {
     for (const GluLayout layout : kGluLayouts) {
       Glu glu{activation, layout};
       if (activation == Activation::clamped_swiglu) glu.limit = 2;
+      if (activation == Activation::clamped_swiglu && layout == GluLayout::interleaved) glu.lower_limit = -1;
+      if (activation == Activation::srelu && layout == GluLayout::halves) glu.cap = 2;
       const ChainOptions options{.glu = glu, .keeps_intermediates = ++turn % 2 == 0};
       const Arrays inputs = inputs_for(random, options, layout == GluLayout::interleaved32 ? 320 : 336,
                                        turn % 4 == 3 ? kF16 : kBf16, turn <= 3 ? kMany : kFew);

@@ -15,7 +15,7 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN(), kInf = std::nu
 inline constexpr std::array kFormats{Format::nvfp4, Format::nvfp4_e5m3, Format::mxfp4,
                                      Format::mxfp8, Format::mxfp8_e5m2, Format::fp8_block};
 inline constexpr std::array kActivations{Activation::swiglu, Activation::clamped_swiglu, Activation::geglu,
-                                         Activation::srelu};
+                                         Activation::srelu,  Activation::geglu_erf,      Activation::situglu};
 inline constexpr std::array kGluLayouts{GluLayout::halves, GluLayout::interleaved32, GluLayout::interleaved};
 
 template <class Enum>

@@ -22,6 +22,7 @@ RAW = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_
 HEADS = {"q": (1, 70, 1, 64), "k": (1, 70, 1, 64), "v": (1, 70, 2, 64)}
 GDN = HEADS | {"g": (1, 70, 2), "beta": (1, 70, 2)}
 PACKED = {"cu_seqlens": torch.tensor([0, 3, 3, 70], dtype=torch.int32), "output_final_state": True}
+SITU = {"activation": "situglu", "cap": 2, "value_cap": 3.5}
 ROUTING = {"topk_indices": torch.arange(18, dtype=torch.int32).view(9, 2) % 4 - 1}
 MOE = {"x": (9, 64), "topk_weights": (9, 2), "gate_up": (3, 128, 64), "down": (3, 64, 64)}
 # The function, the shapes of its float arguments, and the others.
@@ -42,7 +43,7 @@ CASES = {
         {"x": (1, 70, 16), "weight": (16, 4), "bias": (16,), "initial_state": (3, 16, 3)},
         PACKED | {"activation": "swish"},
     ),
-    "moe": ("moe", MOE | {"gate_up_bias": (3, 128), "down_bias": (3, 64)}, ROUTING | {"activation": "geglu"}),
+    "moe": ("moe", MOE | {"gate_up_bias": (3, 128), "down_bias": (3, 64)}, ROUTING | SITU),
     "moe in fp8": ("moe", MOE, ROUTING | {"compute_format": "fp8_block"}),
 }
 

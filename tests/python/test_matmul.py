@@ -2,7 +2,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch_checks import opcheck  # noqa: E402
+from torch_checks import activate, opcheck  # noqa: E402
 
 import verglas  # noqa: E402
 import verglas.torch as vt  # noqa: E402
@@ -25,19 +25,6 @@ def linear(x, w, prob=1, alpha=None, row_scale=1, bias=None, bias_scale=1):
     live, experts = experts < len(ENDS), experts % len(ENDS)
     y = torch.einsum("mk,mnk->mn", x, w[experts]) * column(row_scale) * column(1 if alpha is None else alpha[experts])
     return column(live * prob) * (y if bias is None else y + column(bias_scale) * bias[experts])
-
-
-def glu(c, activation, layout):
-    if activation == "srelu":
-        return c.relu() ** 2
-    block = {"halves": c.shape[1] // 2, "interleaved32": 32, "interleaved": 1}[layout]
-    gate, value = (half.flatten(1) for half in c.view(ROWS, -1, 2, block).unbind(2))
-    if activation == "clamped_swiglu":
-        gate = gate.clamp(max=7)
-        return (value.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
-    return value * (
-        gate * gate.sigmoid() if activation == "swiglu" else torch.nn.functional.gelu(gate, approximate="tanh")
-    )
 
 
 def make(device, dtype, *factors):
@@ -168,7 +155,7 @@ def test_the_operators_pass_pytorchs_checks(device):
     opcheck(operators.wgrad, dy=dy, x=x, offsets=offsets, accumulator=w, overwrite=True)
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "clamped_swiglu", "geglu", "srelu"])
+@pytest.mark.parametrize("activation", ["swiglu", "clamped_swiglu", "geglu", "geglu_erf", "situglu", "srelu"])
 @pytest.mark.parametrize("layout", ["halves", "interleaved32", "interleaved"])
 @pytest.mark.parametrize("engine", [None, "reference"])
 def test_glu_and_gradients(device, activation, layout, engine):
@@ -177,7 +164,7 @@ def test_glu_and_gradients(device, activation, layout, engine):
         lambda **given: vt.grouped_matmul_glu(
             **given, offsets=offsets, activation=activation, glu_layout=layout, engine=engine
         ),
-        lambda prob, **given: prob[:, None] * glu(linear(**given), activation, layout),
+        lambda prob, **given: prob[:, None] * activate(linear(**given), activation, layout),
         tensors,
         5e-6,
     )
@@ -232,7 +219,7 @@ def test_gradients_pass_through_hadamard(device):
     matrix = vt.hadamard(torch.eye(N // 2, device=device), 32, signs=signs).double()
     compare_with_float64(
         lambda **given: vt.grouped_matmul_glu(**given, offsets=offsets, hadamard=32, signs=signs),
-        lambda **given: glu(linear(**given), "swiglu", "halves") @ matrix,
+        lambda **given: activate(linear(**given)) @ matrix,
         tensors,
         5e-3,
     )
@@ -402,6 +389,18 @@ X, W, OFFSETS = torch.zeros(4, 32), torch.zeros(2, 6, 32), torch.tensor([1, 4])
         (lambda: vt.grouped_matmul_glu(X, W, OFFSETS, limit=7), ValueError, "limit is given, but it needs .* clamped"),
         (lambda: vt.grouped_matmul_glu(X, W, OFFSETS, offset=1), ValueError, "offset is given"),
         (lambda: vt.grouped_matmul_glu(X, W, OFFSETS, activation="geglu", slope=1), ValueError, "slope is given"),
+        (lambda: vt.grouped_matmul_glu(X, W, OFFSETS, cap=1), ValueError, "cap is given, but it needs"),
+        (
+            lambda: vt.grouped_matmul_glu(X, W, OFFSETS, activation="srelu", value_cap=1),
+            ValueError,
+            "value_cap is given",
+        ),
+        (lambda: vt.grouped_matmul_glu(X, W, OFFSETS, activation="situglu", cap=0), ValueError, "cap is 0, but"),
+        (
+            lambda: vt.grouped_matmul_glu(X, W, OFFSETS, activation="clamped_swiglu", lower_limit=8),
+            ValueError,
+            "below limit",
+        ),
         (lambda: vt.grouped_matmul_wgrad(vt.quantize(X, "mxfp8"), X, OFFSETS), ValueError, "quantised along features"),
         (lambda: vt.grouped_matmul_wgrad(X, X, OFFSETS, accumulate=True), ValueError, "needs out"),
         (lambda: vt.grouped_matmul_wgrad(X[:, :6], X, OFFSETS, out=W.half(), accumulate=True), TypeError, "float32"),

@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from torch_checks import assert_same_with_gradients, leaves, normal  # noqa: E402
+from torch_checks import activate, assert_same_with_gradients, leaves, normal  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
 
@@ -15,14 +15,17 @@ F = torch.nn.functional
 GPT_OSS = {"activation": "clamped_swiglu", "glu_layout": "interleaved", "limit": 1.5}
 
 
-def activate(c, activation="swiglu", glu_layout="halves", limit=7):
-    if activation == "srelu":
-        return c.relu().square()
-    gate, value = c.chunk(2, 1) if glu_layout == "halves" else (c[:, ::2], c[:, 1::2])
-    if activation == "clamped_swiglu":
-        gate = gate.clamp(max=limit)
-        return (value.clamp(-limit, limit) + 1) * gate * torch.sigmoid(1.702 * gate)
-    return value * (F.silu(gate) if activation == "swiglu" else F.gelu(gate, approximate="tanh"))
+OPTIONS = [
+    {},
+    GPT_OSS,
+    {"activation": "clamped_swiglu", "limit": 1.5, "lower_limit": -0.5},
+    {"activation": "geglu"},
+    {"activation": "geglu_erf"},
+    {"activation": "situglu"},
+    {"activation": "situglu", "cap": 1.5, "value_cap": 2},
+    {"activation": "srelu"},
+    {"activation": "srelu", "cap": 1.5},
+]
 
 
 def loop(indices, x, weights, gate_up, down, gate_up_bias=None, down_bias=None, **options):
@@ -58,11 +61,11 @@ def check(indices, tensors, engine=None, tolerance=1e-5, **options):
     )
 
 
-@pytest.mark.parametrize("options", [{}, GPT_OSS, {"activation": "geglu"}, {"activation": "srelu"}], ids=str)
-@pytest.mark.parametrize("count", [4, 5, 6], ids=["no bias", "one bias", "two biases"])
-def test_outputs_and_gradients(device, engine, options, count):
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_outputs_and_gradients(device, engine, options):
     indices, tensors = inputs_for(device, gated=options.get("activation") != "srelu")
-    check(indices, tensors[:count], engine, **options)
+    for count in (4, 5, 6):  # With no bias, one and two.
+        check(indices, tensors[:count], engine, **options)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 8e-3), (torch.float16, 1e-3)])
@@ -83,7 +86,7 @@ def test_no_tokens_and_one_index(device, tokens, index, dtype, tolerance):
     check(torch.full_like(indices, index), tensors, None, tolerance)
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "geglu", "srelu"])
+@pytest.mark.parametrize("activation", ["swiglu", "geglu", "geglu_erf", "situglu", "srelu"])
 def test_each_activation_on_the_fastest_engine(gpu, activation):
     engine = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "cuda"
     indices, tensors = inputs_for(gpu, 300, torch.float16, hidden=128, intermediate=64, gated=activation != "srelu")

@@ -1,6 +1,7 @@
 """`enable` against the stock models of Transformers, on small seeded configurations."""
 
 import copy
+import inspect
 import pickle
 import runpy
 import sys
@@ -164,6 +165,7 @@ def test_gradient_checkpointing_changes_nothing(models):
     [
         ("gpt_oss", {"head_dim": 16, "swiglu_limit": 1.0}, "verglas::moe"),
         ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}, "verglas::moe"),
+        ("mixtral", {"hidden_act": "gelu"}, "verglas::moe"),
         ("mixtral", {"hidden_act": "tanh"}, "verglas::grouped_matmul"),
     ],
 )
@@ -180,6 +182,41 @@ def test_takes_the_experts_of_other_models(family, changes, operator, device):
     assert operator in {event.key for event in profile.key_averages()}
     assert stock.config._experts_implementation != "verglas"
     assert torch.equal(disable(model)(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("bailing_hybrid", "BailingHybrid"),
+        ("beam", "Beam"),
+        ("deepseek_v4", "DeepseekV4"),
+        ("glm5_next", "Glm5NextText"),
+        ("hy_v4", "HYV4"),
+        ("hy_v4_vl", "HYV4VL"),
+        ("inkling2", "Inkling2"),
+        ("inkling2_loop", "Inkling2Loop"),
+        ("minimax_m3_vl", "MiniMaxM3VL"),
+        ("openai_privacy_filter", "OpenAIPrivacyFilter"),
+        ("step3p7", "Step3p7"),
+    ],
+)
+def test_fuses_the_gates_that_families_define(family, name, device):
+    code = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    config = transformers.AutoConfig.for_model(family).get_text_config()
+    sizes = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 3)
+    sizes |= dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 16)
+    config.update(sizes | {"swiglu_limit": 1.5, "mlp_gate_softcap": 1.5, "mlp_up_softcap": 2.5})
+    config._experts_implementation = "eager"
+    stock_class = getattr(code, f"{name}Experts")
+    layer = {"layer_idx": 0} if "layer_idx" in inspect.signature(stock_class).parameters else {}
+    stock = stock_class(config, **layer).to(device)
+    torch.manual_seed(0)
+    for parameter in stock.parameters():
+        parameter.data.normal_(std=0.5)
+    experts = enable(copy.deepcopy(stock))
+    given = [x.to(device) for x in (torch.randn(20, 16), torch.rand(20, 3).topk(2).indices, torch.rand(20, 2))]
+    assert [x.op for x in report(experts)] == ["moe"]
+    assert_close(experts(*given), stock(*given))
 
 
 def test_compiles_as_a_whole(device):

@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers", reason="Transformers is not i
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 from stored_formats import LAYOUTS, fp8, gptq  # noqa: E402
-from transformers_models import build, tokens  # noqa: E402
+from transformers_models import assert_close, build, tokens  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
 from verglas.integrations.transformers import disable, enable, from_pretrained, report  # noqa: E402
@@ -92,8 +92,16 @@ def test_enable_takes_the_fp8_experts_that_transformers_loads(block, device, tmp
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device)
     assert_is_twin(enable(model), twin, 1e-2 if device == "cuda" else 1e-4)
 
-    model.model.layers[0].mlp.experts.limit = 0.1
-    assert "grouped_matmul" in {x.op for x in report(enable(model))}
+    # The class has settings for other families' gates. A hook makes Verglas call the gate.
+    experts, ids = model.model.layers[0].mlp.experts, tokens(model, 2, 9)
+    gates = {"limit": 0.1}, {"swiglu_alpha": 1.3}, {"gate_softcap": 0.2, "up_softcap": 0.3}
+    for settings in (x for x in gates if x.keys() <= vars(experts).keys()):
+        vars(experts).update(settings)
+        assert {x.op for x in report(enable(model)) if x.kind == "experts"} == {"moe"}
+        fused = model(ids).logits
+        with experts.act_fn.register_forward_hook(lambda *_: None):
+            assert "grouped_matmul" in {x.op for x in report(model)}
+            assert_close(fused, model(ids).logits)
 
 
 @pytest.mark.parametrize(

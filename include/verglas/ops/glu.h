@@ -8,15 +8,22 @@ namespace verglas {
 enum class Activation : uint8_t {
   /// U G sigmoid(G).
   swiglu,
-  /// (U' + offset) G' sigmoid(slope G'), with G' = min(G, limit) and U' = clamp(U, -limit, limit).
+  /// (U' + offset) G' sigmoid(slope G'), with G' = min(G, limit) and U' = clamp(U, lower_limit, limit).
   clamped_swiglu,
   /// U gelu(G), in the tanh form.
   geglu,
-  /// relu(c)^2. It has no gate half, so c is [M,I] and the layout has no effect.
+  /// relu(c)^2, or with a `cap` (cap tanh(relu(c) / cap))^2. It has no gate half, so c is [M,I] and the layout has no
+  /// effect.
   srelu,
+  /// U gelu(G), in the exact form, with erf.
+  geglu_erf,
+  /// cap tanh(G / cap) sigmoid(G) value_cap tanh(U / value_cap).
+  situglu,
 };
 
-constexpr std::string_view enumerator_names(Activation /*tag*/) { return "swiglu, clamped_swiglu, geglu, srelu"; }
+constexpr std::string_view enumerator_names(Activation /*tag*/) {
+  return "swiglu, clamped_swiglu, geglu, srelu, geglu_erf, situglu";
+}
 
 /// Where G and U lie in a row. G comes first in each.
 enum class GluLayout : uint8_t {
@@ -33,14 +40,20 @@ struct Glu {
   static constexpr std::string_view kName = "glu";
   /// Those of gpt-oss.
   static constexpr double kDefaultLimit = 7, kDefaultOffset = 1, kDefaultSlope = 1.702;
+  /// Those of Kimi K3, for `situglu`.
+  static constexpr double kDefaultCap = 4, kDefaultValueCap = 25;
 
   Activation activation = Activation::swiglu;
   GluLayout glu_layout = GluLayout::halves;
-  /// Only `clamped_swiglu` takes these, and `clamp_gate_below`.
+  /// Only `clamped_swiglu` takes these, `clamp_gate_below` and `lower_limit`.
   std::optional<double> limit{}, offset{}, slope{};
-  /// G' = clamp(G, -limit, limit).
+  /// G' = clamp(G, lower_limit, limit).
   bool clamp_gate_below = false;
-  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below)
+  /// By default -limit.
+  std::optional<double> lower_limit{};
+  /// `situglu` takes both, and `srelu` the first.
+  std::optional<double> cap{}, value_cap{};
+  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below, lower_limit, cap, value_cap)
 
   template <class T>
   struct Inputs {
@@ -70,7 +83,9 @@ struct GluBackward {
   bool clamp_gate_below = false;
   bool output_d_bias = false;
   bool output_y = false;
-  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below, output_d_bias, output_y)
+  std::optional<double> lower_limit{}, cap{}, value_cap{};
+  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, clamp_gate_below, output_d_bias, output_y, lower_limit,
+                 cap, value_cap)
 
   template <class T>
   struct Inputs {

@@ -24,7 +24,10 @@ struct Moe {
   bool output_c = false;
   /// For float weights: both operands of each GEMM are first quantised to it.
   Format compute_format = Format::none;
-  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, gate_up_format, down_format, output_c, compute_format)
+  /// As in `Glu`.
+  std::optional<double> lower_limit{}, cap{}, value_cap{};
+  VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, gate_up_format, down_format, output_c, compute_format,
+                 lower_limit, cap, value_cap)
 
   template <class T>
   struct Inputs {
@@ -62,8 +65,9 @@ struct MoeDownBackward {
   bool output_d_down = false, output_d_gate_up_bias = false;
   /// As in `GroupedMatmulBackward`, for the GEMM with `down` and for d_down. A 4-bit dgrad needs an even H.
   Format dgrad_format = Format::none, wgrad_format = Format::none;
+  std::optional<double> lower_limit{}, cap{}, value_cap{};
   VERGLAS_FIELDS(activation, glu_layout, limit, offset, slope, down_format, output_d_down, output_d_gate_up_bias,
-                 dgrad_format, wgrad_format)
+                 dgrad_format, wgrad_format, lower_limit, cap, value_cap)
 
   template <class T>
   struct Inputs {

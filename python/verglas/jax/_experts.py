@@ -32,6 +32,9 @@ def moe(
     limit: float | None = None,
     offset: float | None = None,
     slope: float | None = None,
+    lower_limit: float | None = None,
+    cap: float | None = None,
+    value_cap: float | None = None,
     compute_format: str | None = None,
     engine: Engines = None,
 ) -> Array:

@@ -24,6 +24,9 @@ def moe(
     limit: float | None = None,
     offset: float | None = None,
     slope: float | None = None,
+    lower_limit: float | None = None,
+    cap: float | None = None,
+    value_cap: float | None = None,
     compute_format: str | None = None,
     engine: Engines = None,
 ) -> Tensor:
@@ -40,7 +43,7 @@ def moe(
             contiguous, or is a `QuantizedTensor`. With "fp8_block" in blocks of 128 x 128 or 1 x 128, the
             activations are quantised to it too.
         gate_up_bias: `[E,2I]`, and down_bias `[E,H]`, of any float dtype.
-        activation: With `glu_layout`, `limit`, `offset` and `slope`, as in `grouped_matmul_glu`.
+        activation: With the options from `glu_layout` to `value_cap`, as in `grouped_matmul_glu`.
         compute_format: For float weights, as in `grouped_matmul`. "fp8_block" is FP8 training.
     """
     if not isinstance(x, Tensor):
@@ -48,6 +51,7 @@ def moe(
     arguments = _parts("x", x) | _parts("gate_up", gate_up) | _parts("down", down)
     arguments |= {"topk_weights": topk_weights, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
     glu = {"activation": activation, "glu_layout": glu_layout, "limit": limit, "offset": offset, "slope": slope}
+    glu |= {"lower_limit": lower_limit, "cap": cap, "value_cap": value_cap}
     trains = needs_gradient(*arguments.values())
     options = {
         "output_c": trains,

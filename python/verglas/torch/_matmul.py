@@ -128,6 +128,9 @@ def grouped_matmul_glu(
     limit: float | None = None,
     offset: float | None = None,
     slope: float | None = None,
+    lower_limit: float | None = None,
+    cap: float | None = None,
+    value_cap: float | None = None,
     prob: Tensor | None = None,
     alpha: Tensor | None = None,
     row_scale: Tensor | None = None,
@@ -146,8 +149,12 @@ def grouped_matmul_glu(
     c reaches memory only when a gradient needs it. The arguments that are not listed are as in `grouped_matmul`.
 
     Args:
-        activation: "swiglu", "clamped_swiglu", "geglu", or "srelu", which has no gate, so that c has I columns.
+        activation: "swiglu", "clamped_swiglu", "situglu", "geglu" (with tanh), "geglu_erf", or "srelu", which has no
+            gate, so that c has I columns.
         limit: With `offset` and `slope`, for "clamped_swiglu" alone. The defaults are gpt-oss's: 7, 1 and 1.702.
+        lower_limit: Where "clamped_swiglu" clamps the values from below, by default at `-limit`.
+        cap: With `value_cap`, the s of `s * tanh(x / s)` for the gates and the values of "situglu". The defaults are
+            Kimi K3's: 4 and 25. "srelu" takes `cap` too, and has none by default.
         glu_layout: Where gates and values lie in c, gates first: "halves", "interleaved32" or "interleaved".
         hadamard: The size of a transform along features, after `signs`.
     """
@@ -157,6 +164,7 @@ def grouped_matmul_glu(
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "signs": signs}
     options = {"out_dtype": out_dtype, "hadamard": hadamard, "scale_layout": scale_layout, "engine": engine}
     glu = {"activation": activation, "glu_layout": glu_layout, "limit": limit, "offset": offset, "slope": slope}
+    glu |= {"lower_limit": lower_limit, "cap": cap, "value_cap": value_cap}
     return _run_chain(
         x, w, norm, out_format, offsets=offsets, compute_format=compute_format, **factors, **glu, **options
     )

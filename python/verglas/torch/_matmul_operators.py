@@ -18,7 +18,7 @@ _FACTORS = ("prob", "alpha", "row_scale", "bias", "bias_scale")
 _OPERANDS = ("x", "w", "offsets", "x_scales", "x_norm", "w_scales", "w_norm", "w_zeros", *_FACTORS)
 # Separately allocated experts, in the place of w and w_scales.
 _LISTS = dict.fromkeys(("w_list", "w_scales_list"), list[Tensor])
-_GLU = ("activation", "glu_layout", "limit", "offset", "slope")
+_GLU = ("activation", "glu_layout", "limit", "offset", "slope", "lower_limit", "cap", "value_cap")
 _CHAIN = (
     "x_format",
     "w_format",

@@ -61,7 +61,7 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
     site.inside = i < inside;
     site.live = i < live;
     if (WithGlu) site.prob = !site.live ? 0 : e.prob ? e.prob.at(site.row) : 1;
-    run_epilogue<W, Dense, WithGlu>(e, site, [&](int k, const Span& at) {
+    run_epilogue<W, Dense, RuntimeConfig, WithGlu>(e, site, [&](int k, const Span& at) {
       if (!site.live) return Run<W>{};
       if (k == 0 && e.glu == GluPass::none && e.source.is_scaled())
         return load_scaled_run<W, Dense>(e.source, at, 2 * at.row < e.rows ? first_norm : last_norm);

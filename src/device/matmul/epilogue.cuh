@@ -83,25 +83,28 @@ __device__ __forceinline__ void deinterleave(const GluOptions& options, Run<W>& 
   });
 }
 
-/// Unlike a division, this takes no steps for a subnormal divisor, which cannot occur.
-__device__ inline float logistic(float z) {
-  float y;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(1 + gpu::fast_exp2(-gpu::kLog2E * z)));
-  return y;
-}
+/// What the activations' formulas are made of.
+struct FastMath {
+  /// Unlike a division, this takes no steps for a subnormal divisor, which cannot occur.
+  __device__ static float reciprocal(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+  }
+  __device__ static float exp(float x) { return gpu::fast_exp2(gpu::kLog2E * x); }
+  __device__ static float sigmoid(float z) { return reciprocal(1 + gpu::fast_exp2(-gpu::kLog2E * z)); }
+};
 
 /// Calls `use(i, activated)` for each value.
-template <int W, class Use>
+template <class Known = RuntimeConfig, int W, class Use>
 __device__ __forceinline__ void activate_run(const GluOptions& options, const Run<W>& gates, const Run<W>& values,
                                              Use use) {
-  with_activation(options.activation, [&](auto activation) {
-    unrolled<W>([&](int i) {
-      use(i, activate<decltype(activation)::value>(options, gates[i], values[i], [](float z) { return logistic(z); }));
-    });
+  Known::with_formula(options, [&]<class Formula>(Formula) VERGLAS_INLINED {
+    unrolled<W>([&](int i) VERGLAS_INLINED { use(i, Formula::template of<FastMath>(options, gates[i], values[i])); });
   });
 }
 
-template <int W, bool Dense>
+template <int W, bool Dense, class Known>
 __device__ __forceinline__ void glu_backward(const Epilogue& e, const Site<W>& site, const Run<W>& dy) {
   const GluSpans<W> spans(e.options, site.span(e));
   const bool gated = e.options.is_gated();
@@ -113,7 +116,7 @@ __device__ __forceinline__ void glu_backward(const Epilogue& e, const Site<W>& s
   if (gated) values = read(site.c[1], spans.second);
   float dprob = 0;
   deinterleave<false>(e.options, gates, values);
-  activate_run(e.options, gates, values, [&](int i, const Activated<float>& a) {
+  activate_run<Known>(e.options, gates, values, [&](int i, const Activated<float>& a) {
     dprob += dy[i] * a.y;
     y[i] = site.prob * a.y;
     gates[i] = site.prob * dy[i] * a.by_gate;
@@ -161,13 +164,13 @@ __device__ __forceinline__ void quantize(const Epilogue& e, const Site<W>& site,
 /// `source(k, span)` gives the first (k = 0) or second run that the site needs, already rounded to the chain's dtype,
 /// or zeros if the site is not live. All lanes of a warp call this together. Unless `Full`, there is no GLU and no
 /// accumulation.
-template <int W, bool Dense, bool Full = true, class Source>
+template <int W, bool Dense, class Known = RuntimeConfig, bool Full = true, class Source>
 __device__ __forceinline__ void run_epilogue(const Epilogue& e, const Site<W>& site, Source source) {
   const auto store = [&](const Matrix& m, const Span& at, const Run<W>& run) {
     if (m) store_run<W, Dense>(m, at, run, site.inside);
   };
   Run<W> x;
-  if (Full && e.glu == GluPass::forward) {
+  if (Full && Known::kMayActivate && e.glu == GluPass::forward) {
     const GluSpans<W> spans(e.options, site.span(e));
     Run<W> values;
     x = source(0, spans.first);
@@ -175,24 +178,25 @@ __device__ __forceinline__ void run_epilogue(const Epilogue& e, const Site<W>& s
     store(e.copy, spans.first, x);
     if (e.options.is_gated()) store(e.copy, spans.second, values);
     deinterleave<false>(e.options, x, values);
-    activate_run(e.options, x, values, [&](int i, const Activated<float>& a) { x[i] = site.prob * a.y; });
+    activate_run<Known>(e.options, x, values, [&](int i, const Activated<float>& a) { x[i] = site.prob * a.y; });
     store(e.activated, site.span(e), x);
     if (e.hadamard != 0 || e.quantized) round_run(e.dtype, x);
   } else {
     x = source(0, site.span(e));
-    if (Full && e.accumulates && site.inside) {
+    if (Full && !Known::kIsKnown && e.accumulates && site.inside) {
       const Run<W> old = load_run<W, Dense>(e.copy, site.span(e));
       unrolled<W>([&](int i) { x[i] += old[i]; });
     }
     store(e.copy, site.span(e), x);
-    if (Full && e.glu == GluPass::backward) return glu_backward<W, Dense>(e, site, x);
+    if (Full && Known::kMayDifferentiate && e.glu == GluPass::backward)
+      return glu_backward<W, Dense, Known>(e, site, x);
   }
-  if (e.hadamard != 0) {
+  if (Known::kMayRotate && e.hadamard != 0) {
     rotate(e, site.flips, x);
     store(e.rotated, site.span(e), x);
     if (e.quantized) round_run(e.dtype, x);
   }
-  if (e.quantized) quantize<W, Dense>(e, site, x);
+  if (Known::kMayQuantize && e.quantized) quantize<W, Dense>(e, site, x);
 }
 
 }  // namespace verglas::matmul

@@ -6,7 +6,7 @@
 
 namespace verglas::matmul {
 
-/// The options of a chain in bfloat16, whose GLU, if it has one, is gated.
+/// The options of a chain in bfloat16, whose GLU, if it has one, is gated and has no `lower_limit`.
 struct EpilogueConfig {
   Format source = Format::none;
   bool copies = false;
@@ -45,6 +45,7 @@ constexpr EpilogueConfig kSwigluToRotatedNvfp4{.glu = GluPass::forward, .hadamar
 inline uint32_t config_code(const Work& work) {
   const EpilogueOps& s = work.epilogue;
   if (s.dtype != DType::bfloat16 || (s.rotated && s.quantized) || s.quantized.scale_row_shift != 0) return ~0U;
+  if (s.options.value_floor != -s.options.limit) return ~0U;
   return EpilogueConfig{s.source.format,    bool(s.copy),         s.glu,           bool(s.activated), s.hadamard,
                         s.quantized.format, s.options.activation, s.options.layout}
       .code();
@@ -66,6 +67,7 @@ __device__ __forceinline__ void assume_config(EpilogueOps& s) {
   s.glu = R.glu;
   s.options.activation = R.activation;
   s.options.layout = R.layout;
+  s.options.value_floor = -s.options.limit;
   s.hadamard = R.hadamard;
   assume_matrix<R.source>(s.source, true);
   assume_matrix<Format::none>(s.copy, R.copies);
@@ -77,15 +79,30 @@ __device__ __forceinline__ void assume_config(EpilogueOps& s) {
   s.quantized.scale_row_shift = 0;
 }
 
-/// What the compiler knows of an epilogue: that its options are those of `R`, or nothing.
+/// What the compiler knows of an epilogue: that its options are those of `R`, or nothing. Code that this rules out is
+/// not instantiated. The optimiser would remove it too, but that takes most of a kernel's time to compile.
 template <EpilogueConfig R>
 struct StaticConfig {
   static constexpr bool kIsKnown = true;
   static constexpr EpilogueConfig kConfig = R;
+  static constexpr bool kMayActivate = R.glu == GluPass::forward, kMayDifferentiate = R.glu == GluPass::backward;
+  static constexpr bool kMayRotate = R.hadamard != 0, kMayQuantize = R.result != Format::none;
+
+  template <class Use>
+  __device__ __forceinline__ static void with_formula(const GluOptions& /*options*/, Use use) {
+    static_assert(R.activation == Activation::swiglu || R.activation == Activation::clamped_swiglu);
+    use(std::conditional_t<R.activation == Activation::swiglu, formula::Swiglu, formula::ClampedSwiglu>{});
+  }
 };
 struct RuntimeConfig {
   static constexpr bool kIsKnown = false;
   static constexpr EpilogueConfig kConfig{};
+  static constexpr bool kMayActivate = true, kMayDifferentiate = true, kMayRotate = true, kMayQuantize = true;
+
+  template <class Use>
+  __device__ __forceinline__ static void with_formula(const GluOptions& options, Use use) {
+    matmul::with_formula(options, use);
+  }
 };
 
 template <EpilogueConfig... Configs>

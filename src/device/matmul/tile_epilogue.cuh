@@ -103,7 +103,7 @@ class TileEpilogue {
     const bool live = site_.live = site_.inside && tile_.has_mainloop;
     const float prob = probs[row];
     site_.prob = live ? prob : 0;
-    run_epilogue<8, Dense>(e_, site_, [&](int k, const Span& at) {
+    run_epilogue<8, Dense, Known>(e_, site_, [&](int k, const Span& at) {
       Run<8> x = unpack_run<8>(e_.dtype, [&](int vec) {
         const uint4 bits = read(k, vec);
         return make_uint4(live ? bits.x : 0, live ? bits.y : 0, live ? bits.z : 0, live ? bits.w : 0);

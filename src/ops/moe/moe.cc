@@ -36,6 +36,19 @@ int64_t columns_of_c(Activation activation, int64_t intermediate) {
   return activation == Activation::srelu ? intermediate : 2 * intermediate;
 }
 
+// A `Glu` or a `GluBackward` with the layer's activation.
+template <class G, class O>
+G glu_of(const O& op) {
+  return {.activation = op.activation,
+          .glu_layout = op.glu_layout,
+          .limit = op.limit,
+          .offset = op.offset,
+          .slope = op.slope,
+          .lower_limit = op.lower_limit,
+          .cap = op.cap,
+          .value_cap = op.value_cap};
+}
+
 template <class O, class Inputs>
 auto gate_up_of(const O& op, const Inputs& in) {
   return Encoded<decltype(in.gate_up)>{op.gate_up_format, in.gate_up, in.gate_up_scales, in.gate_up_norm,
@@ -102,7 +115,7 @@ Moe::Outputs<Value> Moe::expand(Graph& graph, const Inputs<Value>& in) const {
   const auto [offsets, tokens, rows, prob] = route(graph, in.down, {in.topk_indices, in.topk_weights});
   const Value c = multiply(graph, {.x = in.x, .offsets = offsets, .bias = in.gate_up_bias, .x_rows = tokens},
                            gate_up_of(*this, in), compute_format);
-  const Value h = graph.add(Glu{activation, glu_layout, limit, offset, slope}, {c, prob, offsets});
+  const Value h = graph.add(glu_of<Glu>(*this), {c, prob, offsets});
   const Value by_row =
       multiply(graph, {.x = h, .offsets = offsets, .bias = in.down_bias, .bias_scale = in.down_bias ? prob : Value{}},
                down_of(*this, in), compute_format);
@@ -129,7 +142,7 @@ MoeDownBackward::Outputs<Value> MoeDownBackward::expand(Graph& graph, const Inpu
   const DType dtype = graph.spec(in.d_y).dtype;
   const Value w = values_of(graph, down_of(*this, in), dtype);
   const Value dh = add_dgrad(graph, {.x = in.d_y, .w = w, .offsets = offsets, .x_rows = tokens}, dgrad_format, dtype);
-  GluBackward derivative{activation, glu_layout, limit, offset, slope};
+  auto derivative = glu_of<GluBackward>(*this);
   derivative.output_d_bias = output_d_gate_up_bias;
   derivative.output_y = output_d_down;
   const auto [d_c, d_prob, d_gate_up_bias, h] = graph.add(derivative, {dh, in.c, prob, offsets});

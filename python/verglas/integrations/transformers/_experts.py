@@ -6,58 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from verglas.integrations.transformers._activations import fused_activation, record_activation
 from verglas.integrations.transformers._modules import stock_class, why_customised
 from verglas.integrations.transformers._quantized import StoredWeights, is_fp8_experts, weights_of, why_fp8_is_left
 from verglas.torch import grouped_matmul, moe
-from verglas.torch._private import has_hooks
 
 _NAME = "verglas"
 _STOCK_CONFIG = "_verglas_stock_config"
-_GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUTanh": "geglu", "NewGELUActivation": "geglu"}
-_UNGATED = {"ReLUSquaredActivation": "srelu"}
-
-
-def _has_default_gate(module: Any) -> bool:
-    """The FP8 class has one gate for all families, which settings of the model may clamp or cap."""
-    if not is_fp8_experts(module):
-        return bool(type(module)._apply_gate.__qualname__ == "_default_apply_gate")
-    x = torch.tensor([-1e4, -3, 0.5, 3, 1e4], device="cpu")
-    return torch.equal(module._apply_gate(torch.cat([x, x])), module.act_fn(x) * x)
-
-
-def _activation_options(module: Any) -> dict[str, Any] | None:
-    """The module's activation in `moe`'s terms, if it has them."""
-    if type(module)._apply_gate.__qualname__ == "GptOssExperts._apply_gate":
-        return {
-            "activation": "clamped_swiglu",
-            "glu_layout": "interleaved",
-            "limit": module.limit,
-            "slope": module.alpha,
-        }
-    if module.has_gate and not _has_default_gate(module):
-        return None
-    activation = (_GATED if module.has_gate else _UNGATED).get(type(module.act_fn).__name__)
-    return None if activation is None else {"activation": activation}
-
-
-def _fused_activation(module: Any) -> dict[str, Any] | None:
-    """The options that `enable` found, unless the activation has hooks or has been changed, and so has to be called."""
-    found: tuple[dict[str, Any] | None, Any, str] = module._verglas_activation
-    options, gate, activation_class = found
-    activation = getattr(module, "act_fn", None)
-    if type(module)._apply_gate is not gate or type(activation).__name__ != activation_class:
-        return None
-    if not isinstance(activation, nn.Module):
-        return options
-    is_patched = "forward" in activation.__dict__ and "_old_forward" not in activation.__dict__  # Not by Accelerate.
-    return None if is_patched or has_hooks(activation) else options
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
     up, down = (weights_of(module, name) for name in names)
     up_bias, down_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
-    options = _fused_activation(module)
+    options = fused_activation(module)
     if options is not None:
         y = moe(
             hidden_states, top_k_index, top_k_weights, up, down, gate_up_bias=up_bias, down_bias=down_bias, **options
@@ -108,14 +70,13 @@ def enable(module: Any) -> None:
     # The module reads its choice from its configuration, which other models may share.
     module.config = copy.deepcopy(vars(module).setdefault(_STOCK_CONFIG, module.config))
     module.config._experts_implementation = _NAME
-    activation_class = type(getattr(module, "act_fn", None)).__name__
-    module._verglas_activation = _activation_options(module), type(module)._apply_gate, activation_class
+    record_activation(module)
 
 
 def op_of(module: nn.Module) -> str | None:
     if _STOCK_CONFIG not in vars(module) or why_left(module) is not None:
         return None
-    return "grouped_matmul" if _fused_activation(module) is None else "moe"
+    return "grouped_matmul" if fused_activation(module) is None else "moe"
 
 
 def disable(module: Any) -> None:

@@ -36,15 +36,19 @@ void for_each_part(Segment& gates, Segment& values, Matrix c, const EpilogueOps&
   }
 }
 
+struct VectorMath {
+  static Vec reciprocal(Vec x) { return 1.0F / x; }
+  static Vec exp(Vec x) { return VERGLAS_ISA::exp(x); }
+  static Vec sigmoid(Vec x) { return VERGLAS_ISA::sigmoid(x); }
+};
+
 // Loads c, and calls `use(i, activated)` for each vector.
 template <class Use>
 void activate_span(Segment& gates, Segment& values, const Matrix& c, const EpilogueOps& s, const Span& at, Use use) {
   for_each_part(gates, values, c, s, at, [](float* to, const Matrix& m, const Span& part) { load_span(to, m, part); });
-  with_activation(s.options.activation, [&](auto activation) {
-    for (int64_t i = 0; i < at.count; i += kLanes) {
-      use(i, activate<decltype(activation)::value>(s.options, load(&gates[i]), load(&values[i]),
-                                                   [](Vec z) { return sigmoid(z); }));
-    }
+  with_formula(s.options, [&]<class Formula>(Formula) {
+    for (int64_t i = 0; i < at.count; i += kLanes)
+      use(i, Formula::template of<VectorMath>(s.options, load(&gates[i]), load(&values[i])));
   });
 }
 

@@ -11,17 +11,39 @@ struct Factor {
   double value, slope;
 };
 
+Factor swish(double x, double a) { return {x * sigmoid(a * x), sigmoid(a * x) * (1 + a * x * sigmoid(-a * x))}; }
+
+Factor capped(double x, double cap) {
+  const double t = std::tanh(x / cap);
+  return {cap * t, 1 - t * t};
+}
+
+template <class O>
+Factor clamped(const O& op, double x, bool below) {
+  const double limit = op.limit.value_or(Glu::kDefaultLimit), floor = op.lower_limit.value_or(-limit);
+  if (x > limit) return {limit, 0};
+  return below && x < floor ? Factor{floor, 0} : Factor{x, 1};
+}
+
 template <class O>
 Factor gate_factor(const O& op, double g) {
-  const auto swish = [](double x, double a) {
-    return Factor{x * sigmoid(a * x), sigmoid(a * x) * (1 + a * x * sigmoid(-a * x))};
-  };
   if (op.activation == Activation::swiglu) return swish(g, 1);
-  if (op.activation == Activation::srelu) return g < 0 ? Factor{0, 0} : Factor{g * g, 2 * g};
+  if (op.activation == Activation::srelu) {
+    const Factor r = g < 0 ? Factor{0, 0} : op.cap ? capped(g, *op.cap) : Factor{g, 1};
+    return {r.value * r.value, 2 * r.value * r.slope};
+  }
   if (op.activation == Activation::clamped_swiglu) {
-    const double limit = op.limit.value_or(Glu::kDefaultLimit), slope = op.slope.value_or(Glu::kDefaultSlope);
-    if (g > limit || (op.clamp_gate_below && g < -limit)) return {swish(std::copysign(limit, g), slope).value, 0};
-    return swish(g, slope);
+    const Factor gate = clamped(op, g, op.clamp_gate_below);
+    const Factor f = swish(gate.value, op.slope.value_or(Glu::kDefaultSlope));
+    return {f.value, f.slope * gate.slope};
+  }
+  if (op.activation == Activation::situglu) {
+    const Factor gate = capped(g, op.cap.value_or(Glu::kDefaultCap));
+    return {gate.value * sigmoid(g), sigmoid(g) * (gate.slope + gate.value * sigmoid(-g))};
+  }
+  if (op.activation == Activation::geglu_erf) {
+    const double below = std::erfc(-g / std::numbers::sqrt2) / 2;
+    return {g * below, below + g * std::exp(-g * g / 2) / std::sqrt(2 * std::numbers::pi)};
   }
   const double c = std::sqrt(2 / std::numbers::pi), t = std::tanh(c * (g + 0.044715 * g * g * g));
   return {g * (1 + t) / 2, (1 + t) / 2 + g * (1 - t * t) / 2 * c * (1 + 3 * 0.044715 * g * g)};
@@ -30,9 +52,10 @@ Factor gate_factor(const O& op, double g) {
 template <class O>
 Factor value_factor(const O& op, double u) {
   if (op.activation == Activation::srelu) return {1, 0};
+  if (op.activation == Activation::situglu) return capped(u, op.value_cap.value_or(Glu::kDefaultValueCap));
   if (op.activation != Activation::clamped_swiglu) return {u, 1};
-  const double limit = op.limit.value_or(Glu::kDefaultLimit), offset = op.offset.value_or(Glu::kDefaultOffset);
-  return std::abs(u) > limit ? Factor{std::copysign(limit, u) + offset, 0} : Factor{u + offset, 1};
+  const Factor value = clamped(op, u, true);
+  return {value.value + op.offset.value_or(Glu::kDefaultOffset), value.slope};
 }
 
 // The columns of gate j and value j.

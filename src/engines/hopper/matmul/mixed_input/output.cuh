@@ -64,9 +64,9 @@ class Output {
         activate_run(a.options, Run<2>{{x[0], x[1]}}, Run<2>{{x[2], x[3]}},
                      [&](int i, const Activated<float>& activated) { x[i] = own[i].prob * activated.y; });
       } else {
-        const auto unused = [](float z) { return z; };
-        unrolled<4>(
-            [&](int i) { x[i] = own[i % 2].prob * activate<Activation::srelu>(a.options, x[i], 0.0F, unused).y; });
+        with_ungated_formula(a.options, [&]<class Formula>(Formula) VERGLAS_INLINED {
+          unrolled<4>([&](int i) { x[i] = own[i % 2].prob * Formula::template of<FastMath>(a.options, x[i], 0.0F).y; });
+        });
       }
     }
     if (a.y.dtype == DType::float32) return store_floats(a, x, own, count);
