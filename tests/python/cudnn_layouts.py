@@ -23,6 +23,7 @@ RECIPES = {
     "nvfp4": Recipe(FP4, torch.float8_e4m3fn, 16, 56),
     "e5m3": Recipe(FP4, torch.float8_e4m3fn, 16, 120, "e5m3"),
     "mxfp4": Recipe(FP4, torch.float8_e8m0fnu, 32, 127),
+    "mxfp4 by 16": Recipe(FP4, torch.float8_e8m0fnu, 16, 127),
     "mxfp8": Recipe(torch.float8_e4m3fn, torch.float8_e8m0fnu, 32, 127),
 }
 
@@ -37,7 +38,7 @@ def random_matrix(recipe, rows, columns):
         data = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
     else:
         data = raw((3 * torch.randn(rows, columns)).to(recipe.data))
-    octave = 1 if recipe.block == 32 else 8
+    octave = 1 if recipe.scales == torch.float8_e8m0fnu else 8
     count = -(-rows // 128) * -(-columns // (4 * recipe.block)) * 512
     return data, torch.randint(
         recipe.unit_code - 4 * octave, recipe.unit_code - 2 * octave, (count,), dtype=torch.uint8

@@ -74,9 +74,20 @@ def swiglu(gate, up):
     return silu(gate) * up
 
 
-def geglu(gate, up, limit=7, slope=1.702, offset=1):
+def geglu(gate, up, limit=7, slope=1.702, offset=1, floor=None):
     gate = gate.clamp(max=limit)
-    return (up.clamp(-limit, limit) + offset) * gate * (slope * gate).sigmoid()
+    return (up.clamp(floor or -limit, limit) + offset) * gate * (slope * gate).sigmoid()
+
+
+def cap(x, bound):
+    return x if bound is None else bound * (x / bound).tanh()
+
+
+def situglu(gate, up):
+    return cap(gate, 1.5) * gate.sigmoid() * cap(up, 2)
+
+
+SITU = {"situ_beta1": 1.5, "situ_beta2": 2}
 
 
 def amax(x):
@@ -118,10 +129,62 @@ def test_fp8_results_along_rows_and_columns(by_expert, device):
 @pytest.mark.parametrize(("form", "layout"), [("legacy", "interleaved_32"), ("pointers", "gate_then_up")])
 def test_glu_of_bfloat16_with_its_own_constants(form, layout, device):
     p = Problem("bf16", device, form)
-    constants = {"glu_clamp_max": 1, "glu_clamp_min": -1, "geglu_alpha": 1.5, "linear_offset": 0.5}
+    constants = {"glu_clamp_max": 1, "glu_clamp_min": -0.5, "geglu_alpha": 1.5, "linear_offset": 0.5}
     out = cudnn.grouped_gemm_glu_wrapper_sm100(**p.arguments, act_func="geglu", glu_layout=layout, **constants)
     assert out["c_tensor"] is None
-    assert error(out["d_tensor"], p.prob[:, None] * geglu(*halves(p.c, layout), 1, 1.5, 0.5)) < BF16
+    assert error(out["d_tensor"], p.prob[:, None] * geglu(*halves(p.c, layout), 1, 1.5, 0.5, -0.5)) < BF16
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("form", ["legacy", "pointers"])
+def test_the_plain_gemm_writes_the_callers_buffers(form, with_bias, device):
+    p, bias = Problem("bf16", device, form), torch.randn(3, N)
+    given = {name: x for name, x in p.arguments.items() if name != "sfa_tensor"}
+    given["bias_tensor"] = bias.T.to(device) if with_bias else None
+    wanted = p.c + p.prob[:, None] * bias[EXPERT] if with_bias else p.prob[:, None] * p.c
+    d, c = cudnn.grouped_gemm_wrapper_sm90(**given)
+    assert c is None
+    assert error(d, wanted) < BF16
+    buffers = {"d_tensor": torch.zeros_like(d), "c_tensor": torch.zeros_like(d).float()}
+    out = cudnn.grouped_gemm_wrapper_sm100(**given, **buffers, generate_c=True, c_dtype=torch.float32)
+    assert all(out[name] is x for name, x in buffers.items())
+    assert error(out[0], wanted) < BF16
+    assert error(out[1], wanted if with_bias else p.c) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "form", "options", "activation"),
+    [
+        ("grouped_gemm_swiglu", "dense", {}, swiglu),
+        ("discrete_grouped_gemm_swiglu", "pointers", {"act_func": "geglu"}, geglu),
+        ("grouped_gemm_glu", "dense", {"act_func": "situglu", **SITU}, situglu),
+        ("grouped_gemm_glu_hadamard", "dense", {"act_func": "situglu", **SITU}, situglu),
+    ],
+)
+def test_each_gated_wrapper(wrapper, form, options, activation, device):
+    p = Problem("nvfp4", device, form)
+    given = {name: x for name, x in p.arguments.items() if x is not None}
+    out = getattr(cudnn, f"{wrapper}_wrapper_sm100")(**given, **options)
+    wanted = p.prob[:, None] * activation(*halves(p.c))
+    assert max(error(out[0], p.c), error(out[1], wanted), error(out["amax_tensor"][::2], amax(wanted))) < BF16
+
+
+@pytest.mark.parametrize("bound", [None, 0.5])
+def test_srelu_reads_the_product_but_beside_a_transform_reads_c(bound, device):
+    p, bias = Problem("mxfp8", device), torch.randn(3, N)
+    given = p.arguments | {"bias_tensor": bias.T.to(device), "tanh_clamp_scale": bound}
+    c, d, *_ = cudnn.grouped_gemm_srelu_wrapper_sm100(**given)
+    assert_rounded_once(c, p.c + bias[EXPERT])
+    assert_rounded_once(d, p.prob[:, None] * cap((p.c + bias[EXPERT]).relu(), bound).square())
+    c, d, *_ = cudnn.grouped_gemm_glu_hadamard_wrapper_sm100(**given, act_func="srelu")
+    assert_rounded_once(d, p.prob[:, None] * cap(c.cpu().double().relu(), bound).square())
+
+
+def test_an_fp8_c_saturates(device):
+    p = Problem("mxfp8", device)
+    given = p.arguments | {"alpha_tensor": 200 * p.arguments["alpha_tensor"], "c_dtype": torch.float8_e4m3fn}
+    assert (200 * p.c).abs().max() > 500
+    assert error(cudnn.grouped_gemm_glu_wrapper_sm100(**given)[0], (200 * p.c).clamp(-448, 448)) < FP8
 
 
 def rotated(x):
@@ -162,7 +225,12 @@ def test_glu_hadamard_quant_along_columns(device):
 
 @pytest.mark.parametrize(
     ("name", "act_func", "activation"),
-    [("bf16", "dgeglu", geglu), ("mxfp8", "dgeglu", geglu), ("nvfp4", "dswiglu", swiglu)],
+    [
+        ("bf16", "dgeglu", geglu),
+        ("mxfp8", "dgeglu", geglu),
+        ("nvfp4", "dswiglu", swiglu),
+        ("mxfp4 by 16", "dsituglu", situglu),
+    ],
 )
 def test_dglu_is_the_gradient(name, act_func, activation, device):
     p, c, beta = Problem(name, device), torch.randn(M, 2 * N).bfloat16(), torch.tensor([0.5, 1, 1.5])
@@ -170,12 +238,74 @@ def test_dglu_is_the_gradient(name, act_func, activation, device):
     x, prob = (factor * c.double()).requires_grad_(), p.prob.double().requires_grad_()
     (prob[:, None] * activation(*halves(x))).backward(p.alpha[EXPERT, None] * p.c)
     extra = {"c_tensor": c.to(device), "beta_tensor": beta.to(device), "dprob_tensor": torch.ones(M, device=device)}
-    out = cudnn.grouped_gemm_dglu_wrapper_sm100(**p.arguments, **extra, act_func=act_func, generate_dbias=True)
+    out = cudnn.grouped_gemm_dglu_wrapper_sm100(**p.arguments, **extra, **SITU, act_func=act_func, generate_dbias=True)
     assert error(out["d_row_tensor"], x.grad) < BF16
     assert error(extra["dprob_tensor"] - 1, prob.grad) < BF16
     assert error(out["dbias_tensor"], torch.stack([x.grad[i:j].sum(0) for i, j in spans(OFFSETS)])) < BF16
     if p.recipe is not None:
         assert error(out["amax_tensor"][::2], torch.stack([amax(half) for half in halves(x.grad)], 1)) < BF16
+
+
+def differentiated(activation, x, p, upstream):
+    """prob times the activation, and the gradients of x and of prob."""
+    x, prob = x.double().requires_grad_(), p.prob.double().requires_grad_()
+    y = prob[:, None] * activation(x)
+    return y.detach(), *torch.autograd.grad(y, (x, prob), upstream)
+
+
+def test_dswiglu_overwrites_its_buffers_and_the_discrete_form_adds(device):
+    p, c = Problem("nvfp4", device), torch.randn(M, 2 * N).bfloat16()
+    _, d_c, d_prob = differentiated(lambda x: swiglu(*halves(x)), c, p, p.alpha[EXPERT, None] * p.c)
+    buffers = {"dprob_tensor_buf": torch.ones(M, device=device), "amax_tensor_buf": torch.ones(3, 2, 1, device=device)}
+    for given in ({}, buffers):
+        out = cudnn.grouped_gemm_dswiglu_wrapper_sm100(**p.arguments, c_tensor=c.to(device), beta_tensor=None, **given)
+        d, _, dprob, largest, _, _ = out
+        assert max(error(d, d_c), error(dprob, d_prob)) < BF16
+        assert error(largest[::2], torch.stack([amax(half) for half in halves(d_c)], 1)) < BF16
+    assert all(out[name.removesuffix("_buf")] is x for name, x in buffers.items())
+
+    given = {name: x for name, x in (p.arguments | p.pointers(p.owned)).items() if x is not None}
+    given |= {"c_tensor": c.to(device), "beta_tensor": torch.ones(3, device=device), "dprob_tensor": dprob}
+    d, _, _, dbias, *_ = cudnn.discrete_grouped_gemm_dswiglu_wrapper_sm100(**given, generate_dbias=True)
+    assert max(error(d, d_c), error(dprob, 2 * d_prob), error(dbias[0], d_c[:256].sum(0))) < BF16
+
+
+@pytest.mark.parametrize("form", ["dense", "legacy"])
+def test_dglu_takes_an_fp8_c_and_generates_h(form, device):
+    p, c, beta = (
+        Problem("mxfp8", device, form),
+        torch.randn(M, 2 * N).to(torch.float8_e4m3fn),
+        torch.tensor([0.5, 1, 1.5]),
+    )
+    h, d_c, _ = differentiated(
+        lambda x: swiglu(*halves(x)), beta[EXPERT, None] * c.double(), p, p.alpha[EXPERT, None] * p.c
+    )
+    given = {"c_tensor": c.to(device), "beta_tensor": beta.to(device), "dprob_tensor": None, "generate_h": True}
+    given |= {"d_dtype": p.recipe.data, "norm_const_tensor": torch.tensor([3.0], device=device)}
+    d, *_, scales, _, data, h_scales = cudnn.grouped_gemm_dglu_backward(**p.arguments, **given)
+    assert error(decode(p.recipe, d.view(M, -1), from_view(scales) if form == "legacy" else scales), 3 * d_c) < FP8
+    assert h_scales.shape == (M * N // 32,)
+    assert error(decode_by_expert(p.recipe, data.view(M, N).T, h_scales, OFFSETS), 3 * h.T) < FP8
+
+
+@pytest.mark.parametrize("bound", [None, 0.5])
+def test_dsrelu_is_the_gradient_and_rebuilds_the_activation(bound, device):
+    p, c = Problem("mxfp8", device, "legacy"), torch.randn(M, N, 1).bfloat16()
+    y, d_c, d_prob = differentiated(lambda x: cap(x.relu(), bound).square(), c[..., 0], p, p.c)
+    given = p.arguments | {"c_tensor": c.to(device), "tanh_clamp_scale": bound}
+    d, _, rebuilt, dprob, dbias, largest, *scales = cudnn.grouped_gemm_dsrelu_wrapper_sm100(
+        **given, generate_dbias=True
+    )
+    assert max(error(d, d_c), error(rebuilt, y), error(dprob, d_prob), error(largest[::2], amax(d_c))) < BF16
+    assert error(dbias, torch.stack([d_c[i:j].sum(0) for i, j in spans(OFFSETS)])) < BF16
+    assert (dprob.shape, scales) == ((M, 1, 1), [None] * 3)
+
+    given |= {"d_dtype": p.recipe.data, "norm_const_tensor": torch.tensor([3.0], device=device), "dprob_tensor": dprob}
+    out = cudnn.grouped_gemm_dsrelu_wrapper_sm100(**given, discrete_col_sfd=True)
+    assert error(dprob, 2 * d_prob) < BF16
+    for data, scales, wanted in (("d_col", "sfd_col", d_c), ("d_srelu", "sfd_col_d_srelu", y)):
+        columns = out[f"{data}_tensor"][..., 0].T, from_view(out[f"{scales}_tensor"])
+        assert error(decode_by_expert(p.recipe, *columns, OFFSETS), 3 * wanted.T) < FP8
 
 
 def assert_rounded_once(actual, expected):
@@ -232,7 +362,10 @@ def along_tokens(recipe, features, order, device):
     return data.to(device).view(recipe.data), scales.to(device).view(recipe.scales), values
 
 
-@pytest.mark.parametrize(("name", "order"), [("nvfp4", "tensor_ragged"), ("e5m3", "tensor2d"), ("mxfp8", "tensor2d")])
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [("nvfp4", "tensor_ragged"), ("e5m3", "tensor2d"), ("mxfp8", "tensor2d"), ("mxfp4 by 16", "tensor2d")],
+)
 def test_wgrad_reads_each_experts_own_scales(name, order, device):
     recipe, factors = RECIPES[name], torch.tensor([0.5, 1, 3], device=device)
     (a, sfa, a_values), (b, sfb, b_values) = (along_tokens(recipe, rows, order, device) for rows in (256, 160))
@@ -257,13 +390,32 @@ def test_wgrad_of_bfloat16_accumulates(dtype, device):
     assert error(out, torch.stack([9 + dy[i:j].T.double() @ x[i:j].double() for i, j in spans(OFFSETS)])) < BF16
 
 
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_wgrad_goes_to_an_address_for_each_expert(accumulates, device):
+    dy, x, memory = (
+        torch.randn(M, 40).bfloat16(),
+        torch.randn(M, 24).bfloat16(),
+        torch.full((5, 40, 24), 9.0).to(device),
+    )
+    operands, places = (dy.T.to(device), x.to(device), None, None, OFFSETS.to(device), "discrete"), [4, 0, 2]
+    table = torch.tensor([memory[place].data_ptr() for place in places], device=device)
+    options = {"wgrad_dtype": torch.float32, "accumulate_on_output": accumulates}
+    with pytest.raises(ValueError, match=r"wgrad_ptrs\[1\] is 0x0"):
+        cudnn.grouped_gemm_wgrad_backward(*operands, wgrad_ptrs=table * table.new_tensor([1, 0, 1]), **options)
+    assert (memory == 9).all()
+    assert cudnn.grouped_gemm_wgrad_backward(*operands, wgrad_ptrs=table, **options)[0] is None
+    wanted = torch.stack([9 * accumulates + dy[i:j].T.double() @ x[i:j].double() for i, j in spans(OFFSETS)])
+    assert error(memory[places], wanted) < 1e-5
+    assert (memory[1::2] == 9).all()
+
+
 @pytest.mark.parametrize(
     ("change", "kind", "message"),
     [
-        ({"act_func": "situglu"}, NotImplementedError, "act_func='situglu'"),
-        ({"act_func": "geglu", "glu_clamp_min": -1}, NotImplementedError, "glu_clamp_min"),
+        ({"act_func": "srelu"}, NotImplementedError, "act_func='srelu'"),
+        ({"act_func": "situglu", "situ_beta1": 0}, ValueError, "cap is 0"),
         ({"streaming_signal_capacity": 4}, NotImplementedError, "streaming_signal_capacity"),
-        ({"c_dtype": torch.float8_e4m3fn}, NotImplementedError, "c_dtype"),
+        ({"c_dtype": FP4}, NotImplementedError, "c_dtype"),
         ({"sf_vec_size": 16}, NotImplementedError, "sf_vec_size"),
         ({"sfb_tensor": torch.zeros(5)}, ValueError, "sfb_tensor has 5 elements"),
         ({"b_tensor": None}, ValueError, "b_tensor and b_ptrs"),

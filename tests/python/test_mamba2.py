@@ -225,6 +225,19 @@ def test_cudnn_scans_packed_sequences(device):
     assert results[1] is inputs["initial_state"]
 
 
+def test_cudnn_continues_preceding_ranks_with_checkpoints(device):
+    inputs = scan_inputs(device, 1, 75, 1)
+    y, final = oracle.packed_recurrence([0, 75], **inputs)
+    wanted = torch.cat([oracle.packed_recurrence([0, end], **inputs)[1] for end in (6, 70)])
+    x, dt, A, B, *_ = (given := without_batch(inputs)).values()
+    h, m = cudnn.mamba2_summary(x, dt, A, B, torch.tensor([0, 2, 6], device=device), dt_bias=given["dt_bias"])
+    given |= {name: given[name][6:].requires_grad_() for name in ("x", "dt", "B", "C", "z")}
+    options = {"preceding_state_update": h, "preceding_transition": m, "checkpoint_every_n_tokens": 64}
+    results = cudnn.mamba2(**given, cu_seqlens=torch.tensor([0, 69], device=device), output_final_state=True, **options)
+    assert_close(results, (y[0, 6:], final, wanted, wanted[:1]))
+    assert results[0].requires_grad
+
+
 def test_cudnn_summarises(device):
     inputs, offsets = scan_inputs(device, 1, 75, 4), torch.tensor(OFFSETS, device=device)
     initial, d_y = inputs["initial_state"].requires_grad_(), inputs.pop("z")

@@ -83,7 +83,8 @@ def test_the_schema_is_the_ops_declaration():
         "-> (Tensor, Tensor)"
     )
     update = torch.ops.verglas.delta_rule_update.default._schema
-    assert [x.name for x in update.arguments if x.alias_info and x.alias_info.is_write] == ["state_pool", "checkpoints"]
+    written = [x.name for x in update.arguments if x.alias_info and x.alias_info.is_write]
+    assert written == ["state_pool", "checkpoints", "draft_states"]
     assert not torch.ops.verglas.delta_rule.default._schema.is_mutable
 
 

@@ -1,43 +1,41 @@
 """What every function does with its arguments, which it passes around by name."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
+from verglas._declarations import implemented_by
+
 Arguments = Mapping[str, Any]
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-# The arguments that would change the result, each with the values that do not.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "beta_guard": (False,),
-    "cd_major": ("n",),
-    "device_layout": (False,),
-    "epilogue_op": (None, "none", "identity"),
-    "generate_h": (False,),
-    "preceding_state_update": (None,),
-    "preceding_transition": (None,),
-    "qk_l2norm_eps": (None, 1e-6),
-    "streaming_output_notify": (None,),
-    "streaming_signal": (None,),
-    "streaming_signal_capacity": (None,),
-    "tanh_clamp_scale": (None,),
-    "wgrad_ptrs": (None,),
-}
+
+def declared(implementation: Callable[[Arguments], Any]) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
+    """Give a function that has only a docstring the body `return implementation(given)`, with defaults in `given`."""
+
+    def decorate(declaration: Callable[_P, _T]) -> Callable[_P, _T]:
+        defaults = {name: x.default for name, x in inspect.signature(declaration).parameters.items()}
+        return implemented_by(lambda _, arguments: implementation({**defaults, **arguments}))(declaration)
+
+    return decorate
 
 
 def unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"verglas.compat.cudnn does not support {what}")
 
 
-def refuse_unsupported(given: Arguments) -> None:
-    for name, harmless in _UNSUPPORTED.items():
-        value = given.get(name, harmless[0])
-        if isinstance(value, Tensor) or value not in harmless:
-            raise unsupported(f"{name}, which must be {harmless[0]!r}")
-
-
 def look_up(name: str, value: object, table: Mapping[Any, _T]) -> _T:
     if value not in table:
         raise unsupported(f"{name}={value!r}; it takes {', '.join(map(repr, table))}")
     return table[value]
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x in a float dtype. FP8 saturates, as on a GPU's own conversion."""
+    if dtype.itemsize == 1:
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)

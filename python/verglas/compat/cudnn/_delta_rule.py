@@ -1,98 +1,22 @@
 """cuDNN Frontend's linear attention: packed [T,H,D] inputs and V-first states.
 
-Each returns o and the final state, which is empty unless it is asked for; then checkpoints, if they are.
+Each returns o and the final state, which is empty unless it is asked for; then checkpoints, if they are. With preceding
+summaries, it always returns checkpoints, which may be empty, and then the state that the summaries compose.
 """
 
-import functools
-import inspect
-from collections.abc import Callable
-from typing import Any, ParamSpec
+# mypy: disable-error-code="empty-body"
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import verglas.torch
-from verglas.compat._autocast import without_autocast
-from verglas.compat.cudnn._arguments import Arguments, look_up, refuse_unsupported
-from verglas.compat.cudnn._states import checkpoint_keywords, results_of, state_keywords
-from verglas.torch._delta_rule import Result
-
-_P = ParamSpec("_P")
-_SAME_NAMES = (
-    "scale",
-    "cu_seqlens",
-    "use_qk_l2norm_in_kernel",
-    "batch_invariant",
-    "use_beta_sigmoid_in_kernel",
-    "allow_neg_eigval",
-)
+from verglas.compat.cudnn._arguments import declared
+from verglas.compat.cudnn._delta_calls import attend
 
 
-def _operands(given: Arguments) -> list[Tensor]:
-    """q, k, v and the gates, as a batch of one."""
-    q, k, v, g, beta = (given[name] for name in ("q", "k", "v", "g", "beta"))
-    if "num_householder" in given:
-        k, v, beta = k.flatten(0, -3), v.flatten(0, -3), beta.flatten(0, -2)
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.dim() != 3:
-            raise ValueError(f"{name} has shape {list(x.shape)}, but it must be [tokens, heads, size]")
-    # Here each query head has a state and gates of its own, and keys may have more heads than queries.
-    if q.shape[1] > v.shape[1]:
-        v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-    if k.shape[1] > q.shape[1]:
-        q = q.repeat_interleave(k.shape[1] // q.shape[1], dim=1)
-    if look_up("gate_domain", given["gate_domain"], {"log": False, "linear": True}):
-        if given["safe_gate"]:
-            raise ValueError('safe_gate must be false with gate_domain="linear"')
-        g = g.float().clamp(min=1e-10).log()
-    if {g.dtype, q.dtype} == {torch.bfloat16, torch.float16}:
-        g = g.float()
-    return [x[None] for x in (q, k, v, g, beta, *([given["w"]] if "w" in given else []))]
-
-
-def _keywords(given: Arguments) -> dict[str, Any]:
-    keywords = {name: given[name] for name in (*_SAME_NAMES, "num_householder") if name in given}
-    keywords |= {"use_gate_in_kernel": given["safe_gate"], "A_log": given["a_log"], "dt_bias": given["dt_bias"]}
-    if given["safe_gate"] and "gate_lower_bound" in given:
-        keywords["lower_bound"] = -5.0 if given["gate_lower_bound"] is None else given["gate_lower_bound"]
-    return keywords | {"state_v_first": True}
-
-
-def _attend(function: Callable[..., Result], given: Arguments) -> tuple[Tensor, ...]:
-    refuse_unsupported(given)
-    if "w" in given and given["use_beta_sigmoid_in_kernel"]:  # Verglas's own option would pass w through it too.
-        beta = given["beta"].float().sigmoid() * (2 if given["allow_neg_eigval"] else 1)
-        given = {
-            **given,
-            "beta": beta.to(given["beta"].dtype),
-            "use_beta_sigmoid_in_kernel": False,
-            "allow_neg_eigval": False,
-        }
-    operands = _operands(given)
-    states = state_keywords(given) | checkpoint_keywords(given, operands[2], given["k"].shape[-1])
-    with without_autocast(given["q"]):
-        o, final_state = function(*operands, **_keywords(given), **states)
-    results = results_of(given, states, o, final_state)
-    if given["output_context"]:  # The backward pass needs only the inputs.
-        results.append(o.new_empty(0, dtype=torch.uint8))
-    return tuple(results)
-
-
-def _adapted(declaration: Callable[_P, Any]) -> Callable[_P, tuple[Tensor, ...]]:
-    """`declaration` has the signature, and returns the function that does the work on the translated arguments."""
-    defaults = {name: x.default for name, x in inspect.signature(declaration).parameters.items()}
-    names = list(defaults)
-
-    @functools.wraps(declaration)
-    def call(*arguments: _P.args, **keywords: _P.kwargs) -> tuple[Tensor, ...]:
-        function = declaration(*arguments, **keywords)
-        by_position = {names[i]: x for i, x in enumerate(arguments)}
-        return _attend(function, {**defaults, **by_position, **keywords})
-
-    return call
-
-
-@_adapted
+@declared(partial(attend, verglas.torch.gated_delta_net))
 def gated_delta_net(
     q: Tensor,
     k: Tensor,
@@ -121,12 +45,11 @@ def gated_delta_net(
     context: Tensor | None = None,
     checkpoint_after_block: bool = False,
     output_context: bool = False,
-) -> Any:
+) -> tuple[Tensor, ...]:
     """See `verglas.torch.gated_delta_net`. `safe_gate` is its `use_gate_in_kernel`."""
-    return verglas.torch.gated_delta_net
 
 
-@_adapted
+@declared(partial(attend, verglas.torch.kimi_delta_attention))
 def kimi_delta_attention(
     q: Tensor,
     k: Tensor,
@@ -155,12 +78,11 @@ def kimi_delta_attention(
     preceding_transition: Tensor | None = None,
     checkpoint_after_block: bool = False,
     output_context: bool = False,
-) -> Any:
+) -> tuple[Tensor, ...]:
     """See `verglas.torch.kimi_delta_attention`. `safe_gate` is its `use_gate_in_kernel` with a `lower_bound`."""
-    return verglas.torch.kimi_delta_attention
 
 
-@_adapted
+@declared(partial(attend, verglas.torch.gated_delta_net_v2))
 def gated_delta_net_v2(
     q: Tensor,
     k: Tensor,
@@ -191,12 +113,11 @@ def gated_delta_net_v2(
     preceding_transition: Tensor | None = None,
     checkpoint_after_block: bool = False,
     output_context: bool = False,
-) -> Any:
+) -> tuple[Tensor, ...]:
     """See `verglas.torch.gated_delta_net_v2`, whose b is `beta`. `use_beta_sigmoid_in_kernel` leaves w alone."""
-    return verglas.torch.gated_delta_net_v2
 
 
-@_adapted
+@declared(partial(attend, verglas.torch.gated_delta_product))
 def gated_delta_product(
     q: Tensor,
     k: Tensor,
@@ -227,6 +148,5 @@ def gated_delta_product(
     checkpoint_after_block: bool = False,
     output_context: bool = False,
     qk_l2norm_eps: float | None = None,
-) -> Any:
+) -> tuple[Tensor, ...]:
     """See `verglas.torch.gated_delta_product`. k, v and beta may also have the updates as a second axis."""
-    return verglas.torch.gated_delta_product

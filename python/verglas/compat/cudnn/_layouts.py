@@ -27,14 +27,23 @@ def experts_first(b: Tensor, major: str) -> Tensor:
     return b.mT if major == "n" else b
 
 
+def flat_scales(scales: Tensor) -> Tensor:
+    is_view = scales.dim() == 6 and not scales.is_contiguous()
+    return (scales.permute(5, 2, 4, 0, 1, 3) if is_view else scales).flatten()
+
+
 def read_scales(name: str, scales: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     """The bytes of `scales`, in `shape`."""
     if scales is None or scales.numel() != torch.Size(shape).numel():
         found = "is missing" if scales is None else f"has {scales.numel()} elements"
         raise ValueError(f"{name} {found}, but it must hold scales of shape {list(shape)}")
-    if scales.dim() == 6 and not scales.is_contiguous():
-        scales = scales.permute(5, 2, 4, 0, 1, 3)
-    return scales.view(torch.uint8).reshape(shape)
+    return flat_scales(scales.view(torch.uint8)).view(shape)
+
+
+def unswizzled(tiles: Tensor) -> Tensor:
+    """[..., rows, blocks], with the padding of the tiles."""
+    parts: Tensor = tiles.unflatten(-1, (32, 4, 4)).transpose(-4, -2)
+    return parts.flatten(-5, -3).flatten(-2)
 
 
 def write_scales(tiles: Tensor, dtype: torch.dtype, as_view: bool) -> Tensor:

@@ -1,5 +1,7 @@
 """cuDNN Frontend's Mamba-2, on packed [T,H,P] inputs."""
 
+# mypy: disable-error-code="empty-body"
+
 import math
 from typing import Any
 
@@ -8,8 +10,8 @@ from torch import Tensor
 
 import verglas.torch
 from verglas.compat._autocast import without_autocast
-from verglas.compat.cudnn._arguments import refuse_unsupported
-from verglas.compat.cudnn._states import checkpoint_keywords, results_of, state_keywords
+from verglas.compat.cudnn._arguments import Arguments, declared
+from verglas.compat.cudnn._states import Recurrence
 
 
 def _rows(x: Tensor, dt: Tensor, A: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -31,6 +33,26 @@ def _after(summary: tuple[Tensor, Tensor], state: Tensor | None) -> tuple[Tensor
     return result, log_decay / math.log(2)
 
 
+class _Scan(Recurrence):
+    def __init__(self, given: Arguments) -> None:
+        x, dt, A, B = _rows(*(given[name] for name in ("x", "dt", "A", "B")))
+        super().__init__(given, x, B.shape[3])
+        self.operands = x, dt, A, B, given["C"][None]
+        self.transition_shape = (x.shape[2],)
+
+    def run(self, **states: Any) -> tuple[Tensor, Tensor | None]:
+        given, (x, dt, A, B, C) = self.given, self.operands
+        keywords = {name: given[name] for name in ("D", "cu_seqlens", "batch_invariant")}
+        keywords |= _steps(*(given[name] for name in ("dt_bias", "dt_softplus", "dt_min", "dt_max")))
+        return verglas.torch.mamba2(
+            x, dt, A, B, C, z=None if given["z"] is None else given["z"][None], **keywords, **states
+        )
+
+    def carry(self, state: Tensor, transition: Tensor) -> Tensor:
+        return state * transition.exp2()[:, None, None]
+
+
+@declared(lambda given: _Scan(given).results())
 def mamba2(
     x: Tensor,
     dt: Tensor,
@@ -56,34 +78,7 @@ def mamba2(
     preceding_transition: Tensor | None = None,
     checkpoint_after_block: bool = False,
 ) -> tuple[Tensor, ...]:
-    """See `verglas.torch.mamba2`. Returns y and the final state, which is empty unless asked for; then checkpoints."""
-    refuse_unsupported({"preceding_state_update": preceding_state_update, "preceding_transition": preceding_transition})
-    given = {
-        "initial_state": initial_state,
-        "output_final_state": output_final_state,
-        "state_indices": state_indices,
-        "overwrite_initial_state": overwrite_initial_state,
-        "checkpoint_every_n_tokens": checkpoint_every_n_tokens,
-        "checkpoint_dtype": checkpoint_dtype,
-        "checkpoint_after_block": checkpoint_after_block,
-    }
-    x, dt, A, B = _rows(x, dt, A, B)
-    states = state_keywords(given) | checkpoint_keywords(given, x, B.shape[3])
-    with without_autocast(x):
-        result = verglas.torch.mamba2(
-            x,
-            dt,
-            A,
-            B,
-            C[None],
-            D=D,
-            z=None if z is None else z[None],
-            cu_seqlens=cu_seqlens,
-            batch_invariant=batch_invariant,
-            **_steps(dt_bias, dt_softplus, dt_min, dt_max),
-            **states,
-        )
-    return tuple(results_of(given, states, *result))
+    """See `verglas.torch.mamba2`. It returns what the linear attention does."""
 
 
 def mamba2_summary(
