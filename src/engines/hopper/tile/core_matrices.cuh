@@ -24,18 +24,6 @@ struct alignas(128) CoreMatrices {
       if (i != 2 || column < row) matrices[2 * row + i % 2][2 * column + i / 2][lane_index()] = x[i];
     }
   }
-
-  /// The elements at an even column and the next.
-  __device__ uint32_t pair(int row, int column) const {
-    return matrices[row / 8][column / 8][row % 8 * 4 + column % 8 / 2];
-  }
-
-  /// From shared memory.
-  __device__ void load_transposed(Fragment& x, int row, int column) const {
-    const int matrix = lane_index() / 8;
-    gpu::ldmatrix<true>(x,
-                        shared_address(&matrices[2 * row + matrix / 2][2 * column + matrix % 2][lane_index() % 8 * 4]));
-  }
 };
 
 template <int Rows, int Columns>
