@@ -1,6 +1,7 @@
 // What the tiled decode kernel does not take.
 #include "device/delta_rule/decode/problem.cuh"
 #include "ops/conv/sizes.h"
+#include "ops/delta_rule/steps.h"
 
 namespace verglas::gpu::delta_rule::decode {
 namespace {
