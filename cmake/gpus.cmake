@@ -7,6 +7,7 @@ list(FILTER present INCLUDE REGEX "^([89]|1[0-9])[0-9]$")
 list(REMOVE_DUPLICATES present)
 
 if(present)
+  set(has_gpu ON)
   set(gpus ${present})
 elseif(VERGLAS_TESTS)
   # Nothing will run on a GPU, and the code only has to compile.
@@ -16,6 +17,8 @@ else()
   set(gpus 80 90)
 endif()
 set(VERGLAS_GPUS "${gpus}" CACHE STRING "Compute capabilities that the cuda engine is compiled for")
+
+option(VERGLAS_TWIN "Build the tests that run the blackwell engine's parts on other GPUs" ${has_gpu})
 
 set(with_hopper ON)
 if(VERGLAS_PRESENT_ONLY AND NOT present)

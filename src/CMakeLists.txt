@@ -73,19 +73,37 @@ if(VERGLAS_CUDA)
   target_compile_definitions(verglas_hopper PUBLIC $<$<BOOL:${VERGLAS_BARRIER_TIMEOUT}>:VERGLAS_BARRIER_TIMEOUT>)
   target_compile_options(verglas_device PUBLIC $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   target_link_libraries(verglas_device PUBLIC CUDA::cudart_static)
+
+  if(blackwell_formats)
+    # Our own kernels run on any GPU, so that they can be tested. Only CUTLASS's need the sm_100 family.
+    add_layer(blackwell FOLDER engines/blackwell USES device SOURCES *.cc *.cu EXCLUDE "fp[48].cu$")
+    set_target_properties(verglas_blackwell PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+    target_include_directories(verglas_blackwell SYSTEM PRIVATE "${VERGLAS_CUTLASS}")
+    list(TRANSFORM blackwell_formats PREPEND VERGLAS_WITH_ OUTPUT_VARIABLE definitions)
+    set_source_files_properties(engines/blackwell/engine.cc PROPERTIES
+                                COMPILE_DEFINITIONS "VERGLAS_WITH_BLACKWELL;${definitions}")
+    list(TRANSFORM blackwell_formats REPLACE ".+" "cutlass/\\0.cu" OUTPUT_VARIABLE collectives)
+    add_layer(collectives FOLDER engines/blackwell USES device SOURCES ${collectives})
+    target_include_directories(verglas_collectives SYSTEM PRIVATE "${VERGLAS_CUTLASS}")
+    target_compile_options(verglas_collectives PRIVATE --generate-code=arch=compute_100f,code=sm_100f)
+    add_dependencies(verglas_blackwell verglas_collectives)
+  else()
+    add_layer(blackwell FOLDER engines/blackwell USES device SOURCES engine.cc)
+  endif()
 else()
   add_layer(device FOLDER device USES ops SOURCES without_cuda.cc)
   add_layer(cuda FOLDER engines/cuda USES device SOURCES engine.cc)
   add_layer(hopper FOLDER engines/hopper USES device SOURCES engine.cc)
+  add_layer(blackwell FOLDER engines/blackwell USES device SOURCES engine.cc)
 endif()
 
 add_library(verglas_builtin OBJECT autotune.cc builtin.cc plan_cache.cc)
-target_link_libraries(verglas_builtin PUBLIC verglas_reference verglas_cpu verglas_cuda verglas_hopper)
+target_link_libraries(verglas_builtin PUBLIC verglas_reference verglas_cpu verglas_cuda verglas_hopper verglas_blackwell)
 target_compile_definitions(verglas_builtin PRIVATE VERGLAS_VERSION="${PROJECT_VERSION}")
 list(APPEND objects $<TARGET_OBJECTS:verglas_builtin>)
 
-# The CPU kernels, once for each instruction set. They are linked last, the widest last of all: the linker keeps the
-# first copy of an inline function that it sees, and that copy must run on any processor that can reach it.
+# The CPU kernels, once for each instruction set. A linker keeps one copy of an inline function, which might then be
+# one with instructions that the processor lacks. So each set becomes one object that exports only its `kernels()`.
 set(isas baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND isas avx2 avx512)
@@ -96,9 +114,19 @@ foreach(isa IN LISTS isas)
   add_layer(${isa} FOLDER engines/cpu USES ops SOURCES *.cc EXCLUDE "cpu/engine.cc$")
   target_compile_definitions(verglas_${isa} PRIVATE VERGLAS_ISA=${isa} VERGLAS_ISA_NAME="${isa}")
   target_compile_options(verglas_${isa} PRIVATE ${${isa}_flags} -ffp-contract=fast)
+  list(POP_BACK objects parts)
+  string(LENGTH ${isa} length)
+  set(isolated "${CMAKE_CURRENT_BINARY_DIR}/${isa}.o")
+  set(script "${PROJECT_SOURCE_DIR}/cmake/isolate.cmake")
+  add_custom_command(OUTPUT "${isolated}" DEPENDS ${parts} "${script}" VERBATIM
+                     COMMAND "${CMAKE_COMMAND}" "-DOBJECTS=${parts}" "-DOUTPUT=${isolated}"
+                             "-DENTRY=_ZN7verglas3cpu${length}${isa}7kernelsEv" "-DLINKER=${CMAKE_LINKER}" "-DNM=${CMAKE_NM}"
+                             "-DOBJCOPY=${CMAKE_OBJCOPY}" -P "${script}")
+  list(APPEND objects "${isolated}")
 endforeach()
+set(isas ${isas} PARENT_SCOPE)
 
-# One object file that holds the whole library, in the order above. The tests and the Python extension link this.
+# One object file that holds the whole library. The tests and the Python extension link this.
 set(whole "${CMAKE_CURRENT_BINARY_DIR}/verglas.o")
 add_custom_command(OUTPUT "${whole}" DEPENDS ${objects} COMMAND_EXPAND_LISTS
                    COMMAND "${CMAKE_LINKER}" -r -o "${whole}" ${objects})

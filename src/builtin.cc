@@ -7,6 +7,7 @@
 #include "core/planner.h"
 #include "core/text.h"
 #include "device/runtime.h"
+#include "engines/blackwell/engine.h"
 #include "engines/cpu/engine.h"
 #include "engines/cuda/engine.h"
 #include "engines/hopper/engine.h"
@@ -89,9 +90,11 @@ const Op& builtin_op(std::string_view name) {
 }
 
 std::span<const Engine> builtin_engines() {
-  static const std::vector<Engine> engines{gpu::with_index_checks(hopper::engine()),
-                                           gpu::with_index_checks(cuda_engine::engine()), cpu::engines().front(),
-                                           reference::engine()};
+  static const std::vector<Engine> engines = []() -> std::vector<Engine> {
+    const Engine cuda = gpu::with_index_checks(cuda_engine::engine());
+    return {blackwell::engine(cuda), gpu::with_index_checks(hopper::engine()), cuda, cpu::engines().front(),
+            reference::engine()};
+  }();
   return engines;
 }
 

@@ -5,7 +5,7 @@ FetchContent_Declare(googletest URL https://github.com/google/googletest/archive
 FetchContent_MakeAvailable(googletest)
 
 # Test code is not worth optimising hard.
-add_compile_options(-O1)
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cc)
 add_library(test_support STATIC ${support})
@@ -24,6 +24,13 @@ if(NOT VERGLAS_SANITIZE)
   set_tests_properties(installed PROPERTIES FIXTURES_REQUIRED prefix)
 endif()
 
+# No function or table of one instruction set can stand in for that of another, or for a program's own.
+foreach(isa IN LISTS isas)
+  add_test(NAME ${isa}_symbols COMMAND "${CMAKE_NM}" --extern-only --defined-only --demangle "${PROJECT_BINARY_DIR}/src/${isa}.o")
+  set_tests_properties(${isa}_symbols PROPERTIES PASS_REGULAR_EXPRESSION " T verglas::cpu::${isa}::kernels\\(\\)"
+                       FAIL_REGULAR_EXPRESSION " [BDRVW] ; T .* T ")
+endforeach()
+
 # Runs an example under a stand-in for a profiler.
 if(VERGLAS_CUDA)
   add_library(print_ranges MODULE nvtx/print_ranges.cu)
@@ -36,9 +43,25 @@ endif()
 file(GLOB folders CONFIGURE_DEPENDS */*_test.cc)
 list(TRANSFORM folders REPLACE ".*/([^/]+)/[^/]+$" "\\1")
 list(REMOVE_DUPLICATES folders)
+if(NOT (VERGLAS_TWIN AND blackwell_formats))
+  list(REMOVE_ITEM folders blackwell)
+endif()
 foreach(folder IN LISTS folders)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
   add_executable(${folder}_test ${sources})
   target_link_libraries(${folder}_test PRIVATE test_support)
   add_test(NAME ${folder} COMMAND ${folder}_test)
 endforeach()
+
+if(TARGET blackwell_test)
+  add_library(twin OBJECT blackwell/twin.cu)
+  set_target_properties(twin PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_sources(blackwell_test PRIVATE blackwell/stand_in.cu $<TARGET_OBJECTS:twin>)
+  get_target_property(architectures verglas_cuda CUDA_ARCHITECTURES)
+  set_target_properties(blackwell_test PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_link_libraries(twin PRIVATE test_support)
+  foreach(target twin blackwell_test)
+    target_include_directories(${target} SYSTEM PRIVATE "${VERGLAS_CUTLASS}")
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  endforeach()
+endif()

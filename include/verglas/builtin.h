@@ -12,7 +12,8 @@ std::span<const Op> builtin_ops();
 /// The one called `name`. Throws `InvalidArgument` if there is none.
 const Op& builtin_op(std::string_view name);
 
-/// `hopper`, `cuda`, `cpu` and `reference`, in order of preference. All four are listed in every build.
+/// `blackwell`, `hopper`, `cuda`, `cpu` and `reference`, in order of preference. All are listed in every build. The
+/// first and the last run only when they are named.
 std::span<const Engine> builtin_engines();
 
 /// Throws `NotSupported`, with the reason, if the device cannot be used.

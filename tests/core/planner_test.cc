@@ -90,7 +90,7 @@ TEST(Planner, UsesAPinnedEngineAlone) {
   expect_error<NotSupported>([&] { chain_of_scales(3).plan(fancy); }, "fancy: it has no kernel for this op");
   EXPECT_TRUE(chain_of_scales(3).candidates(fancy).empty());
   expect_error([] { chain_of_scales(1).plan({.engine = "fast"}); },
-               "engine is \"fast\", but it must be one of hopper, cuda, cpu, reference");
+               "engine is \"fast\", but it must be one of blackwell, hopper, cuda, cpu, reference");
   expect_error<NotSupported>([] { chain_of_scales(1).plan({.engine = "cuda"}); },
                              "it runs on a GPU, and the tensors are on cpu");
 }

@@ -155,6 +155,73 @@ TEST_F(Planning, QuantisedActivationsBesideInt4GoToCuda) {
   EXPECT_EQ(exact.steps().back().engine, "cuda");
 }
 
+class BlackwellPlanning : public testing::Test {
+ protected:
+  void SetUp() override {
+    const Engine& engine = *std::ranges::find(builtin_engines(), "blackwell", &Engine::name);
+    if (engine.kernels.empty()) GTEST_SKIP() << engine.unavailable(made_up_gpu(100));
+  }
+
+  static TensorSpec spec(DType dtype, const Dims& shape) {
+    return TensorSpec::contiguous(dtype, shape, Device::cuda());
+  }
+
+  Plan plan(int capability, const std::string& engine = "blackwell, cuda") const {
+    Graph graph;
+    const auto input = [&](std::string_view name, const TensorSpec& x) { return x ? graph.input(name, x) : Value{}; };
+    const Value c = graph.add(op_, {.x = input("x", x_),
+                                    .w = input("w", w_),
+                                    .offsets = input("offsets", spec(DType::int32, {16})),
+                                    .x_scales = input("x_scales", x_scales_),
+                                    .w_scales = input("w_scales", w_scales_),
+                                    .x_rows = input("x_rows", x_rows_)});
+    graph.output("y", graph.add(Glu{}, c));
+    return graph.plan({.engine = engine, .device = made_up_gpu(capability)});
+  }
+
+  void expect_declined(const std::string& reason, int capability = 100) const {
+    const Step step = plan(capability).steps()[0];
+    EXPECT_EQ(step.engine, "cuda");
+    EXPECT_THAT(step.declined, testing::Contains(HasSubstr(reason)));
+  }
+
+  GroupedMatmul op_{Format::nvfp4, Format::nvfp4};
+  TensorSpec x_ = spec(DType::uint8, {4096, 1024}), x_scales_ = spec(DType::uint8, {4096, 128}), x_rows_{};
+  TensorSpec w_ = spec(DType::uint8, {16, 1024, 1024}), w_scales_ = spec(DType::uint8, {16, 1024, 128});
+};
+
+TEST_F(BlackwellPlanning, ItRunsOnItsFamilyAndOnlyWhenNamed) {
+  for (const int capability : {100, 103, 107}) {
+    EXPECT_EQ(plan(capability).choice(), "blackwell/grouped_matmul, cuda/glu");
+    EXPECT_EQ(plan(capability, "").choice(), "cuda/grouped_matmul+glu");
+  }
+  for (const int capability : {90, 110, 120}) expect_declined("it needs sm_100, sm_103 or sm_107", capability);
+}
+
+TEST_F(BlackwellPlanning, ItReadsSwizzledScalesOfWeightsInPlace) {
+  const int64_t with_copy = plan(100).workspace_bytes(), copy = w_scales_.elements();
+  w_scales_ = spec(DType::uint8, {16, 8, 32, 512});
+  EXPECT_EQ(plan(100).workspace_bytes(), with_copy - copy);
+  w_scales_.alignment = 4;
+  EXPECT_EQ(plan(100).workspace_bytes(), with_copy);
+}
+
+TEST_F(BlackwellPlanning, ItLeavesTheRestToCuda) {
+  // Each change stays, so they come in the reverse order of the checks.
+  w_.strides[1] = 0;
+  expect_declined("rows of w that ascend");
+  x_.alignment = 8;
+  expect_declined("rows of x that are contiguous, aligned to 16 bytes");
+  op_.out_dtype = kF32;
+  expect_declined("it needs a bfloat16 result");
+  x_rows_ = spec(DType::int32, {100});
+  expect_declined("it does not gather rows");
+  op_.w_format = Format::nvfp4_e5m3;
+  expect_declined("x is in nvfp4 and w in nvfp4_e5m3");
+  op_ = {Format::none, Format::nvfp4}, x_ = spec(kBf16, {4096, 2048}), x_scales_ = {};
+  expect_declined("x is in none and w in nvfp4");
+}
+
 TEST_F(Planning, EveryOtherGpuGetsTheCudaEngineOrAReason) {
   for (const int capability : {75, 80, 89, 100, 107, 120, 150}) {
     input("norm", kF32, {1});

@@ -114,7 +114,8 @@ sys.modules["torch"] = sys.modules["numpy"] = None
 import verglas
 print([(engine.name, engine.available, bool(engine.reason)) for engine in verglas.engines()])
 """
-    expected = [("hopper", False, True), ("cuda", False, True), ("cpu", True, False), ("reference", True, False)]
+    expected = [(name, False, True) for name in ("blackwell", "hopper", "cuda")]
+    expected += [("cpu", True, False), ("reference", True, False)]
     assert python("-c", script).strip() == str(expected)
 
 

@@ -1,5 +1,6 @@
 """`python -m verglas check` and `support`."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,30 @@ def test_check_fails_on_a_wrong_state(factor, monkeypatch, capsys):
     monkeypatch.setattr(samples, "run_op", run_op)
     assert check.main(["delta_rule, decode bfloat16"]) == 1
     assert "FAILED on cpu: state_pool" in capsys.readouterr().out
+
+
+def test_an_experimental_engine_is_checked_in_a_child(monkeypatch, capsys):
+    monkeypatch.setattr(check, "_EXPERIMENTAL", ("cpu",))
+    monkeypatch.setenv("PYTHONPATH", str(Path(verglas.__file__).parents[1]))
+    assert check.main(["hadamard bfloat16"]) == 0
+    before, after = capsys.readouterr().out.split("in a process of its own")
+    assert "  cpu " not in before
+    assert "  cpu " in after
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("import time; time.sleep(60)", "it did not finish"),
+        ("import os; os.kill(os.getpid(), 9)", "ended with status -9"),
+        ("import os; os.write(2, b'verglas: blackwell failed its self-check in nvfp4')", "ran in its place"),
+    ],
+)
+def test_a_child_that_hangs_dies_or_falls_back_fails(script, message, monkeypatch, capsys):
+    monkeypatch.setattr(check, "_CHILD", (sys.executable, "-c", script))
+    monkeypatch.setattr(check, "_CHILD_SECONDS", 0.2 if "sleep" in script else 60)
+    assert not check._passes_in_child("blackwell", "")
+    assert message in capsys.readouterr().out
 
 
 def test_the_manual_has_the_planners_table(capsys):

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -14,6 +16,10 @@ from verglas.torch._runtime import dtype_name
 
 # RMS(difference) / RMS(reference). The bound for float32 is set by the sums of FP8 tensor cores.
 _TOLERANCES = {torch.bfloat16: 0.025, torch.float16: 0.005, torch.float32: 0.001}
+# These have never run on their hardware. A hang or a fault in one must not take the other engines' results with it.
+_EXPERIMENTAL = ("blackwell",)
+_CHILD = (sys.executable, "-m", "verglas", "check")
+_CHILD_SECONDS = 300
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:
@@ -24,21 +30,22 @@ def _difference(actual: Tensor, expected: Tensor) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _targets(sample: Sample) -> Iterator[tuple[str, str, str]]:
+def _targets(sample: Sample, only: str | None) -> Iterator[tuple[str, str, str]]:
     """Each engine that takes some of the work, the engines to ask for, and its device. Later ones take the rest."""
     devices = {device.device: device for device in verglas.devices()}
     engines = [engine for engine in verglas.engines() if engine.name != "reference"]
     for index, engine in enumerate(engines):
-        for device in engine.devices:
+        is_wanted = engine.name == only if only else engine.name not in _EXPERIMENTAL
+        for device in engine.devices if is_wanted else []:
             names = [later.name for later in engines[index:] if device in later.devices]
             is_usable = device == "cpu" or torch.cuda.is_available()
             if is_usable and (len(names) == 1 or engine.name in sample.engines_used(names, devices[device])):
                 yield engine.name, ", ".join(names), device
 
 
-def _verdicts(sample: Sample, tolerance: float) -> Iterator[tuple[bool, str]]:
+def _verdicts(sample: Sample, tolerance: float, targets: list[tuple[str, str, str]]) -> Iterator[tuple[bool, str]]:
     expected = sample.run("reference")
-    for name, engine, device in _targets(sample):
+    for name, engine, device in targets:
         try:
             actual = sample.run(engine, device)
             error, worst = max((_difference(actual[key], x), key) for key, x in expected.items())
@@ -52,26 +59,56 @@ def _verdicts(sample: Sample, tolerance: float) -> Iterator[tuple[bool, str]]:
             )
 
 
+def _passes_in_child(engine: str, pattern: str) -> bool:
+    print(f"{engine} is experimental, and is checked in a process of its own", flush=True)
+    try:
+        child = subprocess.run(
+            [*_CHILD, "--engine", engine, "--", pattern], capture_output=True, text=True, timeout=_CHILD_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        print(f"{engine} FAILED: it did not finish in {_CHILD_SECONDS} s")
+        return False
+    print(child.stdout, child.stderr, sep="", end="")
+    if child.returncode != 0:
+        print(f"{engine} FAILED: its process ended with status {child.returncode}")
+        return False
+    if "failed its self-check" in child.stderr:
+        print(f"{engine} FAILED: the results above are those of the engine that ran in its place")
+        return False
+    return True
+
+
 def main(command: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m verglas check", description=__doc__)
     parser.add_argument(
         "pattern", type=regular_expression, nargs="?", default="", help="a regular expression on '<op>, <kind> <dtype>'"
     )
-    pattern = parser.parse_args(command).pattern
+    engines = {engine.name: engine for engine in verglas.engines() if engine.name != "reference"}
+    parser.add_argument("--engine", choices=engines, help="check this engine alone, in this process")
+    arguments = parser.parse_args(command)
+    pattern, only = arguments.pattern, arguments.engine
     named = [(f"{sample.label} {dtype_name(dtype)}", sample, dtype) for dtype in DTYPES for sample in samples(dtype)]
     chosen = [case for case in named if pattern.search(case[0])]
     if not chosen:
         parser.error(f"no case matches {pattern.pattern!r}")
-    for engine in verglas.engines():
-        if not engine.available or (engine.devices != ["cpu"] and not torch.cuda.is_available()):
+    usable = []
+    for engine in [engines[only]] if only else engines.values():
+        if engine.available and (engine.devices == ["cpu"] or torch.cuda.is_available()):
+            usable.append(engine.name)
+        else:
             print(f"{engine.name} is not checked: {engine.reason or 'this PyTorch cannot use the GPU'}")
+    if not usable:
+        return 1
 
     results = []
     for number, (name, sample, dtype) in enumerate(chosen, 1):
-        print(f"[{number:3}/{len(chosen)}] {name:<52}", end="", flush=True)
-        for passed, verdict in _verdicts(sample, _TOLERANCES[dtype]):
-            results.append(passed)
-            print(f"  {verdict}", end="", flush=True)
-        print()
+        if targets := list(_targets(sample, only)):
+            print(f"[{number:3}/{len(chosen)}] {name:<52}", end="", flush=True)
+            for passed, verdict in _verdicts(sample, _TOLERANCES[dtype], targets):
+                results.append(passed)
+                print(f"  {verdict}", end="", flush=True)
+            print()
+    if not only:
+        results += [_passes_in_child(name, pattern.pattern) for name in usable if name in _EXPERIMENTAL]
     print(f"{sum(results)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
