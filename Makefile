@@ -2,8 +2,9 @@
 
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-# The architectures of the wheel that `dist` builds.
+# The wheel that `dist` builds. One for Python 3.12 also serves every later one.
 DIST_GPUS ?= 80;90;100;120
+DIST_PYTHON ?= 3.12
 
 VENV := $(abspath build/venv)
 export PATH := $(VENV)/bin:$(PATH)
@@ -14,7 +15,9 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 CONFIGURE := cmake --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
 SOURCES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu')
-TIDIED = $(patsubst %,build/tidy/%.ok,$(filter %.cc %.cu,$(SOURCES)))
+# clang cannot compile CUTLASS's kernels for Blackwell.
+UNTIDIED = src/engines/blackwell/cutlass/% tests/blackwell/%
+TIDIED = $(patsubst %,build/tidy/%.ok,$(filter-out $(UNTIDIED),$(filter %.cc %.cu,$(SOURCES))))
 
 .PHONY: demo test sanitize bench dist docs style lint format configure clean
 
@@ -38,15 +41,16 @@ bench: configure $(VENV)/test.group
 	cmake --build build/dev -j $(JOBS) --target python_package
 	PYTHONPATH=python python -m verglas bench $(ARGS)
 
-# An sdist, and from it one wheel. Each architecture adds minutes.
+# An sdist, and from it a manylinux wheel, which is then installed and checked. It needs micromamba.
 dist: $(VENV)/dist.group
-	python -m build -C 'cmake.define.VERGLAS_GPUS=$(DIST_GPUS)'
+	scripts/dist $(DIST_PYTHON) '$(DIST_GPUS)'
 
-# The parts of the manual that are generated.
-docs: configure $(VENV)/test.group
+# The parts of the manual that are generated, and then the site, in build/site.
+docs: configure $(VENV)/test.group $(VENV)/docs.group
 	cmake --build build/dev -j $(JOBS) --target python_package
 	PYTHONPATH=python python -m verglas support > docs/support.md
 	python -m benchmarks._chart README.md > docs/speed.svg
+	mkdocs build
 
 # The checks that take seconds, and need no build.
 style: $(VENV)/lint.group
@@ -72,7 +76,7 @@ format: $(VENV)/lint.group
 	clang-format -i $(SOURCES)
 	ruff format
 
-configure: $(VENV)/build.group
+configure: $(VENV)/build.group $(VENV)/cutlass.group
 	$(CONFIGURE) --preset dev -DVERGLAS_PYTHON=ON -DPython_EXECUTABLE=$(VENV)/bin/python
 
 $(VENV)/pyvenv.cfg:
@@ -80,8 +84,11 @@ $(VENV)/pyvenv.cfg:
 
 # A dependency group of pyproject.toml.
 $(VENV)/%.group: pyproject.toml $(VENV)/pyvenv.cfg
-	$(VENV)/bin/pip install --quiet --group $*
+	$(VENV)/bin/pip install --quiet $(PIP_FLAGS) --group $*
 	touch $@
+
+# Only its headers are used.
+$(VENV)/cutlass.group: PIP_FLAGS = --no-deps
 
 clean:
 	rm -rf build python/verglas/_core.*
