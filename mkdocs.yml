@@ -42,6 +42,8 @@ plugins:
         python:
           paths: [python]
           options:
+            # The extension is read from its stub.
+            allow_inspection: false
             docstring_section_style: list
             docstring_options:
               warn_missing_types: false
