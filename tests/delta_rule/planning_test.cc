@@ -52,6 +52,24 @@ TEST_F(DeltaRulePlanning, TheShapesChooseTheDecodeKernel) {
   EXPECT_EQ(kernel({.batch_invariant = true}, 1), kernel({.batch_invariant = true}, 1000));
 }
 
+TEST_F(DeltaRulePlanning, ABatchThatMayHavePromptsGoesTokenByTokenOnlyByChoice) {
+  const DeviceInfo device = made_up_gpu(90);
+  const auto plan = [&](int64_t tokens, const std::string& choice) {
+    Graph graph;
+    const auto input = [&](std::string_view name, DType dtype, const Dims& shape) {
+      return graph.input(name, TensorSpec::contiguous(dtype, shape, device.device));
+    };
+    const Value x = input("x", DType::bfloat16, {1, tokens, 4, 128}), gate = input("g", DType::float32, {1, tokens, 4});
+    const Value offsets = input("offsets", DType::int32, {258});
+    graph.output("o", graph.add(DeltaRule{}, {.q = x, .k = x, .v = x, .g = gate, .beta = gate, .cu_seqlens = offsets}));
+    return graph.plan({.device = device, .choice = choice}).choice();
+  };
+  EXPECT_EQ(plan(257, ""), "cuda/delta_rule_decode");
+  EXPECT_EQ(plan(2048, ""), "hopper/delta_forward");
+  // Release 0.1.0 chose these.
+  for (const char* stored : {"cuda/delta_rule_decode", "cuda/delta_rule_steps"}) EXPECT_EQ(plan(2048, stored), stored);
+}
+
 TEST_F(DeltaRulePlanning, TheWorkspaceIsLinearInTheTokens) {
   for (const DeviceInfo& device : {made_up_gpu(120), query_device(Device::cpu())}) {
     const auto bytes = [&](int64_t tokens) { return plan_of(DeltaRuleBackward{}, {device, tokens}).workspace_bytes(); };

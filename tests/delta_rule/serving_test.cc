@@ -109,7 +109,7 @@ TEST_P(DeltaRuleServing, ADecodeCallComputesInFloat32) {
 }
 
 TEST_P(DeltaRuleServing, EachDraftTokenLeavesItsState) {
-  allow_fallback({kDraftTokens});
+  allow_fallback({"q is float32"});
   for (const Flavour flavour : kServed) {
     Sample s(flavour,
              {.tokens = 60, .offsets = {0, 4, 8, 10, 56, 60}, .key_size = 64, .value_size = 40, .with_states = false});
@@ -160,7 +160,7 @@ TEST_P(DeltaRuleServing, CheckpointsHoldTheStateAfterEachFullBlock) {
   }
 }
 
-// These are long enough for the GPU engines to split point, which `cuda` does only without checkpoints.
+// These are long enough for the GPU engines to split them, which `cuda` does only without checkpoints.
 TEST_P(DeltaRuleServing, ALongPrefillUpdatesItsSlotAndLeavesCheckpoints) {
   for (const Flavour flavour : {Flavour{}, {kKda, DType::float16}}) {
     const bool with_checkpoints = flavour.variant == kGdn;
@@ -188,6 +188,31 @@ TEST_P(DeltaRuleServing, ALongPrefillUpdatesItsSlotAndLeavesCheckpoints) {
       EXPECT_LE(relative_error(slot_of(s.in.checkpoints, 3 + n), alone(s, 2, before, 704 * n).final_state), kBound)
           << s;
   }
+}
+
+// With few multiprocessors, `hopper` splits the prompt, and each of its blocks takes several places of the list.
+TEST_P(DeltaRuleServing, ALongPromptAmongManyEmptyRows) {
+  constexpr int64_t kRows = 70;
+  Shape shape{.tokens = 6200, .offsets = {0, 1, 21, 6190, 6200}, .v_heads = 1, .key_size = 32, .with_states = false};
+  shape.offsets.resize(kRows + 1, 6200);
+  Sample s({}, shape);
+  s.in.g = s.in.g.map([](double g) { return g / 50; });
+  s.in.state_pool = random_states(s, kRows + 1);
+  s.in.checkpoint_offsets = Array::generate(DType::int32, {kRows}, [](int64_t n) { return n == 2 ? 4032 : 0; });
+  s.in.checkpoint_indices = Array::full(DType::int32, {kRows}, kRows);
+  const Array before = s.in.state_pool.to(DType::float32);
+  const auto execution = execute(target(), s.op, s.in);
+  if (target().name == "hopper_crowded") {
+    EXPECT_THAT(execution->plan().explain(), testing::ContainsRegex("of 4 sequences in each block, up to 4 split"));
+  }
+  const Array o = execution->run().at("o");
+  for (int64_t n = 0; n < 4; ++n) {
+    const auto wanted = alone(s, n, slot_of(before, n));
+    EXPECT_LE(relative_error(output_of(s, o, n), wanted.o), kBound) << n;
+    EXPECT_LE(relative_error(slot_of(s.in.state_pool, n), wanted.final_state), kBound) << n;
+  }
+  EXPECT_LE(relative_error(slot_of(s.in.state_pool, kRows), alone(s, 2, slot_of(before, 2), 4032).final_state), kBound);
+  EXPECT_TRUE(same_bits(s.in.state_pool.slice(0, 4, kRows), before.slice(0, 4, kRows)));
 }
 
 TEST_P(DeltaRuleServing, ASlotPastThirtyTwoBits) {

@@ -24,7 +24,7 @@ def by_label():
 
 @pytest.mark.parametrize("label", STORED)
 def test_a_choice_of_0_1_0_selects_its_kernels(label, by_label):
-    built = {engine.name for engine in verglas.engines()}
+    built = {engine.name for engine in verglas.engines() if "without CUDA" not in engine.reason}
     for choice in STORED[label]:
         if {kernel.split("/")[0] for kernel in choice.split(", ")} <= built:
             device = CPU if choice.startswith("cpu/") else H100
