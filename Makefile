@@ -7,6 +7,7 @@ DIST_GPUS ?= 80;90;100;120
 DIST_PYTHON ?= 3.12
 
 VENV := $(abspath build/venv)
+SERVERS := $(abspath build/servers)
 export PATH := $(VENV)/bin:$(PATH)
 export OMP_WAIT_POLICY ?= passive
 CCACHE := $(shell command -v ccache)
@@ -19,7 +20,7 @@ SOURCES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu')
 UNTIDIED = src/engines/blackwell/cutlass/% tests/blackwell/%
 TIDIED = $(patsubst %,build/tidy/%.ok,$(filter-out $(UNTIDIED),$(filter %.cc %.cu,$(SOURCES))))
 
-.PHONY: demo test sanitize bench dist docs style lint format configure clean
+.PHONY: demo test test-servers sanitize bench dist docs style lint format configure clean
 
 demo: $(VENV)/build.group
 	$(CONFIGURE) --preset demo
@@ -30,6 +31,12 @@ test: configure $(VENV)/test.group
 	cmake --build build/dev -j $(JOBS)
 	OMP_NUM_THREADS=2 ctest --test-dir build/dev -j $(JOBS) --output-on-failure
 	OMP_NUM_THREADS=2 pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=worksteal
+
+# The plug-ins in vLLM and SGLang themselves, on the CPU. Each server patches libraries, so it has a process of its own.
+test-servers: configure $(SERVERS)/installed
+	cmake --build build/dev -j $(JOBS) --target python_package
+	OMP_NUM_THREADS=1 $(SERVERS)/bin/python -m pytest tests/servers/test_vllm.py
+	OMP_NUM_THREADS=1 $(SERVERS)/bin/python -m pytest tests/servers/test_sglang.py
 
 # The C++ tests on the CPU, under AddressSanitizer and UBSan, with no guard bands around the tensors.
 sanitize: $(VENV)/build.group
@@ -89,6 +96,14 @@ $(VENV)/%.group: pyproject.toml $(VENV)/pyvenv.cfg
 
 # Only its headers are used.
 $(VENV)/cutlass.group: PIP_FLAGS = --no-deps
+
+# This environment also sees the other one's packages, so PyTorch is not installed twice.
+$(SERVERS)/installed: $(VENV)/test.group
+	$(VENV)/bin/python -m venv --without-pip $(SERVERS)
+	echo $(VENV)/lib/python*/site-packages > $$(echo $(SERVERS)/lib/python*/site-packages)/tests.pth
+	$(SERVERS)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --group server-imports
+	$(SERVERS)/bin/python -m pip install --quiet --no-compile --no-deps --group servers
+	touch $@
 
 clean:
 	rm -rf build python/verglas/_core.*
