@@ -198,3 +198,18 @@ def test_a_limit_needs_the_activation_that_clamps():
     indices, tensors = inputs_for("cpu")
     with pytest.raises(ValueError, match="limit is given, but it needs the activation clamped_swiglu"):
         layer(indices, *tensors, limit=7)
+
+
+@pytest.mark.parametrize("tokens", [2, 37])
+def test_out_receives_the_result(tokens, device):
+    indices, tensors = inputs_for(device, tokens, torch.bfloat16)
+    x, expected = tensors[0], layer(indices, *tensors)
+    for out in (torch.empty_like(x), torch.empty_like(x), x.new_empty(tokens, 96)[:, ::2]):
+        assert layer(indices, *tensors, out=out) is out
+        assert torch.equal(out, expected)
+    with pytest.raises(ValueError, match=r"shape|out is"):
+        layer(indices, *tensors, out=x.new_empty(tokens, 32))
+    with pytest.raises(ValueError, match="overlap"):
+        layer(indices, *tensors, out=x)
+    with pytest.raises(ValueError, match="a call with out has none"):
+        layer(indices, *leaves(tensors), out=torch.empty_like(x))

@@ -1,5 +1,7 @@
 """The mixture-of-experts layer."""
 
+from functools import partial
+
 from torch import Tensor
 
 from verglas.torch import _moe_operators as operators
@@ -28,6 +30,7 @@ def moe(
     cap: float | None = None,
     value_cap: float | None = None,
     compute_format: str | None = None,
+    out: Tensor | None = None,
     engine: Engines = None,
 ) -> Tensor:
     """The sum over each token's experts e of `weight * (activation(x @ gate_up[e].T + bias) @ down[e].T + bias)`.
@@ -45,6 +48,7 @@ def moe(
         gate_up_bias: `[E,2I]`, and down_bias `[E,H]`, of any float dtype.
         activation: With the options from `glu_layout` to `value_cap`, as in `grouped_matmul_glu`.
         compute_format: For float weights, as in `grouped_matmul`. "fp8_block" is FP8 training.
+        out: Receives the result, and is returned. It must not overlap x. Forward only.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"moe: x is a {type(x).__name__}, but it must be a Tensor")
@@ -58,4 +62,5 @@ def moe(
         "compute_format": "none" if compute_format is None else compute_format,
         "engine": engine,
     }
-    return operators.moe(**arguments, **glu, **options, topk_indices=topk_indices)["y"]
+    call = operators.moe if out is None else partial(operators.moe.into, "y", out)
+    return call(**arguments, **glu, **options, topk_indices=topk_indices)["y"]
