@@ -158,6 +158,14 @@ def test_a_series_has_a_row_at_least_and_the_dtype_that_is_asked_for():
     assert torch.equal(call("gated_delta_net", **x, checkpoint_dtype=torch.float32)[2][:2], x["initial_state"][::2])
 
 
+def test_an_integer_checkpoint_dtype_is_refused_before_the_pool_is_written():
+    x = packed("gated_delta_net", "cpu") | {"overwrite_initial_state": True, "checkpoint_every_n_tokens": 64}
+    before = x["initial_state"].clone()
+    with pytest.raises(NotImplementedError, match="checkpoint_dtype"):
+        call("gated_delta_net", **x, checkpoint_dtype=torch.int32)
+    assert torch.equal(x["initial_state"], before)
+
+
 def test_states_may_be_float16(device):
     x = packed("gated_delta_net", device)
     x["initial_state"] = x["initial_state"].half()
@@ -231,7 +239,7 @@ def guarded(b, k, g, dtype):
     mean, r, limit, _ = measure(b)
     narrows = r > limit
     b = torch.where(narrows, mean + (31 / 32 * limit / r).sqrt().clamp(max=1) * (b - mean), b).to(dtype).double()
-    _, r, limit, size = measure(b)
+    mean, r, limit, size = measure(b)
     assert 0.1 < narrows.float().mean() < 0.9
     return torch.where(narrows & (r > limit + 4 * torch.finfo(dtype).eps * size), mean.to(dtype).double(), b)
 

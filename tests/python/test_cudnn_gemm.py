@@ -180,6 +180,12 @@ def test_srelu_reads_the_product_but_beside_a_transform_reads_c(bound, device):
     assert_rounded_once(d, p.prob[:, None] * cap(c.cpu().double().relu(), bound).square())
 
 
+def test_a_result_has_no_gradient_for_a_part_of_its_inputs():
+    given = {name: x for name, x in Problem("bf16", "cpu").arguments.items() if name != "sfa_tensor"}
+    given["prob_tensor"].requires_grad_()
+    assert not any(x.requires_grad for x in cudnn.grouped_gemm_wrapper_sm100(**given, generate_c=True))
+
+
 def test_an_fp8_c_saturates(device):
     p = Problem("mxfp8", device)
     given = p.arguments | {"alpha_tensor": 200 * p.arguments["alpha_tensor"], "c_dtype": torch.float8_e4m3fn}
@@ -420,6 +426,7 @@ def test_wgrad_goes_to_an_address_for_each_expert(accumulates, device):
         ({"sfb_tensor": torch.zeros(5)}, ValueError, "sfb_tensor has 5 elements"),
         ({"b_tensor": None}, ValueError, "b_tensor and b_ptrs"),
         ({"d_dtype": torch.float8_e4m3fn}, ValueError, "norm_const_tensor"),
+        ({"norm_const_tensor": torch.ones(1)}, NotImplementedError, "leave out norm_const_tensor"),
     ],
 )
 def test_bad_arguments_are_named(change, kind, message):

@@ -252,3 +252,7 @@ def test_cudnn_summarises(device):
     )
     options = {"d_final_state": initial, "dt_bias": dt_bias, "output_transition": True}
     assert_close(cudnn.mamba2_summary_bwd(d_y[0], dt, A, C, offsets, **options), (d_initial, transition))
+    with pytest.raises(ValueError, match="initial_state has shape"):
+        cudnn.mamba2_summary(x, dt, A, B, offsets, initial_state=initial[:1])
+    with pytest.raises(ValueError, match="d_final_state has shape"):
+        cudnn.mamba2_summary_bwd(d_y[0], dt, A, C, offsets, d_final_state=initial[:1])

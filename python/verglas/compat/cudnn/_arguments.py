@@ -1,10 +1,9 @@
 """What every function does with its arguments, which it passes around by name."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import torch
 from torch import Tensor
 
 from verglas._declarations import implemented_by
@@ -34,8 +33,6 @@ def look_up(name: str, value: object, table: Mapping[Any, _T]) -> _T:
     return table[value]
 
 
-def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """x in a float dtype. FP8 saturates, as on a GPU's own conversion."""
-    if dtype.itemsize == 1:
-        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    return x.to(dtype)
+def check_shape(name: str, x: Tensor, shape: Sequence[int]) -> None:
+    if list(x.shape) != list(shape):
+        raise ValueError(f"{name} has shape {list(x.shape)}, but it must be {list(shape)}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from verglas.compat._autocast import without_autocast
-from verglas.compat.cudnn._arguments import Arguments
+from verglas.compat.cudnn._arguments import Arguments, check_shape
 from verglas.compat.cudnn._delta_operands import GATE_OPTIONS, keywords_of, log_decay
 from verglas.compat.cudnn._states import Recurrence, locate
 from verglas.torch import delta_rule_summary, delta_rule_summary_backward, gated_delta_net
@@ -85,8 +85,7 @@ def _folded(name: str, given: Arguments, transition: Tensor, term: Tensor) -> Te
     state: Tensor | None = given[name]
     if state is None:
         return term
-    if state.shape != term.shape:
-        raise ValueError(f"{name} has shape {list(state.shape)}, but it must be {list(term.shape)}")
+    check_shape(name, state, term.shape)
     return term + (state.double() @ transition.double()).float()
 
 

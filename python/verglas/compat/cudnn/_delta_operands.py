@@ -74,10 +74,10 @@ def _guarded(b: Tensor, k: Tensor, g: Tensor) -> Tensor:
     a, spread, limit = moments(b)
     narrows, mean = (spread > limit) & (n > 1e-20), a / n
     narrowed = (mean + (31 / 32 * limit / spread).sqrt().clamp(max=1) * (b - mean)).to(dtype).float()
-    # Rounding may widen it again, and then only the mean is left.
+    # Rounding may widen it again, and then only its own mean is left.
     a, spread, limit = moments(narrowed)
     fails = spread > limit + 4 * torch.finfo(dtype).eps * (spread + 2 * a * a)
-    return torch.where(narrows, torch.where(fails, mean, narrowed), b).to(dtype)
+    return torch.where(narrows, torch.where(fails, a / n, narrowed), b).to(dtype)
 
 
 def _erase_gate(given: Arguments, keywords: Arguments) -> Tensor:

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from verglas.compat.cudnn import _layouts as layouts
-from verglas.compat.cudnn._arguments import Arguments, converted, look_up
-from verglas.compat.cudnn._formats import FLOATS, FP8_FORMATS
+from verglas.compat.cudnn._arguments import Arguments, look_up, unsupported
+from verglas.compat.cudnn._formats import FLOATS, FP8_FORMATS, UNSCALED, converted
 from verglas.compat.cudnn._gemm import Gemm
 from verglas.compat.cudnn._wrapper import Computed
 
 _GLU_LAYOUTS = {"interleaved_32": "interleaved32", "gate_then_up": "halves"}
-_C_DTYPES = dict.fromkeys((*FLOATS, *FP8_FORMATS))
 
 
 def glu_options(given: Arguments) -> dict[str, Hashable]:
@@ -36,7 +35,7 @@ def glu_options(given: Arguments) -> dict[str, Hashable]:
 
 
 def stored_c(gemm: Gemm, c: Tensor) -> Tensor:
-    look_up("c_dtype", gemm.given["c_dtype"], _C_DTYPES)
+    look_up("c_dtype", gemm.given["c_dtype"], UNSCALED)
     return gemm.like_a(converted(c, gemm.given["c_dtype"]))
 
 
@@ -70,8 +69,16 @@ def multiply(given: Arguments) -> Computed:
     return _in_buffers(given, {**results, **gemm.d_results(y), "amax": amax}, c="c_tensor", d="d_tensor")
 
 
+def _refuse_scaled_floats(given: Arguments) -> None:
+    """Here cuDNN Frontend's GLU multiplies even a 16-bit D by the norm, and divides it by block scales."""
+    has_norm = given["norm_const_tensor"] is not None and given["act_func"] != "srelu"
+    if has_norm and given["a_tensor"].dtype in FP8_FORMATS and given["d_dtype"] in FLOATS:
+        raise unsupported(f"a {given['d_dtype']} D with block scales; leave out norm_const_tensor for one without")
+
+
 def activate(given: Arguments) -> Computed:
     """The activation reads the product before it is rounded to C."""
+    _refuse_scaled_floats(given)
     gemm = Gemm(given)
     out = gemm.glu(glu_options(given), keeps_c=given["generate_c"] or gemm.is_scaled or given["act_func"] == "srelu")
     return gemm.d_results(out["y"]) | {
@@ -86,7 +93,7 @@ def _activation_input(gemm: Gemm) -> Tensor:
     beta: Tensor | None = gemm.given["beta_tensor"]
     if c is None:
         raise ValueError("c_tensor is missing")
-    look_up("c_tensor.dtype", c.dtype, _C_DTYPES)
+    look_up("c_tensor.dtype", c.dtype, UNSCALED)
     if beta is not None and beta.numel() != gemm.offsets.numel():
         raise ValueError(f"beta_tensor has shape {list(beta.shape)}, but it needs one element for each expert")
     c = layouts.matrix(c)

@@ -11,6 +11,8 @@ from verglas.torch._format_operators import encoding_of
 FP4 = torch.float4_e2m1fn_x2
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8_FORMATS = {torch.float8_e4m3fn: "mxfp8", torch.float8_e5m2: "mxfp8_e5m2"}
+UNSCALED = dict.fromkeys((*FLOATS, *FP8_FORMATS))
+"""The dtypes of results that have no scales."""
 SHORT_MXFP4 = "mxfp4 in blocks of 16"
 """No engine has this one, so its operands are `expanded` first."""
 
@@ -21,6 +23,13 @@ _FORMATS = {(data, torch.float8_e8m0fnu, 32, None): name for data, name in FP8_F
     (FP4, torch.float8_e4m3fn, 16, None): "nvfp4",
     (FP4, torch.float8_e4m3fn, 16, "e5m3"): "nvfp4_e5m3",
 }
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x in one of the `UNSCALED` dtypes. FP8 saturates, as on a GPU's own conversion."""
+    if dtype.itemsize == 1:
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
 
 
 def format_of(dtype: torch.dtype, given: Arguments) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import verglas.torch
 from verglas.compat._autocast import without_autocast
-from verglas.compat.cudnn._arguments import Arguments, declared
+from verglas.compat.cudnn._arguments import Arguments, check_shape, declared
 from verglas.compat.cudnn._states import Recurrence
 
 
@@ -25,10 +25,11 @@ def _steps(dt_bias: Tensor | None, dt_softplus: bool, dt_min: float, dt_max: flo
     return {"dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_min": dt_min, "dt_max": dt_max}
 
 
-def _after(summary: tuple[Tensor, Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+def _after(summary: tuple[Tensor, Tensor], name: str, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """What becomes of `state`, and the transition to base 2."""
     log_decay, result = summary
     if state is not None:
+        check_shape(name, state, result.shape)
         result = result + log_decay.exp()[..., None, None] * state.detach()
     return result, log_decay / math.log(2)
 
@@ -100,7 +101,7 @@ def mamba2_summary(
     keywords: dict[str, Any] = _steps(dt_bias, dt_softplus, dt_min, dt_max) | {"batch_invariant": batch_invariant}
     with without_autocast(x):
         summary = verglas.torch.mamba2_summary(*_rows(x, dt, A, B), cu_seqlens=cu_seqlens, **keywords)
-    return _after(summary, initial_state)
+    return _after(summary, "initial_state", initial_state)
 
 
 def mamba2_summary_bwd(
@@ -123,5 +124,5 @@ def mamba2_summary_bwd(
     keywords: dict[str, Any] = _steps(dt_bias, dt_softplus, dt_min, dt_max) | {"batch_invariant": batch_invariant}
     with without_autocast(dy):
         summary = verglas.torch.mamba2_summary_backward(*_rows(dy, dt, A, C), cu_seqlens=cu_seqlens, **keywords)
-    results = _after(summary, d_final_state)
+    results = _after(summary, "d_final_state", d_final_state)
     return results if output_transition else results[0]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from verglas.compat._autocast import without_autocast
-from verglas.compat.cudnn._arguments import Arguments, converted
+from verglas.compat.cudnn._arguments import Arguments, check_shape, look_up
+from verglas.compat.cudnn._formats import UNSCALED, converted
 from verglas.torch._operator import needs_gradient
 
 
@@ -74,6 +75,8 @@ class Recurrence(ABC):
             raise ValueError("overwrite_initial_state and state_indices need initial_state")
         if self.interval < 0 or (given["checkpoint_after_block"] and self.interval == 0):
             raise ValueError(f"checkpoint_every_n_tokens is {self.interval}, but checkpoints need a positive one")
+        if given["checkpoint_dtype"] is not None:
+            look_up("checkpoint_dtype", given["checkpoint_dtype"], UNSCALED)
         if (updates is None) != (transitions is None):
             raise ValueError("preceding_state_update and preceding_transition must be given together")
         if updates is not None and uses_pool:
@@ -98,9 +101,10 @@ class Recurrence(ABC):
     def _own_states(self, states: Tensor | None) -> Tensor:
         """A state for each sequence, in float32 and outside autograd."""
         shape = (self.sequences, *self.state_shape)
-        if states is not None and states.shape != shape:
-            raise ValueError(f"initial_state has shape {list(states.shape)}, but it must be {list(shape)}")
-        return self.v.new_zeros(shape, dtype=torch.float32) if states is None else states.detach().float()
+        if states is None:
+            return self.v.new_zeros(shape, dtype=torch.float32)
+        check_shape("initial_state", states, shape)
+        return states.detach().float()
 
     def _slots(self) -> tuple[Tensor, Tensor]:
         """A copy of each sequence's slot, and whether it is in the pool. One that is not is padding."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from verglas.compat.cudnn import _layouts as layouts
 from verglas.compat.cudnn._addresses import tensors_at
-from verglas.compat.cudnn._arguments import Arguments, look_up, unsupported
+from verglas.compat.cudnn._arguments import Arguments, check_shape, look_up, unsupported
 from verglas.compat.cudnn._formats import FLOATS, SHORT_MXFP4, expanded, format_of, values_per_byte
 from verglas.compat.cudnn._wrapper import Computed
 from verglas.torch import QuantizedTensor, grouped_matmul_wgrad
@@ -55,8 +55,8 @@ def weight_gradient(given: Arguments) -> Computed:
     accumulates = given["accumulate_on_output"] and (out is not None or table is not None)
     if out is None and table is None:
         out = offsets.new_empty(shape, dtype=dtype)
-    if out is not None and out.shape != shape:
-        raise ValueError(f"wgrad_tensor has shape {list(out.shape)}, but it must be {list(shape)}")
+    if out is not None:
+        check_shape("wgrad_tensor", out, shape)
     if table is None and scale is None and (not accumulates or out.dtype == torch.float32):
         return {"wgrad": grouped_matmul_wgrad(dy, x, offsets, out=out, accumulate=accumulates)}
 

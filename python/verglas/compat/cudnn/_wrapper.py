@@ -80,7 +80,7 @@ def wrapper(
         if activations:
             look_up("act_func", given.setdefault("act_func", activations[0]), dict.fromkeys(activations))
         given |= {name: given[name] or torch.bfloat16 for name in ("c_dtype", "d_dtype")}
-        with _on_callers_stream(given):
+        with torch.no_grad(), _on_callers_stream(given):
             computed = compute(given)
         names = [x.rstrip("?") for x in results.split() if not x.endswith("?") or x.rstrip("?") in computed]
         return Results({f"{name}_tensor": computed.get(name) for name in names})
