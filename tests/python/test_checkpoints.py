@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from stored_formats import LAYOUTS, compressed_tensors, fp8, gptq  # noqa: E402
+from stored_formats import LAYOUTS, awq, compressed_tensors, fp8, gptq  # noqa: E402
 
 import verglas.torch as vt  # noqa: E402
 
@@ -30,12 +30,48 @@ def test_reads_what_a_package_wrote(package):
 
 @pytest.mark.parametrize(
     ("preset", "changes"),
-    [("W4A16", {}), ("W4A16_ASYM", {}), ("W4A16", {"strategy": "channel", "group_size": None}), ("FP8_BLOCK", {})],
+    [
+        ("W4A16", {}),
+        ("W4A16_ASYM", {}),
+        ("W4A16", {"strategy": "channel", "group_size": None}),
+        ("W4A16_ASYM", {"strategy": "tensor", "group_size": None}),
+        ("FP8_BLOCK", {}),
+    ],
 )
 def test_reads_compressed_tensors_with_long_blocks(preset, changes):
     torch.manual_seed(0)
     tensors, values = compressed_tensors(random_weights(140, 256), preset, **changes)
     assert_has_values(vt.from_checkpoint(tensors), values, 1e-6)
+
+
+def test_reads_zero_points_that_are_not_packed():
+    tensors, values = compressed_tensors(random_weights(16, 64), "W4A16_ASYM", group_size=32)
+    signed = vt.from_checkpoint(tensors).zeros.to(torch.int8) - 8
+    assert_has_values(vt.from_checkpoint(tensors | {"weight_zero_point": signed}), values, 1e-6)
+
+
+def test_reads_the_fp8_blocks_of_modelopt():
+    """There are as many scales as blocks of 32 whole rows would have."""
+    tensors, values = fp8(random_weights(256, 512))
+    scales = tensors.pop("weight_scale_inv")[:, None, :, None]
+    assert_has_values(vt.from_checkpoint(tensors | {"weight_scale": scales}), values, 1e-6)
+    with pytest.raises(ValueError, match="no layout for FP8"):
+        vt.from_checkpoint(tensors | {"weight_scale": scales[:, 0]})
+
+
+def test_no_tensor_that_changes_the_values_is_ignored():
+    weights = random_weights(8, 192)
+    floats, integers = fp8(weights, 1, 32)[0], compressed_tensors(weights, "W4A16", group_size=32)[0]
+    for tensors, message in [
+        (compressed_tensors(weights, "FP8_DYNAMIC", symmetric=False)[0], "weight_zero_point is not zero"),
+        (integers | {"weight_global_scale": torch.tensor([2.0])}, "weight_global_scale is only for NVFP4"),
+        (floats | {"weight_scale_2": torch.tensor(2.0)}, "weight_scale_2 is only for NVFP4"),
+        (floats | {"weight_g_idx": torch.arange(192) % 6}, "desc_act"),
+        (gptq(weights)[0] | {"g_idx": torch.arange(192) // 96}, "not 32, 64 or 128 long"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            vt.from_checkpoint(tensors)
+    assert vt.from_checkpoint(floats | {"weight_zero_point": torch.zeros(8, 6)}).format == "fp8_block"
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -67,6 +103,8 @@ def test_what_cannot_be_read_is_refused():
         vt.from_checkpoint(tensors | {"qzeros": tensors["qzeros"] - 1})
     with pytest.raises(ValueError, match="neither GPTQ's nor AWQ's"):
         vt.from_checkpoint(tensors | {"qweight": tensors["qweight"][:, :4]})
+    with pytest.raises(ValueError, match="qzeros is missing"):
+        vt.from_checkpoint({name: x for name, x in awq(random_weights(8, 64))[0].items() if name != "qzeros"})
     with pytest.raises(ValueError, match=r"no stored layout .* weight \(torch.int8\)"):
         vt.from_checkpoint({"weight": torch.ones(2, 8, dtype=torch.int8), "weight_scale": torch.ones(2, 1)})
     with pytest.raises(ValueError, match="one format and one layout"):

@@ -121,3 +121,13 @@ def test_what_would_load_wrongly_is_refused(settings, extra, message, tmp_path):
     save(build(**MIXTRAL, layer_types=None), tmp_path, "gptq", write, **settings)
     with pytest.raises(ValueError, match=message):
         from_pretrained(tmp_path)
+
+
+def test_an_unknown_packing_does_not_leave_random_weights(tmp_path):
+    def write(w):
+        tensors, values = gptq(w)
+        return {"B": tensors["qweight"], "s": tensors["scales"]}, values
+
+    save(build(**MIXTRAL, layer_types=None), tmp_path, "gptq", write, checkpoint_format="marlin")
+    with pytest.raises(ValueError, match="no weights with scales"):
+        from_pretrained(tmp_path)

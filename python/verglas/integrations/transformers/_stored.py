@@ -78,6 +78,8 @@ class Checkpoint:
                 raise ValueError(f"the checkpoint has {name} ({x.dtype}), which is in no layout that Verglas reads")
             else:
                 self.plain[name] = x
+        if not self.quantized:
+            raise ValueError("the checkpoint has no weights with scales in a layout that Verglas reads")
 
     def take(self, key: str, device: torch.device | str = "cpu") -> QuantizedTensor:
         try:
