@@ -285,7 +285,7 @@ def test_a_mixer_that_is_left_keeps_samples_apart_or_refuses_them():
         model = enable(copy.deepcopy(stock))
     assert_close(model(ids, position_ids=positions).logits, alone(stock, ids, ROWS))
 
-    with pytest.warns(UserWarning, match="JambaMambaMixer: its own code: Verglas does not know this class"):
+    with pytest.warns(UserWarning, match="JambaMambaMixer: its own code: it is Mamba-1, which Verglas does not have"):
         model = enable(build("jamba", attn_layer_period=3, attn_layer_offset=1, num_experts=2, layer_types=None))
     with pytest.raises(ValueError, match="cannot keep its samples apart in JambaMambaMixer; pad the batch"):
         model(ids, position_ids=positions)

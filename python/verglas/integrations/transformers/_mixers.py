@@ -56,8 +56,16 @@ def is_candidate(module: nn.Module) -> bool:
     return bool(convolves or is_named_so) and not set(CACHE_NAMES).isdisjoint(_modules.parameters_of(module))
 
 
+def _is_mamba_1(module: nn.Module) -> bool:
+    """It has a decay for each element of the state."""
+    rates = getattr(module, "A_log", None)
+    return hasattr(module, "ssm_state_size") and isinstance(rates, Tensor) and rates.dim() > 1
+
+
 def why_left(module: nn.Module) -> str | None:
     mixer = _modules.look_up(MIXERS, module)
+    if mixer is None and _is_mamba_1(module):
+        return "it is Mamba-1, which Verglas does not have"
     if mixer is None:
         return "Verglas does not know this class"
     if mixer.run is None:
