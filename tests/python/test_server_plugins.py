@@ -54,6 +54,12 @@ def test_an_unknown_version_or_setting_is_logged_once(setting, installed, line, 
     assert [line in message for message in caplog.messages] == ([] if line is None else [True])
 
 
+def test_a_server_without_a_package_is_left(monkeypatch, caplog):
+    monkeypatch.setenv("VERGLAS_UNPACKAGED", "1")
+    assert not Server("Unpackaged", "2.3").is_asked_for()
+    assert caplog.messages == ["Verglas leaves every layer to Unpackaged: it knows version 2.3, not this one"]
+
+
 def test_weights_that_would_be_misread_are_left():
     assert "96 long" in experts.why_integers_are_left(4, 96)
     assert "8 bits" in experts.why_integers_are_left(8, 128)
@@ -61,7 +67,7 @@ def test_weights_that_would_be_misread_are_left():
     assert "desc_act" in experts.why_gptq_is_left(
         SimpleNamespace(is_sym=True, weight_bits=4, group_size=32, desc_act=1)
     )
-    assert "repacked" in experts.why_experts_are_left("qwen3_next", "sharded_state", 8)
+    assert "repacked" in experts.why_experts_are_left("qwen3_next", 8, "auto", "sharded_state")
     assert experts.activation_options("silu", 1.702, 7.0) is None
 
 

@@ -8,7 +8,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers_models import build
 
-TOLERANCE = 1e-4
 LINEAR_FIRST = ["linear_attention", "linear_attention", "full_attention"]
 _LINEAR_FIRST = {"layer_types": LINEAR_FIRST}
 _SIZES = {"max_position_embeddings": 1024, "tie_word_embeddings": False}
@@ -94,6 +93,11 @@ def assert_called_with(seen, *features):
 def log_probabilities(model, prompt, generated):
     """Of the whole vocabulary, in the place of each generated token."""
     return model(torch.tensor([prompt + generated]), use_cache=False).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+
+
+def assert_agree(errors, bound=1e-5):
+    """`errors` are those of log-probabilities, as a list of tensors with one element."""
+    assert torch.stack(errors).max() < bound
 
 
 @torch.no_grad()

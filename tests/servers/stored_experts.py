@@ -4,6 +4,8 @@ import torch
 from stored_formats import LAYOUTS, fp8
 
 EXPERTS, HIDDEN, INNER = 4, 256, 128
+# How the layer is split, and over how many ranks.
+SPLITS = {"whole": 1, "tensor": 2, "expert": 2}
 _INTEGERS = {"bits": 4, "group_size": 32}
 _SETTINGS = {
     "fp8 blocks": {"activation_scheme": "dynamic", "weight_block_size": [128, 128]},

@@ -37,7 +37,7 @@ def start_recording(runner):
 
 def save_what_happened(runner, path):
     cache = runner.attn_backend.linear_attn_backend.state_pool.mamba_cache
-    experts = [hasattr(x.quant_method, "verglas_experts") for x in runner.model.modules() if hasattr(x, "w13_weight")]
+    experts = [is_taken(x) for x in runner.model.modules() if hasattr(x, "w13_weight")]
     torch.save((runner.calls, runner.sampled, cache.conv[0][0], cache.temporal[0], experts), path)
 
 
@@ -60,9 +60,12 @@ def test_mixed_batches_and_prefix_hits(served, tmp_path):
 
     call_in_scheduler(server, save_what_happened, str(tmp_path / "saved"))
     calls, sampled, conv_pool, pool, experts = torch.load(tmp_path / "saved", weights_only=False)
-    for prompt, generated in finished:
-        for length, expected in enumerate(models.log_probabilities(model, prompt, generated), len(prompt)):
-            assert (torch.stack(sampled[length]) - expected).abs().amax(1).min() < models.TOLERANCE
+    errors = [
+        (torch.stack(sampled[length]) - expected).abs().amax(1).min()
+        for prompt, generated in finished
+        for length, expected in enumerate(models.log_probabilities(model, prompt, generated), len(prompt))
+    ]
+    models.assert_agree(errors)
     conv_pool = conv_pool.mT if family == "kimi_linear" else conv_pool
     models.assert_pools_hold(model, prompts[0], conv_pool, pool, transposed=family != "nemotron_h")
     models.assert_called_with(calls, "prompt", "decode")
@@ -135,30 +138,81 @@ def test_drafts_equal_those_of_sglangs_kernels(served, is_tree):
     call_in_scheduler(server, check_drafts, is_tree)
 
 
-def check_stored_experts(runner, layout):
+def make_experts(layout, split="whole", rank=0):
+    from sglang.srt import runtime_context
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-    from sglang.srt.layers.moe.topk import StandardTopKOutput
 
-    experts, sizes = stored.Stored(layout), (stored.EXPERTS, stored.HIDDEN, stored.INNER)
-    with quantization_config(stored.config_of(layout)) as config:
+    sizes, kind = (stored.EXPERTS, stored.HIDDEN, stored.INNER), "moe_ep" if split == "expert" else "moe_tp"
+    with (
+        mock.patch.object(runtime_context, "_validate_parallel"),
+        runtime_context.get_parallel().override(**{f"{kind}_size": stored.SPLITS[split], f"{kind}_rank": rank}),
+        mock.patch("sglang.srt.layers.moe.token_dispatcher.standard.get_device", return_value="cpu"),
+        quantization_config(stored.config_of(layout)) as config,
+    ):
         options = {"params_dtype": torch.bfloat16, "quant_config": config, "routed_scaling_factor": 2.0}
         layer = FusedMoE(*sizes, layer_id=0, top_k=2, prefix="model.layers.0.mlp.experts", **options)
+        layer.dispatcher.prebuild()
+    return layer
+
+
+def is_taken(layer):
+    return hasattr(layer.quant_method, "verglas_experts")
+
+
+def load_experts(layer, layout, experts):
     shards = {"gate_proj": ("w13", "w1"), "up_proj": ("w13", "w3"), "down_proj": ("w2", "w2")}
+    layer.uses_expert_location = False  # The engine's table of locations is for one rank.
     for (e, projection, part), x in experts.tensors.items():
         prefix, shard = shards[projection]
         part = _RENAMED.get((layout, part), part)
         parameter = getattr(layer, f"{prefix}_{part}")
         parameter.weight_loader(parameter, x, f"experts.{prefix}_{part}", shard_id=shard, expert_id=e)
     layer.quant_method.process_weights_after_loading(layer)
-    scale = 1.0 if layer.should_fuse_routed_scaling_factor_in_topk else 2.0
+
+
+def check_stored_experts(runner, layout, split):
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+    layers, experts = [make_experts(layout, split, rank) for rank in range(stored.SPLITS[split])], stored.Stored(layout)
+    for layer in layers:
+        assert is_taken(layer)
+        load_experts(layer, layout, experts)
     experts.assert_computed_by(
-        lambda x, ids, weights: layer(x, StandardTopKOutput(weights, ids, None)),
-        scale=scale,
+        lambda x, ids, weights: sum(layer(x, StandardTopKOutput(weights, ids, None)) for layer in layers),
+        scale=1.0 if layers[0].should_fuse_routed_scaling_factor_in_topk else 2.0,
         bound=stored.bound_of(layout),
     )
 
 
 @pytest.mark.parametrize("served", FAMILIES[:1], indirect=True)
+@pytest.mark.parametrize("split", stored.SPLITS)
 @pytest.mark.parametrize("layout", [name for name in stored.NAMES if name not in _NOT_IN_SGLANG])
-def test_stored_experts_through_sglangs_loader(served, layout):
-    call_in_scheduler(served[0], check_stored_experts, layout)
+def test_stored_experts_through_sglangs_loader(served, layout, split):
+    call_in_scheduler(served[0], check_stored_experts, layout, split)
+
+
+def check_what_is_left(runner):
+    from sglang.srt.environ import envs
+
+    from verglas.integrations.sglang import _hooks
+
+    with envs.SGLANG_OPT_SM120_NVFP4_PHASE_LAYOUT.override(True):
+        assert not is_taken(make_experts("float"))
+
+    own = runner.server_args.model_path
+    for path, load_format, expected in ((own, None, True), ("other", None, False), (own, "sharded_state", False)):
+        drafts = mock.Mock(speculative_draft_model_path=path, speculative_draft_load_format=load_format)
+        with mock.patch.object(_hooks.context, "get_spec", return_value=drafts):
+            assert is_taken(make_experts("float"))
+            with mock.patch("sglang.srt.layers.moe.fused_moe_triton.layer.is_draft_moe_model", return_value=True):
+                assert is_taken(make_experts("float")) == expected
+
+    backend = runner.attn_backend.linear_attn_backend
+    for has_drafts_in_pool in (False, True):
+        with mock.patch.object(backend.state_pool, "verify_scratch_by_request_unit", has_drafts_in_pool):
+            assert (type(backend)(runner).verglas_mixers is None) == has_drafts_in_pool
+
+
+@pytest.mark.parametrize("served", FAMILIES[:1], indirect=True)
+def test_what_would_be_misread_is_left(served):
+    call_in_scheduler(served[0], check_what_is_left)

@@ -1,7 +1,6 @@
 """The plug-in in vLLM's own engine, against Transformers."""
 
 import importlib
-import itertools
 import sys
 from unittest import mock
 
@@ -10,7 +9,7 @@ import served_models as models
 import stored_experts as stored
 import torch
 from vllm import SamplingParams
-from vllm.config import set_current_vllm_config
+from vllm.config import LoadConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm_on_a_cpu import engine
 
@@ -31,14 +30,16 @@ def layers_of(llm):
     return llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
 
 
-def generate(llm, model, prompts, count):
+def generate(llm, model, prompts, count, **bound):
     sampling = SamplingParams(temperature=0, max_tokens=count, logprobs=0, detokenize=False)
     results = llm.generate([{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False)
+    errors = []
     for prompt, result in zip(prompts, results, strict=True):
         tokens, entries = list(result.outputs[0].token_ids), result.outputs[0].logprobs
         found = [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
         expected = models.log_probabilities(model, prompt, tokens)[range(count), tokens]
-        torch.testing.assert_close(torch.tensor(found), expected, rtol=0, atol=models.TOLERANCE)
+        errors.append((torch.tensor(found) - expected).abs().max())
+    models.assert_agree(errors, **bound)
     return results
 
 
@@ -86,9 +87,8 @@ def test_in_bfloat16_the_norm_is_fused_too(tmp_path, monkeypatch):
 
     model, calls, mix = models.save("qwen3_5_moe_text", tmp_path), [], mixers.delta_mixer
     monkeypatch.setattr(mixers, "delta_mixer", lambda *x, **keywords: calls.append(keywords) or mix(*x, **keywords))
-    monkeypatch.setattr(models, "TOLERANCE", 0.1)
     with engine(tmp_path, dtype="bfloat16") as llm:
-        generate(llm, model, models.prompts(9, 3), 3)
+        generate(llm, model, models.prompts(9, 3), 3, bound=0.1)
     assert {call["z"] is not None for call in calls} == {True}
 
 
@@ -111,6 +111,7 @@ def make_experts(with_wide_heads, monkeypatch):
     from vllm.model_executor.layers.fused_moe import FusedMoEFactory
     from vllm.model_executor.layers.quantization import get_quantization_config
 
+    engine_config, prefix = with_wide_heads.llm_engine.vllm_config, "model.layers.100.mlp.experts"
     get_quantization_config("fp8")
     for name in ("wna16", "w4a4_nvfp4", "w4a4_mxfp4", "w8a8_fp8", "w8a8_mxfp8"):
         importlib.import_module(f"{_COMPRESSED}.compressed_tensors_moe_{name}")
@@ -119,30 +120,45 @@ def make_experts(with_wide_heads, monkeypatch):
         for name in [name for name in vars(module) if name.startswith("select_") and name.endswith("_moe_backend")]:
             monkeypatch.setattr(module, name, lambda *_, **__: (None, None))
 
-    def make(settings, numbers=itertools.count()):  # noqa: B008
+    def make(settings, split="whole", rank=0):
+        monkeypatch.setattr(engine_config.parallel_config, "enable_expert_parallel", split == "expert")
+        monkeypatch.setattr("vllm.model_executor.layers.fused_moe.config.get_tensor_model_parallel_rank", lambda: rank)
         method = settings and {"NVFP4": "modelopt_fp4"}.get(settings.get("quant_algo"), settings["quant_method"])
         config = settings and get_quantization_config(method).from_config(settings)
         sizes = {"num_experts": stored.EXPERTS, "hidden_size": stored.HIDDEN, "intermediate_size": stored.INNER}
-        prefix = f"model.layers.{100 + next(numbers)}.mlp.experts"
-        with set_current_vllm_config(with_wide_heads.llm_engine.vllm_config):
-            runner = FusedMoEFactory(**sizes, top_k=2, params_dtype=torch.bfloat16, quant_config=config, prefix=prefix)
-        with_wide_heads.llm_engine.vllm_config.compilation_config.static_forward_context.pop(prefix)
+        sizes |= {"top_k": 2, "tp_size": stored.SPLITS[split]}
+        with set_current_vllm_config(engine_config):
+            runner = FusedMoEFactory(**sizes, params_dtype=torch.bfloat16, quant_config=config, prefix=prefix)
+        engine_config.compilation_config.static_forward_context.pop(prefix)
         return runner.routed_experts
 
     return make
 
 
+@pytest.mark.parametrize("split", stored.SPLITS)
 @pytest.mark.parametrize("layout", stored.NAMES)
-def test_stored_experts_through_vllms_loader(layout, make_experts):
-    layer, experts = make_experts(stored.config_of(layout)), stored.Stored(layout)
+def test_stored_experts_through_vllms_loader(layout, split, make_experts):
+    layers = [make_experts(stored.config_of(layout), split, rank) for rank in range(stored.SPLITS[split])]
+    experts = stored.Stored(layout)
     tensors = [(f"{e}.{name}.{part}", x) for (e, name, part), x in experts.tensors.items() if part != "g_idx"]
-    assert list(layer.load_weights(tensors))
-    layer.quant_method.process_weights_after_loading(layer)
+    for layer in layers:
+        assert list(layer.load_weights(tensors))
+        layer.quant_method.process_weights_after_loading(layer)
     experts.assert_computed_by(
-        lambda x, ids, weights: layer.forward_modular(x, weights, ids), bound=stored.bound_of(layout)
+        lambda x, ids, weights: sum(layer.forward_modular(x, weights, ids) for layer in layers),
+        bound=stored.bound_of(layout),
     )
 
 
+def is_left(layer):
+    return type(layer.quant_method).__module__.startswith("vllm.")
+
+
 def test_integers_of_eight_bits_are_left(make_experts):
-    layer = make_experts(stored.config_of("gptq") | {"bits": 8})
-    assert type(layer.quant_method).__module__.startswith("vllm.")
+    assert is_left(make_experts(stored.config_of("gptq") | {"bits": 8}))
+
+
+def test_experts_are_left_if_the_draft_model_may_be_repacked(make_experts, with_wide_heads, monkeypatch):
+    drafts = mock.Mock(draft_load_config=LoadConfig(load_format="sharded_state"))
+    monkeypatch.setattr(with_wide_heads.llm_engine.vllm_config, "speculative_config", drafts)
+    assert is_left(make_experts(None))

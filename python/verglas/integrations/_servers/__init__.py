@@ -23,7 +23,10 @@ class Server:
         setting = os.environ.get(self.switch, "")
         if setting in ("", "0"):
             return False
-        installed = importlib.metadata.version(self.name)
+        try:
+            installed = importlib.metadata.version(self.name)
+        except importlib.metadata.PackageNotFoundError:  # It runs from its sources, or its package has another name.
+            installed = "this one"
         obstacles = {
             f"{self.switch} is {setting!r}, but it must be 1 or 0": setting != "1",
             f"it knows version {self.version}, not {installed}": installed.split(".")[:2] != self.version.split("."),

@@ -18,14 +18,13 @@ _BLOCK_SIDES = (32, 64, 128)
 _UNRELIABLE = ("weight_shape", "g_idx", "weight_g_idx")
 
 
-def why_experts_are_left(model_type: str, load_format: str, count: int) -> str | None:
-    return first_of(
-        {
-            f"it does not know how a {model_type} model uses them": model_type not in _MODELS,
-            f"the load format {load_format} may hold repacked weights": load_format not in _LOAD_FORMATS,
-            f"a rank has {count} of them, more than 1024": count > 1024,
-        }
-    )
+def why_experts_are_left(model_type: str, count: int, *load_formats: str) -> str | None:
+    obstacles = {
+        f"it does not know how a {model_type} model uses them": model_type not in _MODELS,
+        f"a rank has {count} of them, more than 1024": count > 1024,
+    }
+    obstacles |= {f"the load format {x} may hold repacked weights": x not in _LOAD_FORMATS for x in load_formats}
+    return first_of(obstacles)
 
 
 def activation_options(name: str, gate_cap: float | None, value_cap: float | None) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt import runtime_context as context
+from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import Tensor
 
@@ -38,10 +39,11 @@ def _why_backend_is_left(backend: Any) -> str | None:
     settings, cache = context.get_exec(), backend.state_pool.mamba_cache
     replays = settings.mamba.enable_linear_replayssm or settings.mamba.enable_linear_replayssm_spec
     interval = context.mamba_cache_chunk_size() if settings.mamba.enable_mamba_extra_buffer else 0
+    is_lossless = getattr(cache, "intermediate_ssm_u", None) is not None
     obstacles = {
         "ReplaySSM keeps states in a form of its own": replays,
-        "lossless verification keeps drafts in a form of its own": getattr(cache, "intermediate_ssm_u", None)
-        is not None,
+        "lossless verification keeps drafts in a form of its own": is_lossless,
+        "--enable-unified-memory keeps drafts inside the pool": backend.state_pool.verify_scratch_by_request_unit,
         "FlashInfer's verification commits drafts itself": backend.accept_count is not None,
         "it does not score several items in a request": settings.features.enable_mis,
         "it does not round states stochastically": settings.mamba.enable_mamba_cache_stochastic_rounding,
@@ -143,16 +145,21 @@ class _Method(_experts.Method):
 def _after_experts(_: None, layer: Any, *arguments: Any, **keywords: Any) -> None:
     settings, model, parallel = context.get_exec(), context.get_model(), context.get_parallel()
     is_offloaded = settings.offload.cpu_offload_gb > 0 or settings.offload.offload_group_size > 0
+    drafts = context.get_spec()
+    has_own_checkpoint = layer.is_draft and drafts.speculative_draft_model_path not in (None, model.model_path)
     obstacles = {
         f"--moe-a2a-backend is {settings.moe.moe_a2a_backend}": settings.moe.moe_a2a_backend != "none",
         "they have LoRA adapters": context.get_lora().enable_lora,
         "they move between ranks": settings.moe.enable_eplb or parallel.dwdp_size > 1,
         "they are offloaded": is_offloaded or settings.moe.enable_paged_experts or settings.moe.kt_weight_path,
         "the weight cache may hold repacked weights": model.weight_cache_mode != "off",
+        "SGLANG_OPT_SM120_NVFP4_PHASE_LAYOUT transposes them in place": envs.SGLANG_OPT_SM120_NVFP4_PHASE_LAYOUT.get(),
+        "they are those of a draft model with a checkpoint of its own": has_own_checkpoint,
         "their bits would depend on the batch": settings.deterministic.enable_deterministic_inference,
     }
     model_type = context.process_model_config().hf_text_config.model_type
-    why_not = why_experts_are_left(model_type, model.load_format, layer.num_local_experts)
+    load_format = (layer.is_draft and drafts.speculative_draft_load_format) or model.load_format
+    why_not = why_experts_are_left(model_type, layer.num_local_experts, load_format)
     _experts.take_over(layer, _Method, _why_all_are_left() or first_of(obstacles) or why_not)
 
 

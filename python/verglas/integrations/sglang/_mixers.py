@@ -104,7 +104,7 @@ class Mixers:
 
     def packed_gated_delta_net(self, layer: Any, batch: Any, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, Tensor]:
         """For the projections as Qwen3.5 passes them in a decode step. Also gives z, as `[T,HV,V]`."""
-        (qkv, z), (b, a) = qkvz.tensor_split([-layer.v_dim], 1), ba.chunk(2, 1)
+        (qkv, z), (b, a) = qkvz.split([len(layer.conv_weights), layer.v_dim], 1), ba.chunk(2, 1)
         y = self.delta_rule(layer, batch, qkv, a, b, None, is_kda=False)
         return y, z.unflatten(1, (layer.num_v_heads, layer.head_v_dim))
 

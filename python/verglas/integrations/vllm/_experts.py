@@ -35,11 +35,8 @@ def _why_format_is_left(method: Any) -> str | None:
         case "CompressedTensorsW8A8Fp8MoEMethod":
             return why_blocks_are_left(method.weight_block_size, inner_size)
         case "ModelOptNvFp4FusedMoE":
-            return (
-                "their scales are not plain NVFP4"
-                if method.csf_scales or method.quant_config.group_size != 16
-                else None
-            )
+            is_plain = not method.csf_scales and method.quant_config.group_size == 16
+            return None if is_plain else "their scales are not plain NVFP4"
         case "CompressedTensorsWNA16MoEMethod":
             return why_integers_are_left(method.num_bits, method.group_size)
         case "AutoGPTQMoEMethod":
@@ -64,8 +61,10 @@ def _why_left(layer: Any, config: Any) -> str | None:
         "they move between ranks (EPLB)": moe.moe_parallel_config.enable_eplb,
         "they are offloaded": offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
     }
-    model_type, load_format = config.model_config.hf_text_config.model_type, config.load_config.load_format
-    return first_of(obstacles) or why_experts_are_left(model_type, load_format, moe.num_local_experts)
+    # Nothing says whether the layer is the draft model's.
+    loaders = config.load_config, getattr(config.speculative_config, "draft_load_config", None)
+    model_type, load_formats = config.model_config.hf_text_config.model_type, [x.load_format for x in loaders if x]
+    return first_of(obstacles) or why_experts_are_left(model_type, moe.num_local_experts, *load_formats)
 
 
 class Method:
@@ -100,8 +99,5 @@ def take_over(layer: Any, method: Any, config: Any, why_not: str | None) -> None
     if VLLM.hands_over("experts", why_not or (None if activation else f"their activation is {name}")):
         assert activation is not None
         method.__class__ = derive(type(method), Method)
-        method.verglas_experts, method.experts_cls, method.supports_pre_processed_weights = (
-            Experts(activation),
-            None,
-            False,
-        )
+        method.verglas_experts = Experts(activation)
+        method.experts_cls, method.supports_pre_processed_weights = None, False

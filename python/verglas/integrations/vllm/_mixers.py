@@ -19,7 +19,6 @@ from verglas.integrations.vllm._rows import delta_rule_rows, mamba2_rows
 class Mixer:
     """`self` is vLLM's layer too. In a profiling run it computes without pools, so that vLLM counts its workspace."""
 
-    requires_grid_checkpoint_alignment = False
     verglas_metadata: Callable[[], Any]
     """Gives the layer's attention metadata for the current step."""
     verglas_channels_first: bool
@@ -62,6 +61,7 @@ class GatedDeltaNet(Mixer):
     def take_over(self: Any) -> None:
         self._forward_method = self.forward_cuda  # The only one that calls the methods below.
         self.enable_fused_gdn_spec_decode = not self.gqa_interleaved_layout  # It then hands over the norm too.
+        self.requires_grid_checkpoint_alignment = False  # The layer sets it for FlashInfer's prefill.
 
     def _forward_core(self: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, **norm: Any) -> None:
         heads = {"k_heads": self.num_k_heads // self.tp_size, "key_size": self.head_k_dim}
