@@ -104,7 +104,8 @@ class Patches {
   static constexpr int kCount = 4 * Quads;
 
   __device__ Window<kCount, 32, 4, 1> window(const States& x, int64_t slot, int64_t shift) const {
-    const int key = 4 * (lane() % 8);
+    // Nothing of a window is worth a register while the steps run.
+    const auto key = static_cast<int>(4 * (opaque_thread_index() % 8));
     return {x, slot, head_, x.v_first ? column_ : key, x.v_first ? key : column_, shift};
   }
 

@@ -29,7 +29,7 @@ class Divisor {
 
 struct Params {
   Divisor blocks_per_head, heads, heads_per_group;
-  bool has_prompts, has_tree;
+  bool has_prompts;
   /// For `prefetch`, which no slots turn off.
   int prefetched_slots;
   Tensor<2> state_indices;
@@ -251,61 +251,74 @@ __device__ void take_token(const Params& a, const Place& at, Patch& state, const
     a.y.store(a.y.offset(batch, token, at.head, at.first_row + row), (y + in.skipped[row]) * in.gate[row]);
 }
 
-// Drafts that go to `draft_states`. A thread reads only the elements that it has stored itself.
+// A sequence that is not padding.
+struct Task {
+  int batch, begin, end;
+  int64_t slot;
+  bool resumes;
+};
+
 template <class Patch>
-__device__ __noinline__ void run_tree(const Params& a) {
-  __shared__ Token<Patch> tokens[2];
-  const Place at(a, Patch::kBlockRows);
-  const Sequence sequence = sequence_at(a.cu_seqlens, at.task, a.sizes.tokens);
-  const int batch = sequence.batch, begin = sequence.begin, length = sequence.end - begin;
-  const int64_t row = a.tree.row(at.task), first_slot = a.slots.resumes(at.task) ? a.slots.slot(at.task) : -1;
-  Tensor<4> states = a.draft_states;
-  states.data = states.as<std::byte>() + row * a.tree.row_bytes;
+__device__ void run_decode(const Params& a, const Place& at, const Task& task, Token<Patch> (&tokens)[2]) {
+  Patch state(a.sizes, at.head, at.first_row);
+  if (task.resumes) state.fetch(a.initial, task.slot);
+  if (task.end - task.begin == 1) {
+    // The usual case is spared the addresses that the compiler would prepare for a loop.
+    tokens[0].load(a, at, task.batch, task.begin);
+    state.widen(a.initial.dtype);
+    take_token(a, at, state, tokens[0], task.batch, task.begin);
+  } else {
+    state.widen(a.initial.dtype);
+#pragma unroll 1
+    for (int t = task.begin; t < task.end; ++t) {
+      // The state leaves no registers for holding addresses from token to token.
+      Place own = at;
+      int batch = task.batch;
+      make_opaque(own.head, own.group, own.first_row, batch);
+      tokens[t % 2].load(a, own, batch, t);
+      take_token(a, own, state, tokens[t % 2], batch, t);
+    }
+  }
+  if (a.final) state.store(a.final, task.slot);
+}
+
+// For any sequence of a call that has drafts. A thread reads back only the elements that it has stored itself.
+template <class Patch>
+__device__ void run_drafts(const Params& a, const Place& at, const Task& task, Token<Patch> (&tokens)[2]) {
+  const int n = at.task, length = task.end - task.begin;
+  const int64_t row = a.tree.row(n);
+  const bool has_drafts = row >= 0 || a.slots.has_drafts(n);
+  Tensor<4> states = row >= 0 ? a.draft_states : a.final;
+  if (row >= 0) states.data = states.as<std::byte>() + row * a.tree.row_bytes;
   Patch state(a.sizes, at.head, at.first_row);
 #pragma unroll 1
   for (int t = 0; t < length; ++t) {
-    if (const int64_t parent = a.tree.parent(at.task, t); parent < 0 || parent != t - 1) {
+    if (const int64_t parent = row >= 0 ? a.tree.parent(n, t) : t - 1; parent < 0 || parent != t - 1) {
       state.clear();
-      if (parent >= 0 || first_slot >= 0)
-        state.fetch(parent >= 0 ? states : a.initial, parent >= 0 ? parent : first_slot);
+      if (parent >= 0) state.fetch(states, parent);
+      if (parent < 0 && task.resumes) state.fetch(a.initial, task.slot);
       state.widen(states.dtype);
     }
-    tokens[t % 2].load(a, at, batch, begin + t);
-    take_token(a, at, state, tokens[t % 2], batch, begin + t);
-    if (t < a.tree.length) state.store(states, t);
+    tokens[t % 2].load(a, at, task.batch, task.begin + t);
+    take_token(a, at, state, tokens[t % 2], task.batch, task.begin + t);
+    const int64_t slot = row >= 0 ? (t < a.tree.length ? t : -1) : has_drafts ? a.slots.slot(n, t) : -1;
+    if (slot >= 0) state.store(states, slot);
   }
+  if (!has_drafts) state.store(states, task.slot);
 }
 
-template <class Patch>
+template <class Patch, bool HasDrafts>
 __device__ void run_sequence(const Params& a, const Place& at) {
   __shared__ Token<Patch> tokens[2];
   const int n = at.task;
-  const bool has_drafts = a.slots.has_drafts(n);
-  const int64_t slot = a.slots.slot(n, a.slots.accepted(n, a.slots.columns()) - 1);
+  const int64_t slot = a.slots.slot(n, HasDrafts ? a.slots.accepted(n, a.slots.columns()) - 1 : 0);
   const Sequence sequence = sequence_at(a.cu_seqlens, n, a.sizes.tokens);
   const int batch = sequence.batch, begin = sequence.begin, end = sequence.end;
   if (a.has_prompts && !goes_token_by_token(a.slots, a.tree, n, end - begin)) return;
   if (slot < 0) return clear<Patch>(a, batch, {begin, end});
-  const bool resumes = a.initial && a.slots.resumes(n);
-  if (begin == end && resumes && a.initial.data == a.final.data) return;
-
-  Patch state(a.sizes, at.head, at.first_row);
-  if (resumes) state.fetch(a.initial, slot);
-  if (end - begin == 1 && !has_drafts) {
-    // The usual case is spared the addresses that the compiler would prepare for a loop.
-    tokens[0].load(a, at, batch, begin);
-    state.widen(a.initial.dtype);
-    take_token(a, at, state, tokens[0], batch, begin);
-  } else {
-    state.widen(a.initial.dtype);
-#pragma unroll 1
-    for (int t = begin; t < end; ++t) {
-      tokens[t % 2].load(a, at, batch, t);
-      take_token(a, at, state, tokens[t % 2], batch, t);
-      if (const int64_t draft = has_drafts ? a.slots.slot(n, t - begin) : -1; draft >= 0) state.store(a.final, draft);
-    }
-  }
-  if (a.final && !has_drafts) state.store(a.final, slot);
+  const Task task{batch, begin, end, slot, a.initial && a.slots.resumes(n)};
+  if (begin == end && task.resumes && a.initial.data == a.final.data) return;
+  HasDrafts ? run_drafts(a, at, task, tokens) : run_decode(a, at, task, tokens);
 }
 
 // While the previous kernel runs. It may yet change the indices, so the slot is a guess, whose load must bypass L1.
@@ -320,16 +333,14 @@ __device__ void prefetch(const Params& a, const Place& at) {
 }
 
 // The blocks are ordered as device/decode_check.cuh asks.
-template <class Patch>
-__global__ void __launch_bounds__(kThreads, Patch::kColumns > 128 ? 5 : 7)
+template <class Patch, bool HasDrafts>
+__global__ void __launch_bounds__(kThreads, Patch::kColumns > 128 || HasDrafts ? 5 : 7)
     mamba2_decode(const Screen screen, const __grid_constant__ Params a, const __grid_constant__ SequenceCheck check) {
   const Place at(a, Patch::kBlockRows);
   if (a.prefetched_slots > 0 && at.task < a.sizes.sequences) prefetch<Patch>(a, at);
   await_previous_kernel();
-  if (a.has_tree && at.task < a.sizes.sequences && a.tree.row(at.task) >= 0 && a.slots.slot(at.task) >= 0) {
-    run_tree<Patch>(a);
-  } else if (at.task < a.sizes.sequences) {
-    run_sequence<Patch>(a, at);
+  if (at.task < a.sizes.sequences) {
+    run_sequence<Patch, HasDrafts>(a, at);
   } else {
     const int64_t edge =
         clamp(a.cu_seqlens.index_at(at.task == a.sizes.sequences ? 0 : a.sizes.sequences), 0, a.sizes.tokens);
@@ -351,7 +362,7 @@ void launch_with(const Call& call, Params a, const DecodeCheck& check) {
   const int blocks_per_head = ceil_div(a.sizes.head_size, Patch::kBlockRows);
   a.blocks_per_head = Divisor(blocks_per_head);
   const int tasks = a.sizes.sequences + (a.cu_seqlens && !a.has_prompts ? 2 : 0);
-  launch(mamba2_decode<Patch>,
+  launch(a.tree || a.slots.speculative() ? mamba2_decode<Patch, true> : mamba2_decode<Patch, false>,
          {.blocks = dim3(tasks * a.sizes.heads * blocks_per_head), .threads = kThreads, .starts_early = true}, call,
          check.screen, a, check.sequences);
 }
@@ -371,7 +382,6 @@ void decode(const Call& call, const Mamba2& op, bool has_prompts, const DecodeCh
   const Params a{.heads = Divisor(sizes.heads),
                  .heads_per_group = Divisor(sizes.heads_per_group()),
                  .has_prompts = has_prompts,
-                 .has_tree = static_cast<bool>(in.draft_states),
                  .prefetched_slots = prefetches ? static_cast<int>(initial.shape[0]) : 0,
                  .state_indices = Tensor<2>(in.state_indices),
                  .sizes = Extents(sizes),
