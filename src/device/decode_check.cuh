@@ -38,9 +38,11 @@ class PlannedDecodeCheck {
   bool is_complete_, is_active_;
 };
 
-/// Whether sequence n has a bad count of accepted tokens, if `other` is n, or else shares a slot with `other`.
-__device__ inline bool finds_fault_in_drafts(const rules::Slots& slots, int n, int other) {
-  if (other == n) return static_cast<bool>(slots.check_accepted(n));
+/// Whether sequence n has a bad count of accepted tokens or of drafts, if `other` is n, or else shares a slot with
+/// `other`.
+__device__ inline bool finds_fault_in_drafts(const rules::Rules& rules, int n, int other) {
+  const rules::Slots& slots = rules.slots;
+  if (other == n) return static_cast<bool>(slots.check_accepted(n, rules.offsets));
   bool found = false;
 #pragma unroll 1
   for (int column = 0; slots.indices.columns > 1 && column < slots.indices.columns; ++column) {
@@ -63,7 +65,7 @@ __device__ inline bool finds_fault(const Screen& screen, const SequenceCheck& ch
     const Screen::Entry theirs = screen.read(other, is_sequence ? task : 0, own);
     found |= screen.has_bad_offsets(theirs) | (is_sequence & other != task & theirs.slot == own & screen.is_live(own));
     if (__builtin_expect(screen.has_drafts() && is_sequence, 0))
-      found |= finds_fault_in_drafts(check.rules.slots, task, other);
+      found |= finds_fault_in_drafts(check.rules, task, other);
   }
   return found;
 }

@@ -33,7 +33,8 @@ class TakenSlots {
 };
 
 // If no thread finds a reason for it, the indices are good.
-__device__ bool suspects_fault(const Screen& screen, const rules::Slots& slots, TakenSlots& taken) {
+__device__ bool suspects_fault(const Screen& screen, const rules::Rules& rules, TakenSlots& taken) {
+  const rules::Slots& slots = rules.slots;
   bool suspects = screen.count() == 0;
   taken.clear();
 #pragma unroll 1
@@ -41,7 +42,7 @@ __device__ bool suspects_fault(const Screen& screen, const rules::Slots& slots, 
     const Screen::Entry entry = screen.read(n);
     suspects |= screen.has_bad_offsets(entry) || (screen.is_live(entry.slot) && taken.take(entry.slot));
     if (__builtin_expect(!screen.has_drafts() || n >= slots.sequences, 1)) continue;
-    suspects |= static_cast<bool>(slots.check_accepted(n));
+    suspects |= static_cast<bool>(slots.check_accepted(n, rules.offsets));
 #pragma unroll 1
     for (int column = 1; column < slots.indices.columns; ++column) {
       const int64_t slot = slots.slot(n, column);
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(kThreads) check_indices(const Screen screen, c
   __shared__ TakenSlots taken;
   // The next kernel starts as early as it would have without this one.
   let_next_kernel_start();
-  bool suspects = suspects_fault(screen, check.rules.slots, taken);
+  bool suspects = suspects_fault(screen, check.rules, taken);
   if (check.rules.sequence_checks() > 0) suspects |= finds_fault_in_sequences(check.rules);
   const bool is_suspect = __syncthreads_or(suspects) != 0;
   const bool is_broken = is_suspect && is_any_broken(check.rules, taken);

@@ -32,7 +32,7 @@ void enforce(const Rule& rule) {
   for (int64_t i = 0; i < rule.count(); ++i) raise_if(rule.check(i));
 }
 
-void enforce(const Slots& slots) {
+void enforce(const Slots& slots, const Offsets& offsets) {
   std::unordered_set<int64_t> taken;
   const int64_t columns = slots.indices.columns;
   for (int64_t entry = 0; entry < slots.entries(); ++entry) {
@@ -40,7 +40,7 @@ void enforce(const Slots& slots) {
     const bool is_new_to_row = slots.is_live(slot) && !slots.has(n, column, slot);
     if (is_new_to_row && !taken.insert(slot).second) raise_if(slots.check_entry(entry));
   }
-  for (int64_t n = 0; n < slots.accepted.rows; ++n) raise_if(slots.check_accepted(n));
+  for (int64_t n = 0; n < slots.accepted.rows; ++n) raise_if(slots.check_accepted(n, offsets));
 }
 
 }  // namespace
@@ -52,7 +52,7 @@ std::string describe(const Fault& fault) {
                   ", but only padding (a negative slot, or null_slot) may repeat");
   }
   if (rule == Broken::draft_count)
-    return concat("sequence ", position, " has ", value, " drafts, but draft_states has room for ", bound);
+    return concat("sequence ", position, " has ", value, " drafts, but there is room for the states of ", bound);
   if (rule == Broken::parent)
     return concat(operand, "[", position, ", ", bound, "] is ", value, ", but it must be -1 or an earlier token");
   const std::string found = concat(operand, "[", position, "] is ", value, ", but ");
@@ -107,7 +107,8 @@ void check_serving_indices(const Serving<TensorView>& serving, SequenceSizes siz
                  .sequences = sizes.sequences,
                  .pool_slots = serving.state_pool.shape[0],
                  .null_slot = serving.null_slot.value_or(-1),
-                 .most_accepted = limits.most_accepted};
+                 .most_accepted = limits.most_accepted,
+                 .most_drafts = limits.most_drafts};
     all.checkpoints = SlotCheckpoints(serving), all.tree = DraftTree(serving);
     all.checkpoint_multiple = limits.checkpoint_multiple;
     all.checkpoints.offsets = values(all.checkpoints.offsets.name, serving.checkpoint_offsets);
@@ -117,7 +118,9 @@ void check_serving_indices(const Serving<TensorView>& serving, SequenceSizes siz
   }
   if (recorded != nullptr) return;
   rules::enforce(all.offsets);
-  if (all.slots.indices.rows > 0 || !serving.state_indices) rules::enforce(all.slots);
+  // Lengths that are not at hand pass for 0.
+  if (all.offsets.count() == 0 && serving.cu_seqlens) all.offsets.end = 0;
+  if (all.slots.indices.rows > 0 || !serving.state_indices) rules::enforce(all.slots, all.offsets);
   for (int64_t n = 0; are_all_at_hand && n < all.sequence_checks(); ++n) rules::raise_if(all.check_sequence(n));
 }
 

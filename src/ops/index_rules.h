@@ -43,6 +43,8 @@ struct Offsets {
   int64_t end = 0;
 
   constexpr int64_t count() const { return values.rows; }
+  /// Of sequence n. Without offsets, each sequence has `end` tokens.
+  constexpr int64_t length(int64_t n) const { return count() > 0 ? values.at(n + 1) - values.at(n) : end; }
   constexpr Broken judge(int64_t previous, int64_t offset) const {
     return offset < 0 || offset > end ? Broken::range : offset < previous ? Broken::order : Broken::nothing;
   }
@@ -53,17 +55,15 @@ struct Offsets {
   }
 };
 
-/// No two sequences share a slot, and each one that is not padding has accepted at most `most_accepted` tokens.
+/// No two sequences share a slot, and each one that is not padding has accepted at most `most_accepted` tokens, and has
+/// at most `most_drafts` unless its count is negative.
 struct Slots {
   /// Without indices, sequence n has slot n.
   IndexValues indices{}, accepted{};
-  int64_t sequences = 0, pool_slots = 0, null_slot = -1, most_accepted = 0;
+  int64_t sequences = 0, pool_slots = 0, null_slot = -1, most_accepted = 0, most_drafts = 0;
 
   constexpr int64_t slot(int64_t n, int64_t column = 0) const { return indices.rows > 0 ? indices.at(n, column) : n; }
   constexpr bool is_live(int64_t slot) const { return 0 <= slot && slot < pool_slots && slot != null_slot; }
-  constexpr bool may_accept(int64_t tokens, int64_t first_slot) const {
-    return tokens <= most_accepted || !is_live(first_slot);
-  }
 
   /// Whether one of the first `columns` of sequence n is `slot`.
   constexpr bool has(int64_t n, int64_t columns, int64_t slot) const {
@@ -84,9 +84,12 @@ struct Slots {
     return {};
   }
 
-  constexpr Fault check_accepted(int64_t n) const {
+  constexpr Fault check_accepted(int64_t n, const Offsets& offsets) const {
     const int64_t tokens = accepted.at(n);
-    return {may_accept(tokens, slot(n)) ? Broken::nothing : Broken::most, accepted.name, n, tokens, most_accepted};
+    if (tokens < 0 || !is_live(slot(n))) return {};
+    if (tokens > most_accepted) return {Broken::most, accepted.name, n, tokens, most_accepted};
+    const int64_t length = offsets.length(n);
+    return {length > most_drafts ? Broken::draft_count : Broken::nothing, indices.name, n, length, most_drafts};
   }
 };
 
@@ -118,7 +121,7 @@ struct Rules {
     i -= offsets.count();
     if (i < slots.entries()) return slots.check_entry(i);
     i -= slots.entries();
-    if (i < slots.accepted.rows) return slots.check_accepted(i);
+    if (i < slots.accepted.rows) return slots.check_accepted(i, offsets);
     i -= slots.accepted.rows;
     return i < data.count() ? data.check(i) : scales.check(i - data.count());
   }

@@ -52,12 +52,13 @@ void share_serving(const Inputs& from, Others& to) {
   shared(to) = shared(from);
 }
 
-/// Whether packed sequences have so few tokens that a GPU does well to take them all token by token. If one sequence
-/// has them all, the call then takes about as long as if each had its share.
+/// Whether packed sequences are likely enough to be decodes or drafts that a GPU takes them all token by token, and
+/// spares the launches that a prompt needs. At worst one sequence has all the tokens.
 constexpr bool has_only_decodes(int64_t tokens, int64_t sequences, int64_t drafts_each) {
-  // About as many as a GPU takes in the time of the launches that a prompt needs.
-  constexpr int64_t kFewTokens = 32;
-  return tokens <= std::max(sequences * drafts_each, std::min(kFewTokens, sequences * kMostDecodeTokens));
+  // A GPU takes the first number of tokens in about the time of those launches. The second bounds the worst case.
+  constexpr int64_t kFewTokens = 32, kMostTokens = 256;
+  return tokens <=
+         std::clamp(sequences * drafts_each, std::min(kFewTokens, sequences * kMostDecodeTokens), kMostTokens);
 }
 
 /// Of a call whose activations are [B,`tokens`,...].
@@ -75,7 +76,8 @@ void check_checkpoints(std::optional<int64_t> every, const Operand& checkpoints,
 
 /// What an op allows of its indices.
 struct IndexLimits {
-  int64_t most_accepted, checkpoint_multiple = kCheckpointMultiple;
+  /// `most_drafts` bounds the length of a sequence that has a count of accepted tokens.
+  int64_t most_accepted, most_drafts = most_accepted, checkpoint_multiple = kCheckpointMultiple;
 };
 
 /// For `check_indices`: enforces the rules of index_rules.h and serving_rules.h.

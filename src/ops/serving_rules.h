@@ -32,10 +32,6 @@ struct AllRules : Rules {
   }
 
  private:
-  constexpr int64_t length(int64_t n) const {
-    return offsets.count() > 0 ? offsets.values.at(n + 1) - offsets.values.at(n) : offsets.end;
-  }
-
   constexpr Fault check_drafts(int64_t n) const {
     const int64_t row = tree.indices.rows > 0 ? tree.indices.at(n) : n;
     if (row < 0) return {};
@@ -43,8 +39,8 @@ struct AllRules : Rules {
     for (int64_t other = 0; other < n && tree.indices.rows > 0; ++other) {
       if (tree.indices.at(other) == row && !is_padding(other)) return {Broken::taken, tree.indices.name, n, row, other};
     }
-    if (length(n) > tree.length) return {Broken::draft_count, {}, n, length(n), tree.length};
-    for (int64_t t = 0; t < length(n) && tree.parents.rows > 0; ++t) {
+    if (offsets.length(n) > tree.length) return {Broken::draft_count, {}, n, offsets.length(n), tree.length};
+    for (int64_t t = 0; t < offsets.length(n) && tree.parents.rows > 0; ++t) {
       const int64_t parent = tree.parents.at(n, t);
       if (parent != tree.parent(n, t)) return {Broken::parent, tree.parents.name, n, parent, t};
     }
@@ -58,7 +54,7 @@ struct AllRules : Rules {
       return Fault{rule, checkpoints.offsets.name, n, offset, bound};
     };
     if (has_drafts) return bad_offset(Broken::draft_checkpoint, 0);
-    if (offset < 0 || offset > length(n)) return bad_offset(Broken::range, length(n));
+    if (offset < 0 || offset > offsets.length(n)) return bad_offset(Broken::range, offsets.length(n));
     if (offset % checkpoint_multiple != 0) return bad_offset(Broken::multiple, checkpoint_multiple);
     for (int64_t other = 0; other < slots.sequences; ++other) {
       const bool is_own = slots.indices.rows > 0 ? slots.has(other, slots.indices.columns, slot) : other == slot;

@@ -64,7 +64,7 @@ TEST_F(DeltaRulePlanning, ABatchThatMayHavePromptsGoesTokenByTokenOnlyByChoice) 
     graph.output("o", graph.add(DeltaRule{}, {.q = x, .k = x, .v = x, .g = gate, .beta = gate, .cu_seqlens = offsets}));
     return graph.plan({.device = device, .choice = choice}).choice();
   };
-  EXPECT_EQ(plan(257, ""), "cuda/delta_rule_decode");
+  EXPECT_EQ(plan(256, ""), "cuda/delta_rule_decode");
   EXPECT_EQ(plan(2048, ""), "hopper/delta_forward");
   // Release 0.1.0 chose these.
   for (const char* stored : {"cuda/delta_rule_decode", "cuda/delta_rule_steps"}) EXPECT_EQ(plan(2048, stored), stored);

@@ -112,7 +112,7 @@ TEST_P(DeltaRuleServing, EachDraftTokenLeavesItsState) {
   allow_fallback({"q is float32"});
   for (const Flavour flavour : kServed) {
     Sample s(flavour,
-             {.tokens = 60, .offsets = {0, 4, 8, 10, 56, 60}, .key_size = 64, .value_size = 40, .with_states = false});
+             {.tokens = 60, .offsets = {0, 4, 8, 10, 14, 18}, .key_size = 64, .value_size = 40, .with_states = false});
     s.op.state_v_first = flavour.variant == kKda;
     s.in.state_pool = random_states(s, 16);
     s.in.state_indices =
@@ -120,7 +120,7 @@ TEST_P(DeltaRuleServing, EachDraftTokenLeavesItsState) {
     s.in.num_accepted_tokens = indices({1, 2, 3, 4, 0});
     const Array before = s.in.state_pool.to(DType::float32);
     const Array o = run(target(), s.op, s.in).o;
-    EXPECT_TRUE(is_zero(output_of(s, o, 4)));
+    EXPECT_TRUE(is_zero(o.slice(1, 14, 60)));
     for (int64_t slot = 0; slot < 16; ++slot) {
       const int64_t n = slot / 4;
       if (slot == 6 || slot == 10 || slot == 11) {

@@ -53,7 +53,7 @@ TEST_P(Mamba2Serving, ASequenceThatCrossesASplitPointReadsItsSlotFirst) {
 
 TEST_P(Mamba2Serving, Drafts) {
   allow_fallback({kDraftTokens});
-  Sample s({.tokens = 19, .offsets = {0, 4, 6, 9, 19}});
+  Sample s({.tokens = 19, .offsets = {0, 4, 6, 9, 13}});
   s.use_pool(14);
   s.in.state_indices =
       Array::of(DType::int32, {0, 1, 2, 3, 7, 6, 5, 4, -1, -1, -1, -1, 8, 9, -1, 11}).viewed({4, 4}, {4, 1});

@@ -138,6 +138,8 @@ def test_a_bad_out_is_named_and_writes_nothing():
     for out in (torch.empty(2, 1, HV * V + 1), torch.empty(2, 1, 2 * HV * V + 2)[..., ::2]):
         with pytest.raises(ValueError, match=r"\[2, 1, 49\].*\[2, 1, 48\]"):
             as_one_op(x, state_pool=pools, out=out)
+    with pytest.raises(ValueError, match="its elements overlap"):
+        as_one_op(x, state_pool=pools, out=torch.empty(HV * V).expand(2, 1, -1))
     with pytest.raises(ValueError, match="a call with out has none"):
         as_one_op(x | {"z": x["z"].clone().requires_grad_()}, out=torch.empty(2, 1, HV * V))
     torch.testing.assert_close(pools, states("cpu", 2), atol=0, rtol=0)

@@ -58,6 +58,7 @@ class Server {
     execution_ = model.execute(target, inputs_);
   }
 
+  Execution& execution() { return *execution_; }
   const Array& operator[](const std::string& name) const { return inputs_.at(name); }
 
   /// The rows start at token `first`.
@@ -111,7 +112,12 @@ class Server {
     if (speculation_ < Speculation::tree) return;
     shape = with_leading({kDraftRows, kDrafts}, kind.shape);
     inputs_[kind.drafts] = random_.normal(kind.dtype, shape);
-    if (!kind.is_convolution || speculation_ != Speculation::sliding_windows) return;
+    if (speculation_ != Speculation::sliding_windows) return;
+    // The rows of the other states then start at odd elements.
+    Dims strides = inputs_[kind.drafts].strides;
+    ++strides[0];
+    inputs_[kind.drafts] = inputs_[kind.drafts].with_strides(strides);
+    if (!kind.is_convolution) return;
     const int64_t width = kDrafts + shape[3] - 1;
     inputs_[kind.drafts] = inputs_[kind.drafts].viewed(shape, {shape[2] * width, 1, width, 1});
   }
@@ -258,6 +264,16 @@ TEST_P(Batches, TheStatesOfAChainMayBeSlidingWindows) {
   }
 }
 
+TEST_P(Batches, APromptWithACountOfAcceptedTokensIsAnError) {
+  for (const int64_t tokens : {8, 70}) {
+    for (const Model& model : serving_models(tokens)) {
+      Server server(model, target(), 2, Speculation::in_pool);
+      server.load({{.tokens = 1, .slot = 0, .drafts = 1}, {.tokens = tokens - 1, .slot = 5, .drafts = 0}});
+      EXPECT_THAT(error_of(server.execution()), testing::HasSubstr(concat("sequence 1 has ", tokens - 1, " drafts")));
+    }
+  }
+}
+
 TEST_P(Batches, BadIndicesAreNamed) {
   const auto draft = [](int64_t tokens, int64_t slot, int64_t row, std::vector<int64_t> parents = {}) {
     return Row{.tokens = tokens, .slot = slot, .drafts = row, .parents = std::move(parents)};
@@ -269,7 +285,7 @@ TEST_P(Batches, BadIndicesAreNamed) {
       {{{64, 0, true, 64, 2}, {64, 1, true, 64, 2}}, "checkpoint_indices[1] is 2, but sequence 0 uses that already"},
       {{draft(2, 0, 1), draft(2, 1, 1)}, "draft_indices[1] is 1, but sequence 0 uses that already"},
       {{draft(2, 0, 4)}, "draft_indices[0] is 4, but it must be at most 3"},
-      {{draft(6, 0, 0)}, "sequence 0 has 6 drafts, but draft_states has room for 5"},
+      {{draft(6, 0, 0)}, "sequence 0 has 6 drafts, but there is room for the states of 5"},
       {{draft(3, 0, 0, {-1, 0, 2})}, "draft_parents[0, 2] is 2, but it must be -1 or an earlier token"}};
   for (const Model& model : serving_models(128)) {
     for (const auto& [rows, message] : faults) {

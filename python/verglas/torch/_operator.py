@@ -104,6 +104,8 @@ class Operator:
         if (out.shape, out.dtype, out.device) != (wanted.shape, wanted.dtype, wanted.device):
             found, needed = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (out, wanted))
             raise ValueError(f"{self.__name__}: out is {found}, but the result is {needed}")
+        if any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True)):
+            raise ValueError(f"{self.__name__}: out has strides {list(out.stride())}, so its elements overlap")
         outputs = self(**arguments)
         return outputs | {output: out.copy_(outputs[output])}
 

@@ -2,7 +2,7 @@
 //
 // One block sorts the sequences into two lists. The engine's chunked kernels then run as if the call had the prompts
 // alone, and a decode kernel takes the others. The scan of a few prompts leaves most SMs idle and needs little
-// bandwidth, so the decodes run beside it.
+// bandwidth, so the tiled decode kernel runs beside a scan that lets the next kernel start early.
 #pragma once
 
 #include "device/delta_rule/route.h"

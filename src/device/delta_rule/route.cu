@@ -37,7 +37,7 @@ std::optional<Refusal> refuse_unless_decode(const Problem& problem, int node) {
   if (route == Route::chunks && op.batch_invariant)
     return refuse("with batch_invariant the kernel must not depend on the lengths");
   if (route == Route::chunks) return refuse("the sequences average more than ", kMostDecodeTokens, " tokens");
-  if (route == Route::by_sequence && (!problem.is_chosen || in.checkpoint_offsets))
+  if (route == Route::by_sequence && (!problem.is_chosen || in.checkpoint_offsets || op.batch_invariant))
     return refuse("there may be prompts among the sequences");
   return refuse_many_states(delta::sizes_of(in));
 }

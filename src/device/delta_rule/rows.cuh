@@ -45,12 +45,13 @@ __device__ inline Quad unpack_quad(uint2 pairs, bool is_float16) {
 class Rows {
  public:
   Rows() = default;
-  explicit Rows(const TensorView& x) : data_(x.as<char>()), dtype_(x.dtype) {
+  /// Rows may also be read at any multiple of `shift` bytes further on.
+  explicit Rows(const TensorView& x, int64_t shift = 0) : data_(x.as<char>()), dtype_(x.dtype) {
     if (!x) return;
     const int64_t size = size_of(x.dtype);
     for (int axis = 0; axis < x.rank(); ++axis) strides_[axis] = x.shape[axis] > 1 ? x.strides[axis] * size : 0;
     width_ = x.rank() == 4 ? static_cast<int>(x.shape[3]) : INT_MAX;
-    const int64_t starts = reinterpret_cast<intptr_t>(data_) | strides_[0] | strides_[1] | strides_[2];
+    const int64_t starts = reinterpret_cast<intptr_t>(data_) | strides_[0] | strides_[1] | strides_[2] | shift;
     const bool in_quads = strides_[3] == size && width_ % 4 == 0 && starts % (4 * size) == 0;
     access_ = x.rank() == 3 ? Access::scalar : in_quads ? Access::quad : Access::each;
   }

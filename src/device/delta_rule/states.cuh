@@ -8,7 +8,8 @@ namespace verglas::gpu::delta_rule {
 /// States as lines along the axis that is stored last.
 struct States {
   States() = default;
-  States(const TensorView& x, bool v_first) : rows(x), lines(x ? static_cast<int>(x.shape[2]) : 0), v_first(v_first) {}
+  States(const TensorView& x, bool v_first, int64_t shift = 0)
+      : rows(x, shift), lines(x ? static_cast<int>(x.shape[2]) : 0), v_first(v_first) {}
 
   Rows rows;
   int lines = 0;

@@ -262,7 +262,8 @@ void launch_steps(const Call& call, const DeltaRule& op, int processors, const D
   const int warps = s.sequences * s.v_heads < processors || s.value_size <= 32 ? 2 : 4;
   const auto slices = static_cast<uint32_t>(ceil_div(s.value_size, 16 * warps));
   const int64_t tasks = s.sequences + (in.cu_seqlens && !list ? 2 : 0);
-  const DraftArguments drafts{DraftTree(serving_of(op, in)), States(draft_row(in.draft_states), op.state_v_first)};
+  const DraftTree tree(serving_of(op, in));
+  const DraftArguments drafts{tree, States(draft_row(in.draft_states), op.state_v_first, tree.row_bytes)};
   launch(s.key_size <= 128 ? recur_steps<1> : recur_steps<2>,
          {.blocks = dim3(tasks * s.v_heads * slices), .threads = 32 * warps, .starts_early = true}, call, check.screen,
          params, Ends(op, in, out.final_state), drafts, slices, list, check.sequences);

@@ -98,7 +98,7 @@ CausalConv1d::Outputs<TensorSpec> CausalConv1d::infer(const Inputs<Operand>& in)
 void CausalConv1d::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
   const conv::Sizes s = conv::sizes_of(*this, in);
   check_serving_indices(serving_of(*this, in), {s.states, s.tokens},
-                        {.most_accepted = s.most_accepted(), .checkpoint_multiple = 1}, read);
+                        {.most_accepted = s.most_accepted(), .most_drafts = INT64_MAX, .checkpoint_multiple = 1}, read);
 }
 
 CausalConv1dBackward::Outputs<TensorSpec> CausalConv1dBackward::infer(const Inputs<Operand>& in) const {

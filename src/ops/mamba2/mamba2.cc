@@ -88,6 +88,7 @@ Mamba2::Outputs<TensorSpec> Mamba2::infer(const Inputs<Operand>& in) const {
   check_serving(serving_of(*this, in), {s.sequences, s.tokens}, Drafts::slot_each, in.initial_state,
                 output_final_state);
   check_checkpoints(checkpoint_every_n_tokens, in.checkpoints, serving_of(*this, in), in.x);
+  if (in.seq_idx) require_absent(in.draft_parents, "with seq_idx");
   if (output_saved) require_absent(in.state_pool, "with output_saved");
 
   Outputs<TensorSpec> out{.y = dense_like(in.x)};

@@ -109,7 +109,8 @@ __global__ void __launch_bounds__(kMostThreads)
     decode_drafts(const Screen screen, const __grid_constant__ Arguments a, const __grid_constant__ DraftArguments d,
                   const DecodeList list, const __grid_constant__ SequenceCheck check) {
   if (list) {
-    // The kernel before this one still runs, but all before that have ended. Their writes may not have reached L1.
+    // The scan still runs. It let this kernel start only after it had waited for those before it, so their writes are
+    // in L2. PTX promises them only to a kernel that waits, and the fence drops the stale lines that L1 may hold.
     let_next_kernel_start();
     __threadfence();
   } else {
@@ -124,8 +125,9 @@ __global__ void __launch_bounds__(kMostThreads)
     if (work.tile == Work::kNone) break;
     run_tile<Patch>(a, d, work);
   } while (list);
-  // What comes next waits for this kernel alone, so it must not end before the one before it.
-  if (list) return await_previous_kernel();
+  // What comes next waits for this kernel alone, so it must not end before the scan. The other blocks free their SMs.
+  if (list && blockIdx.x == 0) await_previous_kernel();
+  if (list) return;
   finish_check(screen, check, finds_fault(screen, check, work.sequence, threadIdx.x, blockDim.x));
 }
 
