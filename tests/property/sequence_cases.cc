@@ -34,6 +34,20 @@ void use_pool(Draw& draw, O& op, InputArrays<O>& in) {
   if (draw.chance()) op.null_slot = 0;
 }
 
+// Gives some of a few short sequences a tree of drafts.
+template <class Inputs>
+void use_draft_states(Draw& draw, Inputs& in, int64_t tokens) {
+  if (!in.state_pool || tokens > 4 || draw.chance()) return;
+  const int64_t count = in.state_pool.shape[0] - 1, first = draw.integer(-1, 0), drafts = tokens + draw.integer(1, 2);
+  Dims shape{count, drafts};
+  for (int axis = 1; axis < in.state_pool.rank(); ++axis) shape.push_back(in.state_pool.shape[axis]);
+  in.draft_states = draw.normal(in.state_pool.dtype, shape);
+  in.draft_indices =
+      draw.maybe(Array::generate(DType::int64, {count}, [&](int64_t n) { return first + count - 1 - n; }));
+  in.draft_parents = draw.maybe(
+      Array::generate(DType::int32, {count, drafts}, [&](int64_t i) { return draw.integer(-1, i % drafts - 1); }));
+}
+
 template <class O>
 Case convolution(Draw& draw) {
   const Sequences s(draw);
@@ -56,6 +70,7 @@ Case convolution(Draw& draw) {
     const bool drafts_fit = s.offsets || s.tokens <= state[2] - width + 2;
     if (in.state_pool && !in.cache_seqlens && draw.chance() && drafts_fit)
       in.num_accepted_tokens = draw.indices({s.count}, 1, state[2] - width + 2);
+    if (!in.cache_seqlens && !in.num_accepted_tokens) use_draft_states(draw, in, s.tokens);
   }
   return {op, in};
 }
@@ -144,6 +159,7 @@ Case delta_rule(Draw& draw) {
   if constexpr (requires { in.state_pool; }) {
     op.output_final_state = draw.chance();
     if (in.initial_state && draw.chance()) use_pool(draw, op, in);
+    use_draft_states(draw, in, s.tokens);
   }
   return {op, in};
 }
@@ -263,6 +279,7 @@ Case mamba2(Draw& draw) {
   if constexpr (requires { in.state_pool; }) {
     op.output_final_state = draw.chance();
     if (in.initial_state && draw.chance()) use_pool(draw, op, in);
+    if (!in.seq_idx) use_draft_states(draw, in, s.tokens);
   }
   return {op, in};
 }
