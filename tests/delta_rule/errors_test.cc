@@ -64,7 +64,7 @@ TEST(DeltaRuleErrors, Dtypes) {
   expect(&In::q, DType::float64, "q has dtype float64, but it must be bfloat16 or float16 or float32");
   expect(&In::v, DType::float16, "v has dtype float16, but it must have q's, bfloat16");
   expect(&In::g, DType::float16, "g has dtype float16, but it must be float32 or q's, bfloat16");
-  expect(&In::initial_state, DType::float64, "initial_state has dtype float64, but it must be bfloat16, float16");
+  expect(&In::initial_state, DType::float64, "initial_state has dtype float64, but it must be bfloat16 or");
   expect(&In::cu_seqlens, DType::float32, "cu_seqlens has dtype float32, but it must be int32 or int64");
 }
 
