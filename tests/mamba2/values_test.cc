@@ -113,6 +113,15 @@ TEST_P(Mamba2Values, AStateBeyondTheRangeOfFloat16) {
   expect_right(target(), s, {.gradients = kHard.gradients});
 }
 
+TEST_P(Mamba2Values, ScoresBeyondTheRangeOfFloat16) {
+  Sample s({.tokens = 100, .dtype = DType::float16});
+  for (int t = 0; t < 100; ++t) s.in.B.put(300, 0, t, 0, 3), s.in.C.put(300, 0, t, 0, 3);
+  s.in.dt = s.in.dt.to(DType::float32);
+  s.in.dt_bias = Array::full(DType::float32, s.in.dt_bias.shape, -6);
+  s.d_y = s.d_y.map([](double d) { return d / 64; });
+  expect_right(target(), s, kHard);
+}
+
 TEST_P(Mamba2Values, NothingToDo) {
   allow_fallback({"there are no tokens"});
   for (const Shape& shape :

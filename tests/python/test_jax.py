@@ -127,6 +127,9 @@ def test_a_pool_is_returned_and_its_old_value_stays(case, device, to_jax):
     if case == "gdn":
         written["checkpoints"] = torch.zeros(1, 2, 64, 64, device=device)
         others["checkpoint_every_n_tokens"] = 64
+    else:
+        written["draft_states"] = written["state_pool"].new_zeros(1, 128, *written["state_pool"].shape[1:])
+        others["draft_indices"] = torch.tensor([0, -1, -1], dtype=torch.int32, device=device)
     before = {key: x.clone() for key, x in written.items()}
     arrays = {key: to_jax(x) for key, x in (floats | others | before).items()}
     results = getattr(vj, name)(**arrays)

@@ -325,8 +325,8 @@ def test_autocast(device):
     assert (y.dtype, tensors["w"].grad.dtype) == (torch.bfloat16, torch.float32)
 
 
-def test_compiles_to_one_graph_for_any_sizes(device, monkeypatch):
-    monkeypatch.setattr("torch._dynamo.config.error_on_recompile", True)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_compiles_to_one_graph_for_any_sizes(device):
     torch.compiler.reset()
 
     def layer(x, w, offsets, prob):

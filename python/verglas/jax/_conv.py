@@ -8,14 +8,14 @@ from jax import Array
 
 from verglas._declarations import implemented_by
 from verglas.jax._primitive import Engines
-from verglas.jax._vjp import differentiable
+from verglas.jax._vjp import Result, differentiable, with_states
 
 
-def _convolve(op: str, arguments: dict[str, Any]) -> tuple[Array, Array | None]:
+def _convolve(op: str, arguments: dict[str, Any]) -> Result:
     if arguments.get("activation") == "swish":
         arguments["activation"] = "silu"
     outputs = differentiable(op, arguments, ["causal_conv1d_backward"])
-    return outputs["y"], outputs.get("final_state", outputs.get("state_pool"))
+    return with_states(outputs["y"], outputs)
 
 
 @implemented_by(_convolve)
@@ -36,6 +36,11 @@ def causal_conv1d(
     has_initial_state: Array | None = None,
     num_accepted_tokens: Array | None = None,
     cache_seqlens: Array | None = None,
+    checkpoint_offsets: Array | None = None,
+    checkpoint_indices: Array | None = None,
+    draft_states: Array | None = None,
+    draft_indices: Array | None = None,
+    draft_parents: Array | None = None,
     engine: Engines = None,
-) -> tuple[Array, Array | None]:
-    """See `verglas.torch.causal_conv1d`. Returns y, and the final state, the new `state_pool` or None."""
+) -> Result:
+    """See `verglas.torch.causal_conv1d`."""

@@ -50,6 +50,11 @@ def gated_delta_net(
     num_accepted_tokens: Array | None = None,
     checkpoints: Array | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Array | None = None,
+    checkpoint_indices: Array | None = None,
+    draft_states: Array | None = None,
+    draft_indices: Array | None = None,
+    draft_parents: Array | None = None,
 ) -> Result:
     """See `verglas.torch.gated_delta_net`."""
 
@@ -84,6 +89,11 @@ def kimi_delta_attention(
     num_accepted_tokens: Array | None = None,
     checkpoints: Array | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Array | None = None,
+    checkpoint_indices: Array | None = None,
+    draft_states: Array | None = None,
+    draft_indices: Array | None = None,
+    draft_parents: Array | None = None,
 ) -> Result:
     """See `verglas.torch.kimi_delta_attention`."""
 
@@ -119,6 +129,11 @@ def gated_delta_net_v2(
     num_accepted_tokens: Array | None = None,
     checkpoints: Array | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Array | None = None,
+    checkpoint_indices: Array | None = None,
+    draft_states: Array | None = None,
+    draft_indices: Array | None = None,
+    draft_parents: Array | None = None,
 ) -> Result:
     """See `verglas.torch.gated_delta_net_v2`."""
 
@@ -154,5 +169,10 @@ def gated_delta_product(
     num_accepted_tokens: Array | None = None,
     checkpoints: Array | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Array | None = None,
+    checkpoint_indices: Array | None = None,
+    draft_states: Array | None = None,
+    draft_indices: Array | None = None,
+    draft_parents: Array | None = None,
 ) -> Result:
     """See `verglas.torch.gated_delta_product`."""

@@ -45,5 +45,10 @@ def mamba2(
     num_accepted_tokens: Array | None = None,
     checkpoints: Array | None = None,
     checkpoint_every_n_tokens: int | None = None,
+    checkpoint_offsets: Array | None = None,
+    checkpoint_indices: Array | None = None,
+    draft_states: Array | None = None,
+    draft_indices: Array | None = None,
+    draft_parents: Array | None = None,
 ) -> Result:
     """See `verglas.torch.mamba2`."""

@@ -11,7 +11,7 @@ from verglas.jax._primitive import OPS, run_op
 
 _Arrays = dict[str, Any]
 Result = tuple[Array, Array | None] | tuple[Array, Array | None, Array]
-"""The output; the final state, the new `state_pool` or None; and the new `checkpoints` if they are given."""
+"""The output; the final state, the new `state_pool` or None; and the new `checkpoints` or `draft_states`."""
 
 
 def _gradients(ops: Sequence[str], given: _Arrays, needed: _Arrays) -> _Arrays:
@@ -34,7 +34,8 @@ def _varying_alike(inputs: _Arrays) -> _Arrays:
 
 def with_states(y: Array, outputs: Mapping[str, Array]) -> Result:
     state = outputs.get("final_state", outputs.get("state_pool"))
-    return (y, state, outputs["checkpoints"]) if "checkpoints" in outputs else (y, state)
+    others = outputs.get("checkpoints", outputs.get("draft_states"))
+    return (y, state) if others is None else (y, state, others)
 
 
 def saves_states(arguments: Mapping[str, Any]) -> bool:

@@ -20,6 +20,9 @@
 namespace verglas::hopper::mamba2 {
 namespace gradients {
 
+/// Eight values of W = C B', as they are kept between their uses. They may be beyond the range of float16.
+using Scores = gpu::Vector<gpu::bf16>;
+
 constexpr int kThreads = 4 * kWarpgroupThreads, kOverlapWarps = 3;
 /// The named barrier at which the warpgroup of the off-diagonal block hands over its dW.
 constexpr int kHandOver = 3;
@@ -76,11 +79,11 @@ class PairBlock {
     Accumulators w;
     product<Tiles>(w, own, other);
     gpu::unrolled<kFragments>(
-        [&](int j) { gpu::Vector<T>::of([&](int e) { return w[8 * j + e]; }).store(scores_ + j * kWarpgroupThreads); });
+        [&](int j) { Scores::of([&](int e) { return w[8 * j + e]; }).store(scores_ + j * kWarpgroupThreads); });
     gpu::unrolled<8 * kFragments>([&](int i) { d_scores_[i] = 0; });
   }
 
-  __device__ gpu::Vector<T> scores(int j) const { return gpu::Vector<T>::load(scores_ + j * kWarpgroupThreads); }
+  __device__ Scores scores(int j) const { return Scores::load(scores_ + j * kWarpgroupThreads); }
 
   /// acc = a b'.
   template <int Count>
@@ -128,7 +131,7 @@ class Across : PairBlock<T, Tiles> {
     LaneRows sums{};
     gpu::unrolled<kFragments>([&](int j) {
       const LaneColumns columns = pair_as_columns(factors, j);
-      const gpu::Vector<T> w = this->scores(j);
+      const Scores w = this->scores(j);
       gpu::unrolled<8>([&](int e) {
         const float term = raw[8 * j + e] * columns[e];
         d_scores_[8 * j + e] += term * weights[e];
@@ -252,7 +255,7 @@ class Within : PairBlock<T, Tiles> {
     float skip = 0;
 #pragma unroll
     for (int j = Pairs::kFirst; j < Pairs::kFirst + Pairs::kCount; ++j) {
-      const gpu::Vector<T> w = this->scores(j);
+      const Scores w = this->scores(j);
       Values decays;
       triangle.decays(decays, j);
 #pragma unroll
