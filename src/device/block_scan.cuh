@@ -6,7 +6,7 @@ namespace verglas::gpu {
 
 /// The inclusive scan over the block's threads of values that are not negative.
 ///
-/// cub::BlockScan adds up the warps' totals serially. With 1024 threads that made a one-token MoE layer 5 us slower.
+/// cub::BlockScan adds up the warps' totals serially, which with 1024 threads costs a one-token MoE layer 5 us.
 template <class T, class Combine>
 __device__ T block_scan(T x, T (&totals)[32], Combine combine) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;

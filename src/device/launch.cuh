@@ -31,8 +31,8 @@ struct Grid {
   int shared_bytes = 0;
   /// Blocks for each cluster, along x. Above 1 needs sm_90.
   int cluster = 1;
-  /// Lets the blocks start before the stream's previous kernel ends, which hides the launch of a short kernel. The
-  /// kernel must then call `await_previous_kernel` before it writes global memory, or relies on what it read there.
+  /// Programmatic dependent launch: the blocks may start before the stream's previous kernel ends. The kernel must then
+  /// call `await_previous_kernel` before it writes global memory, or relies on what it read there.
   bool starts_early = false;
 };
 

@@ -9,7 +9,7 @@
 
 namespace verglas::gpu::delta_rule::decode {
 
-/// A warp spans the keys in quads.
+/// A warp covers a line of a V-first state, with a quad of four keys in each lane.
 constexpr int kMostKeys = 128;
 /// A thread holds a quad from each of this many lines of a state.
 constexpr int kLines = 8;
@@ -18,13 +18,14 @@ constexpr int kMostThreads = 1024;
 /// With the convolution: the most columns of its weight and of its state, and the most threads of a block.
 constexpr int kMostTaps = 4, kMostConvolvingThreads = 512;
 
-/// A block holds all the keys of `columns` values of one state.
+/// A state is divided into `slices` tiles along V. A block holds one: all the keys of `columns` values.
 struct Tiling {
   int slices, columns;
   /// The threads that lie side by side along a line.
   int line_threads;
   int threads;
-  /// If so a block has a whole head, and the blocks that share a head of k are a cluster.
+  /// Whether the convolution is fused. A block then has a whole head, and the blocks that share a head of k are a
+  /// cluster.
   bool convolves = false;
   /// Whether to prefetch while the previous kernel runs. With many blocks that would take bandwidth from it.
   bool prefetches = false;

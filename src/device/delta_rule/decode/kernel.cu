@@ -1,14 +1,22 @@
-// The kernel for a call of only decodes: a block for each tile of each state.
+// The delta rule for a call of only decodes, token by token in float32 and without tensor cores. A block holds one tile
+// of one state in its registers: all the keys, by some of the values. recurrence.cuh has the equations.
+//
+//   Patch    a thread's part of the tile. A line is a row of the state as it is stored, and a quad is four consecutive
+//            elements of a line
+//   Source   where q, k and v come from: memory, or the fused convolution
+//
+// A small batch is bound by latency, so each load has three steps that the kernel can move apart: `aim` computes its
+// address, `fetch` issues it, and `unpack` or `value` first uses its result.
 #include "device/delta_rule/decode/recurrence.cuh"
 #include "device/launch.cuh"
 
 namespace verglas::gpu::delta_rule::decode {
 namespace {
 
-// With programmatic dependent launch, a block computes its addresses while the previous kernel still runs, from the
-// indices as they are then. That kernel may yet change them, so the block reads them again after issuing its loads,
-// which any indices keep within bounds. Blocks after the first wave start too late to gain from that, and read them
-// once.
+// With programmatic dependent launch, a block computes its addresses while the previous kernel still runs. It does so
+// speculatively, because that kernel may yet change the indices. So after issuing its loads, which are in bounds for
+// any indices, the block reads the indices again, and repeats the loop if they differ. Blocks after the first wave
+// start too late to gain from that, and read them once.
 template <class Patch, class Source>
 __global__ void __launch_bounds__(Source::kThreads)
     decode_tiles(const Screen screen, const __grid_constant__ Arguments a,
@@ -23,7 +31,8 @@ __global__ void __launch_bounds__(Source::kThreads)
     Recurrence<Patch, Source> recurrence(a, at, task);
     if (a.tiling.prefetches && task.has_work()) recurrence.prefetch(a);
     if (is_first) await_previous_kernel();
-    // The last warp has the least to do before the first barrier, and until the loads it has registers to spare.
+    // The last warp checks the indices (see decode_check.cuh). It has the least to do before the first barrier, and
+    // until the loads it has registers to spare.
     if (is_first && threadIdx.x + 32 >= blockDim.x)
       found = finds_fault(screen, check, at.sequence, threadIdx.x % 32, 32);
     recurrence.fetch(a);

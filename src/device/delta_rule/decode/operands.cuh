@@ -61,8 +61,9 @@ struct Element {
   __device__ void fetch(const Floats& x) { bits = x.fetch(address); }
 };
 
-/// The nearest cache that a load uses. A look before the previous kernel has ended must leave no stale line in L1. But
-/// every warp asks for the same few lines of indices, and at L2 those requests queue up.
+/// The nearest cache that a load uses. A speculative load, before the previous kernel has ended, must leave no stale
+/// line in L1, so it uses L2. The others use L1, because every warp asks for the same few lines of indices, and at L2
+/// those requests queue up.
 enum class Via : uint8_t { l1, l2 };
 
 /// Indices or flags by sequence and column, with strides in bytes, all within 2 GiB of the first.

@@ -25,7 +25,7 @@ class Patch {
 
   __device__ void make_place_opaque() { make_opaque(line_, channel_, lines_); }
 
-  /// Chooses the state to fetch, which is zero for a negative slot.
+  /// Computes the address of the state to fetch. A negative slot gives a state of zeros.
   __device__ void aim(const Lines& from, int slot, const Place& at) { source_ = first_line(from, slot, at); }
 
   __device__ void prefetch(const Lines& from) const {
@@ -129,9 +129,9 @@ class Patch {
     }
   }
 
-  /// Its first element, within the block's tile.
+  /// The patch's first element, within the block's tile.
   int line_, channel_;
-  /// The state's lines from its first on, or none if its quads are past their end.
+  /// How many lines the tile has from `line_` on, or 0 if `channel_` is past the end of a line.
   int lines_;
   char* source_ = nullptr;
   Quad s_[kLines];

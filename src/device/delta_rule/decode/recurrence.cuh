@@ -93,7 +93,7 @@ class Recurrence {
     }
   }
 
-  /// For an empty sequence.
+  /// For an empty sequence: its final states are its initial ones.
   __device__ void pass_on(const Arguments& a) {
     state_.unpack(a);
     state_.store(a, a.final, task_.slot, at_);
@@ -110,17 +110,21 @@ class Recurrence {
     auto* sums = reinterpret_cast<float*>(dynamic);
     const bool is_first = token == task_.begin, solves = at_.warp_has_values(), normalises = solves && a.norm.y;
 
+    // A thread for each key writes the token's vectors to shared memory.
     const Qkv x = source_.arrive(a, at_, is_first);
     if (at_.warp_has_keys()) gates_.share_keys(a, x.q, x.k, vectors);
     const Column column = solves ? gates_.column(a, x.v) : Column{};
     if (is_first) state_.unpack(a);
     __syncthreads();
+    // Every thread multiplies its patch by two of them, which gives partial sums for each value.
     state_.read(vectors, sums, at_.columns);
     __syncthreads();
+    // A thread for each value adds those up, and computes u and o.
     float o = solves ? solve<Patch>(a, at_, column.z, sums, vectors) : 0;
     // The norm sees o as it would have been stored.
     if (normalises) squares.add(o = a.norm.y.rounded(o));
     __syncthreads();
+    // Every thread updates its patch.
     state_.update(vectors);
     keep(state_, at_);
     put(a.o, at_, task_, token, o);

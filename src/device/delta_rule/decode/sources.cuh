@@ -8,7 +8,7 @@
 
 namespace verglas::gpu::delta_rule::decode {
 
-/// From memory.
+/// Loads q, k and v from memory.
 class Given {
  public:
   static constexpr int kThreads = kMostThreads;

@@ -15,7 +15,7 @@ struct Vectors {
   alignas(16) float products[4][kMostKeys / 32];
 };
 
-/// Leaves in lane l the warp's sum of x[l Count / 32]. Each pass halves what a lane holds.
+/// A reduce-scatter: lane l gets the warp's sum of x[l Count / 32]. Each pass halves what a lane holds.
 template <int Count, int Distance = 16>
 __device__ float scattered_sum(const float (&x)[Count]) {
   if constexpr (Count == 1) {
@@ -45,7 +45,7 @@ struct Qkv {
   float q, k, v;
 };
 
-/// The other operands of a token, on their way from memory.
+/// The loads of a token's operands other than q, k and v: the gates, their parameters, and the norm's weight and gate.
 class Gates {
  public:
   __device__ void aim(const Arguments& a, const Place& at, int batch, int token) {
@@ -69,7 +69,7 @@ class Gates {
     if (at.warp_has_values()) w_.fetch(a.w), gate_.fetch(a.norm.gate), weight_.fetch(a.norm.weight);
   }
 
-  /// For the warps that have keys.
+  /// Activates the gates, and writes all of `vectors` except `update`. The warps that have keys call this.
   __device__ void share_keys(const Arguments& a, float q, float k, Vectors& vectors) const {
     const int c = threadIdx.x;
     const float rate = fast_exp2(kLog2E * a.A_log.value(log_rate_.bits));

@@ -1,5 +1,6 @@
-// The main kernels for contiguous channels. A thread owns one vector of channels and walks a chunk of tokens, with
-// `Width` taps and as many inputs in registers.
+// The main kernels for contiguous channels. A thread owns one vector of channels and loops over a chunk of tokens. It
+// keeps `Width` taps and a sliding window of as many inputs in registers, and loads ahead through a cp.async pipeline
+// of its own. So there are no barriers. Sequence boundaries enter only through each token's `Reach` (see operands.cuh).
 #include "device/prefetch.cuh"
 #include "engines/cuda/conv/taps.cuh"
 
@@ -51,6 +52,7 @@ struct Work {
     return x.as<T>() + (batch * x.strides[0] + channel) + t * x.strides[1];
   }
 
+  // The window of inputs before the chunk. Before the row's start it repeats token 0, at lags that no token reaches.
   __device__ auto history(const Tensor<3>& x) const {
     typename Config<T, Width>::History window;
 #pragma unroll
@@ -93,14 +95,16 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(Fo
   }
 }
 
-// A thread's sums. Token t adds to dx at t and the tokens before it that it reaches.
+// A thread's accumulators in the backward pass. Token t adds to dx at t and at the earlier tokens that it reaches, so
+// `dx` is a sliding window by lag.
 template <class T, int Width>
 struct Gradients {
   using ChannelVector = ChannelsOf<T, Width>;
   static constexpr int kSize = ChannelVector::kSize, kHistory = Width - 1;
   float dx[Width][kSize] = {}, dweight[Width][kSize] = {}, dbias[kSize] = {};
 
-  // The tokens after a chunk complete its dx, but another thread counts them for the weights.
+  // Adds one token's terms. The Width - 1 tokens after a chunk are needed for its dx, but are not `owned`: the next
+  // chunk's thread adds their terms of dweight and dbias.
   __device__ void add(const Filter& filter, const Taps<kSize, Width>& taps, const Config<T, Width>::History& window,
                       const ChannelVector& dy, int reach, bool owned) {
     float dz[kSize];
@@ -169,6 +173,7 @@ __global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPer
     const ChannelVector complete = sums.pop();
     if (t - kHistory >= work.begin) complete.store(next(dx, a.dx));
   }
+  // Each chunk stores partial sums of dweight and dbias, and a later kernel adds them up.
   const int width = a.filter.width;
 #pragma unroll
   for (int lag = 0; lag < Width; ++lag) {
@@ -177,7 +182,8 @@ __global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPer
   sums.store(sums.dbias, a.part_row(work.chunk, width) + work.channel);
 }
 
-// The shortest chunk with which the GPU runs all threads at once, unless its history would then cost too much.
+// The shortest chunk with which all threads fit in one wave. It has a minimum, because each chunk reloads the inputs
+// before it.
 int64_t one_wave_chunk(const Sizes& s, int vector_size, int blocks) {
   constexpr int64_t kLeast = 24;
   const int64_t lines = std::max<int64_t>(s.batch * s.channels / vector_size, 1);

@@ -1,4 +1,5 @@
-// One operand of a tile: which of its rows, how a k-tile of them lies in shared memory, and its mma fragments.
+// A panel is one operand of a work tile: which of its rows, how a k-tile of them lies in shared memory, and its mma
+// fragments.
 #pragma once
 
 #include "device/indices.cuh"

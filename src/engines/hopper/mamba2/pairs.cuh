@@ -18,10 +18,10 @@ __device__ inline LaneColumns columns_of(const float* values, int fragment) {
   return {low.x, low.y, high.x, high.y};
 }
 
-/// A warp's rows of L * d', or with `Upper` of its transpose, as a factor for each row times the rest.
+/// A warp's rows of L * d', or with `Upper` of its transpose. An element is `row_factors` times `decays`.
 ///
-/// The warp is a constant so that its fragments have no branches between them. Each waits for shared memory and then
-/// for exp2, and only the other fragments can fill that time.
+/// The warp's number is a template argument, so that there are no branches between its fragments. Each fragment waits
+/// for shared memory and then for exp2, and only the other fragments can hide that latency.
 template <bool Upper, int Warp>
 class Triangle {
  public:

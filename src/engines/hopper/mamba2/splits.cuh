@@ -4,9 +4,10 @@
 // sequences or a part of one. All splits have the same length, so ragged batches are balanced, and a block's pipeline
 // does not drain between sequences.
 //
-// A sequence that crosses a split point needs its state there. So a first pass, without results, runs such a sequence
-// from zero over each piece of a split. A block of the main pass then merges the pieces before its split: S <- decay S
-// + piece.
+// A sequence that crosses a split point needs its state there, which a first pass without results finds. To fill the
+// GPU, that pass divides each split into equal pieces. It scans the crossing sequence over each piece, from zero unless
+// the sequence starts there, and stores the state and the total decay. A block of the main pass then merges the pieces
+// before its split, in order, by S <- decay S + piece.
 #pragma once
 
 #include "device/mamba2/steps.cuh"

@@ -4,10 +4,13 @@
 //   helpers     three warps load what TMA cannot: gathered rows, and the weights' scales
 //   consumers   two warpgroups run the mainloop, and then the epilogue
 //
-// The GEMM is grouped: each work tile belongs to one expert. Most mainloops swap A and B, so that the tokens are
-// wgmma's N (see arguments.cuh). `args.tokens` holds the gather indices, if any, while `tile.tokens` is that N.
+// The GEMM is grouped: each work tile belongs to one expert. It has up to `Mainloop::kTokens` tokens, which are rows of
+// x and y, and 256 columns of y, which are rows of the weights. The consumers are cooperative: each takes 128 of the
+// columns. Most mainloops swap A and B, so that the tokens are wgmma's N (see arguments.cuh). `args.tokens` holds the
+// gather indices, if any, while `tile.tokens` is that N.
 //
-// `Mainloop` says how a k-tile is loaded and multiplied, for one kind of operands.
+// `Mainloop` says how a k-tile is loaded and multiplied, for one kind of operands. `RowMajorLoads` in loads.cuh has the
+// members that a mainloop may replace, and mainloop_16_bit.cuh the simplest mainloops.
 #pragma once
 
 #include "device/launch.cuh"

@@ -74,12 +74,13 @@ class Loader {
 /// `WeightBytes` of each row of the weights, and 128 bytes of each token.
 template <int WeightBytes>
 struct RowMajorLoads {
+  /// wgmma's N is a multiple of `kUnit`. A half is one consumer's 128 rows of the weights, in one k-tile.
   static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128;
   template <int Tokens>
   using TileOutput = TransposedOutput<Tokens>;
 
-  /// What a helper warp reads before a stage is free, and then writes to the stage's `Extra`. Helpers take turns at
-  /// this, which hides the latency.
+  /// `Extra` is a stage's room for the weights' scales. A helper warp reads them from global memory with `Scales::read`
+  /// before the stage is free, and then writes them there with `publish`. Helpers take turns, which hides the latency.
   struct Extra {};
   struct Scales {
     __device__ Scales(const Arguments& /*args*/, const WorkTile& /*tile*/) {}

@@ -27,7 +27,8 @@ __device__ __forceinline__ WorkTile share_of(const Tile& whole, int cluster, int
 /// the result.
 class TileQueue {
  public:
-  /// `followers` counts threads. Each arrives for itself, so that racecheck can follow the order of its reads.
+  /// `followers` is the number of threads that pop each tile. Each arrives for itself, so that racecheck can follow the
+  /// order of its reads.
   __device__ void init(int followers) {
     pipeline_.init(1, followers);
     sent_.init(1);
@@ -35,7 +36,8 @@ class TileQueue {
     for (uint8_t& turn : turns_) turn = 0;
   }
 
-  /// Finds this block's work tiles, passes them on, and calls `run(tile)` for each.
+  /// The producer warp's loop: finds this block's work tiles, queues them, and calls `run(tile)` for each. A cluster
+  /// has 1 or 2 blocks, so `cluster - 1` serves both as a shift and as a mask.
   template <class Mainloop, class Body>
   __device__ __forceinline__ void lead(const Arguments& args, Body run) {
     const int shift = args.cluster - 1, rank = blockIdx.x & shift;
@@ -112,8 +114,8 @@ class TileQueue {
   WorkTile tiles_[kLength];
   Barrier sent_, received_;
   uint32_t message_;
-  // Each warp's position in the queue. In registers the epilogue would spill it, and the reload would wait behind all
-  // its stores.
+  // Each warp's position in the queue. If it were in a register the epilogue would spill it, and the reload would wait
+  // behind all the epilogue's stores.
   uint8_t turns_[kThreads / 32];
   static_assert(256 % (2 * kLength) == 0, "a turn must wrap at an even phase");
 };

@@ -1,10 +1,10 @@
-// Dequantises stored weights in registers, to pairs of the activations' 16-bit type T. A weight format needs a case
-// here and no other code in the kernels.
+// Dequantises stored weights in registers, to pairs of the activations' 16-bit type T. The arithmetic of each weight
+// format is here, for both GEMM kernels.
 //
 // Each 32 weights of a row have a factor: one word that is made from their scales and zero point.
 //
 //   E2M1     the scales of the two groups of 16, in T
-//   int4     the scale in T, and above it the zero point plus the power of two that `pair` adds to a code
+//   int4     the scale in T, and above it the zero point plus the power of two that `pair_of_nibbles` adds to a code
 //   8 bits   the scale in float32
 //
 // With one-byte scales the result is exact in bfloat16, since it has at most six significant bits. Otherwise it is

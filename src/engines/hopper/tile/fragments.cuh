@@ -225,7 +225,8 @@ __device__ LaneRows row_sums(Value value) {
   return for_rows([&](int e) { return gpu::lane_sum<4>(x[e] + x[e + 1]); });
 }
 
-/// acc (+)= A B', where A is in registers and B is in shared memory.
+/// Issues acc (+)= A B', where A is in registers and B is in shared memory. Here and below, the caller fences, commits
+/// and waits.
 template <class T, int Count, int Steps, class Matrix>
 __device__ void multiply_by_transpose(float (&acc)[Count], const Fragment (&a)[Steps], const Matrix* b, bool add) {
 #pragma unroll

@@ -1,10 +1,13 @@
-// The warp-specialised frame of both gradient kernels. They are persistent: a block takes one task after another, and a
-// task is one chunk of one head. Two warpgroups compute, and each warp of a third has a role of its own:
+// The warp-specialised kernel that computes the inputs' gradients, by the equations in arguments.cuh. Its `Roles` come
+// from scalar.cu or vector.cu, by the kind of gate. It is persistent: a block takes one task after another, and a task
+// is one chunk of one head. Two consumer warpgroups compute, and each warp of a third has a role of its own:
 //
-//   load_results   streams what the scans left, 64 value channels to a stage
+//   load_results   loads the scans' `Results` (S, U, D and dZ) and dO, with 64 value channels in each stage
 //   copy_keys      loads q, k and any vector gates, and stores the gradients that overwrite them
-//   post_heads     reads a head's scalar gates and fp16 scales ahead, and tells the computing warps what comes next
-//   finish_gates   adds up the computing warps' terms of the scalar gates' gradients
+//   post_heads     reads a head's scalar gates and fp16 scales ahead, and queues them with its task for the consumers
+//   finish_gates   adds up the consumers' terms of the scalar gates' gradients, and stores them
+//
+// The roles are joined to the consumers by pipelines. A `turn` is the number of a step in one of those.
 #pragma once
 
 #include "device/launch.cuh"

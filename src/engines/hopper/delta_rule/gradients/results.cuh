@@ -25,6 +25,7 @@ __device__ void load_padded(ColumnGroup (&target)[Count], const ColumnGroup* sou
   if (used < Count) bulk_load(target + used, zero_columns, (Count - used) * sizeof(ColumnGroup), done);
 }
 
+/// One stage of the mainloop over V. dO and dZ have tokens as rows. U, S and D have value channels as rows.
 template <int Keys>
 struct Results {
   static constexpr int kKeyGroups = Keys / ColumnGroup::kWidth;
@@ -32,7 +33,8 @@ struct Results {
   SmemTile d_o, d_z;
   ColumnGroup u[kChunk / ColumnGroup::kWidth], state[kKeyGroups], d_state[kKeyGroups];
 
-  /// Starts to add dO U' in warpgroup 0, and dZ U' in warpgroup 1.
+  /// Starts to add dO U' in warpgroup 0, and dZ U' in warpgroup 1. These are called `pairs`, since they have an element
+  /// for each pair of tokens, and become dP and dA.
   template <class T>
   __device__ void start_pairs(Accumulators& pairs, int group) const {
 #pragma unroll

@@ -94,6 +94,7 @@ struct ScalarRoles {
     return {g.read<T>(in.g), beta.read<T>(in.beta)};
   }
 
+  // dg, by the last equation in arguments.cuh, for tokens 2 lane and 2 lane + 1.
   __device__ float2 sum_terms() const {
     GateTerms& terms = shared.terms;
     const float2 rows = total_pair(terms.rows), columns = total_pair(terms.columns);

@@ -15,7 +15,9 @@ namespace verglas::hopper::delta_rule {
 struct GateTerms {
   /// The terms of the suffix sum: each warpgroup's row sums, less each warp's column sums.
   PerToken rows[2], columns[kGradientWarps];
+  /// `prefix` has each warpgroup's terms of the exclusive prefix sum.
   PerToken prefix[2], d_beta;
+  /// Each warp's part of exp(G[63]) sum(S * D), which every token gains.
   float kept[kGradientWarps];
 };
 
@@ -70,12 +72,15 @@ class ScalarTerms {
   static constexpr bool kRewritesRows = std::is_same_v<T, gpu::fp16>;
   enum Which : int { kQ, kK };
 
-  // The products of one head with the states, summed over V.
+  // One head's MMAs with the states, summed over V: `read` is dO S', `erased` is dZ S', and `carried` is R D'. The
+  // trace of `kept` is this warp's part of sum(S * D).
   struct StateProducts {
     Gradient read, erased, carried;
     FragmentAccumulators kept;
   };
 
+  // Sums dq and dk over the group's value heads, and then takes them back through the norms. With K above `kHead`, the
+  // first pass's accumulators are parked in the workspace during the second.
   __device__ void run_task() {
     Gradient gradients[2];
     LaneRows dots[2] = {};
@@ -105,6 +110,7 @@ class ScalarTerms {
     shared_.key_pipeline.consumer_release(task_turn_);
   }
 
+  // Adds one value head's terms to dq and dk, stores its dv, and hands its terms of dg and dbeta to `finish_gates`.
   __device__ void add_head(int pass, bool is_first, Gradient& d_q, Gradient& d_k) {
     Head& head = shared_.heads.acquire(head_turn_);
     find_place();
@@ -128,6 +134,7 @@ class ScalarTerms {
     // The other warpgroup may still be measuring its rows, or multiplying the pairs of the head before.
     sync_computing_warps();
 
+    // The terms that come from the states: the first of dQ, the first of dE, and Y. Each also gives a term of dg.
     const LaneRows g = head.log_decay.rows(warp_), beta = head.beta.rows(warp_);
     const LaneRows q_weight = shared_.weights[kQ].rows(warp_), k_weight = shared_.weights[kK].rows(warp_);
     const LaneRows key = for_rows([&](int e) { return beta[e] * k_weight[e]; });
@@ -140,6 +147,8 @@ class ScalarTerms {
         add_scaled(d_k, products.carried, kK, pass,
                    for_rows([&](int e) { return scales.u * scales.d_state * key[e] * gpu::fast_exp2(total - g[e]); }));
 
+    // The terms that come from pairs of tokens. dP and dA go through shared memory, since both warpgroups multiply by
+    // both. dq and dk take on the pairs' fp16 scale until those MMAs are done.
     const LaneRows d_beta = group_ == 1 ? diagonal(pairs, warp_) : LaneRows{};
     const float pair_scale = choose_pair_scale();
     write_pairs(pairs, head, g, for_rows([&](int e) { return pair_units * (group_ == 0 ? q_weight[e] : -key[e]); }),
@@ -152,6 +161,7 @@ class ScalarTerms {
     sync_computing_warps();
     start_pair_mmas(d_q, d_k, pass);
 
+    // The gates' terms are written while those MMAs run.
     GateTerms& terms = shared_.terms;
     shared_.term_pipeline.producer_acquire(head_turn_);
     terms.prefix[group_].set_rows(warp_, carried);
@@ -169,12 +179,13 @@ class ScalarTerms {
     scale(d_k, pair_scale);
   }
 
-  // Whatever follows from these is then computed again, and not kept in registers through the mainloop over V.
+  // Recomputes the warp's position opaquely, so that nothing derived from it holds registers through the loop over V.
   __device__ void find_place() {
     const unsigned warp = uniform(gpu::opaque_thread_index() / 32);
     group_ = warp / kFragments, warp_ = warp % kFragments;
   }
 
+  // Computes the inverse norms and the row factors: those of q in warpgroup 0, and those of k in warpgroup 1.
   __device__ void measure_rows() const {
     shared_.key_pipeline.consumer_wait(task_turn_);
     const LaneRows norm = inverse_norms_by_mma<T>(rows(group_), warp_);
@@ -254,8 +265,9 @@ class ScalarTerms {
     return fmaxf(power_of_two_below(__uint_as_float(of_block)) / kScaledLargest, kLeastScale<T>);
   }
 
-  // Applies the decays and the factors to the triangle of `pairs`, and stores it. It keeps for dg only the
-  // pairs that have a decay between them, and so are in different tokens.
+  // Applies the decays and the factors to the triangle of `pairs`, and stores it: dP in warpgroup 0, and dA + dA' in
+  // warpgroup 1. In `pairs` it leaves what dg needs, the pairs with a decay between them. That excludes the diagonal,
+  // and in GDP two updates of one token.
   __device__ void write_pairs(Accumulators& pairs, const Head& head, LaneRows g, LaneRows factor,
                               float pair_scale) const {
     const auto start_of_token = [&](int e) {
@@ -309,6 +321,7 @@ class ScalarTerms {
     wgmma_commit();
   }
 
+  // dq += dP K, and dk += dP' Q + (dA + dA') K.
   __device__ void start_pair_mmas(Gradient& d_q, Gradient& d_k, int pass) const {
     const auto own_keys = [&](int which, int step) {
       return across_rows(own_tile(which, pass), step).plus_bytes(own_column(0) * 32);
@@ -323,6 +336,7 @@ class ScalarTerms {
     wgmma_commit();
   }
 
+  // The dot product of each row of q or k with that row of `acc`, over this warpgroup's channels.
   __device__ LaneRows row_dots(int which, int pass, const Gradient& acc) const {
     Values x;
     return row_sums<kCount>([&](int j, int e) {
@@ -367,6 +381,7 @@ class ScalarTerms {
     }
   }
 
+  // The four lanes of a quad hold the same diagonal entries.
   __device__ static float trace(const FragmentAccumulators& x) {
     const LaneRows entries = fragment_diagonal(x);
     return gpu::lane_sum(entries[0] + entries[2]) / 4;

@@ -18,6 +18,7 @@
 
 namespace verglas::hopper::delta_rule {
 
+/// The diagonal factors of `ChunkOperands`.
 struct ScalarFactors {
   PerToken write;     // s
   PerToken erase;     // rk exp G, and in reverse times b
@@ -113,6 +114,7 @@ class Preparation {
                          int warp, int barrier)
       : in_(in), q_(q), k_(k), gates_(gates), scratch_(scratch), warp_(warp), barrier_(barrier) {}
 
+  /// Computes K K', takes the keys' norms from its diagonal, and writes all factors except `read`.
   __device__ void measure_keys(ScalarFactors& factors) {
     wgmma_fence();
     multiply_by_transpose<T>(gram_, k_, k_);
@@ -134,6 +136,7 @@ class Preparation {
     sync();
   }
 
+  /// Forms A from K K', and leaves this warp's 16 rows of T in its registers.
   __device__ void invert(const ScalarFactors& factors) {
     const LaneRows high = for_rows([&](int e) { return g_[e] + log_rk_[e]; });
     decayed_fragments(gram_, warp_, high, scratch_.n_columns(), [&](int j, const Values& a) {
@@ -153,6 +156,7 @@ class Preparation {
     invert_row(inverse_, scratch_.fragments, warp_);
   }
 
+  /// Computes rq, and writes the factor `read`.
   __device__ void measure_queries(ScalarFactors& factors) {
     if constexpr (kEvensOut<Config>) {
 #pragma unroll 1
@@ -166,7 +170,8 @@ class Preparation {
     }
   }
 
-  /// Each function is given `(j, fragment)` for this warp's fragments of its matrix, up to the diagonal.
+  /// Computes P, and hands out T and P. Each function is given `(j, fragment)` for this warp's fragments of its matrix,
+  /// up to the diagonal.
   template <class StoreT, class StoreP>
   __device__ void emit(StoreT store_t, StoreP store_p) {
     Accumulators scores;

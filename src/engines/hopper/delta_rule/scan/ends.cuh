@@ -50,6 +50,8 @@ struct StateTensor {
   }
 };
 
+/// The states at which each sequence's scan starts and ends, and its checkpoints. In a reverse scan `first` is the
+/// gradient of the final state, and `last` that of the initial one.
 struct Ends {
   __device__ StateMatrix first_of(int sequence, int head) const {
     return first.matrix(slots.resumes(sequence) ? slots.slot(sequence) : -1, head);

@@ -1,13 +1,17 @@
 // The warp-specialised scan kernel. A block carries one head's state, or a slice of its value channels, along a
-// segment: a whole sequence, or one split of it. If segments are short, it takes a batch of them in turn. Each step
-// handles one chunk of 64 tokens. The block's roles are:
+// segment: a whole sequence, or one split of it. If segments are short, it takes a batch of them in turn. Each step of
+// the mainloop handles one chunk of 64 tokens, by the equations at `ChunkOperands` in scan.cuh.
+//
+// The kernel has three uses. A forward scan carries the state and writes O. A reverse scan carries the state's gradient
+// and writes dZ. A summary scan, in either direction, finds what merge.cuh needs to give each split its entering state.
+// The block's roles are:
 //
 //   producer    one to three warpgroups that supply each chunk's `ChunkOperands` in shared memory
 //   consumers   one warpgroup for each 64 value channels, which keeps that part of the state in its accumulators
 //   copier      a warp for each consumer, which loads V and stores O by TMA
 //
-// The producer is a template argument. It lists its instances in `kShapes`, and its `Stages<Config>` is a struct in
-// shared memory with these members.
+// The producer is a template argument; scalar/preparing_producer.cuh has the usual one. It lists its instances in
+// `kShapes`, and its `Stages<Config>` is a struct in shared memory with these members.
 //
 //   kGroups, kRegisters     its warpgroups, and the registers that each keeps
 //   kWithW                  whether the consumers may have to load GDN-2's w
@@ -69,6 +73,8 @@ __device__ void copy(const KeyInputs& in, const ScanArguments& args, const Task<
 template <class Config>
 __device__ void load_entering_state(StateSlice<Config::kKeyTiles>& state, const ScanArguments& args,
                                     const Segment& segment, int head) {
+  // A split starts from the merged state at its split point, or in a summary scan from [0 | I]. A segment that starts
+  // its sequence loads the caller's state, or the copy that `Ends::copies` explains.
   const int entry = segment.entry(Config::kReverse), exit = segment.exit(Config::kReverse);
   const Ends& ends = args.ends;
   if (Config::kSummary && entry >= 0) return state.set_identity(args.summaries.values);
@@ -98,6 +104,7 @@ __device__ void consume(const KeyInputs& in, const ScanArguments& args, const Sc
   // When several heads of q share one state, only the block of the first stores it.
   const auto owns_state = [&] { return task.head == task.v_head * grid.per_v_head; };
 
+  // Steps are numbered through all segments of the batch, so the pipelines do not drain between segments.
   unsigned step = 0;
   for (int n = 0;
        n < (Config::kTakesBatches ? ScanGrid::kLargestBatch : 1) && uniform(task.batch.segments[n].sequence) >= 0;
@@ -122,6 +129,7 @@ __device__ void consume(const KeyInputs& in, const ScanArguments& args, const Sc
         }
       }();
       if (copies) copier.follow(step);
+      // The state's update is still in flight, and reads the producer's stage.
       wgmma_wait<0>(state.acc);
       shared.producer.release(step);
       state_scale.undo(state.acc);
@@ -163,7 +171,7 @@ __device__ Segment segment_to_scan(const KeyInputs& in, const ScanArguments& arg
   return look_back.part_of(segment, Config::kReverse);
 }
 
-/// One warp fills batch number `number`.
+/// One warp lists the segments of batch `number`, with a lane for each. A prefix sum of their chunks gives `ends`.
 template <class Config>
 __device__ void list_batch(SegmentBatch& batch, const KeyInputs& in, const ScanArguments& args, const ScanGrid& grid,
                            const Task<Config>& task, int number) {

@@ -6,7 +6,8 @@
 
 namespace verglas::hopper::delta_rule {
 
-/// It follows the scan along one segment. The stores are on the scan's serial path, so their addresses only step.
+/// One saver serves one segment. The stores are on the scan's serial path, so `advance` increments their indices
+/// instead of recomputing them.
 template <class Config>
 class ChunkSaver {
  public:
@@ -51,7 +52,7 @@ class ChunkSaver {
   }
 
  private:
-  // L2 gives these lines up first, because the scan's loads are needed sooner.
+  // Streaming stores, so that L2 evicts these lines before those that the scan is about to load.
   template <int Count>
   __device__ void store(ColumnGroup* groups, const float (&x)[Count], int used_groups) const {
 #pragma unroll
@@ -64,7 +65,8 @@ class ChunkSaver {
     }
   }
 
-  // With `gpu::pack`, ptxas would reuse the wgmmas' operands instead, and has no registers in which to keep them.
+  // This differs from `gpu::pack` by `satfinite`. Otherwise ptxas would merge it with the rounding of the wgmmas'
+  // operands, and it has no registers to keep those alive.
   __device__ static uint32_t round(float low, float high) {
     uint32_t pair;
     if constexpr (std::is_same_v<typename Config::T, gpu::bf16>) {

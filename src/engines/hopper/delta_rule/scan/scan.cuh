@@ -40,6 +40,7 @@ struct ScanGrid {
 
 /// Which instance of a scan to run.
 struct ScanShape {
+  /// K, in tiles of 64.
   int key_tiles;
   /// The 64-channel tiles of V that a block takes. Each has a consumer warpgroup.
   int value_tiles;
@@ -71,7 +72,7 @@ struct SegmentBatch {
   uint8_t by_step[kListedSteps];
 };
 
-/// A block's work.
+/// A block's work: one head and one slice of V, for each segment of its batch.
 template <class Config>
 struct Task {
   const SegmentBatch& batch;
@@ -81,7 +82,7 @@ struct Task {
   /// Loads from shared memory are slow beside wgmmas, so a block that has one segment keeps it in registers.
   Segment first;
 
-  /// `step` is below `steps`.
+  /// The chunk that the block takes in this step, which must be below `steps`.
   __device__ SequenceChunk at(unsigned step) const {
     Segment segment = first;
     unsigned end = steps;
@@ -101,11 +102,17 @@ struct Task {
   }
 };
 
-/// What a producer gives the consumers for one chunk. S is the K x V state that enters the chunk, and S+ the one that
-/// leaves it. D is the gradient of S+, and D- that of S. E holds the keys that erase, and is K with a scalar gate. P is
-/// the causally masked, decayed Q K', and T the WY representation's triangular inverse. U holds the values that are
-/// written to the state, and dZ is the gradient of the residual that T multiplies. A prime transposes. With the
-/// diagonal factors `write`, `erase`, `strength`, `read`, `carry` and `decay`:
+/// What a producer gives the consumers for one chunk, and the equations of a step. A prime transposes.
+///
+///   S, S+    the K x V states that enter and leave the chunk
+///   D, D-    the gradients of S+ and of S
+///   E        the keys that erase; with a scalar gate they are K
+///   P, T     the causally masked, decayed Q K', and the WY representation's triangular inverse
+///   U        the values that are written to the state
+///   dZ       the gradient of the residual that T multiplies
+///
+/// `write`, `erase`, `strength`, `read`, `carry` and `decay` are diagonal factors, which hold the decays, beta and the
+/// norms. `ScalarFactors` in scalar/preparation.cuh has their values for a scalar gate.
 ///
 ///   U  = T (write V - erase E S)              dZ = T' (P' dO + carry K D)
 ///   O  = read Q S + P strength U              D- = decay D + Q' read dO - E' erase dZ

@@ -9,6 +9,7 @@ namespace verglas::hopper::delta_rule {
 template <int KeyTiles>
 class StateSlice {
  public:
+  /// The fragments along K. Each is one K step of an MMA that reads the state.
   static constexpr int kSteps = KeyTiles * kFragments;
 
   float acc[8 * kSteps];
@@ -16,7 +17,7 @@ class StateSlice {
   /// `first_value` is this warp's first row.
   __device__ explicit StateSlice(int first_value) : first_value_(first_value) {}
 
-  /// Zero where the matrix has no element.
+  /// Elements past the matrix's K or V are zero, and so are all if it is absent.
   __device__ void load(const StateMatrix& matrix) {
 #pragma unroll
     for (int i = 0; i < 8 * kSteps; ++i) acc[i] = 0;

@@ -60,8 +60,8 @@ __device__ auto fit_solution(Accumulators& solution, const RowScale<T>& scale) {
   }
 }
 
-/// A step leaves the state's last MMA in flight, and returns the scale to undo on the state after that.
-/// `Registers` is how many each thread has.
+/// A step leaves the state's last MMA in flight, and returns the scale to undo on the state after that. `Registers` is
+/// how many each thread has. The scales only keep operands in fp16's range (see row_scale.cuh), and are usually 1.
 template <int Registers, class Config, class Operands, class Pipeline>
 __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& state, const Operands& x, Pipeline& values,
                               const ChunkSaver<Config>& saver, bool is_padding) {
@@ -73,6 +73,7 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   Accumulators o, u;
 
   const auto state_scale = fit_to_range<T>(state.acc);
+  // u = E S and o = Q S. The state is decayed while those MMAs run.
   if constexpr (kDefersQ) {
     Fragment s[Config::kKeyTiles * kFragments];
     wgmma_wait<0>();  // see StateSlice::multiply
@@ -96,6 +97,7 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   values.read(residual, step);
   wgmma_wait<kDefersQ ? 1 : 0>(u);
 
+  // U = T (write V - erase E S). o is scaled by `read` while that MMA runs.
   state_scale.undo(u);
   subtract_from_values(u, residual, values, step, x.factors);
   const RowScale<T> residual_scale = round_for_solve<T>(residual, u);
@@ -109,6 +111,7 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   }
   wgmma_wait<0>(u);
 
+  // O = o + P strength U, and S+ = decay S + K' carry U.
   const auto u_scale = fit_solution(u, residual_scale);
   saver.store_update(u, u_scale);
   u_scale.apply(state.acc);
@@ -140,6 +143,7 @@ __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& sta
   Accumulators dz;
 
   const auto state_scale = fit_to_range<T>(state.acc);
+  // dz = K D.
   state.template multiply<T>([&](const Fragment& d, int j) { wgmma<T>(dz, d, along_rows(x.k, j), j > 0); });
   saver.store_state(state, state_scale);
   state_scale.undo(state.acc);
@@ -147,6 +151,7 @@ __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& sta
   values.read(d_o, step);
   wgmma_wait<0>(dz);
 
+  // dz = carry K D + P' dO. The state is decayed, and dO scaled by `read`, while that MMA runs.
   state_scale.undo(dz);
   scale_columns(dz, x.factors.carry);
   wgmma_fence(d_o, dz);
@@ -160,6 +165,7 @@ __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& sta
   }
   wgmma_wait<0>(dz);
 
+  // dZ = T' dz, and the state gains Q' read dO.
   FragmentRow d_u, erased;
   const RowScale<T> d_u_scale = round_for_solve<T>(d_u, dz);
   wgmma_fence(d_u, read, state.acc);
@@ -169,6 +175,7 @@ __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& sta
   wgmma_commit();
   wgmma_wait<1>(dz);
 
+  // The state gains -E' erase dZ.
   const auto dz_scale = fit_solution(dz, d_u_scale);
   round_scaled<T>(erased, dz, x.factors.erase, -1);
   if constexpr (std::is_same_v<T, gpu::fp16>) {

@@ -8,7 +8,7 @@
 
 namespace verglas::hopper::delta_rule {
 
-/// A tile is loading, in use, or being stored.
+/// One stage is loading, one is in use, and one is being stored.
 constexpr int kValueStages = 3;
 
 template <bool WithW, bool ConsumerCopies>
@@ -37,7 +37,7 @@ class ValuePipeline {
     load_fragment_row<true>(x, stages_.values(step), warp_);
   }
 
-  /// Fragment j of them, times GDN-2's w if there is one.
+  /// Converts fragment j of the values to float32, and multiplies it by GDN-2's w if there is one.
   __device__ void weigh(Values& x, const Fragment& values, unsigned step, int j) const {
     assign(x, [&](int e) { return element<T>(values, e); });
     if (!Stages::kWithW || !in_.has_b()) return;

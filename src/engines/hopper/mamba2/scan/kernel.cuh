@@ -1,16 +1,21 @@
-// The scan of Mamba-2, forward or in reverse. A block has four warpgroups:
+// The warp-specialised scan of Mamba-2, forward or in reverse. `Scan` in device/mamba2/passes.cuh has the equations,
+// and docs/mamba2.md the notation. Forward, the queries are C, the keys B and the values X. In reverse, the queries are
+// B, the keys C and the values dY. A prime transposes.
 //
-//   loader      one warp, which feeds TMA, and for each consumer a warp that stores its results
-//   producer    W = queries keys', once for both slices, and from it each slice's W * L * d'
+// A block takes two slices through one split of the tokens (see splits.cuh), a chunk of 64 tokens in each step. A slice
+// is 64 channels of one head. Both are in one group, so they share the queries and keys. There are four warpgroups:
+//
+//   loader      one warp lists the steps and issues their TMA loads; a warp for each consumer stores its results
+//   producer    computes W = queries keys' once, and from it each slice's scores, W * L * d'
 //   consumers   two, each with the state of one slice in its accumulators
 //
-// A consumer works on transposes, with channels as rows. Its rounded state is then the register operand of Y' = S C',
-// and X' is the register operand of both other MMAs, and has the layout of Y'.
+// A consumer computes everything transposed, with channels as rows. Its rounded state is then the register A operand of
+// S queries'. X' is the A operand of the other two MMAs, and has the layout of Y', so D X' is added in registers.
 //
-// For two slices and a chunk, with N = 128: 48 KB come from L2, 16 of them from memory, and 16 KB go back. The MMAs
-// take 1536 cycles, and they and TMA move 224 KB through shared memory, which takes 1750. Sharing B and C between two
-// slices is what keeps L2 from being the bound. A chunk takes about 3000 cycles: the consumers and the producer's
-// busiest warp are each one chain of dependent steps, whose loads from shared memory queue behind the MMAs.
+// The budget of one step with N = 128: it reads 48 KB from L2, 16 of them from memory, and writes 16 KB. Sharing B and
+// C between two slices keeps L2 from being the bound. The MMAs take 1536 cycles, and with TMA they move 224 KB through
+// shared memory, which takes 1750. A step takes about 3000 cycles, bound by latency: the consumers and the producer's
+// busiest warp each run one dependent chain, whose loads from shared memory queue behind the MMAs.
 #pragma once
 
 #include "engines/hopper/mamba2/pairs.cuh"
@@ -22,9 +27,10 @@ namespace scan {
 
 constexpr int kThreads = 4 * kWarpgroupThreads;
 
+/// Stores this warp's 16 rows of the scores. `Pairs` is a `Triangle`, which gives the decays and the causal mask.
 template <class T, class Pairs>
 __device__ __forceinline__ void store_scores(SmemTile& scores, const Accumulators& w, const Pairs& triangle) {
-  // All the loads come before the first store, which they could not pass.
+  // Two loops, because the compiler cannot move a load from shared memory above a store to it.
   FragmentRow rounded;
 #pragma unroll
   for (int j = Pairs::kFirst; j < Pairs::kFirst + Pairs::kCount; ++j) {
@@ -41,6 +47,7 @@ __device__ __forceinline__ void store_scores(SmemTile& scores, const Accumulator
 
 template <class Shared>
 __device__ void store_factors(Shared& shared, int stage, bool reverse) {
+  // A thread for each token of each slice computes `Scan`'s `in` and `out`.
   const int slice = threadIdx.x / kChunk % kSlicesPerBlock, token = threadIdx.x % kChunk;
   const Gates& gates = shared.gates[stage][slice];
   const float from_start = gpu::fast_exp2(gates.log2_decays[token]);
@@ -79,7 +86,8 @@ __device__ void produce(const ScanParams& a, Shared& shared) {
   }
 }
 
-/// One thread runs this for each consumer, which then waits for no fence, no other warp and no TMA.
+/// Stores a consumer's results by TMA. One thread does this for each consumer, so that the proxy fence and the waits
+/// for the other warps and for TMA are off the consumer's serial path.
 template <class Shared>
 __device__ void store_results(const ScanParams& a, Shared& shared, int index) {
   const Slice slice(a.prepared.sizes, index);
@@ -134,6 +142,7 @@ class Consumer {
   static constexpr int kTiles = Shared::kTiles;
   using RowScales = State<kTiles>::RowScales;
 
+  /// Where the workspace has this slice's state at the end of a piece (see splits.cuh).
   __device__ float4* piece(int slot) const {
     const Extents& sizes = a_.prepared.sizes;
     return a_.pieces + (int64_t{slot} * sizes.heads * sizes.row_tiles + slice_.index) * (kTiles * kTile * kTile / 4);
@@ -234,6 +243,7 @@ class Consumer {
     shared_.written[index_].arrive_as_warp();
   }
 
+  /// One chunk. With results, it has three MMAs: `start_reading`, `start_update` and `start_finishing`.
   __device__ void advance(int stage, int saved_span) {
     const float log2_decay = shared_.gates[stage][index_].total();
     Accumulators y;
@@ -244,7 +254,7 @@ class Consumer {
       start_update(scaled, stage, log2_decay);
       wgmma_wait<0>(scaled);
     } else if constexpr (kTiles < 4) {
-      // Each MMA runs under the elementwise work for the next.
+      // Each MMA overlaps the elementwise work for the next.
       const RowScales rows = row_scales();
       Fragment rounded[kTiles * kFragments];
       start_reading(y, rounded, stage, 0, rows.scales);
@@ -280,7 +290,7 @@ class Consumer {
   Slice slice_;
   /// The chunks whose results it has written.
   int written_ = 0;
-  /// Since the state was last loaded.
+  /// The total decay since the state was last loaded. Only a scan without results keeps it.
   float log2_decay_ = 0;
   State<kTiles> state_;
 };
@@ -291,6 +301,7 @@ __global__ void __launch_bounds__(kThreads, 1) mamba2_scan(const __grid_constant
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = reinterpret_cast<Shared&>(memory);
   if (threadIdx.x == 0) {
+    // A stage is released by each consumer's four warps, and by the thread that stores its results.
     shared.pipeline.init(1, (Shared::kResults ? 5 : 4) * kSlicesPerBlock);
     for (int i = 0; i < kSlicesPerBlock; ++i) shared.written[i].init(4), shared.stored[i].init(1);
     shared.prepared.init(4);

@@ -1,7 +1,7 @@
-// The warp that walks the block's spans, turns them into steps, and starts their loads. A lone warp takes several
-// cycles for each instruction, so its lanes work out the steps of 16 spans at once.
+// The loader warp. It turns the block's spans (128 tokens, or two chunks) into `Step`s, and issues their loads. A lone
+// warp takes several cycles for each instruction, so its lanes compute the steps of 16 spans at once, a chunk each.
 //
-// A position counts span indices in the order of the scan, so that nothing but the conversion knows the direction.
+// A position is a span's index, counted from the end in a reverse scan. So positions always rise.
 #pragma once
 
 #include "engines/hopper/mamba2/scan/shared.cuh"
@@ -42,7 +42,7 @@ class Loader {
   /// Converts a position to an index, and back.
   __device__ int flipped(int at) const { return a_.reverse ? a_.prepared.sizes.spans - 1 - at : at; }
   __device__ const Span& span_at(int position) const { return a_.prepared.spans[flipped(position)]; }
-  /// The positions of a span's sequence.
+  /// The first and the last position of a span's sequence.
   __device__ int start_of(const Span& span) const { return flipped(a_.reverse ? span.last : span.first); }
   __device__ int finish_of(const Span& span) const { return flipped(a_.reverse ? span.first : span.last); }
   __device__ bool splits_sequences() const { return a_.splits.pieces_each > 0; }
@@ -57,14 +57,15 @@ class Loader {
     if (const Span& last = span_at(end_ - 1); !splits_sequences() && takes(last)) end_ = finish_of(last) + 1;
   }
 
-  /// Only the sequence that crosses the next split point counts.
+  /// The positions of a block of the first pass: those of its piece whose sequence crosses the next split point.
   __device__ void find_piece() {
     const Span& crossing = span_at((part_ / a_.splits.pieces_each + 1) * a_.splits.length);
     end_ = (part_ + 1) * a_.splits.piece_length();
     begin_ = crossing.sequence < 0 ? end_ : max(end_ - a_.splits.piece_length(), start_of(crossing));
   }
 
-  /// Then the first pass copies the initial state, as `Splits::states` explains.
+  /// Whether the sequence's final state overwrites its initial one, as in a pool. The first pass then copies the
+  /// initial state, as `Splits::states` explains.
   __device__ bool is_overwritten(const Span& span) const {
     return a_.states[kInitial] && a_.states[kInitial].data == a_.states[kFinal].data && a_.slots.resumes(span.sequence);
   }
@@ -90,7 +91,8 @@ class Loader {
     }
   }
 
-  /// Of a span's chunk number `turn` in the order of the scan, if the block has it.
+  /// Fills in the step for a span's chunk number `turn`, counted in the order of the scan. Returns false if the block
+  /// has no such chunk.
   __device__ bool find_work(Work& work, int position, int turn) const {
     if (position >= end_) return false;
     const Span span = span_at(position);

@@ -16,19 +16,20 @@ struct Place {
 struct alignas(16) Step {
   static constexpr int kKeep = -1, kEnd = -2;
 
-  /// It may be empty.
+  /// It is empty in a step that only loads and stores a state.
   Chunk chunk{};
-  /// Before the chunk the state becomes zero, or `load`, or the merge of this many pieces from `load` on. Or `kKeep`,
-  /// or `kEnd` after the last step.
+  /// How the state is set before the chunk. 0 clears it. A positive count loads the initial state at `load`, or merges
+  /// that many pieces from `load` on. `kKeep` leaves it as it is, and `kEnd` follows the last step.
   int load_count = kKeep;
   Place load{};
-  /// The span for which that state is saved, or -1.
+  /// The span under whose index the entering state is saved for the backward pass, or -1.
   int saved_span = -1;
   /// Where the state goes after the chunk.
   Place stores[2]{};
 };
 
-/// One of a block's slices. A group may have an odd number, and the last block then computes its first twice.
+/// One of a block's two slices. If a group has an odd number of slices, the second consumer of its last block repeats
+/// the first's work and stores nothing.
 struct Slice {
   int group, index, head, channel;
   bool exists;
@@ -44,7 +45,7 @@ struct Slice {
   }
 };
 
-/// The state has `Tiles` tiles of columns. A scan without `Results` only advances it.
+/// N is at most 64 `Tiles`. A scan without `Results` only advances the state.
 template <int Tiles, bool Results>
 struct Shared {
   static constexpr int kTiles = Tiles, kStages = Results ? (Tiles == 4 ? 2 : 5 - Tiles) : (Tiles == 4 ? 4 : 6);

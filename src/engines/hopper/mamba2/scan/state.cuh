@@ -40,7 +40,7 @@ struct State {
     });
   }
 
-  /// Leaves the padding as it is.
+  /// Elements past P or N stay as they are.
   __device__ void load(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice) {
     for_each_pair(states, slot, sizes, slice, []<class T>(T* pair, float& low, float& high) {
       float2 values;
@@ -63,7 +63,8 @@ struct State {
     });
   }
 
-  /// In the layout of saved states. Only the first `count` tiles exist there.
+  /// Saves the state for the backward pass, as core matrices in bfloat16. `count` is the number of tiles to store,
+  /// which is 3 if the fourth is padding.
   __device__ void save(gpu::bf16* tiles, int count) {
     gpu::unrolled<kFragments * Tiles>([&](int j) {
       Fragment rounded;

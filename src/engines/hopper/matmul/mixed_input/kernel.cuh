@@ -1,15 +1,19 @@
-// The mixed-input GEMM kernel, for few rows of each expert: 16-bit tokens, and weights that are dequantised in
-// registers. The weights are wgmma's A, and up to 64 tokens of one expert are its N. The kernel is persistent and
-// warp-specialised:
+// The mixed-input GEMM kernel, for few tokens of each expert: x has 16 bits, and the weights are dequantised in
+// registers. A and B are swapped: the weights are wgmma's A, and up to 64 tokens of one expert are its N. So a row of
+// the weights gives a column of y. The kernel is persistent and warp-specialised:
 //
-//   producer      one warp loads the weights by TMA, and finds the tokens' factors
-//   token warps   gather the tokens, and permute them
+//   producer      one warp loads the weights by TMA, and the factors that the epilogue applies to each token
+//   token warps   gather the rows of x by cp.async, and permute them along K (see weights.cuh)
 //   consumers     two or four warpgroups dequantise and multiply, and store their results
 //
-// An H200 delivers about 18 bytes a clock to each multiprocessor. At four bits that leaves 31 issue slots for each
-// eight weights, and dequantising them takes 15 to 17. So each scheduler needs four consumer warps, with little else to
-// do. A GEMM alone has them in one block, which shares its tokens among 256 rows. A layer's two passes have blocks of
-// half that size, so that the second can load its first weights beside the first.
+// It runs either a grouped GEMM alone, or one of the two passes of a whole MoE layer. The up pass is the first GEMM
+// with its activation, and the down pass is the second with the weighted sum. Both sort the router's top-k choices
+// themselves.
+//
+// An H200's memory delivers about 18 bytes a clock to each SM. At four bits that leaves 31 issue slots to dequantise
+// eight weights in each lane of a warp, which takes 15 to 17. So each scheduler needs four consumer warps, with little
+// else to do. A GEMM alone has all 16 in one block, which shares its tokens among 256 rows of the weights. A layer's
+// passes have blocks of half that size, so that the down pass can load its first weights while the up pass still runs.
 #pragma once
 
 #include "device/launch.cuh"
@@ -41,8 +45,9 @@ __device__ __forceinline__ void produce(const Params& a, Shared& shared, WorkTil
   }
 }
 
-/// A step's tokens are permuted while those of the next are on their way. Alone, the warps share each step. A layer has
-/// too few tokens for that, so they take turns.
+/// The token warps' mainloop. It permutes one step's tokens while the next step's copies are in flight. In a GEMM alone
+/// the warps divide each step's tokens among them. A layer has too few tokens for that, so its warps take turns at
+/// steps.
 template <class Tokens>
 __device__ __forceinline__ void load_tokens(const Params& a, Shared& shared, WorkTiles tiles, int row_tiles, int warp) {
   const Partition& p = a.partition;
@@ -102,6 +107,7 @@ class Consumer {
       const int rows = uniform(tile.rows), expert = tile.expert, column_tile = tiles.column;
       tiles.advance(p);
       tile = row_tile(a_, shared_, min(tiles.row, row_tiles - 1));
+      // `tile` and `tiles` are now those of the next work tile, whose scales the last step prefetches.
       Accumulators acc = {};
       const auto multiply_as = [&]<int N>() VERGLAS_INLINED {
         multiply(reinterpret_cast<float (&)[N / 2]>(acc), tile.expert, tiles.column);
@@ -136,7 +142,8 @@ class Consumer {
     }
   }
 
-  // Where there are registers for it, a batch is dequantised during the MMAs of the batch before.
+  // A batch is four MMAs. Where registers allow, it is dequantised during the MMAs of the batch before. `IsBiasApart`
+  // is about E2M1's exponent bias (see `Unpack::kBias`), and not the GEMM's.
   template <bool IsBiasApart, int Count>
   __device__ __forceinline__ void multiply_k_tile(float (&acc)[Count], Weights& weights, uint32_t stage) const {
     constexpr bool kOverlaps = Count <= 8 && !IsBiasApart;
@@ -186,7 +193,8 @@ __device__ __forceinline__ void prefetch_params(const Params& a, Shared& shared,
   if (threadIdx.x % 32 == 0) shared.discarded[warp] = words;
 }
 
-/// Quantising the tokens takes more warps, for which two blocks of a layer must leave registers.
+/// With E4M3 weights a layer may quantise its tokens, which takes three token warps. The launch bounds then leave
+/// registers for two such blocks on an SM.
 template <Unpacking U, class T>
 __global__ void __launch_bounds__(U == Unpacking::e4m3 ? 768 : kMostThreads, 1)
     multiply_mixed(const __grid_constant__ Params a) {
@@ -197,6 +205,7 @@ __global__ void __launch_bounds__(U == Unpacking::e4m3 ? 768 : kMostThreads, 1)
   const WorkTiles first = WorkTiles::at(p, blockIdx.x);
   const int warp = warp_index();
   if (threadIdx.x < kMostStages) {
+    // The producer arrives twice, for TMA and for the factors, and then each token warp that works on the step.
     shared.pipeline.full.at_stage(threadIdx.x).init(2 + (a.pass == Pass::alone ? p.token_warps : 1));
     shared.pipeline.empty.at_stage(threadIdx.x).init(p.consumer_warps);
     fence_barrier_init();
@@ -206,7 +215,8 @@ __global__ void __launch_bounds__(U == Unpacking::e4m3 ? 768 : kMostThreads, 1)
   if (threadIdx.x == 0) shared.layer.complete_count = 0;
   prefetch_params(a, shared, warp);
   __syncthreads();
-  // The down pass starts only once the up pass has waited, so the choices and the weights are final by then.
+  // The down pass cannot start before the up pass has passed this wait, so the choices and the weights are final by
+  // then. Its own wait for the up pass comes later, before it loads its tokens.
   if (a.pass != Pass::down) gpu::await_previous_kernel();
   if (a.pass != Pass::alone) routing.sort(a.layer);
   const int row_tiles = uniform(a.pass == Pass::alone ? a.table.counts->live : routing.tile_count());

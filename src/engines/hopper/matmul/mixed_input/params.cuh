@@ -11,7 +11,7 @@ namespace verglas::hopper::mixed_input {
 using namespace matmul;
 using gemm::Unpack, gemm::Unpacking;
 
-/// A row tile has up to this many tokens of one expert: alone, and in a layer.
+/// A row tile has up to this many tokens of one expert: the first in a GEMM alone, and the second in a layer.
 constexpr int kMostTokens = 64, kMostLayerTokens = 8;
 /// A k-tile is this many bytes of each row of the weights. A consumer warp has `kWarpRows` rows.
 constexpr int kTileBytes = 128, kWarpRows = 16;
@@ -19,10 +19,11 @@ constexpr int kMostStages = 7, kMostTokenWarps = 3, kMostThreads = 640;
 /// The most choices, T k, that a block can sort by itself.
 constexpr int kMostChoices = 1024;
 
-/// A GEMM on its own takes its row tiles from a table. The two of a whole layer take theirs from the choices, and their
-/// rows are numbered as the choices are: t k + j.
+/// A GEMM alone takes its row tiles from a table. The two passes of a layer take theirs from the router's choices, and
+/// number their rows as the choices are numbered: token t's j-th choice is row t k + j.
 enum class Pass : uint8_t { alone, up, down };
 
+/// The operands that only a whole MoE layer has. `experts` and `weights` are the top-k indices and weights.
 struct Layer {
   gpu::Indices<2> experts;
   gpu::Tensor<2> weights;
@@ -47,12 +48,14 @@ struct Layer {
 /// How the work is divided.
 struct Partition {
   int consumer_warps = 0, token_warps = 0;
-  /// 1 if two warpgroups share their rows and take alternate k-tiles. A step of the mainloop then has two k-tiles.
+  /// 1 for split-K within the block: two warpgroups have the same rows of the weights, and take alternate k-tiles. A
+  /// step of the mainloop then has two k-tiles.
   int split_shift = 0;
   /// A work tile has this many rows of the weights, which give this many columns of y, and up to this many tokens.
   int tile_rows = 0, tile_width = 0, tile_tokens = 0;
   int column_tiles = 0, steps = 0, blocks = 0;
-  /// `blocks`, as whole rows of work tiles and a remainder.
+  /// The quotient and remainder of `blocks` by `column_tiles`, so that a block finds its next work tile without
+  /// dividing.
   int row_stride = 0, column_stride = 0;
   int stages = 0, stage_bytes = 0, shared_bytes = 0;
 
@@ -91,11 +94,11 @@ struct Params {
   Linear linear;
   bool has_glu = false;
   GluOptions options{};
-  /// Whether x counts as its values in `fp8_block`.
+  /// Whether x is quantised to `fp8_block` and back as it is loaded, which gives the values of an FP8 GEMM.
   bool quantizes_x = false;
 
   Pass pass = Pass::alone;
-  /// Alone. `prob` is the GLU's.
+  /// These three are for a GEMM alone. `prob` multiplies the GLU's result.
   TileTable table{};
   gpu::Indices<1> x_rows{};
   gpu::Tensor<1> prob{};
@@ -115,7 +118,7 @@ std::string why_unfit(const Matrix& x, const Matrix& w);
 /// `rows` is the GEMM's M.
 Partition partition_of(const Params& params, int64_t rows, int processors);
 
-/// Fills in what follows the partition.
+/// `params.partition` must be set. This fills in the members after it.
 void launch(Params params, const Call& call);
 
 /// The kernel for one type of x. Each has a translation unit of its own.

@@ -13,7 +13,7 @@ struct alignas(16) TokenFactors {
   int target;
 };
 
-/// The stages follow it.
+/// The start of the block's shared memory. The stages follow it, since their size is known only at run time.
 struct alignas(1024) Shared {
   /// The producer may be a whole pipeline of work tiles ahead of an epilogue.
   static constexpr int kTilesAhead = kMostStages + 1;

@@ -12,14 +12,17 @@ __device__ inline int target_row(const Params& a, const Shared& shared, const Ro
   return a.pass == Pass::alone ? row : shared.layer.routing.choice(row);
 }
 
-/// A line is one token in one k-tile: `Eights` vectors of eight values for each lane of a quad. As wgmma's B, the
-/// line's 16-byte vector number `Eights j + e` holds pair j of each lane's e-th eight. In a stage, each group of eight
-/// tokens is [split][segment][token][128 bytes].
+/// A line is one token's values in one k-tile. Each lane of a quad multiplies `Eights` consecutive vectors of eight of
+/// them. After the permutation, the line's 16-byte vector number `Eights j + e` holds pair j of each lane's e-th
+/// vector, which is where wgmma's B expects it.
+///
+/// In a stage, each group of eight tokens is [split][segment][token][128 bytes].
 template <int Eights>
 struct TokenLayout {
   static constexpr int kSegmentBytes = 8 * 128, kGroupBytes = Eights / 2 * kSegmentBytes;
 
-  /// Where a stage has room for one group, a wider MMA reads it twice.
+  /// The descriptor of wgmma's B. A layer's stage has only one group, so its stride is 0, and an MMA with N = 16 reads
+  /// that group twice.
   __device__ static SharedOperand<Major::k> operand(const Partition& p, uint32_t stage, int split) {
     const auto first = SharedOperand<Major::k>::at(stage + p.weight_bytes() + split * kGroupBytes);
     return {first.low, (p.tile_tokens > 8 ? kGroupBytes >> 4 : 0U) | 1U << 30};

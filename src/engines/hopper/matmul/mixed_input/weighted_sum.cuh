@@ -63,7 +63,7 @@ __device__ __forceinline__ void sum_complete_tokens(const Params& a, Shared& sha
   }
 }
 
-/// No work tile has them. The whole block calls this.
+/// A token with no valid expert is in no work tile, so its row of y is zeroed here. The whole block calls this.
 __device__ __forceinline__ void clear_tokens_without_experts(const Layer& layer, const Routing& routing) {
 #pragma unroll 1
   for (int token = blockIdx.x; token < layer.tokens; token += gridDim.x) {

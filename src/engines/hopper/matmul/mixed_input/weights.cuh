@@ -2,6 +2,8 @@
 //
 // In a k-tile each lane has 32 adjacent bytes of two rows. wgmma sums over k in any order as long as both operands
 // agree, so a lane multiplies the weights that it has read, and it is the tokens that are permuted.
+//
+// "Bias" in this file is E2M1's exponent bias: see `Unpack::kBias`.
 #pragma once
 
 #include "device/cp_async.cuh"
@@ -98,7 +100,7 @@ class ScaleStream {
     for_each([&](int i, int j) { zeros_[i][j] = __ldg(zero_row_ + (i * down + blocks[j] * across)); });
   }
 
-  /// Those of the last request.
+  /// Converts the scales of the last request to factors.
   __device__ __forceinline__ void take(const Params& a, Factors& factors) const {
     if constexpr (U == Unpacking::none) return;
     const auto convert = [&](Number type) {
@@ -107,7 +109,8 @@ class ScaleStream {
     is_usual(a) ? convert(kUsualScale) : convert(a.w.encoding.scale);
   }
 
-  /// Instead, for E2M1: the factors with the bias, if all of the warp's can absorb it. Returns whether they can.
+  /// The same for E2M1, with the bias multiplied into the factors. Returns false if a scale in the warp is out of range
+  /// for that, and `take` must then be used.
   __device__ __forceinline__ bool take_with_bias(const Params& a, Factors& factors) const {
     uint32_t largest = 0;
     for_each([&](int i, int j) {
