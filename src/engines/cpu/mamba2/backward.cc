@@ -1,5 +1,5 @@
-// The backward pass. A team computes its states before every chunk, and then goes back through the chunks. Sums over
-// heads and sequences are kept for each team and added up at
+// The backward pass. A task computes its states before every chunk, and then goes back through the chunks. Sums over
+// heads and sequences are kept for each task and added up at
 // the end, so their bits do not depend on the number of threads.
 #include "engines/cpu/mamba2/chunk.h"
 #include "engines/cpu/simd/kernels.h"
@@ -13,14 +13,14 @@ namespace {
 
 using Outputs = Mamba2Backward::Outputs<TensorView>;
 
-constexpr int64_t kTeamHeads = 4;
+constexpr int64_t kTaskHeads = 4;
 
 struct Scratch {
   Scratch(WorkspaceAllocator& allocator, const mamba::Sizes& s)
-      : team_rows(std::min(kTeamHeads, s.heads_per_group()) * s.head_size),
+      : task_rows(std::min(kTaskHeads, s.heads_per_group()) * s.head_size),
         chunk(allocator, s),
-        history(allocator, (s.tokens / kChunk + 1) * team_rows, s.state_size),
-        carried(allocator, team_rows, s.state_size),
+        history(allocator, (s.tokens / kChunk + 1) * task_rows, s.state_size),
+        carried(allocator, task_rows, s.state_size),
         dy(allocator, kChunk, s.head_size),
         b_transposed(allocator, s.state_size, kChunk),
         w(allocator, kChunk, kChunk),
@@ -30,12 +30,12 @@ struct Scratch {
         dc(allocator, kChunk, s.state_size),
         dw(allocator, kChunk, kChunk) {}
 
-  int64_t team_rows;
+  int64_t task_rows;
   Chunk chunk;
-  /// The team's states before each chunk. Those that it carries along: first the states, and then their gradients.
+  /// The task's states before each chunk. Those that it carries along: first the states, and then their gradients.
   Matrix history, carried;
   Matrix dy, b_transposed, w, raw, through_state;
-  /// Summed over the team.
+  /// Summed over the task.
   Matrix db, dc, dw;
 };
 
@@ -46,17 +46,17 @@ class Parts {
 
   Parts(WorkspaceAllocator& allocator, const mamba::Sizes& s)
       : s_(s),
-        b_(allocator, s.batch * s.tokens * s.groups * Team::per_group(s, kTeamHeads), s.state_size),
-        c_(allocator, s.batch * s.tokens * s.groups * Team::per_group(s, kTeamHeads), s.state_size),
+        b_(allocator, s.batch * s.tokens * s.groups * Task::per_group(s, kTaskHeads), s.state_size),
+        c_(allocator, s.batch * s.tokens * s.groups * Task::per_group(s, kTaskHeads), s.state_size),
         skips_(allocator, s.sequences * s.heads, s.head_size),
         scalars_(allocator.allocate<double>(2 * s.sequences * s.heads)) {}
 
-  float* skip(const Team& team, int64_t head) const { return skips_[team.sequence * s_.heads + head]; }
-  double* scalars(const Team& team, int64_t head) const { return scalars_ + 2 * (team.sequence * s_.heads + head); }
+  float* skip(const Task& task, int64_t head) const { return skips_[task.sequence * s_.heads + head]; }
+  double* scalars(const Task& task, int64_t head) const { return scalars_ + 2 * (task.sequence * s_.heads + head); }
 
-  void set_keys(const Team& team, const Scratch& scratch) const {
+  void set_keys(const Task& task, const Scratch& scratch) const {
     for (int i = 0; i < scratch.chunk.rows; ++i) {
-      const int64_t row = first_row(team.tokens.batch, scratch.chunk.first + i, team.group) + team.number;
+      const int64_t row = first_row(task.tokens.batch, scratch.chunk.first + i, task.group) + task.number;
       std::copy_n(scratch.db[i], padded(s_.state_size), b_[row]);
       std::copy_n(scratch.dc[i], padded(s_.state_size), c_[row]);
     }
@@ -66,7 +66,7 @@ class Parts {
     for (int64_t group = 0; group < s_.groups; ++group) {
       for (const auto& [parts, target] : {std::pair{b_, &out.d_B}, std::pair{c_, &out.d_C}}) {
         const Matrix own = parts.from(first_row(batch, token, group));
-        for (int64_t part = 1; part < Team::per_group(s_, kTeamHeads); ++part)
+        for (int64_t part = 1; part < Task::per_group(s_, kTaskHeads); ++part)
           set_row(own[0], s_.state_size, [&](int64_t j) { return load(own[0] + j) + load(own[part] + j); });
         write_row(own[0], *target, batch, token, group);
       }
@@ -91,7 +91,7 @@ class Parts {
 
  private:
   int64_t first_row(int64_t batch, int64_t token, int64_t group) const {
-    return ((batch * s_.tokens + token) * s_.groups + group) * Team::per_group(s_, kTeamHeads);
+    return ((batch * s_.tokens + token) * s_.groups + group) * Task::per_group(s_, kTaskHeads);
   }
 
   mamba::Sizes s_;
@@ -180,90 +180,90 @@ void differentiate_keys(Matrix state, Matrix d_state, const Scratch& scratch, St
     terms.whole += k.from_start[k.rows - 1] * dot(state[p], d_state[p], k.state_size);
 }
 
-void differentiate_steps(const Team& team, int64_t head, const Chunk& k, StepTerms& terms, const TensorView& d_dt,
+void differentiate_steps(const Task& task, int64_t head, const Chunk& k, StepTerms& terms, const TensorView& d_dt,
                          double* sums) {
-  const double rate = mamba::rate_of(team.op, team.in.A, head);
+  const double rate = mamba::rate_of(task.op, task.in.A, head);
   for (int i = k.rows - 2; i >= 0; --i) terms.ahead[i] += terms.ahead[i + 1];
   double before = terms.whole;
   for (int i = 0; i < k.rows; before += terms.behind[i++]) {
     if (!k.resets[i]) {
       const double d_log_decay = terms.ahead[i] + before;
       terms.direct[i] += rate * d_log_decay;
-      sums[Parts::kRate] += k.steps[i] * d_log_decay * (team.op.A_is_log ? rate : 1);
+      sums[Parts::kRate] += k.steps[i] * d_log_decay * (task.op.A_is_log ? rate : 1);
     }
     host::put(d_dt, terms.direct[i] * k.slopes[i], k.batch, k.first + i, head);
     sums[Parts::kBias] += terms.direct[i] * k.slopes[i];
   }
 }
 
-void compute_history(const Team& team, Scratch& scratch) {
+void compute_history(const Task& task, Scratch& scratch) {
   Chunk& k = scratch.chunk;
-  team.read_states(scratch.carried, team.in.initial_state, team.sequence);
-  for (int64_t number = 0; number < team.chunks(); ++number) {
-    std::copy(scratch.carried[0], scratch.carried[team.heads * k.head_size],
-              scratch.history[number * scratch.team_rows]);
-    if (number + 1 == team.chunks()) break;
-    k.select(team, number * kChunk);
-    team.each_head(scratch.carried, [&](int64_t head, Matrix state) {
-      k.select_head(team, head);
+  task.read_states(scratch.carried, task.in.initial_state, task.sequence);
+  for (int64_t number = 0; number < task.chunks(); ++number) {
+    std::copy(scratch.carried[0], scratch.carried[task.heads * k.head_size],
+              scratch.history[number * scratch.task_rows]);
+    if (number + 1 == task.chunks()) break;
+    k.select(task, number * kChunk);
+    task.each_head(scratch.carried, [&](int64_t head, Matrix state) {
+      k.select_head(task, head);
       k.advance(state, k.x, k.weights, k.b);
     });
   }
 }
 
-void start_chunk(const Team& team, int64_t number, Scratch& scratch) {
+void start_chunk(const Task& task, int64_t number, Scratch& scratch) {
   Chunk& k = scratch.chunk;
-  k.select(team, number * kChunk);
-  k.read(k.c, team.in.C, team.group);
-  if (team.in.z) k.prepare_y();
+  k.select(task, number * kChunk);
+  k.read(k.c, task.in.C, task.group);
+  if (task.in.z) k.prepare_y();
   transpose(scratch.b_transposed, k.b, k.rows, k.state_size);
   multiply(scratch.w, plain(k.c), scratch.b_transposed, {k.rows, k.state_size, k.rows});
   for (const Matrix& total : {scratch.db, scratch.dc, scratch.dw}) std::fill(total[0], total[k.rows], 0.0F);
 }
 
-void finish_chunk(const Team& team, const Parts& parts, const Scratch& scratch) {
+void finish_chunk(const Task& task, const Parts& parts, const Scratch& scratch) {
   const Chunk& k = scratch.chunk;
   float ones[kChunk];
   fill_row(ones, kChunk, 1);
   multiply(scratch.dc, plain(scratch.dw), k.b, {k.rows, k.rows, k.state_size}, ones);
   multiply(scratch.db, transposed(scratch.dw), k.c, {k.rows, k.rows, k.state_size}, ones);
-  parts.set_keys(team, scratch);
+  parts.set_keys(task, scratch);
 }
 
-void run_team(const Team& team, const Mamba2Backward::Inputs<TensorView>& in, const Outputs& out, const Parts& parts,
+void run_task(const Task& task, const Mamba2Backward::Inputs<TensorView>& in, const Outputs& out, const Parts& parts,
               Scratch& scratch) {
   Chunk& k = scratch.chunk;
-  compute_history(team, scratch);
-  team.read_states(scratch.carried, in.d_final_state, team.sequence);
-  for (int64_t head = team.first_head; head < team.first_head + team.heads; ++head) {
-    fill_row(parts.skip(team, head), k.head_size, 0);
-    std::fill_n(parts.scalars(team, head), 2, 0);
+  compute_history(task, scratch);
+  task.read_states(scratch.carried, in.d_final_state, task.sequence);
+  for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head) {
+    fill_row(parts.skip(task, head), k.head_size, 0);
+    std::fill_n(parts.scalars(task, head), 2, 0);
   }
-  for (int64_t number = team.chunks() - 1; number >= 0; --number) {
-    start_chunk(team, number, scratch);
-    team.each_head(scratch.carried, [&](int64_t head, Matrix d_state) {
-      const Matrix state = scratch.history.from(number * scratch.team_rows + (head - team.first_head) * k.head_size);
-      k.select_head(team, head);
+  for (int64_t number = task.chunks() - 1; number >= 0; --number) {
+    start_chunk(task, number, scratch);
+    task.each_head(scratch.carried, [&](int64_t head, Matrix d_state) {
+      const Matrix state = scratch.history.from(number * scratch.task_rows + (head - task.first_head) * k.head_size);
+      k.select_head(task, head);
       k.read(scratch.dy, in.d_y, head);
       if (in.z) differentiate_gate(in.z, head, state, out.d_z, scratch);
       StepTerms terms;
       differentiate_scores(scratch, terms);
-      differentiate_x(d_state, scratch, parts.skip(team, head), terms);
+      differentiate_x(d_state, scratch, parts.skip(task, head), terms);
       k.write(k.y, out.d_x, head);
       differentiate_keys(state, d_state, scratch, terms);
-      differentiate_steps(team, head, k, terms, out.d_dt, parts.scalars(team, head));
+      differentiate_steps(task, head, k, terms, out.d_dt, parts.scalars(task, head));
       k.advance(d_state, scratch.dy, k.from_start, k.c);
     });
-    finish_chunk(team, parts, scratch);
+    finish_chunk(task, parts, scratch);
   }
-  team.write_states(scratch.carried, out.d_initial_state, team.sequence);
+  task.write_states(scratch.carried, out.d_initial_state, task.sequence);
 }
 
 }  // namespace
 
 Decision configure_backward(const Problem& problem) {
   const mamba::Sizes s = mamba::sizes_of(mamba::forward_inputs(problem.inputs<Mamba2Backward>()));
-  const Workers<Scratch, mamba::Sizes> workers(problem.device, Team::count(s, kTeamHeads), s);
+  const Workers<Scratch, mamba::Sizes> workers(problem.device, Task::count(s, kTaskHeads), s);
   const auto run = [=, op = problem.op<Mamba2Backward>(), threads = problem.device.processors](const Call& call) {
     const auto in = call.inputs<Mamba2Backward>();
     const auto out = call.outputs<Mamba2Backward>();
@@ -272,8 +272,8 @@ Decision configure_backward(const Problem& problem) {
     const Parts parts(allocator, s);
     for (const TensorView& x : {out.d_x, out.d_dt, out.d_B, out.d_C, out.d_z})
       host::clear_unused_tokens(x, in.cu_seqlens, s.tokens);
-    workers.run(call.workspace(), [&](int64_t task, Scratch& scratch) {
-      run_team(Team(op, inputs, task, kTeamHeads), in, out, parts, scratch);
+    workers.run(call.workspace(), [&](int64_t index, Scratch& scratch) {
+      run_task(Task(op, inputs, index, kTaskHeads), in, out, parts, scratch);
     });
     for (int64_t n = 0; n < s.sequences; ++n) {
       const host::Sequence tokens = host::sequence_at(in.cu_seqlens, n, s.tokens);

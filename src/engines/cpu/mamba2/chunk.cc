@@ -21,14 +21,14 @@ Chunk::Chunk(WorkspaceAllocator& allocator, const mamba::Sizes& sizes)
       scores(allocator, kChunk, kChunk),
       keep_(allocator.allocate<float>(padded(head_size))) {}
 
-void Chunk::select(const Team& team, int64_t done, int most) {
-  batch = team.tokens.batch, first = team.tokens.begin + done;
-  rows = static_cast<int>(std::min<int64_t>(most, team.length() - done));
-  read(b, team.in.B, team.group);
+void Chunk::select(const Task& task, int64_t done, int most) {
+  batch = task.tokens.batch, first = task.tokens.begin + done;
+  rows = static_cast<int>(std::min<int64_t>(most, task.length() - done));
+  read(b, task.in.B, task.group);
 }
 
-void Chunk::compute_steps(const Team& team, int64_t head) {
-  const auto& [op, in] = std::tie(team.op, team.in);
+void Chunk::compute_steps(const Task& task, int64_t head) {
+  const auto& [op, in] = std::tie(task.op, task.in);
   const auto bias = static_cast<float>(in.dt_bias ? host::at(in.dt_bias, head) : 0);
   const auto least = static_cast<float>(op.dt_min.value_or(-INFINITY)),
              most = static_cast<float>(op.dt_max.value_or(INFINITY));
@@ -41,16 +41,16 @@ void Chunk::compute_steps(const Team& team, int64_t head) {
   }
 }
 
-void Chunk::select_head(const Team& team, int64_t head) {
-  read(x, team.in.x, head);
+void Chunk::select_head(const Task& task, int64_t head) {
+  read(x, task.in.x, head);
   fill_row(skip[0], head_size, 0);
-  if (const TensorView& d = team.in.D)
+  if (const TensorView& d = task.in.D)
     load_row(skip[0], d, host::offset_of(d, head), d.rank() == 2 ? d.strides[1] : 0, head_size);
-  compute_steps(team, head);
-  const auto rate = static_cast<float>(mamba::rate_of(team.op, team.in.A, head));
+  compute_steps(task, head);
+  const auto rate = static_cast<float>(mamba::rate_of(task.op, task.in.A, head));
   float sum = 0, terms[kChunk] = {};
   for (int i = 0; i < rows; ++i) {
-    resets[i] = rate * steps[i] < kLeastLogDecay || mamba::starts_anew(team.in.seq_idx, batch, first + i);
+    resets[i] = rate * steps[i] < kLeastLogDecay || mamba::starts_anew(task.in.seq_idx, batch, first + i);
     terms[i] = resets[i] ? kLeastLogDecay : rate * steps[i];
     log_decays[i] = sum += terms[i];
   }

@@ -14,19 +14,19 @@ constexpr int kChunk = 32;
 /// Below this, exp is zero in float32.
 constexpr float kLeastLogDecay = -88;
 
-/// A task: some heads of one group of one sequence, which share the work on B and C.
-struct Team {
-  /// The teams of a group, if each has up to `most` heads.
+/// Some heads of one group of one sequence, which share the work on B and C.
+struct Task {
+  /// The tasks of one group, if each has up to `most` heads.
   static int64_t per_group(const mamba::Sizes& s, int64_t most) { return (s.heads_per_group() + most - 1) / most; }
   static int64_t count(const mamba::Sizes& s, int64_t most) { return s.sequences * s.groups * per_group(s, most); }
 
-  Team(const Mamba2& op, const Inputs& in, int64_t task, int64_t most)
+  Task(const Mamba2& op, const Inputs& in, int64_t index, int64_t most)
       : op(op),
         in(in),
         sizes(mamba::sizes_of(in)),
-        number(task % per_group(sizes, most)),
-        group(task / per_group(sizes, most) % sizes.groups),
-        sequence(task / per_group(sizes, most) / sizes.groups),
+        number(index % per_group(sizes, most)),
+        group(index / per_group(sizes, most) % sizes.groups),
+        sequence(index / per_group(sizes, most) / sizes.groups),
         first_head(group * sizes.heads_per_group() + number * most),
         heads(std::min(most, sizes.heads_per_group() - number * most)),
         tokens(host::sequence_at(in.cu_seqlens, sequence, sizes.tokens)) {}
@@ -59,10 +59,10 @@ struct Team {
 struct Chunk {
   Chunk(WorkspaceAllocator& allocator, const mamba::Sizes& sizes);
 
-  /// Takes up to `most` tokens, after the team's first `done`, and reads their B.
-  void select(const Team& team, int64_t done, int most = kChunk);
+  /// Takes up to `most` tokens, after the task's first `done`, and reads their B.
+  void select(const Task& task, int64_t done, int most = kChunk);
   /// Reads the head's x and D, and computes its steps and decays.
-  void select_head(const Team& team, int64_t head);
+  void select_head(const Task& task, int64_t head);
   /// The chunk's rows of a [B,T,*,*] tensor.
   void read(Matrix to, const TensorView& from, int64_t head_or_group) const;
   void write(Matrix from, const TensorView& to, int64_t head) const;
@@ -92,7 +92,7 @@ struct Chunk {
   Matrix c_transposed, w_transposed, y_transposed, scores;
 
  private:
-  void compute_steps(const Team& team, int64_t head);
+  void compute_steps(const Task& task, int64_t head);
 
   float* keep_;
 };

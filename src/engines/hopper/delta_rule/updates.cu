@@ -8,30 +8,30 @@ namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
 
-// A [B,T,H,D] or [B,T,H] tensor and its counterpart with n rows for each token, in units of `Piece`.
-template <class Piece>
+// A [B,T,H,D] or [B,T,H] tensor and its counterpart with n rows for each token, in units of `Word`.
+template <class Word>
 struct RowCopy {
-  Piece *by_token, *by_update;
+  Word *by_token, *by_update;
   int64_t strides[3], rows;
-  int tokens, heads, pieces, updates, row;
+  int tokens, heads, words, updates, row;
   bool gathers, fills;
-  Piece filler;
+  Word filler;
 };
 
 // A warp takes one token.
-template <class Piece>
-__global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ RowCopy<Piece> x) {
+template <class Word>
+__global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ RowCopy<Word> x) {
   gpu::await_previous_kernel();
   const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   if (token >= x.rows) return;
-  const int width = x.heads * x.pieces;
-  Piece* source = x.by_token + token / x.tokens * x.strides[0] + token % x.tokens * x.strides[1];
-  Piece* first = x.by_update + token * x.updates * width;
-  const auto by_token = [&](unsigned at) { return source + at / x.pieces * x.strides[2] + at % x.pieces; };
+  const int width = x.heads * x.words;
+  Word* source = x.by_token + token / x.tokens * x.strides[0] + token % x.tokens * x.strides[1];
+  Word* first = x.by_update + token * x.updates * width;
+  const auto by_token = [&](unsigned at) { return source + at / x.words * x.strides[2] + at % x.words; };
   // The loads of a pass are in flight together.
   constexpr int kPass = 4;
   for (int start = threadIdx.x % 32; start < width; start += kPass * 32) {
-    Piece held[kPass];
+    Word held[kPass];
 #pragma unroll
     for (int i = 0; i < kPass; ++i) {
       if (const int at = start + i * 32; at < width) held[i] = x.gathers ? first[x.row * width + at] : *by_token(at);
@@ -48,26 +48,26 @@ __global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ Ro
   }
 }
 
-template <class Piece>
-void launch_copy(const Updates::Copy& copy, bool gathers, Piece minus_infinity, const Call& call) {
+template <class Word>
+void launch_copy(const Updates::Copy& copy, bool gathers, Word minus_infinity, const Call& call) {
   const TensorView& x = copy.by_token;
-  const auto in_pieces = [&](int64_t elements) {
-    return elements * size_of(x.dtype) / static_cast<int64_t>(sizeof(Piece));
+  const auto in_words = [&](int64_t elements) {
+    return elements * size_of(x.dtype) / static_cast<int64_t>(sizeof(Word));
   };
   const auto updates = static_cast<int>(copy.by_update.shape[1] / x.shape[1]);
-  const RowCopy<Piece> rows{.by_token = static_cast<Piece*>(x.data),
-                            .by_update = static_cast<Piece*>(copy.by_update.data),
-                            .strides = {in_pieces(x.strides[0]), in_pieces(x.strides[1]), in_pieces(x.strides[2])},
-                            .rows = x.shape[0] * x.shape[1],
-                            .tokens = static_cast<int>(x.shape[1]),
-                            .heads = static_cast<int>(x.shape[2]),
-                            .pieces = static_cast<int>(x.rank() == 4 ? in_pieces(x.shape[3]) : 1),
-                            .updates = updates,
-                            .row = copy.row == Updates::Row::first ? 0 : updates - 1,
-                            .gathers = gathers,
-                            .fills = copy.filler != Updates::Filler::any,
-                            .filler = copy.filler == Updates::Filler::minus_infinity ? minus_infinity : Piece{}};
-  gpu::launch(copy_rows<Piece>,
+  const RowCopy<Word> rows{.by_token = static_cast<Word*>(x.data),
+                           .by_update = static_cast<Word*>(copy.by_update.data),
+                           .strides = {in_words(x.strides[0]), in_words(x.strides[1]), in_words(x.strides[2])},
+                           .rows = x.shape[0] * x.shape[1],
+                           .tokens = static_cast<int>(x.shape[1]),
+                           .heads = static_cast<int>(x.shape[2]),
+                           .words = static_cast<int>(x.rank() == 4 ? in_words(x.shape[3]) : 1),
+                           .updates = updates,
+                           .row = copy.row == Updates::Row::first ? 0 : updates - 1,
+                           .gathers = gathers,
+                           .fills = copy.filler != Updates::Filler::any,
+                           .filler = copy.filler == Updates::Filler::minus_infinity ? minus_infinity : Word{}};
+  gpu::launch(copy_rows<Word>,
               {.blocks = dim3(gpu::ceil_div<int64_t>(rows.rows, kWarps)), .threads = kThreads, .starts_early = true},
               call, rows);
 }

@@ -45,11 +45,11 @@ std::optional<Refusal> find_refusal(const Problem& problem) {
   return {};
 }
 
-struct Pieces {
+struct Subsplits {
   float4* states;
   float* log2_decays;
 
-  Pieces(WorkspaceAllocator& workspace, const Extents& sizes, const Splits& splits)
+  Subsplits(WorkspaceAllocator& workspace, const Extents& sizes, const Splits& splits)
       : states(workspace.allocate<float4>(int64_t{splits.states()} * sizes.heads * sizes.row_tiles * scan_tiles(sizes) *
                                           kTile * kTile / 4)),
         log2_decays(workspace.allocate<float>(int64_t{splits.states()} * sizes.heads)) {}
@@ -59,7 +59,7 @@ void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, cons
   using States = gpu::Tensor<4>;
   const gpu::DeviceGuard guard(call.device());
   WorkspaceAllocator workspace(scratch);
-  const Pieces pieces(workspace, prepared.sizes, splits);
+  const Subsplits subsplits(workspace, prepared.sizes, splits);
   ScanParams params{.values = ChunkMap(scan.values),
                     .keys = ChunkMap(scan.keys),
                     .queries = ChunkMap(scan.queries),
@@ -69,8 +69,8 @@ void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, cons
                     .slots = scan.slots,
                     .skip = gpu::Tensor<2>(scan.skip),
                     .states = {States(scan.initial), States(scan.final), States(scan.checkpoints)},
-                    .pieces = pieces.states,
-                    .piece_log2_decays = pieces.log2_decays,
+                    .subsplits = subsplits.states,
+                    .subsplit_log2_decays = subsplits.log2_decays,
                     .saved = scan.saved.as<gpu::bf16>(),
                     .reverse = scan.reverse,
                     .is_first_pass = true};
@@ -99,7 +99,7 @@ Decision configure(const Problem& problem) {
   const int processors = problem.device.processors;
   const Splits splits = choose_splits(sizes, s.packed, !options_of(problem).batch_invariant, processors);
   WorkspaceAllocator scratch;
-  const Pieces measured(scratch, sizes, splits);
+  const Subsplits measured(scratch, sizes, splits);
   return configure_passes(
       problem, {.scan = [splits](const Call& call, const Prepared& prepared, const Scan& scan,
                                  std::byte* memory) { run_scan(call, prepared, scan, splits, memory); },
@@ -107,7 +107,7 @@ Decision configure(const Problem& problem) {
                 .differentiate = [processors](const auto&... arguments) { differentiate(arguments..., processors); },
                 .column_parts = sizes.column_tiles / gradient_tiles(sizes),
                 .detail = concat(splits.count, " splits of ", splits.length * kSpan, " tokens",
-                                 splits.pieces_each > 0 ? ", after a first pass" : "")});
+                                 splits.subsplits_each > 0 ? ", after a first pass" : "")});
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 namespace verglas::hopper::mamba2 {
 
 /// The states that a scan reads or writes.
-enum States : uint8_t { kInitial, kFinal, kCheckpoints, kPieces };
+enum States : uint8_t { kInitial, kFinal, kCheckpoints, kSubsplits };
 
 struct ScanParams {
   ChunkMap values, keys, queries, result;
@@ -17,15 +17,16 @@ struct ScanParams {
   Splits splits;
   gpu::Slots slots;
   gpu::Tensor<2> skip;
-  gpu::Tensor<4> states[kPieces];
-  /// [piece, slice, ...], in the order of the registers; and [piece, head].
-  float4* pieces;
-  float* piece_log2_decays;
+  gpu::Tensor<4> states[kSubsplits];
+  /// [subsplit, slice, ...], in the order of the registers; and [subsplit, head].
+  float4* subsplits;
+  float* subsplit_log2_decays;
   gpu::bf16* saved;
   bool reverse, is_first_pass;
 
   __host__ __device__ int blocks() const {
-    return (is_first_pass ? splits.pieces() : splits.count) * prepared.sizes.groups * pairs_per_group(prepared.sizes);
+    return (is_first_pass ? splits.subsplits() : splits.count) * prepared.sizes.groups *
+           pairs_per_group(prepared.sizes);
   }
 };
 

@@ -5,9 +5,9 @@
 // does not drain between sequences.
 //
 // A sequence that crosses a split point needs its state there, which a first pass without results finds. To fill the
-// GPU, that pass divides each split into equal pieces. It scans the crossing sequence over each piece, from zero unless
-// the sequence starts there, and stores the state and the total decay. A block of the main pass then merges the pieces
-// before its split, in order, by S <- decay S + piece.
+// GPU, that pass divides each split into equal subsplits. It scans the crossing sequence over each subsplit, from zero
+// unless the sequence starts there, and stores the state and the total decay. A block of the main pass then merges the
+// subsplits before its split, in order, by S <- decay S + subsplit.
 #pragma once
 
 #include "device/mamba2/steps.cuh"
@@ -25,17 +25,17 @@ __host__ __device__ inline int pairs_per_group(const Extents& sizes) {
 
 struct Splits {
   int count = 1;
-  /// In spans, and a multiple of `pieces_each`.
+  /// In spans, and a multiple of `subsplits_each`.
   int length = 1;
   /// If 0 there is no first pass, and a sequence belongs wholly to the split in which it starts.
-  int pieces_each = 0;
+  int subsplits_each = 0;
 
-  __host__ __device__ int piece_length() const { return length / pieces_each; }
+  __host__ __device__ int subsplit_length() const { return length / subsplits_each; }
   /// The last split has none.
-  __host__ __device__ int pieces() const { return (count - 1) * pieces_each; }
-  /// The pieces' states, and then a copy of the initial state for each split point. A pool's slot may receive its final
-  /// state from one block before another has read the initial one.
-  int states() const { return pieces_each > 0 ? pieces() + count - 1 : 0; }
+  __host__ __device__ int subsplits() const { return (count - 1) * subsplits_each; }
+  /// The subsplits' states, and then a copy of the initial state for each split point. A pool's slot may receive its
+  /// final state from one block before another has read the initial one.
+  int states() const { return subsplits_each > 0 ? subsplits() + count - 1 : 0; }
 };
 
 /// The division that ends soonest, by a model of the kernel's time.

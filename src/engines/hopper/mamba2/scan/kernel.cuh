@@ -142,13 +142,13 @@ class Consumer {
   static constexpr int kTiles = Shared::kTiles;
   using RowScales = State<kTiles>::RowScales;
 
-  /// Where the workspace has this slice's state at the end of a piece (see splits.cuh).
-  __device__ float4* piece(int slot) const {
+  /// Where the workspace has this slice's state at the end of a subsplit (see splits.cuh).
+  __device__ float4* subsplit(int slot) const {
     const Extents& sizes = a_.prepared.sizes;
-    return a_.pieces + (int64_t{slot} * sizes.heads * sizes.row_tiles + slice_.index) * (kTiles * kTile * kTile / 4);
+    return a_.subsplits + (int64_t{slot} * sizes.heads * sizes.row_tiles + slice_.index) * (kTiles * kTile * kTile / 4);
   }
-  __device__ float& piece_log2_decay(int slot) const {
-    return a_.piece_log2_decays[int64_t{slot} * a_.prepared.sizes.heads + slice_.head];
+  __device__ float& subsplit_log2_decay(int slot) const {
+    return a_.subsplit_log2_decays[int64_t{slot} * a_.prepared.sizes.heads + slice_.head];
   }
 
   __device__ void load_state(Place first, int count) {
@@ -158,18 +158,18 @@ class Consumer {
       return state_.load(a_.states[kInitial], first.slot, a_.prepared.sizes, slice_);
 #pragma unroll 1
     for (int slot = first.slot; slot < first.slot + count; ++slot)
-      state_.merge(piece(slot), gpu::fast_exp2(piece_log2_decay(slot)));
+      state_.merge(subsplit(slot), gpu::fast_exp2(subsplit_log2_decay(slot)));
   }
 
   __device__ void store_state(const Place (&places)[2]) {
 #pragma unroll 1
     for (const Place& place : places) {
       if (place.slot < 0) continue;
-      if (Shared::kResults || place.states != kPieces) {
+      if (Shared::kResults || place.states != kSubsplits) {
         state_.store(a_.states[place.states], place.slot, a_.prepared.sizes, slice_);
       } else {
-        state_.store_piece(piece(place.slot));
-        if (threadIdx.x % kWarpgroupThreads == 0) piece_log2_decay(place.slot) = log2_decay_;
+        state_.store_subsplit(subsplit(place.slot));
+        if (threadIdx.x % kWarpgroupThreads == 0) subsplit_log2_decay(place.slot) = log2_decay_;
       }
     }
   }

@@ -15,7 +15,7 @@ class Loader {
       : a_(params),
         shared_(shared),
         part_(blockIdx.x / (params.prepared.sizes.groups * pairs_per_group(params.prepared.sizes))) {
-    a_.is_first_pass ? find_piece() : find_split();
+    a_.is_first_pass ? find_subsplit() : find_split();
   }
 
   __device__ void run() {
@@ -45,7 +45,7 @@ class Loader {
   /// The first and the last position of a span's sequence.
   __device__ int start_of(const Span& span) const { return flipped(a_.reverse ? span.last : span.first); }
   __device__ int finish_of(const Span& span) const { return flipped(a_.reverse ? span.first : span.last); }
-  __device__ bool splits_sequences() const { return a_.splits.pieces_each > 0; }
+  __device__ bool splits_sequences() const { return a_.splits.subsplits_each > 0; }
 
   __device__ bool takes(const Span& span) const {
     return span.sequence >= 0 && (splits_sequences() || start_of(span) >= begin_);
@@ -57,11 +57,11 @@ class Loader {
     if (const Span& last = span_at(end_ - 1); !splits_sequences() && takes(last)) end_ = finish_of(last) + 1;
   }
 
-  /// The positions of a block of the first pass: those of its piece whose sequence crosses the next split point.
-  __device__ void find_piece() {
-    const Span& crossing = span_at((part_ / a_.splits.pieces_each + 1) * a_.splits.length);
-    end_ = (part_ + 1) * a_.splits.piece_length();
-    begin_ = crossing.sequence < 0 ? end_ : max(end_ - a_.splits.piece_length(), start_of(crossing));
+  /// The positions of a block of the first pass: those of its subsplit whose sequence crosses the next split point.
+  __device__ void find_subsplit() {
+    const Span& crossing = span_at((part_ / a_.splits.subsplits_each + 1) * a_.splits.length);
+    end_ = (part_ + 1) * a_.splits.subsplit_length();
+    begin_ = crossing.sequence < 0 ? end_ : max(end_ - a_.splits.subsplit_length(), start_of(crossing));
   }
 
   /// Whether the sequence's final state overwrites its initial one, as in a pool. The first pass then copies the
@@ -69,7 +69,9 @@ class Loader {
   __device__ bool is_overwritten(const Span& span) const {
     return a_.states[kInitial] && a_.states[kInitial].data == a_.states[kFinal].data && a_.slots.resumes(span.sequence);
   }
-  __device__ Place copy_at(int position) const { return {kPieces, a_.splits.pieces() + position / a_.splits.length}; }
+  __device__ Place copy_at(int position) const {
+    return {kSubsplits, a_.splits.subsplits() + position / a_.splits.length};
+  }
 
   __device__ void copy_initial_state() {
     const Span& span = span_at(begin_);
@@ -84,8 +86,8 @@ class Loader {
       const bool is_copied = follows_first_pass && finish_of(span) >= end_ && is_overwritten(span);
       step.load = is_copied ? copy_at(position) : Place{kInitial, span.slot};
     } else if (position == begin_ && follows_first_pass) {
-      step.load = {kPieces, start_of(span) / a_.splits.piece_length()};
-      step.load_count = position / a_.splits.piece_length() - step.load.slot;
+      step.load = {kSubsplits, start_of(span) / a_.splits.subsplit_length()};
+      step.load_count = position / a_.splits.subsplit_length() - step.load.slot;
     } else if (position == begin_) {
       step.load_count = 0;
     }
@@ -104,7 +106,7 @@ class Loader {
     step.chunk = {span.batch, span.begin + chunk * kChunk, span.chunk_size(chunk)};
     if (turn == 0) set_entering_state(step, span, position);
     if (a_.is_first_pass) {
-      if (turn == chunks - 1 && position == end_ - 1) step.stores[0] = {kPieces, part_};
+      if (turn == chunks - 1 && position == end_ - 1) step.stores[0] = {kSubsplits, part_};
       return true;
     }
     if (turn == 0 && a_.saved != nullptr) step.saved_span = index;
@@ -154,7 +156,7 @@ class Loader {
   const ScanParams& a_;
   Shared& shared_;
   const Slice slices_[kSlicesPerBlock] = {{a_.prepared.sizes, 0}, {a_.prepared.sizes, 1}};
-  /// The number of the block's split or piece, and its positions.
+  /// The number of the block's split or subsplit, and its positions.
   int part_, begin_ = 0, end_ = 0;
   typename Shared::State state_{};
 };

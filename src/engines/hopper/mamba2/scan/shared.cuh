@@ -19,7 +19,7 @@ struct alignas(16) Step {
   /// It is empty in a step that only loads and stores a state.
   Chunk chunk{};
   /// How the state is set before the chunk. 0 clears it. A positive count loads the initial state at `load`, or merges
-  /// that many pieces from `load` on. `kKeep` leaves it as it is, and `kEnd` follows the last step.
+  /// that many subsplits from `load` on. `kKeep` leaves it as it is, and `kEnd` follows the last step.
   int load_count = kKeep;
   Place load{};
   /// The span under whose index the entering state is saved for the backward pass, or -1.

@@ -25,18 +25,19 @@ struct State {
     gpu::unrolled<32 * Tiles>([&](int i) { at(0, i) *= factor; });
   }
 
-  /// S <- decay S + piece. The piece is in the order of the registers, so that all its loads are in flight at once.
-  __device__ void merge(const float4* piece, float decay) {
+  /// S <- decay S + subsplit. The subsplit is in the order of the registers, so that all its loads are in flight at
+  /// once.
+  __device__ void merge(const float4* subsplit, float decay) {
     gpu::unrolled<8 * Tiles>([&](int i) {
-      const auto quad = gpu::Vector<float>::load(piece + i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads);
+      const auto quad = gpu::Vector<float>::load(subsplit + i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads);
       gpu::unrolled<4>([&](int e) { at(0, 4 * i + e) = fmaf(at(0, 4 * i + e), decay, quad[e]); });
     });
   }
 
-  __device__ void store_piece(float4* piece) {
+  __device__ void store_subsplit(float4* subsplit) {
     gpu::unrolled<8 * Tiles>([&](int i) {
-      piece[i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads] = {at(0, 4 * i), at(0, 4 * i + 1),
-                                                                        at(0, 4 * i + 2), at(0, 4 * i + 3)};
+      subsplit[i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads] = {at(0, 4 * i), at(0, 4 * i + 1),
+                                                                           at(0, 4 * i + 2), at(0, 4 * i + 3)};
     });
   }
 
