@@ -10,7 +10,8 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
 file(GLOB support CONFIGURE_DEPENDS support/*.cc)
 add_library(test_support STATIC ${support})
 target_include_directories(test_support PUBLIC . "${PROJECT_SOURCE_DIR}/src")
-target_compile_definitions(test_support PUBLIC VERGLAS_HAS_CUDA=$<BOOL:${VERGLAS_CUDA}>)
+target_compile_definitions(test_support PUBLIC VERGLAS_HAS_CUDA=$<BOOL:${VERGLAS_CUDA}>
+                           PRIVATE VERGLAS_SANITIZE=$<BOOL:${VERGLAS_SANITIZE}>)
 target_link_libraries(test_support PUBLIC verglas GTest::gmock GTest::gtest_main)
 
 # Installs the library, then builds and runs a separate project against it.
@@ -37,6 +38,11 @@ if(VERGLAS_CUDA)
   add_test(NAME nvtx COMMAND own_engine)
   set_tests_properties(nvtx PROPERTIES ENVIRONMENT "NVTX_INJECTION64_PATH=$<TARGET_FILE:print_ranges>"
                        PASS_REGULAR_EXPRESSION "domain verglas\n\\[rms_norm: cpu/[a-z_]+\\]\n\\[softcap: mine/softcap\\]\n")
+endif()
+
+# The sanitizers are for the library, and the tests' own code compiles much faster without them.
+if(VERGLAS_SANITIZE)
+  add_compile_options(-fno-sanitize=all -O0)
 endif()
 
 # One program for each folder that has *_test.cc files: <folder>_test.

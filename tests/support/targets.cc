@@ -29,7 +29,8 @@ std::vector<Target> all_targets() {
   const std::vector<Engine> cpus = cpu::engines();
   targets.reserve(cpus.size() + 2);
   const std::array names{"cpu_baseline", "cpu_avx2", "cpu_avx512"};
-  for (size_t i = 0; i < cpus.size(); ++i)
+  // They share their source, so the sanitizers need only the one whose vectors reach furthest past the end of a row.
+  for (size_t i = VERGLAS_SANITIZE ? cpus.size() - 1 : 0; i < cpus.size(); ++i)
     targets.push_back({names.at(i), {cpus[cpus.size() - 1 - i]}, Device::cpu(), ""});
   targets.push_back(gpu_target({builtin("cuda")}));
   targets.push_back(gpu_target({builtin("hopper"), builtin("cuda")}));
