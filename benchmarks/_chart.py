@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
 
-OURS = "Verglas"
+OURS, _FLOOR = "Verglas", "Floor"
 Times = Mapping[str, Mapping[str, float]]
 """Microseconds, by workload and then by library."""
 
-_LABELS, _BARS, _NOTES = 300, 300, 260
+_LABELS, _BARS, _NOTES = 340, 300, 260
 _PITCH, _GAP, _TOP = 16, 10, 36
+_COLOURS = {OURS: "#1f77b4", _FLOOR: "#cfe3f3"}
 
 
 def _elements(times: Times) -> Iterator[str]:
@@ -21,7 +22,8 @@ def _elements(times: Times) -> Iterator[str]:
         yield f'<text x="{_LABELS - 10}" y="{middle + 3}" text-anchor="end">{escape(workload)}</text>'
         for library, time in by_library.items():
             width = round(_BARS * time / max(by_library.values()))
-            colour, note = ("#1f77b4", "") if library == OURS else ("#b8c0c8", f", {time / by_library[OURS]:.1f}x")
+            colour = _COLOURS.get(library, "#b8c0c8")
+            note = "" if library in _COLOURS else f", {time / by_library[OURS]:.1f}x"
             yield f'<rect x="{_LABELS}" y="{y}" width="{width}" height="{_PITCH - 2}" fill="{colour}"/>'
             label = f"{escape(library)} {time:.{int(time < 100)}f}{note}"
             yield f'<text x="{_LABELS + width + 6}" y="{y + 11}">{label}</text>'
@@ -43,9 +45,10 @@ def draw(machine: str, times: Times) -> str:
 
 
 def draw_readme(text: str) -> str:
-    """Its rows are: workload, our time, peer, the peer's time."""
-    rows = re.findall(r"^\| ([^|]+) \| ([\d.]+) \| ([^|]+) \| ([\d.]+) \|$", text, re.MULTILINE)
-    return draw("H200", {workload: {OURS: float(ours), peer: float(theirs)} for workload, ours, peer, theirs in rows})
+    """Its rows are: workload, our time, peer, the peer's time, floor."""
+    rows = re.findall(r"^\| ([^|]+) \| ([\d.]+) \| ([^|]+) \| ([\d.]+) \| ([\d.]+) \|$", text, re.MULTILINE)
+    times = {name: {OURS: float(x), peer: float(theirs), _FLOOR: float(floor)} for name, x, peer, theirs, floor in rows}
+    return draw("H200", times)
 
 
 if __name__ == "__main__":
