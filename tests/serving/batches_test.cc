@@ -113,13 +113,16 @@ class Server {
     shape = with_leading({kDraftRows, kDrafts}, kind.shape);
     inputs_[kind.drafts] = random_.normal(kind.dtype, shape);
     if (speculation_ != Speculation::sliding_windows) return;
-    // The rows of the other states then start at odd elements.
-    Dims strides = inputs_[kind.drafts].strides;
-    ++strides[0];
-    inputs_[kind.drafts] = inputs_[kind.drafts].with_strides(strides);
-    if (!kind.is_convolution) return;
-    const int64_t width = kDrafts + shape[3] - 1;
-    inputs_[kind.drafts] = inputs_[kind.drafts].viewed(shape, {shape[2] * width, 1, width, 1});
+    Array& drafts = inputs_[kind.drafts];
+    if (kind.is_convolution) {
+      const int64_t width = kDrafts + shape[3] - 1;
+      drafts = drafts.viewed(shape, {shape[2] * width, 1, width, 1});
+    } else {
+      // Rows that start at odd elements.
+      Dims strides = drafts.strides;
+      ++strides[0];
+      drafts = drafts.with_strides(strides);
+    }
   }
 
   std::vector<Array> initial_states(const Row& row) {
