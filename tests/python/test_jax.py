@@ -187,7 +187,7 @@ def test_has_the_parameters_of_the_pytorch_function(name):
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(getattr(x, name)).parameters.values()] for x in (vj, vt)
     )
-    assert ours == theirs
+    assert ours == [p for p in theirs if p[0] != "out"]  # JAX's arrays are immutable
 
 
 def test_needs_no_pytorch_and_runs_on_each_shard():
