@@ -224,8 +224,8 @@ TEST_P(Batches, OnePlanServesAnyMixOfPromptsAndDecodes) {
                          {1, 1, true, 64, -1}},
                         3);
     // More short prompts than the chunked kernels have places for.
-    std::vector<Row> rows;
-    for (int64_t n = 0; n < 12; ++n) rows.push_back({9 + n % 2, n});
+    std::vector<Row> rows(12);
+    for (int64_t n = 0; n < 12; ++n) rows[n] = {9 + n % 2, n};
     rows.push_back({136, 12, true, 128, 13});
     server.expect_right(rows);
     server.expect_right({{1, 2}, {2, 0}});
