@@ -122,6 +122,30 @@ TEST_P(Mamba2Values, ScoresBeyondTheRangeOfFloat16) {
   expect_right(target(), s, kHard);
 }
 
+// The inputs, results and gradients all fit, but one of d x, d C B' and d dY X' is far above or below the range.
+TEST_P(Mamba2Values, ProductsOutsideTheRangeOfFloat16) {
+  struct Magnitudes {
+    double step, x, b, c, d_y;
+  };
+  for (const int64_t state_size : {64, 128, 256}) {
+    for (const Magnitudes& m : {Magnitudes{1e3, 1e3, 1e-2, 1e-3, 1e-2},
+                                {1e3, 1e-3, 10, 10, 1e-3},
+                                {1e3, 15, 1e-3, 1e-3, 15},
+                                {1e-5, 1e-3, 1e3, 1e3, 10},
+                                {1e-5, 1e4, 3e-2, 3e-2, 1e4}}) {
+      SCOPED_TRACE(concat("N ", state_size, ", step ", m.step, ", x ", m.x));
+      Sample s({.tokens = 200, .state_size = state_size, .dtype = DType::float16});
+      s.op.dt_softplus = false;
+      s.in.dt = Array::full(DType::float32, s.in.dt.shape, m.step);
+      s.in.A = Array::full(DType::float32, s.in.A.shape, -0.05 / m.step);
+      s.in.dt_bias = s.in.D = s.in.initial_state = s.d_final_state = {};
+      for (const auto& [array, factor] : {std::pair{&s.in.x, m.x}, {&s.in.B, m.b}, {&s.in.C, m.c}, {&s.d_y, m.d_y}})
+        *array = array->map([factor](double value) { return value * factor; });
+      expect_right(target(), s, kHard);
+    }
+  }
+}
+
 TEST_P(Mamba2Values, NothingToDo) {
   allow_fallback({"there are no tokens"});
   for (const Shape& shape :

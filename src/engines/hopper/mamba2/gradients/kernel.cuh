@@ -14,6 +14,7 @@
 
 #include "device/unroll.cuh"
 #include "device/vector.cuh"
+#include "engines/hopper/mamba2/float16_range.cuh"
 #include "engines/hopper/mamba2/gradients/shared.cuh"
 #include "engines/hopper/mamba2/pairs.cuh"
 
@@ -73,7 +74,7 @@ template <class T, int Tiles>
 class PairBlock {
  protected:
   __device__ PairBlock(Shared& shared, int index)
-      : scores_(&shared.scores[index][0][threadIdx.x % kWarpgroupThreads]) {}
+      : scores_(&shared.scores[index][0][threadIdx.x % kWarpgroupThreads]), across_scales_(shared.across_scales) {}
 
   __device__ void start_scores(const SmemTile* own, const SmemTile* other) {
     Accumulators w;
@@ -85,6 +86,14 @@ class PairBlock {
 
   __device__ Scores scores(int j) const { return Scores::load(scores_ + j * kWarpgroupThreads); }
 
+  /// Rounds dW, and gives the scales that its rows took.
+  __device__ LaneRows round_d_scores(FragmentRow& rounded) const {
+    const LaneRows scales = row_scales<T, 8 * kFragments>([&](int i) { return d_scores_[i]; });
+    gpu::unrolled<kFragments>(
+        [&](int j) { round_fragment<T>(rounded[j], [&](int e) { return d_scores_[8 * j + e] * scales[e]; }); });
+    return scales;
+  }
+
   /// acc = a b'.
   template <int Count>
   __device__ static void product(Accumulators& acc, const SmemTile* a, const SmemTile* b) {
@@ -95,6 +104,7 @@ class PairBlock {
   }
 
   uint4* scores_;
+  float* across_scales_;
   int warp_ = warp_index() % 4;
   Accumulators d_scores_;
 };
@@ -143,7 +153,10 @@ class Across : PairBlock<T, Tiles> {
 
   __device__ void finish(Stage& stage, const Task& /*task*/) {
     FragmentRow rounded;
-    round_all<T>(rounded, d_scores_);
+    const LaneRows scales = this->round_d_scores(rounded);
+    if (kNeedsScales<T> && lane_index() % 4 == 0) {
+      for (const int e : {0, 2}) this->across_scales_[kFragmentSize * warp_ + row_of(e)] = scales[e];
+    }
     store_fragment_row(stage.keys.own[across_chunk()], warp_, rounded);
     fence_proxy_async();
     named_barrier_sync(kHandOver, 2 * kWarpgroupThreads);
@@ -187,12 +200,13 @@ class Within : PairBlock<T, Tiles> {
   __device__ void finish(Stage& stage, const Task& task) {
     SmemTile* tiles = stage.keys.own[chunk_];
     FragmentRow rounded;
-    round_all<T>(rounded, d_scores_);
-    add_scores(rounded, stage.keys.other[chunk_]);
+    const LaneRows scales = this->round_d_scores(rounded);
+    add_scores(rounded, scales, stage.keys.other[chunk_]);
     if (chunk_ == across_chunk()) {
       named_barrier_sync(kHandOver, 2 * kWarpgroupThreads);
       load_fragment_row(rounded, tiles, warp_);
-      add_scores(rounded, stage.keys.other[1 - chunk_]);
+      add_scores(rounded, kNeedsScales<T> ? rows_of(this->across_scales_, warp_) : LaneRows{1, 1},
+                 stage.keys.other[1 - chunk_]);
     }
     gpu::unrolled<kFragments * Tiles>([&](int j) {
       round_fragment<T>(rounded[0], [&](int e) { return result_[8 * j + e]; });
@@ -273,11 +287,17 @@ class Within : PairBlock<T, Tiles> {
     if (!kIsSideB && lane_index() == 0) terms.skip[chunk_ * kFragments + Pairs::kWarp] = skip;
   }
 
-  __device__ void add_scores(FragmentRow& rounded, const SmemTile* other) {
+  __device__ void add_scores(FragmentRow& rounded, LaneRows scales, const SmemTile* other) {
+    scale_result(scales);
     wgmma_fence(result_, rounded);
     multiply<T>(result_, rounded, other, true);
     wgmma_commit();
     wgmma_wait<0>(result_, rounded);
+    scale_result(inverse_of_scales(scales));
+  }
+
+  __device__ void scale_result(LaneRows scales) {
+    if constexpr (kNeedsScales<T>) gpu::unrolled<32 * Tiles>([&](int i) { result_[i] *= scales[i]; });
   }
 
   const ChunkMap& target_;

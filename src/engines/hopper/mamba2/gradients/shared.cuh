@@ -38,6 +38,8 @@ struct Shared {
   Stage stages[kStages];
   /// W, rounded, for each warpgroup with MMAs. A thread reads only what it wrote.
   uint4 scores[3][kFragments][kWarpgroupThreads];
+  /// In float16, the scales of the rows of the off-diagonal block's dW.
+  float across_scales[kChunk];
   Gates gates[kStages][2];
   /// In a first and a last step.
   Task tasks[kStages];

@@ -18,6 +18,7 @@
 // busiest warp each run one dependent chain, whose loads from shared memory queue behind the MMAs.
 #pragma once
 
+#include "engines/hopper/mamba2/float16_range.cuh"
 #include "engines/hopper/mamba2/pairs.cuh"
 #include "engines/hopper/mamba2/scan/loader.cuh"
 #include "engines/hopper/mamba2/scan/state.cuh"
@@ -27,18 +28,36 @@ namespace scan {
 
 constexpr int kThreads = 4 * kWarpgroupThreads;
 
+/// Chooses and stores the scales of this warp's rows of the scores. They come from a bound that leaves out the decays.
+template <class Pairs>
+__device__ __forceinline__ LaneRows scale_scores(PerToken& stored, const Accumulators& w, const Pairs& triangle) {
+  const LaneRows steps = triangle.largest_steps();
+  const LaneRows largest =
+      largest_in_rows<8 * kFragments>([&](int i) { return Pairs::depth(i / 8, i % 8) >= 0 ? w[i] : 0; });
+  const LaneRows scales = for_rows([&](int e) { return scale_for<12>(largest[e] * steps[e]); });
+  if (lane_index() % 4 == 0) {
+    for (const int e : {0, 2}) stored[kFragmentSize * Pairs::kWarp + row_of(e)] = scales[e];
+  }
+  return scales;
+}
+
 /// Stores this warp's 16 rows of the scores. `Pairs` is a `Triangle`, which gives the decays and the causal mask.
 template <class T, class Pairs>
-__device__ __forceinline__ void store_scores(SmemTile& scores, const Accumulators& w, const Pairs& triangle) {
+__device__ __forceinline__ void store_scores(SmemTile& scores, PerToken& stored_scales, const Accumulators& w,
+                                             const Pairs& triangle) {
+  LaneRows factors = triangle.row_factors;
+  if constexpr (kNeedsScales<T>) {
+    const LaneRows scales = scale_scores(stored_scales, w, triangle);
+    factors = for_rows([&](int e) { return factors[e] * scales[e]; });
+  }
   // Two loops, because the compiler cannot move a load from shared memory above a store to it.
   FragmentRow rounded;
 #pragma unroll
   for (int j = Pairs::kFirst; j < Pairs::kFirst + Pairs::kCount; ++j) {
     Values decays;
     triangle.decays(decays, j);
-    round_fragment<T>(rounded[j], [&](int e) {
-      return Pairs::depth(j, e) >= 0 ? w[8 * j + e] * decays[e] * triangle.row_factors[e] : 0;
-    });
+    round_fragment<T>(rounded[j],
+                      [&](int e) { return Pairs::depth(j, e) >= 0 ? w[8 * j + e] * decays[e] * factors[e] : 0; });
   }
 #pragma unroll
   for (int j = Pairs::kFirst; j < Pairs::kFirst + Pairs::kCount; ++j)
@@ -74,7 +93,8 @@ __device__ void produce(const ScanParams& a, Shared& shared) {
         with_triangle(a.reverse, warp, [&]<class Pairs>(std::type_identity<Pairs>) VERGLAS_INLINED {
 #pragma unroll 1
           for (int i = 0; i < kSlicesPerBlock; ++i)
-            store_scores<T>(stage.scores[i], w, Pairs(shared.gates[state.index][i]));
+            store_scores<T>(stage.scores[i], shared.score_scales[state.index][i], w,
+                            Pairs(shared.gates[state.index][i]));
         });
         fence_proxy_async();
       } else {
@@ -140,7 +160,6 @@ class Consumer {
 
  private:
   static constexpr int kTiles = Shared::kTiles;
-  using RowScales = State<kTiles>::RowScales;
 
   /// Where the workspace has this slice's state at the end of a subsplit (see splits.cuh).
   __device__ float4* subsplit(int slot) const {
@@ -183,9 +202,29 @@ class Consumer {
     for (auto& part : state_.parts) fence_operand(part);
   }
 
-  __device__ RowScales row_scales() {
-    if constexpr (std::is_same_v<T, gpu::fp16>) return state_.scales_for_float16();
-    return {{1, 1}, {1, 1}};
+  __device__ LaneRows state_scales() {
+    return row_scales<T, 32 * kTiles>([&](int i) { return state_.at(0, i); });
+  }
+
+  /// In float16, the scale that brings the largest of `in` to just under 1, so that in * X fits as well as X does.
+  __device__ float update_scale(int stage) const {
+    if constexpr (!kNeedsScales<T>) return 1;
+    float largest = 0;
+    gpu::unrolled<kFragments>([&](int j) {
+      for (const float in : shared_.factors[stage][index_].in.columns(j).values) largest = fmaxf(largest, fabsf(in));
+    });
+    return scale_for<0>(quad_max(largest));
+  }
+
+  /// In float16, multiplies each column of Y' by `factor` of the scale that its token's scores have.
+  template <class Factor>
+  __device__ void scale_results(Accumulators& y, int stage, const Factor& factor) const {
+    if constexpr (kNeedsScales<T>) {
+      gpu::unrolled<kFragments>([&](int j) {
+        const LaneColumns scales = shared_.score_scales[stage][index_].columns(j);
+        gpu::unrolled<8>([&](int e) { y[8 * j + e] *= factor(scales[e]); });
+      });
+    }
   }
 
   /// Starts y (+)= S queries', for the state's tiles from `first` on.
@@ -204,15 +243,15 @@ class Consumer {
     load_fragment_row<true>(x, &shared_.stages[stage].values[index_], warp_);
   }
 
-  /// Starts S <- decay S + (in * X)' keys.
-  __device__ void start_update(FragmentRow& scaled, int stage, float log2_decay) {
+  /// Starts S <- decay S + (in * X)' keys, with both sides multiplied by `scale`.
+  __device__ void start_update(FragmentRow& scaled, int stage, float log2_decay, float scale) {
     FragmentRow x;
     load_values(x, stage);
     gpu::unrolled<kFragments>([&](int j) {
       const LaneColumns in = shared_.factors[stage][index_].in.columns(j);
-      round_fragment<T>(scaled[j], [&](int e) { return element<T>(x[j], e) * in[e]; });
+      round_fragment<T>(scaled[j], [&](int e) { return element<T>(x[j], e) * (in[e] * scale); });
     });
-    state_.scale(gpu::fast_exp2(log2_decay));
+    state_.scale(gpu::fast_exp2(log2_decay) * scale);
     fence_state();
     wgmma_fence(scaled);
     gpu::unrolled<State<kTiles>::kParts>([&](int i) {
@@ -230,12 +269,14 @@ class Consumer {
       gpu::unrolled<8>(
           [&](int e) { y[8 * j + e] = fmaf(y[8 * j + e] * inverses[e], out[e], skips[e] * element<T>(x[j], e)); });
     });
+    scale_results(y, stage, [](float scale) { return scale; });
     wgmma_fence(y, x);
     multiply_by_transpose<T>(y, x, &shared_.stages[stage].scores[index_], true);
     wgmma_commit();
   }
 
-  __device__ void write_results(const Accumulators& y) {
+  __device__ void write_results(Accumulators& y, int stage) {
+    scale_results(y, stage, [](float scale) { return inverse_of_scale(scale); });
     FragmentRow rounded;
     shared_.stored[index_].wait(written_++ - 1);
     round_all<T>(rounded, y);
@@ -245,43 +286,44 @@ class Consumer {
 
   /// One chunk. With results, it has three MMAs: `start_reading`, `start_update` and `start_finishing`.
   __device__ void advance(int stage, int saved_span) {
-    const float log2_decay = shared_.gates[stage][index_].total();
+    const float log2_decay = shared_.gates[stage][index_].total(), scale = update_scale(stage);
     Accumulators y;
     FragmentRow x, scaled;
     if constexpr (!Shared::kResults) {
       log2_decay_ += log2_decay;
       save(saved_span);
-      start_update(scaled, stage, log2_decay);
+      start_update(scaled, stage, log2_decay, scale);
       wgmma_wait<0>(scaled);
     } else if constexpr (kTiles < 4) {
       // Each MMA overlaps the elementwise work for the next.
-      const RowScales rows = row_scales();
+      const LaneRows rows = state_scales();
       Fragment rounded[kTiles * kFragments];
-      start_reading(y, rounded, stage, 0, rows.scales);
+      start_reading(y, rounded, stage, 0, rows);
       save(saved_span);
-      start_update(scaled, stage, log2_decay);
+      start_update(scaled, stage, log2_decay, scale);
       wgmma_wait<1>(y, rounded);
-      start_finishing(y, x, stage, rows.inverses);
+      start_finishing(y, x, stage, inverse_of_scales(rows));
       wgmma_wait<0>(y, x, scaled);
-      write_results(y);
+      write_results(y, stage);
     } else {
       // There are registers for only one rounded tile of the state at a time, and for Y' or the scaled X', not both.
-      const RowScales rows = row_scales();
+      const LaneRows rows = state_scales();
       save(saved_span);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         // The branch also keeps ptxas from rounding the next tile early.
         if (tile > 0 && tile >= a_.prepared.sizes.column_tiles) break;
-        start_reading(y, x, stage, tile, rows.scales);
+        start_reading(y, x, stage, tile, rows);
         wgmma_wait<0>(y, x);
       }
-      start_finishing(y, x, stage, rows.inverses);
+      start_finishing(y, x, stage, inverse_of_scales(rows));
       wgmma_wait<0>(y, x);
-      write_results(y);
-      start_update(scaled, stage, log2_decay);
+      write_results(y, stage);
+      start_update(scaled, stage, log2_decay, scale);
       wgmma_wait<0>(scaled);
     }
     fence_state();
+    if constexpr (kNeedsScales<T>) state_.scale(inverse_of_scale(scale));
   }
 
   const ScanParams& a_;

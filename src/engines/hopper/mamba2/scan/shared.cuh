@@ -76,6 +76,8 @@ struct Shared {
   StageBarriers<kStages> prepared;
   /// A consumer has written its tile of results, and TMA has read it.
   Barrier written[kSlicesPerBlock], stored[kSlicesPerBlock];
+  /// In float16, what each row of the scores has been multiplied by.
+  PerToken score_scales[kStages][kSlicesPerBlock];
 };
 
 }  // namespace verglas::hopper::mamba2::scan

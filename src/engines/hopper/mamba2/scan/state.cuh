@@ -75,25 +75,6 @@ struct State {
     });
   }
 
-  /// Powers of two that bring the largest element of each of the lane's rows to just under 2^15, and their inverses.
-  struct RowScales {
-    LaneRows scales, inverses;
-  };
-  __device__ RowScales scales_for_float16() {
-    constexpr int kLeastExponent = 15, kMostExponent = 254, kMantissaBits = 23;
-    float largest[2] = {};
-    gpu::unrolled<32 * Tiles>([&](int i) { largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(at(0, i))); });
-    RowScales found;
-    gpu::unrolled<2>([&](int row) {
-      for (const int distance : {1, 2})
-        largest[row] = fmaxf(largest[row], __shfl_xor_sync(gpu::kAllLanes, largest[row], distance));
-      const int exponent = min(max(__float_as_int(largest[row]) >> kMantissaBits, kLeastExponent), kMostExponent);
-      found.scales.values[row] = __int_as_float((268 - exponent) << kMantissaBits);
-      found.inverses.values[row] = __int_as_float((exponent - 14) << kMantissaBits);
-    });
-    return found;
-  }
-
  private:
   template <class Visit>
   __device__ void for_each_pair(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice,

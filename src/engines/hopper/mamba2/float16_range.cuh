@@ -1,0 +1,52 @@
+// Powers of two that keep an MMA's computed operand within the range of float16. The accumulator takes the same factor
+// before the MMA and its inverse after, so nothing is rounded twice. bfloat16 has float32's range, and needs none.
+#pragma once
+
+#include "device/unroll.cuh"
+#include "engines/hopper/tile/fragments.cuh"
+
+namespace verglas::hopper::mamba2 {
+
+template <class T>
+constexpr bool kNeedsScales = std::is_same_v<T, gpu::fp16>;
+
+/// The power of two that brings `largest` to just under 2^`Bits`. It is at most 2^48, which leaves an accumulator room.
+template <int Bits>
+__device__ float scale_for(float largest) {
+  constexpr int kBias = 127, kMantissaBits = 23, kMostBits = 48;
+  const int bits = (__float_as_int(largest) >> kMantissaBits) - kBias + 1;
+  return __int_as_float((min(max(Bits - bits, 1 - kBias), kMostBits) + kBias) << kMantissaBits);
+}
+
+__device__ inline float inverse_of_scale(float scale) { return __int_as_float(0x7f000000 - __float_as_int(scale)); }
+
+/// The largest among the four lanes that share an accumulator's row.
+__device__ inline float quad_max(float x) {
+  for (const int distance : {1, 2}) x = fmaxf(x, __shfl_xor_sync(gpu::kAllLanes, x, distance));
+  return x;
+}
+
+/// The largest magnitude in each of the lane's rows of an accumulator, whose elements are `value(i)`.
+template <int Count, class Value>
+__device__ LaneRows largest_in_rows(const Value& value) {
+  float largest[2] = {};
+  gpu::unrolled<Count>([&](int i) { largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(value(i))); });
+  return {quad_max(largest[0]), quad_max(largest[1])};
+}
+
+/// A scale for each of the lane's rows of an accumulator that is about to be rounded to T.
+template <class T, int Count, class Value>
+__device__ LaneRows row_scales(const Value& value) {
+  if constexpr (kNeedsScales<T>) {
+    const LaneRows largest = largest_in_rows<Count>(value);
+    return for_rows([&](int e) { return scale_for<15>(largest[e]); });
+  } else {
+    return {1, 1};
+  }
+}
+
+__device__ inline LaneRows inverse_of_scales(LaneRows scales) {
+  return for_rows([&](int e) { return inverse_of_scale(scales[e]); });
+}
+
+}  // namespace verglas::hopper::mamba2
