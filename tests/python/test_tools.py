@@ -53,7 +53,7 @@ def test_an_experimental_engine_is_checked_in_a_child(monkeypatch, capsys):
 def test_a_child_that_hangs_dies_or_falls_back_fails(script, message, monkeypatch, capsys):
     monkeypatch.setattr(check, "_CHILD", (sys.executable, "-c", script))
     monkeypatch.setattr(check, "_CHILD_SECONDS", 0.2 if "sleep" in script else 60)
-    assert not check._passes_in_child("blackwell", "")
+    assert check._passes_in_child("blackwell", "") is False
     assert message in capsys.readouterr().out
 
 
@@ -62,6 +62,15 @@ def test_the_manual_has_the_planners_table(capsys):
         pytest.skip("Verglas was built without CUDA")
     support.main([])
     assert capsys.readouterr().out == (Path(__file__).parents[2] / "docs" / "support.md").read_text(), "run `make docs`"
+
+
+def test_an_engine_that_takes_no_case_has_not_passed(monkeypatch, capsys):
+    monkeypatch.setattr(check, "_targets", lambda sample, only: [])
+    status = check.main(["hadamard bfloat16", "--engine", "cpu"])
+    assert status != 0
+    assert "nothing is checked: none of these cases runs on cpu" in capsys.readouterr().out
+    monkeypatch.setattr(check, "_CHILD", (sys.executable, "-c", f"raise SystemExit({status})"))
+    assert check._passes_in_child("blackwell", "") is None
 
 
 def test_check_names_a_bad_pattern(capsys):

@@ -20,6 +20,8 @@ _TOLERANCES = {torch.bfloat16: 0.025, torch.float16: 0.005, torch.float32: 0.001
 _EXPERIMENTAL = ("blackwell",)
 _CHILD = (sys.executable, "-m", "verglas", "check")
 _CHILD_SECONDS = 300
+# The exit status when no engine took any of the chosen cases.
+_NOTHING_CHECKED = 5
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:
@@ -59,7 +61,8 @@ def _verdicts(sample: Sample, tolerance: float, targets: list[tuple[str, str, st
             )
 
 
-def _passes_in_child(engine: str, pattern: str) -> bool:
+def _passes_in_child(engine: str, pattern: str) -> bool | None:
+    """None if the engine takes none of the cases."""
     print(f"{engine} is experimental, and is checked in a process of its own", flush=True)
     try:
         child = subprocess.run(
@@ -69,6 +72,8 @@ def _passes_in_child(engine: str, pattern: str) -> bool:
         print(f"{engine} FAILED: it did not finish in {_CHILD_SECONDS} s")
         return False
     print(child.stdout, child.stderr, sep="", end="")
+    if child.returncode == _NOTHING_CHECKED:
+        return None
     if child.returncode != 0:
         print(f"{engine} FAILED: its process ended with status {child.returncode}")
         return False
@@ -109,6 +114,10 @@ def main(command: Sequence[str]) -> int:
                 print(f"  {verdict}", end="", flush=True)
             print()
     if not only:
-        results += [_passes_in_child(name, pattern.pattern) for name in usable if name in _EXPERIMENTAL]
+        children = [_passes_in_child(name, pattern.pattern) for name in usable if name in _EXPERIMENTAL]
+        results += [passed for passed in children if passed is not None]
+    if not results:
+        print(f"nothing is checked: none of these cases runs on {', '.join(usable)}")
+        return _NOTHING_CHECKED
     print(f"{sum(results)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
