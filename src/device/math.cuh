@@ -67,12 +67,39 @@ __device__ float2 unpack(uint32_t pair) {
   }
 }
 
+/// The largest power of two that does not exceed x.
+__device__ inline float power_of_two_below(float x) { return __uint_as_float(__float_as_uint(x) & 0x7F800000); }
+/// Exactly 1 / x, for a power of two.
+__device__ inline float inverse_power_of_two(float x) { return __uint_as_float((254 << 23) - __float_as_uint(x)); }
+
 /// The sum over each aligned group of `Lanes` lanes, in all of them.
 template <int Lanes = 32>
 __device__ float lane_sum(float x) {
 #pragma unroll
   for (int distance = Lanes / 2; distance > 0; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
   return x;
+}
+
+/// Likewise, the maximum.
+template <int Lanes>
+__device__ float lane_max(float x) {
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return x;
+}
+
+/// The sum of x over the earlier lanes, or the later ones, within each aligned group of `Lanes`.
+template <int Lanes, bool Later = false>
+__device__ float sum_of_other_lanes(float x) {
+  const int lane = static_cast<int>(threadIdx.x % Lanes), position = Later ? Lanes - 1 - lane : lane;
+  const auto from = [&](int distance) {
+    const float other =
+        Later ? __shfl_down_sync(kAllLanes, x, distance, Lanes) : __shfl_up_sync(kAllLanes, x, distance, Lanes);
+    return position >= distance ? other : 0;
+  };
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2) x += from(distance);
+  return from(1);
 }
 
 }  // namespace verglas::gpu

@@ -58,18 +58,4 @@ struct HeadBlock {
   int blocks_per_span, span, first_head;
 };
 
-/// The sum of x over the earlier lanes, or the later ones, within each aligned group of `Lanes`.
-template <int Lanes, bool Later = false>
-__device__ float sum_of_other_lanes(float x) {
-  const int position = Later ? Lanes - 1 - HeadBlock::lane() % Lanes : HeadBlock::lane() % Lanes;
-  const auto from = [&](int distance) {
-    const float other =
-        Later ? __shfl_down_sync(kAllLanes, x, distance, Lanes) : __shfl_up_sync(kAllLanes, x, distance, Lanes);
-    return position >= distance ? other : 0;
-  };
-#pragma unroll
-  for (int distance = 1; distance < Lanes; distance *= 2) x += from(distance);
-  return from(1);
-}
-
 }  // namespace verglas::gpu::mamba2

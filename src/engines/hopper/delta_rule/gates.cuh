@@ -96,22 +96,9 @@ __device__ inline float2 betas(float2 input, int tokens, const Activations& acti
   return real_only({activations.beta(input.x), activations.beta(input.y)}, tokens);
 }
 
-/// The sum of x over the lanes before this one, or after it.
-template <bool After>
-__device__ float sum_beyond(float x) {
-  const auto neighbour = [](float value, int distance) {
-    const float other =
-        After ? __shfl_down_sync(gpu::kAllLanes, value, distance) : __shfl_up_sync(gpu::kAllLanes, value, distance);
-    return (After ? 31 - lane_index() : lane_index()) >= distance ? other : 0;
-  };
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) x += neighbour(x, distance);
-  return neighbour(x, 1);
-}
-
 // Sums along the 64 tokens.
 __device__ inline float2 exclusive_prefix_sum(float2 x) {
-  const float before = sum_beyond<false>(x.x + x.y);
+  const float before = gpu::sum_of_other_lanes<32>(x.x + x.y);
   return {before, before + x.x};
 }
 __device__ inline float2 prefix_sum(float2 x) {
@@ -119,7 +106,7 @@ __device__ inline float2 prefix_sum(float2 x) {
   return {before.y, before.y + x.y};
 }
 __device__ inline float2 suffix_sum(float2 x) {
-  const float after = sum_beyond<true>(x.x + x.y);
+  const float after = gpu::sum_of_other_lanes<32, true>(x.x + x.y);
   return {after + x.y + x.x, after + x.y};
 }
 

@@ -18,20 +18,12 @@ __device__ float scale_for(float largest) {
   return __int_as_float((min(max(Bits - bits, 1 - kBias), kMostBits) + kBias) << kMantissaBits);
 }
 
-__device__ inline float inverse_of_scale(float scale) { return __int_as_float(0x7f000000 - __float_as_int(scale)); }
-
-/// The largest among the four lanes that share an accumulator's row.
-__device__ inline float quad_max(float x) {
-  for (const int distance : {1, 2}) x = fmaxf(x, __shfl_xor_sync(gpu::kAllLanes, x, distance));
-  return x;
-}
-
 /// The largest magnitude in each of the lane's rows of an accumulator, whose elements are `value(i)`.
 template <int Count, class Value>
 __device__ LaneRows largest_in_rows(const Value& value) {
   float largest[2] = {};
   gpu::unrolled<Count>([&](int i) { largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(value(i))); });
-  return {quad_max(largest[0]), quad_max(largest[1])};
+  return {gpu::lane_max<4>(largest[0]), gpu::lane_max<4>(largest[1])};
 }
 
 /// A scale for each of the lane's rows of an accumulator that is about to be rounded to T.
@@ -46,7 +38,7 @@ __device__ LaneRows row_scales(const Value& value) {
 }
 
 __device__ inline LaneRows inverse_of_scales(LaneRows scales) {
-  return for_rows([&](int e) { return inverse_of_scale(scales[e]); });
+  return for_rows([&](int e) { return gpu::inverse_power_of_two(scales[e]); });
 }
 
 }  // namespace verglas::hopper::mamba2

@@ -154,8 +154,8 @@ class ScalarTerms {
     write_pairs(pairs, head, g, for_rows([&](int e) { return pair_units * (group_ == 0 ? q_weight[e] : -key[e]); }),
                 pair_scale);
     shared_.heads.release(head_turn_);
-    scale(d_q, inverse_power_of_two(pair_scale));
-    scale(d_k, inverse_power_of_two(pair_scale));
+    scale(d_q, gpu::inverse_power_of_two(pair_scale));
+    scale(d_k, gpu::inverse_power_of_two(pair_scale));
     fence_proxy_async();
     start_scores(scores, pass);
     sync_computing_warps();
@@ -262,7 +262,7 @@ class ScalarTerms {
     constexpr float kScaledLargest = 0x1p11F;
     const uint32_t of_block =
         __reduce_max_sync(gpu::kAllLanes, __float_as_uint(shared_.largest_pairs[lane_index() % kGradientWarps]));
-    return fmaxf(power_of_two_below(__uint_as_float(of_block)) / kScaledLargest, kLeastScale<T>);
+    return fmaxf(gpu::power_of_two_below(__uint_as_float(of_block)) / kScaledLargest, kLeastScale<T>);
   }
 
   // Applies the decays and the factors to the triangle of `pairs`, and stores it: dP in warpgroup 0, and dA + dA' in
@@ -287,7 +287,7 @@ class ScalarTerms {
         return pair;
       });
       Fragment fragment;
-      round_fragment<T>(fragment, [&](int e) { return x[e] * inverse_power_of_two(pair_scale); });
+      round_fragment<T>(fragment, [&](int e) { return x[e] * gpu::inverse_power_of_two(pair_scale); });
       // dP has a diagonal, and dA has none.
       if (j == warp_) keep_lower(fragment, -group_);
       if (group_ == 1 && j == warp_) {

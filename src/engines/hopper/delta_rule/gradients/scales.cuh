@@ -42,7 +42,7 @@ __device__ inline float2 largest_scales(const SavedChunks& saved, const Gradient
 /// Multiplies the two fp16 values in `pair` by their scales over `common`.
 __device__ inline void rescale_pair(uint32_t& pair, uint32_t first, uint32_t second, float common) {
   const float2 x = gpu::unpack<gpu::fp16>(pair);
-  const float inverse = inverse_power_of_two(common);
+  const float inverse = gpu::inverse_power_of_two(common);
   pair =
       gpu::pack<gpu::fp16>(x.x * (ChunkScales::decode(first) * inverse), x.y * (ChunkScales::decode(second) * inverse));
 }

@@ -8,11 +8,6 @@
 
 namespace verglas::hopper::delta_rule {
 
-/// The largest power of two that does not exceed x.
-__device__ inline float power_of_two_below(float x) { return __uint_as_float(__float_as_uint(x) & 0x7F800000); }
-/// Exactly 1 / x, for a power of two.
-__device__ inline float inverse_power_of_two(float x) { return __uint_as_float((254 << 23) - __float_as_uint(x)); }
-
 /// The scale of a row of zeros. An fp16 call also divides the state and the outputs by a scale, and they must stay
 /// within float32's range.
 template <class T>
@@ -35,7 +30,7 @@ class RowScale {
     if (is_one_) return;
     scales_ = for_rows([&](int e) {
       const float sum = gpu::lane_sum<4>(own[e]);
-      return fits(sum, kMostSum) ? 1 : fmaxf(power_of_two_below(sum) / kScaledSum, kLeastScale<T>);
+      return fits(sum, kMostSum) ? 1 : fmaxf(gpu::power_of_two_below(sum) / kScaledSum, kLeastScale<T>);
     });
   }
 
@@ -45,7 +40,7 @@ class RowScale {
   /// From true values to scaled ones.
   template <int Count>
   __device__ void apply(float (&x)[Count]) const {
-    if (!is_one_) multiply_rows(x, for_rows([&](int e) { return inverse_power_of_two(scales_[e]); }));
+    if (!is_one_) multiply_rows(x, for_rows([&](int e) { return gpu::inverse_power_of_two(scales_[e]); }));
   }
   template <int Count>
   __device__ void undo(float (&x)[Count]) const {

@@ -93,10 +93,7 @@ class Scores {
   }
 
   /// log2 of the decay over the warp's tokens, in the channel that decays least.
-  __device__ float slowest_decay() const {
-    const float of_pair = fmaxf(slowest_, __shfl_xor_sync(gpu::kAllLanes, slowest_, 1));
-    return fmaxf(of_pair, __shfl_xor_sync(gpu::kAllLanes, of_pair, 2)) - kMiddle;
-  }
+  __device__ float slowest_decay() const { return gpu::lane_max<4>(slowest_) - kMiddle; }
 
  private:
   // A mild block's two factors lie within 2 to the power of plus or minus this.

@@ -213,7 +213,7 @@ class Consumer {
     gpu::unrolled<kFragments>([&](int j) {
       for (const float in : shared_.factors[stage][index_].in.columns(j).values) largest = fmaxf(largest, fabsf(in));
     });
-    return scale_for<0>(quad_max(largest));
+    return scale_for<0>(gpu::lane_max<4>(largest));
   }
 
   /// In float16, multiplies each column of Y' by `factor` of the scale that its token's scores have.
@@ -276,7 +276,7 @@ class Consumer {
   }
 
   __device__ void write_results(Accumulators& y, int stage) {
-    scale_results(y, stage, [](float scale) { return inverse_of_scale(scale); });
+    scale_results(y, stage, [](float scale) { return gpu::inverse_power_of_two(scale); });
     FragmentRow rounded;
     shared_.stored[index_].wait(written_++ - 1);
     round_all<T>(rounded, y);
@@ -323,7 +323,7 @@ class Consumer {
       wgmma_wait<0>(scaled);
     }
     fence_state();
-    if constexpr (kNeedsScales<T>) state_.scale(inverse_of_scale(scale));
+    if constexpr (kNeedsScales<T>) state_.scale(gpu::inverse_power_of_two(scale));
   }
 
   const ScanParams& a_;
