@@ -2,6 +2,7 @@
 #include "device/delta_rule/decodes.cuh"
 #include "device/delta_rule/mixed_batch.cuh"
 #include "device/launch.cuh"
+#include "device/offsets.cuh"
 #include "device/slots.cuh"
 #include "host/workspace_allocator.h"
 #include "ops/delta_rule/sizes.h"
@@ -75,7 +76,7 @@ struct Lists {
 enum class Kind : uint8_t { idle, decode, short_prompt, long_prompt };
 
 struct Batch {
-  Tensor<1> cu_seqlens;
+  Offsets cu_seqlens;
   int sequences;
   int64_t tokens;
   /// With `batch_invariant` only drafts go token by token.
@@ -87,7 +88,7 @@ struct Batch {
 
   __device__ Kind kind(int n) const {
     if (n >= sequences) return Kind::idle;
-    const auto [batch, begin, end] = sequence_at(cu_seqlens, n, tokens);
+    const auto [batch, begin, end] = cu_seqlens.sequence(n, tokens);
     const bool has_drafts = slots.has_drafts(n) || tree.row(n) >= 0;
     if (begin == end)
       return has_drafts || slots.slot(n) < 0 || (has_pool && slots.resumes(n)) ? Kind::idle : Kind::decode;
@@ -113,7 +114,7 @@ class Counter {
 };
 
 __device__ void list_prompt(const Batch& batch, int n, const PromptList& list, int place) {
-  const Sequence tokens = sequence_at(batch.cu_seqlens, n, batch.tokens);
+  const Sequence tokens = batch.cu_seqlens.sequence(n, batch.tokens);
   list.bounds[place] = {tokens.begin, tokens.end};
   list.slots[place] = batch.slots.slot(n), list.resumes[place] = batch.slots.resumes(n);
   list.checkpoint_offsets[place] = batch.checkpoints.offset(n);
@@ -121,14 +122,13 @@ __device__ void list_prompt(const Batch& batch, int n, const PromptList& list, i
 }
 
 __device__ void end_list(const Batch& batch, const PromptList& list, int used) {
-  const int64_t begin = clamp(batch.cu_seqlens.index_at(0), 0, batch.tokens);
-  const int64_t end = clamp(batch.cu_seqlens.index_at(batch.sequences), begin, batch.tokens);
+  const Sequence all = batch.cu_seqlens.all(batch.sequences, batch.tokens);
   for (int place = used + threadIdx.x; place < list.places; place += blockDim.x) {
-    list.bounds[place] = {end, end};
+    list.bounds[place] = {all.end, all.end};
     list.slots[place] = list.checkpoint_slots[place] = -1;
     list.resumes[place] = false, list.checkpoint_offsets[place] = 0;
   }
-  if (threadIdx.x == 0) list.bounds[list.places] = {begin, end};
+  if (threadIdx.x == 0) list.bounds[list.places] = {all.begin, all.end};
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -158,7 +158,7 @@ void launch_sort(const Call& call, const DeltaRule& op, const Lists& lists) {
   const auto in = call.inputs<DeltaRule>();
   const delta::Sizes s = delta::sizes_of(in);
   const Serving<TensorView> serving = serving_of(op, in);
-  const Batch batch{.cu_seqlens = Tensor<1>(in.cu_seqlens),
+  const Batch batch{.cu_seqlens = Offsets(in.cu_seqlens),
                     .sequences = static_cast<int>(s.sequences),
                     .tokens = s.tokens,
                     .most_decode_tokens = op.batch_invariant ? 0 : kMostDecodeTokens,

@@ -1,3 +1,4 @@
+#include "device/decode_route.h"
 #include "device/delta_rule/decodes.cuh"
 #include "device/delta_rule/mixed_batch.cuh"
 #include "device/offsets.cuh"
@@ -18,14 +19,11 @@ std::optional<Refusal> refuse_many_states(const delta::Sizes& s) {
 
 Route route_of(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
   const delta::Sizes s = delta::sizes_of(in);
-  const Serving<Operand> serving = serving_of(op, in);
-  const bool has_drafts = serving.has_drafts();
+  const bool has_drafts = serving_of(op, in).has_drafts();
   if (lists_prompts(in.cu_seqlens) || (op.batch_invariant && !has_drafts)) return Route::chunks;
   if (!in.cu_seqlens || s.sequences == 0 || s.tokens == 0)
     return has_drafts || delta::is_mostly_decodes(s) ? Route::tokens : Route::chunks;
-  const bool may_checkpoint = (in.checkpoints || in.checkpoint_offsets) && s.tokens >= kCheckpointMultiple;
-  if (!op.batch_invariant && !may_checkpoint && has_only_decodes(s.tokens, s.sequences, serving.drafts_each()))
-    return Route::tokens;
+  if (takes_all_as_decodes(op, in, {s.sequences, s.tokens})) return Route::tokens;
   const bool may_have_decodes = has_drafts || delta::is_mostly_decodes(s) || (in.state_pool && s.sequences > 1);
   return may_have_decodes ? Route::by_sequence : Route::chunks;
 }

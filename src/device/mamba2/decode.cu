@@ -3,6 +3,7 @@
 // flight before it waits for any.
 #include <bit>
 
+#include "device/aligned_rows.h"
 #include "device/mamba2/kernels.cuh"
 #include "device/slots.cuh"
 #include "device/unroll.cuh"
@@ -350,11 +351,7 @@ __global__ void __launch_bounds__(kThreads, Patch::kColumns > 128 || HasDrafts ?
 }
 
 bool is_in_quads(const TensorView& states) {
-  if (!states) return true;
-  for (int axis = 0; axis < states.rank() - 1; ++axis) {
-    if (states.shape[axis] > 1 && states.strides[axis] % 4 != 0) return false;
-  }
-  return states.shape[-1] % 4 == 0 && states.strides[-1] == 1 && states.alignment >= 4 * size_of(states.dtype);
+  return !states || (states.shape[-1] % 4 == 0 && has_aligned_rows(states, 4));
 }
 
 template <class Patch>

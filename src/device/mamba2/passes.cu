@@ -1,3 +1,4 @@
+#include "device/decode_route.h"
 #include "device/mamba2/kernels.cuh"
 #include "device/mamba2/passes.cuh"
 #include "host/workspace_tensor.h"
@@ -163,11 +164,8 @@ bool is_decode(const Problem& problem) {
   const auto in = problem.inputs<Mamba2>();
   const mamba::Sizes s = mamba::sizes_of(in);
   const Mamba2& op = problem.op<Mamba2>();
-  const Serving<Operand> serving = serving_of(op, in);
   if (s.tokens <= kMostDecodeTokens) return true;
-  if (!s.packed) return serving.has_drafts();
-  const bool may_checkpoint = (in.checkpoints || in.checkpoint_offsets) && s.tokens >= kCheckpointMultiple;
-  return !op.batch_invariant && !may_checkpoint && has_only_decodes(s.tokens, s.sequences, serving.drafts_each());
+  return s.packed ? takes_all_as_decodes(op, in, {s.sequences, s.tokens}) : serving_of(op, in).has_drafts();
 }
 
 Decision configure_passes(const Problem& problem, const EngineKernels& kernels) {

@@ -1,4 +1,5 @@
 // What the tiled decode kernel does not take.
+#include "device/aligned_rows.h"
 #include "device/delta_rule/decode/problem.cuh"
 #include "ops/conv/sizes.h"
 #include "ops/delta_rule/steps.h"
@@ -8,13 +9,7 @@ namespace {
 
 using Reason = std::optional<Refusal>;
 
-bool is_in_quads(const Operand& states) {
-  if (!states || !states.stored) return true;
-  for (int axis = 0; axis < states.rank() - 1; ++axis) {
-    if (states.shape[axis] > 1 && states.strides[axis] % 4 != 0) return false;
-  }
-  return states.strides[-1] == 1 && states.alignment >= 4 * size_of(states.dtype);
-}
+bool is_in_quads(const Operand& states) { return !states || !states.stored || has_aligned_rows(states, 4); }
 
 // Only the offset of a slot has 64 bits.
 bool fits_32_bits(const Operand& x) {

@@ -1,4 +1,5 @@
 // Decides whether the Mamba-2 kernels take a problem, and builds their arguments.
+#include "device/aligned_rows.h"
 #include "engines/hopper/engine.h"
 #include "engines/hopper/mamba2/launch.cuh"
 #include "host/workspace_allocator.h"
@@ -11,19 +12,12 @@ bool is_among(std::string_view name, std::string_view names) {
   return std::ranges::count(verglas::detail::split_names(names), name) > 0;
 }
 
-bool is_in_pairs(const Operand& states) {
-  for (int axis = 0; axis < 3; ++axis) {
-    if (states.shape[axis] > 1 && states.strides[axis] % 2 != 0) return false;
-  }
-  return states.strides[3] == 1 && states.alignment >= 2 * size_of(states.dtype);
-}
-
 std::string why_not(const Operand& x) {
   if (!x) return {};
   if (is_among(x.name, "x, B, C, d_y, y, d_x, d_B, d_C, d_z")) return ChunkMap::why_not(x);
   const bool is_states = is_among(
       x.name, "initial_state, final_state, state_pool, checkpoints, d_final_state, d_initial_state, state, d_state");
-  if (is_states && !is_in_pairs(x))
+  if (is_states && !gpu::has_aligned_rows(x, 2))
     return concat(x.name, " has strides ", x.strides, ", and it needs rows of aligned pairs");
   return {};
 }
