@@ -5,9 +5,11 @@ import inspect
 import pickle
 import runpy
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 transformers = pytest.importorskip("transformers", reason="Transformers is not installed")
@@ -213,9 +215,12 @@ def test_fuses_the_gates_that_families_define(family, name, device):
     torch.manual_seed(0)
     for parameter in stock.parameters():
         parameter.data.normal_(std=0.5)
-    experts = enable(copy.deepcopy(stock))
+    is_left = family == "step3p7" and not hasattr(stock, "has_gate")
+    assert not is_left or Version(transformers.__version__) < Version("5.27")
+    with pytest.warns(UserWarning, match="does not use Transformers' interface") if is_left else nullcontext():
+        experts = enable(copy.deepcopy(stock))
     given = [x.to(device) for x in (torch.randn(20, 16), torch.rand(20, 3).topk(2).indices, torch.rand(20, 2))]
-    assert [x.op for x in report(experts)] == ["moe"]
+    assert [x.op for x in report(experts)] == [None if is_left else "moe"]
     assert_close(experts(*given), stock(*given))
 
 

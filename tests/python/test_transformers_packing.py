@@ -89,7 +89,10 @@ def test_any_description_packs_each_row(family, attention, device):
     additive = {"attention_mask": torch.where(given["attention_mask"], 0.0, -torch.inf), "seq_idx": given["seq_idx"]}
     ones = {"attention_mask": torch.ones_like(ids), "position_ids": given["position_ids"]}
     rising = {"position_ids": torch.arange(12, device=device)[None], "cu_seq_lens_q": given["cu_seq_lens_q"].cpu()}
-    others = {"attention_mask": given["seq_idx"] + 1}, {"cu_seq_lens_k": given["cu_seq_lens_q"]}
+    others = (
+        *({"attention_mask": given["seq_idx"] + one} for one in (1, 1.0)),
+        {"cu_seq_lens_k": given["cu_seq_lens_q"]},
+    )
     for keywords in [*({name: x} for name, x in given.items()), given, additive, ones, rising, *others]:
         assert_close(model(ids, **keywords).logits, expected, list(keywords))
     assert_close(model(ids[[0, 0]], position_ids=given["position_ids"][:1]).logits, expected[[0, 0]])
@@ -167,7 +170,8 @@ def test_any_description_of_padding_holds_in_a_batch_that_is_not_packed(family):
     ids, is_real = tokens(model, 2, 12), torch.arange(12) >= torch.tensor([[3], [0]])
     expected = stock(ids, attention_mask=is_real.long()).logits[is_real]
     square = (is_real[:, None, None] & is_real[:, None, :, None]).tril()
-    for keywords in ({"seq_idx": is_real.int() - 1}, {"attention_mask": square}, {"attention_mask": 2 * is_real}):
+    masks = ({"attention_mask": mask} for mask in (square, 2 * is_real, 2.0 * is_real))
+    for keywords in ({"seq_idx": is_real.int() - 1}, *masks):
         assert_close(model(ids, **keywords).logits[is_real], expected, list(keywords))
 
 
@@ -249,6 +253,7 @@ HOLE = torch.ones(2, 12).index_fill(1, torch.tensor(8), 0)
             {"cu_seq_lens_q": [0, 5, 12, 24], "cu_seq_lens_k": [0, 12, 24]},
             "by cu_seq_lens_q a sample starts at token 5 of row 0, but by cu_seq_lens_k none does",
         ),
+        ({"attention_mask": torch.arange(250, 274).view(2, 12).bfloat16()}, "ids that are too large for its dtype"),
         ({"attention_mask": LEAKY}, "must be causal and block-diagonal"),
         ({"attention_mask": HOLE, "seq_idx": descriptions(ROWS)["seq_idx"]}, "padding lies within a packed sample"),
     ],

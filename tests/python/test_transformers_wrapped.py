@@ -24,6 +24,7 @@ from transformers_models import (  # noqa: E402
 )
 
 from verglas.integrations.transformers import disable, enable, report  # noqa: E402
+from verglas.torch._private import has_hooks  # noqa: E402
 
 LENGTHS = [5, 1, 6]
 POSITIONS = torch.cat([torch.arange(n) for n in LENGTHS])[None]
@@ -183,6 +184,49 @@ def test_samples_that_cannot_reach_a_mixer_are_refused():
     assert_close(model(ids).logits, stock(ids).logits)
 
 
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen3_5_text", "model.layers.0.linear_attn"),
+        ("qwen3_5_text", "model"),
+        ("qwen4_exp_text", "model.layers.1.self_attn"),
+        ("mamba2", ""),
+    ],
+)
+@torch.no_grad()
+def test_a_forward_that_is_assigned_after_enable_must_call_the_one_before_it(family, name, recwarn):
+    stock = build(family)
+    model, ids = enabled_copy(stock), tokens(stock, 1, 12)
+    module = model.get_submodule(name)
+    earlier = module.forward
+    module.forward = lambda *arguments, **keywords: earlier(*arguments, **keywords)
+    assert_close(model(ids, position_ids=POSITIONS).logits, alone(stock, ids))
+
+    module.forward = partial(type(module).forward, module)
+    assert_close(model(ids, position_ids=torch.arange(12)[None]).logits, stock(ids).logits)
+    with pytest.raises((ValueError, RuntimeError, IndexError)) as error:
+        model(ids, position_ids=POSITIONS)
+    said = " ".join(map(str, [error.value, *(x.message for x in recwarn)]))
+    assert f"the forward of {type(module).__name__} was assigned after enable; assign it before" in said
+
+
+@torch.no_grad()
+def test_a_forward_that_is_assigned_after_enable_is_reported_and_seen_by_the_compiler():
+    stock = build("lfm2")
+    model, ids = enabled_copy(stock), tokens(stock, 1, 12)
+    attention, conv = model.model.layers[1].self_attn, model.model.layers[2].conv
+    attention.forward = lambda *arguments, **keywords: type(attention).forward(attention, *arguments, **keywords)
+    torch.compiler.reset()
+    compiled, offsets = torch.compile(model, fullgraph=True, backend="eager"), torch.tensor([0, 5, 6, 12])
+    for call in (model, compiled):
+        assert_close(call(ids, cu_seq_lens_q=offsets).logits, alone(stock, ids))
+
+    conv.forward = lambda hidden_states, **_: hidden_states.cumsum(1)
+    assert [x.reason for x in report(model) if x.op is None] == ["something else has replaced its forward"]
+    with pytest.raises(RuntimeError, match="the forward of Lfm2ShortConv was assigned after enable"):
+        compiled(ids, cu_seq_lens_q=offsets)
+
+
 @pytest.mark.filterwarnings("ignore:Verglas does not speed up.*\n.*PLELayer")
 @in_either_order
 @pytest.mark.parametrize("family", ["lfm2", "qwen4_exp_text"])
@@ -234,14 +278,23 @@ def test_works_with_peft(family, enables_first):
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("enabled", ["the whole", "the base, before", "the base, after", "the whole, compiled"])
 @torch.no_grad()
-def test_prompt_tuning_refuses_a_packed_batch():
+def test_prompt_tuning_refuses_a_packed_batch(enabled):
     peft = pytest.importorskip("peft", reason="PEFT is not installed")
-    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    stock = peft.get_peft_model(build("qwen3_5_text"), settings)
-    model, ids = enabled_copy(stock), tokens(stock, 1, 12)
+
+    def adapt(base):
+        return peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+    stock, model = adapt(build("lfm2")), adapt(enable(build("lfm2")) if "before" in enabled else build("lfm2"))
+    if "before" not in enabled:
+        enable(model if "whole" in enabled else model.base_model)
+    if "compiled" in enabled:
+        torch.compiler.reset()
+        model = torch.compile(model, backend="eager")
+    ids = tokens(stock, 1, 12)
     assert_close(model(ids, position_ids=torch.arange(12)[None]).logits, stock(ids).logits)
-    with pytest.raises(ValueError, match="PEFT puts one learned prompt before each row; pad the batch"):
+    with pytest.raises((ValueError, RuntimeError), match="PEFT puts one learned prompt before each row; pad the batch"):
         model(ids, position_ids=POSITIONS)
 
 
@@ -315,3 +368,4 @@ def test_a_whole_family_gives_no_warning_and_disable_leaves_nothing():
         warnings.simplefilter("error")
         model = disable(enable(copy.deepcopy(stock)))
     assert [set(vars(x)) for x in model.modules()] == [set(vars(x)) for x in stock.modules()]
+    assert not any(map(has_hooks, model.modules()))

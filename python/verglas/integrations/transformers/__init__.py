@@ -70,6 +70,7 @@ def enable(model: _Model) -> _Model:
             _KINDS[kind].enable(module)
     for module in model.modules():
         _packing.enable(module)
+    _packing.watch_prompts_around(model)
 
     placements = report(model)
     if left := Report(x for x in placements if x.op is None and x.kind != "norm"):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from verglas.torch._private import has_hooks
 
 _T = TypeVar("_T")
-_REPLACED = "_verglas_replaced"
+_REPLACED, _REPLACEMENT, _WAS_CALLED = "_verglas_replaced", "_verglas_replacement", "_verglas_was_called"
 
 
 def is_stock(code: Any) -> bool:
@@ -61,11 +61,17 @@ def _forward_name(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
+def _is_replacement(module: nn.Module, forward: Any) -> bool:
+    """torch.compile cannot compare two partial objects, so this compares their functions."""
+    return isinstance(forward, partial) and forward.func is getattr(module, _REPLACEMENT, None)
+
+
 def why_customised(module: nn.Module) -> str | None:
     """Why the module does not run the `forward` of its class in Transformers, apart from `replace_forward`."""
     if is_overridden(module):
         return "its class overrides forward"
-    own = vars(module).get(_REPLACED, vars(module).get(_forward_name(module)))
+    own = vars(module).get(_forward_name(module))
+    own = vars(module)[_REPLACED] if _is_replacement(module, own) else own
     is_of_class = own is None or getattr(own, "__func__", getattr(own, "func", None)) is type(module).forward
     return None if is_of_class else "something else has replaced its forward"
 
@@ -106,11 +112,31 @@ def replace_forward(module: nn.Module, function: Callable[..., Any], *first: Any
     # Unlike a bound method, this survives pickling. Transformers reads the signatures of forwards, hence `__wrapped__`.
     replacement = partial(function, *first, module)
     vars(replacement)["__wrapped__"] = partial(type(module).forward, module)
-    setattr(module, name, replacement)
+    vars(module).update({name: replacement, _REPLACEMENT: function, _WAS_CALLED: False})
 
 
 def is_replaced(module: nn.Module) -> bool:
     return _REPLACED in vars(module)
+
+
+def _is_reassigned(module: nn.Module) -> bool:
+    """Whether `forward` has been assigned to since `replace_forward`. The new one may or may not call the old."""
+    return hasattr(module, _REPLACEMENT) and not _is_replacement(module, module.forward)
+
+
+def note_call(module: nn.Module) -> None:
+    """A replacement calls this, for `was_bypassed`."""
+    if _is_reassigned(module):
+        setattr(module, _WAS_CALLED, True)
+
+
+def was_bypassed(module: nn.Module) -> bool:
+    """Whether the module has another `forward` by now, which has not called the replacement since the last asking."""
+    if not _is_reassigned(module):
+        return False
+    was_called = getattr(module, _WAS_CALLED)
+    setattr(module, _WAS_CALLED, False)
+    return not was_called
 
 
 def call_replaced(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -124,7 +150,8 @@ def restore_forward(module: nn.Module) -> None:
     if _REPLACED not in vars(module):
         return
     name, previous = _forward_name(module), vars(module).pop(_REPLACED)
+    del vars(module)[_REPLACEMENT], vars(module)[_WAS_CALLED]
     if previous is None and name == "forward":
-        del module.forward
+        vars(module).pop(name, None)
     else:
         setattr(module, name, previous or partial(type(module).forward, module))

@@ -5,12 +5,15 @@ attention read the offsets, and PyTorch's other attention gets a block-diagonal 
 is called with one sample in each row.
 """
 
+import gc
+import sys
 import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from verglas.integrations.transformers import _mixers, _rows
 from verglas.integrations.transformers._cache import cache_in
@@ -19,10 +22,13 @@ from verglas.integrations.transformers._modules import (
     by_name,
     call_replaced,
     is_overridden,
+    is_replaced,
     look_up,
+    note_call,
     parameters_of,
     replace_forward,
     stock_class,
+    was_bypassed,
     why_customised,
 )
 from verglas.integrations.transformers._samples import (
@@ -33,6 +39,7 @@ from verglas.integrations.transformers._samples import (
     find_samples,
     handed_to,
     padding_of,
+    refuse_packing,
     without_descriptions,
     without_holes,
 )
@@ -41,7 +48,8 @@ from verglas.integrations.transformers._sdpa import SampleMask
 _READS_A_MASK = ("eager", "sdpa", "flex_attention")
 _DENSE = ("full_attention", "sliding_attention")
 _RECURRENT = ("linear_attention", "conv")
-_HELD = "_verglas_descriptions"
+_HELD, _GUARD = "_verglas_descriptions", "_verglas_guard"
+_ONE_PROMPT = "PEFT puts one learned prompt before each row; pad the batch instead"
 
 
 class _Decoder(NamedTuple):
@@ -134,8 +142,36 @@ def _masks(facts: _Decoder, decoder: Any, samples: Samples) -> dict[str, Any]:
     return masks
 
 
+def _tokens_in(given: dict[str, Any], arguments: tuple[Any, ...]) -> Tensor | None:
+    x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    is_renamed = x is None and len(arguments) > 0 and isinstance(arguments[0], Tensor)
+    return arguments[0] if is_renamed else x
+
+
+def _refuse_if_bypassed(
+    parameters: tuple[str, ...], inner: tuple[nn.Module, ...], module: nn.Module, arguments: Any, keywords: Any, _: Any
+) -> None:
+    """A forward hook, which unlike a replaced `forward` outlasts an assignment to that."""
+    bypassed = [x for x in (module, *inner) if was_bypassed(x)]
+    # Other attention gets its mask or its offsets from the decoder, whoever wrote its forward.
+    if names := [type(x).__name__ for x in bypassed if not hasattr(x, "is_causal") or _needs_rows(x)]:
+        given = by_name(parameters, module, arguments, getattr(module, _HELD, {}) | keywords)
+        if (x := _tokens_in(given, arguments)) is not None:
+            reason = f"the forward of {names[0]} was assigned after enable; assign it before, or pad the batch"
+            refuse_packing(x, given, cache_in(given), reason)
+
+
+def _guard(module: nn.Module, *inner: nn.Module) -> None:
+    """Make a packed call of the module raise, unless it runs the replaced `forward` of the module and of `inner`."""
+    if _GUARD not in vars(module):
+        hook = partial(_refuse_if_bypassed, parameters_of(module), inner)
+        # Bypassed attention may fail on its mask. PyTorch then gives the hook's error as a warning.
+        vars(module)[_GUARD] = module.register_forward_hook(hook, with_kwargs=True, always_call=True)
+
+
 def _head_forward(decoder: nn.Module, head: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
     """For a model that may not hand its keywords to its decoder, which holds the descriptions while it runs."""
+    note_call(head)
     setattr(decoder, _HELD, {name: x for name, x in keywords.items() if name in (*DESCRIPTIONS, "position_ids")})
     try:
         return call_replaced(head, *arguments, **keywords)
@@ -145,20 +181,18 @@ def _head_forward(decoder: nn.Module, head: nn.Module, /, *arguments: Any, **key
 
 def _prompted_forward(parameters: tuple[str, ...], model: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """For PEFT's prompt learning, which drops `position_ids` before the decoder can see them."""
+    note_call(model)
     given = by_name(parameters, model, arguments, keywords)
-    x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if x is not None and not torch.compiler.is_compiling() and find_samples(x, given, None) is not None:
-        raise ValueError("the batch is packed, but PEFT puts one learned prompt before each row; pad the batch instead")
+    if (x := _tokens_in(given, arguments)) is not None:
+        refuse_packing(x, given, None, _ONE_PROMPT)
     return call_replaced(model, *arguments, **keywords)
 
 
 def _decoder_forward(facts: _Decoder, decoder: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    note_call(decoder)
     keywords = getattr(decoder, _HELD, {}) | keywords
     given = by_name(facts.parameters, decoder, arguments, keywords)
-    x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if x is None and arguments and isinstance(arguments[0], Tensor):  # A subclass has renamed it.
-        x = arguments[0]
-    use_cache = given.get("use_cache")
+    x, use_cache = _tokens_in(given, arguments), given.get("use_cache")
     by_default = getattr(decoder.config, "use_cache", False) and not decoder.training
     makes_cache = by_default if use_cache is None else use_cache
     samples = None if x is None else find_samples(x, given, cache_in(given), makes_cache)
@@ -204,14 +238,18 @@ def _call_holding(
             setattr(x, KEYWORD, value)
 
 
-def _attention_forward(parameters: tuple[str, ...], module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def _needs_rows(attention: Any) -> bool:
     # Sparse attention makes its own mask, from groups of tokens that an indexer picks.
-    is_dense = not hasattr(module, "indexer")
-    samples = None if is_dense and module.config._attn_implementation in _READS_A_MASK else handed_to(module, keywords)
+    return hasattr(attention, "indexer") or not _reads_samples(attention.config)
+
+
+def _attention_forward(parameters: tuple[str, ...], module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    reads_a_mask = module.config._attn_implementation in _READS_A_MASK and not _needs_rows(module)
+    samples = None if reads_a_mask else handed_to(module, keywords)
     keywords.pop(KEYWORD, None)
     if samples is None:
         return call_replaced(module, *arguments, **keywords)
-    if not (is_dense and _reads_samples(module.config)):
+    if _needs_rows(module):
         return _rows.call_by_rows(module, by_name(parameters, module, arguments, keywords), samples)
     return call_replaced(module, *arguments, **keywords | _for_flash(samples))
 
@@ -255,17 +293,39 @@ def _relay(layer: nn.Module) -> None:
         replace_forward(layer, _relaying_forward, own, hands_on)
 
 
+def _watch_prompts(model: nn.Module) -> None:
+    """For a model of PEFT's prompt learning."""
+    if any(_mixers.is_candidate(x) for x in model.modules()) and any(map(is_replaced, model.modules())):
+        replace_forward(model, _prompted_forward, parameters_of(model))
+        _guard(model)
+
+
+def _on_new_child(parent: nn.Module, name: str, _: nn.Module | None) -> None:
+    if name == "prompt_encoder":
+        _watch_prompts(parent)
+
+
+# PEFT may wrap a model after `enable`, and neither changes nor tells it.
+register_module_module_registration_hook(_on_new_child)
+
+
+def watch_prompts_around(model: nn.Module) -> None:
+    """Likewise if PEFT has wrapped the model already. Modules do not know their parents, but PEFT freezes them."""
+    is_frozen = "peft" in sys.modules and not all(x.requires_grad for x in model.parameters())
+    for x in gc.get_objects() if is_frozen else model.modules():
+        if issubclass(type(x), nn.Module) and "prompt_encoder" in vars(x).get("_modules", ()):
+            _watch_prompts(x)
+
+
 def enable(module: nn.Module) -> None:
     """Do the module's part, if it has one. The mixers that Verglas runs have been taken by now."""
     if _mixers.is_described(module):
         replace_forward(module, _rows.mixer_forward, parameters_of(module))
     if decoder := look_up(HEADS_THAT_DROP_KEYWORDS, module):
         replace_forward(module, _head_forward, getattr(module, decoder))
-    children = dict(module.named_children())
-    if "prompt_encoder" in children and any(map(_mixers.is_described, module.modules())):
-        replace_forward(module, _prompted_forward, parameters_of(module))
+        _guard(module)
 
-    layers = children.get("layers")
+    layers = dict(module.named_children()).get("layers")
     if layers is None or stock_class(module) is None or not hasattr(module, "get_input_embeddings"):
         return
     if mixers := tuple(filter(_mixers.is_candidate, layers.modules())):
@@ -274,6 +334,7 @@ def enable(module: nn.Module) -> None:
         skips_padding = not any(map(_mixers.why_left, mixers)) and not any(hasattr(x, "indexer") for x in attention)
         facts = _Decoder(parameters_of(module), mixers, attention, unknown, skips_padding)
         replace_forward(module, _decoder_forward, facts)
+        _guard(module, *mixers, *attention)
         for x in () if unknown else attention:
             replace_forward(x, _attention_forward, parameters_of(x))
         for x in () if unknown else layers.modules():
@@ -283,5 +344,7 @@ def enable(module: nn.Module) -> None:
 
 
 def disable(module: nn.Module) -> None:
-    for name in (KEYWORD, _HELD):
+    if _GUARD in vars(module):
+        vars(module)[_GUARD].remove()
+    for name in (KEYWORD, _HELD, _GUARD):
         vars(module).pop(name, None)

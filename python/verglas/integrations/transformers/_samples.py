@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from verglas.integrations.transformers._modules import note_call
 from verglas.torch._private import assert_async
 
 KEYWORD = "verglas_samples"
@@ -23,6 +24,7 @@ _BLOCKED = -1e3
 """An additive mask hides a key with any value below this."""
 _IN_A_SAMPLE = "padding lies within a packed sample; move it to the end of the sample or of the row"
 _NOT_BLOCK_DIAGONAL = "attention_mask must be causal and block-diagonal in a packed batch, or be left out"
+_ROUNDED_IDS = "attention_mask has ids that are too large for its dtype to tell apart; give it an integer dtype"
 _HOLE_IN_GRAPH = "padding lies between tokens of a sample; to compile this model, move it to the end of the row"
 _WITH_A_CACHE = "the batch is packed, but a cache holds one sequence for each row; call the model without a cache"
 
@@ -77,7 +79,7 @@ def _is_real(x: Tensor, mask: Any, square: Tensor | None, seq_idx: Tensor | None
 
 def _holds_ids(mask: Any) -> bool:
     """Whether a mask may number the samples from 1 on, with 0 for padding."""
-    return isinstance(mask, Tensor) and mask.dim() == 2 and not (mask.is_floating_point() or mask.dtype == torch.bool)
+    return isinstance(mask, Tensor) and mask.dim() == 2 and mask.dtype != torch.bool
 
 
 def _latest(flags: Tensor) -> Tensor:
@@ -130,6 +132,8 @@ def _is_block_diagonal(square: Tensor, ids: Tensor, is_real: Tensor) -> Tensor:
 class _Reading(NamedTuple):
     """What the descriptions say. It is all on the device."""
 
+    given: Mapping[str, Tensor]
+    """The descriptions, but for a 4-D mask."""
     claims: dict[str, Tensor]
     """For each description, [B,T]: whether a real token starts a sample, and is not the first of its row."""
     restarts: Tensor
@@ -154,6 +158,8 @@ def _read(x: Tensor, given: Mapping[str, Tensor], mask: Any, square: Tensor | No
     for name in ("seq_idx", _MASK_OF_IDS):
         if name in given:
             claims[name] = given[name] != _at(given[name], previous)
+    if _MASK_OF_IDS in given and mask.is_floating_point():
+        faults[_ROUNDED_IDS] = (given[_MASK_OF_IDS] >= 2 / torch.finfo(mask.dtype).eps).any()
     if "position_ids" in given:
         claims["position_ids"] = _restarts_of_positions(given["position_ids"], previous)
     if square is not None:
@@ -166,7 +172,7 @@ def _read(x: Tensor, given: Mapping[str, Tensor], mask: Any, square: Tensor | No
         faults[name] = (claim != restarts).any() & (claim.any() if name in ("position_ids", _MASK_OF_IDS) else True)
     starts = restarts | (is_real & ~follows)
     starts[:, 0] = True
-    return _Reading(claims, restarts, starts, is_real, faults | _faults_of_packing(is_real, starts, square))
+    return _Reading(given, claims, restarts, starts, is_real, faults | _faults_of_packing(is_real, starts, square))
 
 
 def _has_holes(is_real: Tensor, starts: Tensor) -> Tensor:
@@ -233,8 +239,8 @@ def _is_in_graph(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def find_samples(x: Tensor, keywords: Mapping[str, Any], cache: Any, makes_cache: bool = False) -> Samples | None:
-    """The samples of a call on the tokens x, [B,T,...], or None if each row is one. A decode step is not looked at."""
+def _read_call(x: Tensor, keywords: Mapping[str, Any], cache: Any) -> _Reading | None:
+    """None if the call has no description. A decode step is not looked at."""
     (rows, tokens), mask = x.shape[:2], keywords.get("attention_mask")
     if tokens < 2 or rows == 0:
         return None
@@ -246,14 +252,30 @@ def find_samples(x: Tensor, keywords: Mapping[str, Any], cache: Any, makes_cache
     square = _square_mask(mask, rows, tokens, cache)
     if _holds_ids(mask):
         numbers: Any = _per_token("attention_mask", keywords["attention_mask"][:, -tokens:], x)
-        if given or not _is_in_graph(x):
-            given[_MASK_OF_IDS] = numbers
+        if given or not _is_in_graph(x):  # A weight between 0 and 1 starts no sample.
+            given[_MASK_OF_IDS] = numbers.ceil() if numbers.is_floating_point() else numbers
         else:
             assert_async((numbers <= 1).all(), "attention_mask has ids; to compile this call, pass position_ids too")
     if not given and square is None:
         return None
+    return _read(x, given, mask, None if square is None else square.to(x.device))
 
-    reading = _read(x, given, mask, None if square is None else square.to(x.device))
+
+def refuse_packing(x: Tensor, keywords: Mapping[str, Any], cache: Any, reason: str) -> None:
+    """For a call on the tokens x that would mix the samples, if it had any."""
+    if (reading := _read_call(x, keywords, cache)) is None:
+        return
+    if _is_in_graph(x):
+        assert_async(~reading.restarts.any(), f"the batch is packed, but {reason}")
+    elif reading.restarts.any():
+        raise ValueError(f"the batch is packed, but {reason}")
+
+
+def find_samples(x: Tensor, keywords: Mapping[str, Any], cache: Any, makes_cache: bool = False) -> Samples | None:
+    """The samples of a call on the tokens x, [B,T,...], or None if each row is one."""
+    if (reading := _read_call(x, keywords, cache)) is None:
+        return None
+    (rows, tokens), mask, given = x.shape[:2], keywords.get("attention_mask"), reading.given
     first = _latest(reading.starts)
     is_real = None
     if _is_in_graph(x):
@@ -298,6 +320,7 @@ def without_descriptions(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def handed_to(module: nn.Module, keywords: Mapping[str, Any]) -> Samples | None:
     """The samples that a module's decoder found, if it has one."""
+    note_call(module)
     samples: Samples | str | None = keywords[KEYWORD] if KEYWORD in keywords else getattr(module, KEYWORD, None)
     if isinstance(samples, str):
         problem = f"the batch is packed, but its samples do not reach {type(module).__name__}"
