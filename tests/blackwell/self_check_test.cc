@@ -6,9 +6,15 @@ namespace {
 using blackwell::GroupedKernel, blackwell::Groups;
 using testing::HasSubstr;
 
-enum class Flaw { none, drops_last_expert, refuses_to_launch };
+enum class Flaw { none, drops_last_expert, misreads_scales_in_place, refuses_to_launch };
 Flaw flaw;
 int launches;
+
+bool reads_scales_in_place(const Groups& groups, const Call& call) {
+  std::uintptr_t first = 0;
+  gpu::read_back(&first, static_cast<const void*>(groups.w.scales), sizeof(first), call.device(), call.stream());
+  return first == reinterpret_cast<std::uintptr_t>(call.inputs<GroupedMatmul>().w_scales.data);
+}
 
 template <int Index>
 void launch_flawed(const Groups& groups, int processors, std::byte* workspace, const Call& call) {
@@ -16,6 +22,7 @@ void launch_flawed(const Groups& groups, int processors, std::byte* workspace, c
   if (flaw == Flaw::refuses_to_launch) throw DeviceError("no kernel image");
   Groups taken = groups;
   taken.count -= flaw == Flaw::drops_last_expert;
+  if (flaw == Flaw::misreads_scales_in_place && reads_scales_in_place(groups, call)) taken.w.scales = groups.x.scales;
   stand_ins()[Index].kernel.launch(taken, processors, workspace, call);
 }
 
@@ -65,7 +72,7 @@ class SelfCheck : public testing::Test {
 
 TEST_F(SelfCheck, RunsOnceForEachFormat) {
   for (const Format format : {Format::nvfp4, Format::mxfp4, Format::mxfp8}) {
-    for (const int expected : {2, 1}) {
+    for (const int expected : {3, 1}) {
       launches = 0;
       EXPECT_EQ(run_eagerly(format), "");
       EXPECT_EQ(launches, expected);
@@ -78,6 +85,12 @@ TEST_F(SelfCheck, AWrongResultWarnsOnceAndCudaRuns) {
   EXPECT_THAT(run_eagerly(Format::mxfp8), HasSubstr("blackwell failed its self-check in mxfp8 on cuda:0: y[131, 0]"));
   EXPECT_EQ(run_eagerly(Format::mxfp8), "");
   EXPECT_EQ(launches, 1);
+}
+
+TEST_F(SelfCheck, SoDoesOneWithScalesThatAreReadInPlace) {
+  flaw = Flaw::misreads_scales_in_place;
+  EXPECT_THAT(run_eagerly(Format::nvfp4), HasSubstr("blackwell failed its self-check in nvfp4"));
+  EXPECT_EQ(launches, 2);
 }
 
 TEST_F(SelfCheck, SoDoesARefusedLaunch) {

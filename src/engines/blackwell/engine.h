@@ -10,9 +10,7 @@ namespace verglas::blackwell {
 /// `trusted` is what it checks itself against, and what it runs if it fails.
 Engine engine(const Engine& trusted);
 
-inline std::string_view format_name(Format format) {
-  return detail::split_names(enumerator_names(format)).at(static_cast<size_t>(format));
-}
+inline std::string format_name(Format format) { return std::get<std::string>(detail::value_of(format)); }
 
 /// A kernel, and the format of both of its operands.
 struct FormatKernel {
@@ -26,7 +24,7 @@ std::vector<FormatKernel> built_kernels();
 /// `grouped_matmul` on these, with no self-check. Tests pass kernels that other GPUs can run.
 Kernel grouped_matmul(std::vector<FormatKernel> kernels);
 
-/// Before its first run on a GPU in each format, the kernel runs a small case. If that differs from the result of
+/// Before its first run on a GPU in each format, the kernel runs two small cases. If one differs from the result of
 /// `trusted`, it warns, and `trusted` runs in its place from then on. So it does in a capture that comes first.
 Kernel with_self_check(Kernel kernel, const Engine& trusted);
 

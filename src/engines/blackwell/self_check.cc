@@ -1,4 +1,4 @@
-// Tries a kernel on a small case before it is trusted. This catches wrong values and a refused launch, but it cannot
+// Tries a kernel on small cases before it is trusted. This catches wrong values and a refused launch, but it cannot
 // survive a hang or a fault.
 #include <cmath>
 #include <iostream>
@@ -9,6 +9,7 @@
 #include "device/launch.cuh"
 #include "device/runtime.h"
 #include "engines/blackwell/engine.h"
+#include "engines/blackwell/passes.h"
 #include "ops/matmul/codes.h"
 #include "verglas/graph.h"
 #include "verglas/ops/matmul.h"
@@ -18,10 +19,18 @@ namespace {
 
 using matmul::Number;
 
-// Ragged experts, an empty one, and rows of none. N and K end inside a tile, and K inside an atom of scales.
+// Ragged experts, an empty one, and rows of none. N ends inside a tile.
 constexpr std::array<int32_t, 4> kOffsets{130, 130, 131, 208};
 constexpr std::array<float, 4> kAlphas{1, 2, -0.5, 0.25};
-constexpr int64_t kExperts = kOffsets.size(), kRows = 220, kColumns = 136, kDepth = 352;
+constexpr int64_t kExperts = kOffsets.size(), kRows = 220, kColumns = 136;
+
+struct Case {
+  int64_t depth;
+  ScaleLayout w_scales;
+};
+
+// In the first, K ends inside a tile and an atom of scales. In the second, the kernel reads w's scales where they are.
+constexpr std::array<Case, 2> kCases{{{352, ScaleLayout::row_major}, {384, ScaleLayout::swizzled}}};
 
 using DeviceMemory = std::unique_ptr<void, decltype(&cudaFree)>;
 
@@ -33,16 +42,18 @@ DeviceMemory allocate(int64_t bytes) {
 
 class Trial {
  public:
-  Trial(Format format, const Call& call) : device_(call.device()), stream_(call.stream()) {
+  Trial(Format format, Case sizes, const Call& call) : device_(call.device()), stream_(call.stream()) {
     const matmul::Encoding encoding = matmul::encoding_of(format);
-    const int64_t bytes = kDepth >> encoding.packing(), blocks = kDepth / encoding.block();
-    const GroupedMatmul::Inputs<Value> in{
-        .x = codes("x", encoding.data, {kRows, bytes}, false),
-        .w = codes("w", encoding.data, {kExperts, kColumns, bytes}, false),
-        .offsets = input("offsets", DType::int32, {kExperts}, kOffsets.data()),
-        .x_scales = codes("x_scales", encoding.scale, {kRows, blocks}, true),
-        .w_scales = codes("w_scales", encoding.scale, {kExperts, kColumns, blocks}, true),
-        .alpha = input("alpha", DType::float32, {kExperts}, kAlphas.data())};
+    const int64_t bytes = sizes.depth >> encoding.packing(), blocks = sizes.depth / encoding.block();
+    const Dims w_scales = sizes.w_scales == ScaleLayout::swizzled
+                              ? Dims{kExperts, matmul::blocks_of(kColumns, kTileRows), blocks / kAtomBlocks, kAtomBytes}
+                              : Dims{kExperts, kColumns, blocks};
+    const GroupedMatmul::Inputs<Value> in{.x = codes("x", encoding.data, {kRows, bytes}, false),
+                                          .w = codes("w", encoding.data, {kExperts, kColumns, bytes}, false),
+                                          .offsets = input("offsets", DType::int32, {kExperts}, kOffsets.data()),
+                                          .x_scales = codes("x_scales", encoding.scale, {kRows, blocks}, true),
+                                          .w_scales = codes("w_scales", encoding.scale, w_scales, true),
+                                          .alpha = input("alpha", DType::float32, {kExperts}, kAlphas.data())};
     const Value y = graph_.add(GroupedMatmul{format, format}, in);
     graph_.output("y", y);
     y_ = bind("y", graph_.spec(y));
@@ -96,8 +107,7 @@ class Trial {
 };
 
 // Empty if the two agree.
-std::string why_wrong(const Engine& tried, const Engine& trusted, Format format, const Call& call) {
-  const Trial trial(format, call);
+std::string why_wrong(const Engine& tried, const Engine& trusted, const Trial& trial) {
   const std::vector<uint16_t> expected = trial.run(trusted);
   std::vector<uint16_t> actual;
   try {
@@ -147,7 +157,10 @@ class SelfCheck {
     if (const auto known = verdicts_.find(key); known != verdicts_.end()) return known->second;
     const gpu::DeviceGuard guard(call.device());
     if (is_captured(call)) return false;
-    const std::string reason = why_wrong(tried_, trusted_, format, call);
+    std::string reason;
+    for (const Case sizes : kCases) {
+      if (reason.empty()) reason = why_wrong(tried_, trusted_, Trial(format, sizes, call));
+    }
     if (!reason.empty()) {
       std::cerr << concat("verglas: blackwell failed its self-check in ", format_name(format), " on ", call.device(),
                           ": ", reason, ". The ", trusted_.name, " engine runs in its place.\n");
