@@ -64,7 +64,7 @@ void add_chain(std::vector<Kernel>& kernels, const Names& chain, Configure confi
   kernels.push_back({.name = join(chain, "+"), .chain = chain, .configure = checked, .stores_intermediates = true});
 }
 
-std::vector<Names> stage_chains() {
+std::vector<Names> epilogue_chains() {
   constexpr std::string_view kGlu = Glu::kName, kHadamard = Hadamard::kName, kQuantize = Quantize::kName;
   return {{kGlu},
           {kHadamard},
@@ -82,7 +82,7 @@ void add_gemm_chains(std::vector<Kernel>& kernels, Configure configure) {
   add_chain(kernels, {GroupedMatmulWgrad::kName}, configure);
   for (const std::string_view gemm : {GroupedMatmul::kName, Matmul::kName}) {
     add_chain(kernels, {gemm}, configure);
-    for (Names chain : stage_chains()) {
+    for (Names chain : epilogue_chains()) {
       chain.insert(chain.begin(), gemm);
       add_chain(kernels, chain, configure);
     }
@@ -91,7 +91,7 @@ void add_gemm_chains(std::vector<Kernel>& kernels, Configure configure) {
 
 void add_epilogue_chains(std::vector<Kernel>& kernels, Configure configure) {
   add_chain(kernels, {Dequantize::kName}, configure);
-  for (const Names& chain : stage_chains()) add_chain(kernels, chain, configure);
+  for (const Names& chain : epilogue_chains()) add_chain(kernels, chain, configure);
 }
 
 }  // namespace verglas::matmul
