@@ -39,8 +39,10 @@ def _seconds(calls: Sequence[Callable[[], object]], *, wait: bool) -> float:
     return (time.perf_counter() - start) / len(calls)
 
 
-def _host_microseconds(call: Callable[[], object]) -> float:
-    return 1e6 * statistics.median(_seconds([call] * _CALLS, wait=False) for _ in range(_REPEATS))
+def _host_microseconds(*calls: Callable[[], object]) -> list[float]:
+    """The calls take turns, since a host's speed drifts."""
+    rounds = [[_seconds([call] * _CALLS, wait=False) for call in calls] for _ in range(_REPEATS)]
+    return [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def _tiny_calls(device: torch.device, tokens: int) -> dict[str, Tiny]:
@@ -85,15 +87,15 @@ def _print_tiny_calls(device: torch.device) -> None:
     tokens = 64 if device.type == "cuda" else 1
     others = [[_tiny_calls(device, tokens + more) for _ in range(2)] for more in range(1, 1 + 8 * _REPEATS)]
     print(f"{'host time in us':<28} forward  with backward  ratio  a new shape adds: inference  training")
-    baseline = 0.0
-    for name, tiny in _tiny_calls(device, tokens).items():
-        forward, both = _host_microseconds(tiny[0]), _host_microseconds(_with_backward(tiny))
-        row = f"{name:<28} {forward:7.1f} {both:14.1f} {both / (baseline or both):6.2f}"
-        if baseline:  # PyTorch's attention may compile a kernel for each shape.
+    calls = _tiny_calls(device, tokens)
+    forwards = _host_microseconds(*[call for call, _ in calls.values()])
+    steps = _host_microseconds(*map(_with_backward, calls.values()))
+    for name, forward, both in zip(calls, forwards, steps, strict=True):
+        row = f"{name:<28} {forward:7.1f} {both:14.1f} {both / steps[0]:6.2f}"
+        if name != "scaled_dot_product_attention":  # It may compile a kernel for each shape.
             inference = _cost_of_new_shape([[_forward_only(x[name]) for x in twins] for twins in others[::2]])
             training = _cost_of_new_shape([[_with_backward(x[name]) for x in twins] for twins in others[1::2]])
             row += f" {inference:28.1f} {training:9.1f}"
-        baseline = baseline or both
         print(row, flush=True)
 
 
@@ -122,7 +124,7 @@ def _print_first_and_decode_calls(device: torch.device) -> None:
     }
     for name, call in calls.items():
         first = _seconds([call], wait=True)
-        print(f"{name:<28} {first:5.3f} s at first, then {_host_microseconds(call):5.1f} us of host time")
+        print(f"{name:<28} {first:5.3f} s at first, then {_host_microseconds(call)[0]:5.1f} us of host time")
 
 
 def main() -> None:

@@ -18,9 +18,11 @@ namespace verglas {
 namespace {
 
 detail::Planned find_plans(const detail::GraphData& graph, const PlanOptions& options, int limit) {
+  static const detail::Catalog builtin(builtin_engines());
+  const auto given = options.engines ? std::make_optional<detail::Catalog>(*options.engines) : std::nullopt;
   detail::Planned planned =
       detail::find_plans(graph, {.device = options.device ? *options.device : query_device(graph.device()),
-                                 .engines = options.engines ? *options.engines : builtin_engines(),
+                                 .catalog = given ? *given : builtin,
                                  .options = options,
                                  .limit = limit,
                                  .annotate = gpu::annotate,

@@ -68,6 +68,7 @@ NamedValues add_op(Graph& graph, const OpCall& call, const NamedValues& given) {
   }
   const std::vector<Value> outputs = graph.add(op, inputs);
   NamedValues results;
+  results.reserve(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i]) results.emplace_back(op.output_names()[i], outputs[i]);
   }
@@ -107,9 +108,9 @@ std::optional<Plan> PlanCache::find(std::string_view key) {
 
 void PlanCache::insert(std::string key, const Plan& plan) {
   const std::scoped_lock lock(mutex_);
-  if (by_key_.contains(key)) return;  // Another thread has made the same plan meanwhile.
   entries_.emplace_front(std::move(key), plan);
-  by_key_.emplace(entries_.front().first, entries_.begin());
+  // Another thread may have made the same plan meanwhile.
+  if (!by_key_.emplace(entries_.front().first, entries_.begin()).second) entries_.pop_front();
   if (entries_.size() <= capacity_) return;
   by_key_.erase(entries_.back().first);
   entries_.pop_back();

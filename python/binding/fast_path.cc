@@ -18,8 +18,8 @@ class Signature {
  public:
   Signature(const Framework& framework, bool tracks_gradients)
       : framework_(framework), tracks_gradients_(tracks_gradients) {
-    key.reserve(2048);
-    layouts_.reserve(1000);
+    key.reserve(kSmallBytes);
+    layouts_.reserve(kSmallBytes / sizeof(int64_t));
     put(tracks_gradients);
     tensors.reserve(32);
     addresses.reserve(32);
@@ -41,8 +41,25 @@ class Signature {
   // Appends the tensors' layouts to the key, and returns the size of what comes before them.
   size_t finish() {
     const size_t size = key.size();
-    key += layouts_;
+    key.append(reinterpret_cast<const char*>(layouts_.data()), layouts_.size() * sizeof(int64_t));
     return size;
+  }
+
+  // The tensors without their dtypes and devices. Asking Python again would take as long as a small plan does.
+  std::vector<TensorView> layouts() const {
+    std::vector<TensorView> views;
+    views.reserve(2 * addresses.size());
+    for (const int64_t* at = layouts_.data(); const void* address : addresses) {
+      const int64_t rank = at[0], *shape = at + 2, *strides = shape + rank;
+      TensorSpec x{.shape = Dims(std::span(shape, rank)), .strides = Dims(std::span(strides, rank))};
+      // PyTorch 2.8 exports a stride of 1 for every axis of size 1.
+      for (int axis = x.rank() - 2; axis >= 0; --axis) {
+        if (x.shape[axis] == 1 && x.strides[axis] == 1) x.strides[axis] = x.shape[axis + 1] * x.strides[axis + 1];
+      }
+      views.emplace_back(address, x);
+      at = strides + rank;
+    }
+    return views;
   }
 
   std::string key;
@@ -50,6 +67,8 @@ class Signature {
   std::vector<void*> addresses;
 
  private:
+  // malloc is quickest up to this size.
+  static constexpr size_t kSmallBytes = 1000;
   // This also ends the walk of a list that holds itself.
   static constexpr size_t kMostKeyBytes = 1 << 15;
 
@@ -101,15 +120,15 @@ class Signature {
     addresses.push_back(static_cast<std::byte*>(x.data) + x.byte_offset);
     const auto misalignment = reinterpret_cast<uintptr_t>(addresses.back()) % TensorSpec::kFullAlignment;
     put('t', x.device, x.dtype, x.ndim, tracks_gradients_ && requires_gradient(tensor));
-    layouts_ += static_cast<char>(misalignment);
-    for (const int64_t* sizes : {x.shape, x.strides})
-      layouts_.append(reinterpret_cast<const char*>(sizes), x.ndim * sizeof(int64_t));
+    layouts_.insert(layouts_.end(), {x.ndim, static_cast<int64_t>(misalignment)});
+    for (const int64_t* sizes : {x.shape, x.strides}) layouts_.insert(layouts_.end(), sizes, sizes + x.ndim);
     return true;
   }
 
   const Framework& framework_;
   bool tracks_gradients_;
-  std::string layouts_;
+  // Each tensor's rank, misalignment, shape and strides.
+  std::vector<int64_t> layouts_;
 };
 
 class FastPath {
@@ -149,7 +168,7 @@ class FastPath {
     const auto found = kinds_.find(signature.key.substr(0, kind_bytes));
     if (found == kinds_.end()) return nullptr;
     const std::shared_ptr<const CachedCall> earlier = found->second;
-    std::shared_ptr<const CachedCall> call = earlier->planned_for(runtime_, signature.tensors);
+    std::shared_ptr<const CachedCall> call = earlier->planned_for(runtime_, signature.layouts());
     if (call) store(known_, signature.key, call);
     return call;
   }

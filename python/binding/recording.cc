@@ -51,19 +51,20 @@ nb::object CachedCall::repeat(Runtime& runtime, Tensors tensors, std::vector<voi
   return map_leaves(result, tensor_of);
 }
 
-std::shared_ptr<const CachedCall> CachedCall::planned_for(Runtime& runtime, const Tensors& arguments) const {
-  std::vector<TensorView> views;
+std::shared_ptr<const CachedCall> CachedCall::planned_for(Runtime& runtime, std::vector<TensorView> views) const {
   std::vector<Binding> inputs;
-  views.reserve(2 * arguments.size());
-  inputs.reserve(2 * arguments.size());
-  for (const nb::handle tensor : arguments) views.push_back(runtime.view_of("a tensor", tensor));
+  inputs.reserve(views.size());
   auto other = std::make_shared<CachedCall>(CachedCall{wiring, {}});
   for (size_t position = 0; position < plans.size(); ++position) {
     const Run& run = wiring->runs[position];
     if (!run.request) return nullptr;
     const std::span<const Port> known = plans[position].ports();
     inputs.clear();
-    for (const size_t source : run.sources) inputs.push_back({known[inputs.size()].name, views[source]});
+    for (const size_t source : run.sources) {
+      const Port& port = known[inputs.size()];
+      views[source].dtype = port.spec.dtype, views[source].device = port.spec.device;
+      inputs.push_back({port.name, views[source]});
+    }
     const std::span<const Port> ports = other->plans.emplace_back(runtime.plan(*run.request, inputs)).ports();
     if (!std::ranges::equal(ports, known, {}, &Port::name, &Port::name)) return nullptr;
     for (const Port& output : ports.subspan(inputs.size())) views.emplace_back(nullptr, output.spec);

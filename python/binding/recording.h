@@ -34,8 +34,9 @@ struct CachedCall {
 
   /// Takes the arguments' tensors, so that it can free each after its last use.
   nanobind::object repeat(Runtime& runtime, Tensors tensors, std::vector<void*> addresses) const;
-  /// The same call, planned for the layouts of these arguments. Null if it cannot be, or would have other outputs.
-  std::shared_ptr<const CachedCall> planned_for(Runtime& runtime, const Tensors& arguments) const;
+  /// The same call, planned for arguments with these layouts, whose dtypes and devices are not read. Null if it cannot
+  /// be, or would have other outputs.
+  std::shared_ptr<const CachedCall> planned_for(Runtime& runtime, std::vector<TensorView> views) const;
 };
 
 /// Collects this thread's runs while it lives. It keeps no tensor alive.

@@ -47,8 +47,6 @@ class Runtime {
   /// The plan of an earlier call, for inputs with the same names and other layouts.
   Plan plan(const OpRequest& request, std::span<const Binding> inputs);
 
-  TensorView view_of(std::string_view name, nanobind::handle tensor);
-
   /// `tensors` and `bindings` are those of the plan's first ports. The others are allocated and appended.
   void run(const Plan& plan, Tensors& tensors, std::vector<Binding>& bindings);
 
@@ -61,6 +59,7 @@ class Runtime {
   };
 
   DType dtype_of(std::string_view name, nanobind::handle dtype);
+  TensorView view_of(std::string_view name, nanobind::handle tensor);
   nanobind::object allocate(const TensorSpec& spec);
 
   Framework framework_;

@@ -20,6 +20,24 @@ void check_match(const Port& port, const TensorView& view) {
           " bytes, but the plan was made for ", spec.alignment);
 }
 
+// A tensor with its range of addresses, which tells most pairs apart at once.
+class Footprint {
+ public:
+  explicit Footprint(const TensorView& view) : view_(&view) {
+    const Extent extent = extent_of(view);
+    begin_ = reinterpret_cast<intptr_t>(view.data) + extent.begin;
+    end_ = begin_ + extent.bytes();
+  }
+
+  bool may_overlap(const Footprint& other) const {
+    return begin_ < other.end_ && other.begin_ < end_ && verglas::may_overlap(*view_, *other.view_);
+  }
+
+ private:
+  const TensorView* view_;
+  intptr_t begin_, end_;
+};
+
 }  // namespace
 
 const TensorView& bound_view(std::span<const Port> ports, std::span<const Binding> bindings, size_t port) {
@@ -32,7 +50,13 @@ const TensorView& bound_view(std::span<const Port> ports, std::span<const Bindin
 
 void check_bindings(const Plan& plan, std::span<const Binding> bindings, Workspace workspace) {
   const std::span<const Port> ports = plan.ports();
-  for (size_t i = 0; i < ports.size(); ++i) check_match(ports[i], bound_view(ports, bindings, i));
+  std::vector<Footprint> tensors;
+  tensors.reserve(ports.size());
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const TensorView& view = bound_view(ports, bindings, i);
+    check_match(ports[i], view);
+    tensors.emplace_back(view);
+  }
   if (bindings.size() != ports.size()) {
     for (const Binding& binding : bindings) {
       require(std::ranges::count(ports, binding.name, &Port::name) == 1, "the graph has no tensor named ",
@@ -45,14 +69,14 @@ void check_bindings(const Plan& plan, std::span<const Binding> bindings, Workspa
   const int64_t given = workspace.data != nullptr ? workspace.bytes : 0;
   require(given >= needed, "the workspace has ", given, " bytes, but the plan needs ", needed);
   const TensorView scratch(workspace.data, {.dtype = DType::uint8, .shape = {needed}, .strides = {1}});
+  const Footprint of_scratch(scratch);
 
   for (size_t i = 0; i < ports.size(); ++i) {
-    const TensorView& view = bound_view(ports, bindings, i);
-    require(needed == 0 || !may_overlap(view, scratch), "the workspace overlaps ", ports[i].name, " in memory");
+    require(!tensors[i].may_overlap(of_scratch), "the workspace overlaps ", ports[i].name, " in memory");
     if (!ports[i].is_written) continue;
     for (size_t j = 0; j < ports.size(); ++j) {
-      require(j == i || !may_overlap(view, bound_view(ports, bindings, j)), ports[i].name,
-              " is written, so it must not overlap ", ports[j].name, " in memory");
+      require(j == i || !tensors[i].may_overlap(tensors[j]), ports[i].name, " is written, so it must not overlap ",
+              ports[j].name, " in memory");
     }
   }
 }

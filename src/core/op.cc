@@ -16,6 +16,15 @@ std::string describe(const OptionValue& value) {
   return "none";
 }
 
+// Removes the first name from a list, and returns it. It is empty if there is none.
+std::string_view take_name(std::string_view& comma_separated) {
+  const auto separates = [](char x) { return x == ',' || x == ' '; };
+  const auto* begin = std::ranges::find_if_not(comma_separated, separates);
+  const auto* end = std::find_if(begin, comma_separated.end(), separates);
+  comma_separated = {end, comma_separated.end()};
+  return {begin, end};
+}
+
 template <class T>
 const T& expect(std::string_view kind, std::string_view name, const OptionValue& value) {
   if (const T* held = std::get_if<T>(&value)) return *held;
@@ -39,14 +48,8 @@ auto labelled(const Op& op, Check check) {
 namespace detail {
 
 std::vector<std::string_view> split_names(std::string_view comma_separated) {
-  constexpr std::string_view kSeparators = ", ";
   std::vector<std::string_view> names;
-  size_t begin = comma_separated.find_first_not_of(kSeparators);
-  while (begin != std::string_view::npos) {
-    const size_t end = comma_separated.find_first_of(kSeparators, begin);
-    names.push_back(comma_separated.substr(begin, end - begin));
-    begin = comma_separated.find_first_not_of(kSeparators, end);
-  }
+  for (std::string_view name; !(name = take_name(comma_separated)).empty();) names.push_back(name);
   return names;
 }
 
@@ -65,15 +68,17 @@ void assign(double& option, std::string_view name, const OptionValue& value) {
 
 void assign(DType& option, std::string_view name, const OptionValue& value) {
   option = dtype_named(expect<std::string>("the name of a dtype", name, value));
-  require<InvalidDType>(option != DType::none, name, " is ", describe(value), ", which is not a supported dtype");
+  if (option == DType::none)
+    throw InvalidDType(concat(name, " is ", describe(value), ", which is not a supported dtype"));
 }
 
 int find_enumerator(std::string_view enumerators, std::string_view name, const OptionValue& value) {
-  const std::vector<std::string_view> names = split_names(enumerators);
   const auto* text = std::get_if<std::string>(&value);
-  const auto found = text != nullptr ? std::ranges::find(names, *text) : names.end();
-  require(found != names.end(), name, " is ", describe(value), ", but it must be one of ", enumerators);
-  return static_cast<int>(found - names.begin());
+  std::string_view rest = enumerators;
+  for (int number = 0; text != nullptr && !rest.empty(); ++number) {
+    if (take_name(rest) == *text) return number;
+  }
+  throw InvalidArgument(concat(name, " is ", describe(value), ", but it must be one of ", enumerators));
 }
 
 }  // namespace detail

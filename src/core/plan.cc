@@ -44,7 +44,7 @@ class Memory {
   std::byte* workspace_;
 };
 
-void check_indices(const RunnableStep& runnable, const Memory& memory, Stream stream) {
+void check_indices(const Program& program, const RunnableStep& runnable, const Memory& memory, Stream stream) {
   std::list<std::vector<std::byte>> copies;
   const auto read = [&](const TensorView& view) -> TensorView {
     if (view.data == nullptr) return {};
@@ -55,7 +55,7 @@ void check_indices(const RunnableStep& runnable, const Memory& memory, Stream st
     runnable.read_back(copy, view.as<std::byte>() + extent.begin, extent.bytes(), view.device, stream);
     return {copy - extent.begin, view};
   };
-  for (const Node& node : runnable.nodes) {
+  for (const Node& node : program.nodes_of(runnable)) {
     node.op.check_indices([&](int input) { return memory.supplied(node.inputs[input]); }, std::cref(read));
   }
 }
@@ -93,11 +93,12 @@ void Plan::run(std::span<const Binding> bindings, Workspace workspace, Stream st
   detail::check_bindings(*this, bindings, workspace);
   const Memory memory(*program_, bindings, workspace);
   if (device().type == DeviceType::cpu || is_switched_on("VERGLAS_VALIDATE")) {
-    for (const RunnableStep& runnable : program_->runnable_steps) check_indices(runnable, memory, stream);
+    for (const RunnableStep& runnable : program_->runnable_steps) check_indices(*program_, runnable, memory, stream);
   }
   const Call::Locate locate = [&memory](const Operand& operand) { return memory.locate(operand); };
   for (const RunnableStep& runnable : program_->runnable_steps) {
-    runnable.launch.run(Call(runnable.nodes, locate, device(), memory.workspace(runnable.workspace_offset), stream));
+    runnable.launch.run(
+        Call(program_->nodes_of(runnable), locate, device(), memory.workspace(runnable.workspace_offset), stream));
   }
 }
 

@@ -9,18 +9,21 @@
 namespace verglas::detail {
 namespace {
 
-struct Offer {
-  const Engine* engine;
-  const Kernel* kernel;
+// The planner runs for each new shape, and `concat` builds a stream, which takes as long as configuring a kernel does.
+std::string joined(std::initializer_list<std::string_view> parts) {
+  size_t size = 0;
+  for (const std::string_view part : parts) size += part.size();
+  std::string text;
+  text.reserve(size);
+  for (const std::string_view part : parts) text += part;
+  return text;
+}
 
-  std::string name() const { return engine->name + "/" + kernel->name; }
-};
-
-// What a profiler calls a step. `join` would build a stream, which takes as long as configuring a kernel does.
+// What a profiler calls a step.
 std::string range_name(std::span<const std::string> ops, const Offer& offer) {
-  std::string name;
-  for (const std::string& op : ops) name += (name.empty() ? "" : " -> ") + op;
-  return name + ": " + offer.name();
+  std::string name = joined({ops.back(), ": ", offer.name});
+  for (auto op = ops.rbegin() + 1; op != ops.rend(); ++op) name = joined({*op, " -> ", name});
+  return name;
 }
 
 // A depth-first search over the kernels that may start at each node.
@@ -34,6 +37,11 @@ class Planner {
         dead_end_(graph.nodes.size()) {
     draft_.device = request.device;
     draft_.ports = graph.ports;
+    draft_.nodes = graph.nodes;
+    for (Node& node : draft_.nodes) {
+      node.is_computed.reserve(node.inputs.size());
+      for (const Operand& x : node.inputs) node.is_computed.push_back(x && graph.buffers[x.buffer].producer >= 0);
+    }
     draft_.steps.reserve(graph.nodes.size());
     draft_.runnable_steps.reserve(graph.nodes.size());
     if (request.device.device.type == DeviceType::cuda) draft_.raise_earlier_fault = request.raise_earlier_fault;
@@ -59,7 +67,7 @@ class Planner {
 
   bool matches(const Kernel& kernel, int first) const {
     const int length = static_cast<int>(kernel.chain.size());
-    if (length == 0 || first + length > node_count()) return false;
+    if (first + length > node_count()) return false;
     for (int i = 0; i < length; ++i) {
       const Node& node = graph_.nodes[first + i];
       if (node.op.name() != kernel.chain[i]) return false;
@@ -70,34 +78,19 @@ class Planner {
     return true;
   }
 
-  std::vector<Offer> offers_at(int first) const {
-    std::vector<Offer> offers;
-    const auto chain_length = [](const Offer& offer) { return offer.kernel->chain.size(); };
-    const std::string_view op = graph_.nodes[first].op.name();
-    for (const Engine* engine : engines_) {
-      const auto earlier = std::ssize(offers);
-      for (const Kernel& kernel : engine->kernels) {
-        const bool starts_here = !kernel.chain.empty() && kernel.chain[0] == op;
-        if (starts_here && matches(kernel, first)) offers.push_back({engine, &kernel});
-      }
-      std::ranges::stable_sort(offers.begin() + earlier, offers.end(), std::greater{}, chain_length);
-    }
-    return offers;
-  }
-
-  // Copies the nodes `first` to `last`, marking the values that live and die among them, and those that ops compute.
-  std::vector<Node> chain_nodes(int first, int last) const {
-    std::vector<Node> nodes(graph_.nodes.begin() + first, graph_.nodes.begin() + last + 1);
+  // Marks the values that live and die among the nodes of a chain.
+  std::span<const Node> mark_chain(int first, int length) {
+    const int last = first + length - 1;
     const auto mark = [&](Operand& operand) {
       if (!operand) return;
       const Buffer& buffer = graph_.buffers[operand.buffer];
       operand.stored = buffer.port >= 0 || buffer.is_joined || buffer.producer < first || buffer.producer == last ||
                        buffer.last_use > last;
     };
+    const std::span<Node> nodes = std::span(draft_.nodes).subspan(first, length);
     for (Node& node : nodes) {
       std::ranges::for_each(node.inputs, mark);
       std::ranges::for_each(node.outputs, mark);
-      for (const Operand& x : node.inputs) node.is_computed.push_back(x && graph_.buffers[x.buffer].producer >= 0);
     }
     return nodes;
   }
@@ -109,7 +102,7 @@ class Planner {
     if (step >= chosen_.size() || (is_last && step + 1 < chosen_.size())) {
       return concat("the choice has ", chosen_.size(), " steps, which is not this graph's number");
     }
-    return offer.name() == chosen_[step] ? std::string() : concat("the choice is ", chosen_[step]);
+    return offer.name == chosen_[step] ? std::string() : concat("the choice is ", chosen_[step]);
   }
 
   // Why the draft passes the workspace ceiling, or an empty string. Later steps can only add to its workspace.
@@ -127,7 +120,7 @@ class Planner {
     for (const Node& node : nodes.first(nodes.size() - 1)) {
       for (const Operand& output : node.outputs) {
         if (output && output.stored && !offer.kernel->stores_intermediates) {
-          return refuse(node.op.label(), "'s ", output.name, " is needed outside the fused kernel");
+          return Refusal{joined({node.op.label(), "'s ", output.name, " is needed outside the fused kernel"})};
         }
       }
     }
@@ -136,7 +129,8 @@ class Planner {
 
   void note_failure(int node, std::span<const Offer> offers, std::vector<std::string> reasons) {
     for (const Engine* engine : engines_) {
-      if (std::ranges::find(offers, engine, &Offer::engine) != offers.end()) continue;
+      if (std::ranges::any_of(offers, [&](const Offer& x) { return x.engine == engine && matches(*x.kernel, node); }))
+        continue;
       const std::string reason = why_unavailable(*engine, draft_.device);
       reasons.push_back(concat(engine->name, ": ", reason.empty() ? "it has no kernel for this op" : reason));
     }
@@ -144,13 +138,31 @@ class Planner {
                              "\n  ", join(reasons, "\n  "));
   }
 
-  void push_step(const Offer& offer, int first, std::vector<Node> nodes, Launch launch,
-                 const std::vector<std::string>& declined) {
-    Step step{offer.engine->name, offer.kernel->name, launch.detail, {}, declined};
-    for (const Node& node : nodes) step.ops.emplace_back(node.op.label());
+  void push_step(const Offer& offer, int first, Launch launch, const std::vector<std::string>& declined) {
+    Step step{offer.engine->name, offer.kernel->name, std::move(launch.detail), {}, declined};
+    step.ops.reserve(offer.length());
+    for (int i = 0; i < offer.length(); ++i) step.ops.emplace_back(graph_.nodes[first + i].op.label());
     if (request_.annotate != nullptr) request_.annotate(launch, range_name(step.ops, offer));
     draft_.steps.push_back(std::move(step));
-    draft_.runnable_steps.push_back({first, std::move(nodes), std::move(launch), offer.engine->read_back});
+    draft_.runnable_steps.push_back({first, offer.length(), std::move(launch), offer.engine->read_back});
+  }
+
+  bool has_enough() const { return std::ssize(result_.plans) >= request_.limit; }
+
+  // Finds the plans whose next step is the offer. If it cannot be that step, this adds the reason to `declined`.
+  void try_offer(const Offer& offer, int first, std::vector<std::string>& declined) {
+    const int next = first + offer.length();
+    Decision decision = ask(offer, mark_chain(first, offer.length()), next == node_count());
+    if (const auto* refusal = std::get_if<Refusal>(&decision)) {
+      declined.push_back(joined({offer.name, ": ", refusal->reason}));
+      return;
+    }
+    push_step(offer, first, std::get<Launch>(std::move(decision)), declined);
+    const std::string excess = why_too_large();
+    excess.empty() ? cover_from(next) : declined.push_back(joined({offer.name, ": ", excess}));
+    if (has_enough()) return;
+    draft_.steps.pop_back();
+    draft_.runnable_steps.pop_back();
   }
 
   void cover_from(int first) {
@@ -163,27 +175,20 @@ class Planner {
     }
     if (dead_end_[first]) return;
     const size_t found_before = result_.plans.size();
-    const std::vector<Offer> offers = offers_at(first);
+    const std::span<const Offer> offers = request_.catalog.starting_at(graph_.nodes[first].op.name());
     std::vector<std::string> declined;
-    std::vector<Node> nodes;  // Offers of one length share them, until one is taken.
-    for (const Offer& offer : offers) {
-      const int next = first + static_cast<int>(offer.kernel->chain.size());
-      if (std::ssize(nodes) != next - first) nodes = chain_nodes(first, next - 1);
-      Decision decision = ask(offer, nodes, next == node_count());
-      if (const auto* refusal = std::get_if<Refusal>(&decision)) {
-        declined.push_back(offer.name() + ": " + refusal->reason);
-        continue;
+    size_t tried = 0;
+    for (const Engine* engine : engines_) {
+      for (const Offer& offer : offers) {
+        if (offer.engine != engine || !matches(*offer.kernel, first)) continue;
+        ++tried;
+        try_offer(offer, first, declined);
+        if (has_enough()) return;
       }
-      push_step(offer, first, std::exchange(nodes, {}), std::get<Launch>(std::move(decision)), declined);
-      const std::string excess = why_too_large();
-      excess.empty() ? cover_from(next) : declined.push_back(concat(offer.name(), ": ", excess));
-      if (std::ssize(result_.plans) >= request_.limit) return;
-      draft_.steps.pop_back();
-      draft_.runnable_steps.pop_back();
     }
     // However a node is reached, the same values are live there, so it is not tried again.
     dead_end_[first] = result_.plans.size() == found_before;
-    if (declined.size() == offers.size()) note_failure(first, offers, std::move(declined));
+    if (declined.size() == tried) note_failure(first, offers, std::move(declined));
   }
 
   const GraphData& graph_;
@@ -205,12 +210,13 @@ const Engine& engine_named(std::string_view name, std::span<const Engine> engine
 
 std::vector<const Engine*> engines_to_ask(const Request& request) {
   std::vector<const Engine*> asked;
+  asked.reserve(request.catalog.engines().size());
   for (const std::string_view name : split_names(request.options.engine)) {
-    const Engine* engine = &engine_named(name, request.engines);
+    const Engine* engine = &engine_named(name, request.catalog.engines());
     if (std::ranges::count(asked, engine) == 0) asked.push_back(engine);
   }
   if (!asked.empty()) return asked;
-  for (const Engine& engine : request.engines) {
+  for (const Engine& engine : request.catalog.engines()) {
     const bool may_run = engine.automatic || !split_names(request.options.choice).empty();
     if (may_run && engine.device_type == request.device.device.type) asked.push_back(&engine);
   }

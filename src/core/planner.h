@@ -1,6 +1,7 @@
 // Covers a graph with kernels.
 #pragma once
 
+#include "core/catalog.h"
 #include "core/graph_data.h"
 
 namespace verglas::detail {
@@ -14,7 +15,7 @@ struct Planned {
 
 struct Request {
   const DeviceInfo& device;
-  std::span<const Engine> engines;
+  const Catalog& catalog;
   /// For the pinned engine, the earlier choice and the workspace ceiling.
   const PlanOptions& options;
   int limit = 1;

@@ -7,9 +7,7 @@ namespace verglas::detail {
 
 /// A step as it is run.
 struct RunnableStep {
-  /// Its nodes are `first_node` onwards in the graph.
-  int first_node = 0;
-  std::vector<Node> nodes;
+  int first_node = 0, node_count = 0;
   Launch launch;
   decltype(Engine::read_back) read_back = nullptr;
   int64_t workspace_offset = 0;
@@ -27,6 +25,8 @@ struct Program {
 
   DeviceInfo device;
   std::vector<Port> ports;
+  /// The graph's, each as the kernel of its step sees it.
+  std::vector<Node> nodes;
   std::vector<Step> steps;
   /// One for each step.
   std::vector<RunnableStep> runnable_steps;
@@ -35,9 +35,13 @@ struct Program {
   int64_t workspace_bytes = 0;
   /// Null on a CPU, where indices are checked before the run.
   void (*raise_earlier_fault)(Device) = nullptr;
+
+  std::span<const Node> nodes_of(const RunnableStep& step) const {
+    return std::span(nodes).subspan(step.first_node, step.node_count);
+  }
 };
 
-/// Fills in the placements, each stage's workspace offset and the total. Lifetimes that do not meet share memory.
+/// Fills in the placements, each step's workspace offset and the total. Lifetimes that do not meet share memory.
 void lay_out_workspace(const GraphData& graph, Program& program);
 
 }  // namespace verglas::detail

@@ -72,7 +72,15 @@ int64_t TensorSpec::elements() const {
   return count;
 }
 
-bool TensorSpec::is_contiguous() const { return same_layout(*this, contiguous(dtype, shape)); }
+bool TensorSpec::is_contiguous() const {
+  if (strides.size() != rank()) return false;
+  int64_t stride = 1;
+  for (int axis = rank() - 1; axis >= 0; --axis) {
+    if (shape[axis] > 1 && strides[axis] != stride) return elements() == 0;
+    stride *= shape[axis];
+  }
+  return true;
+}
 
 TensorView::TensorView(const void* address, const TensorSpec& spec)
     : TensorSpec(spec), data(const_cast<void*>(address)) {

@@ -11,6 +11,7 @@ class Arena {
  public:
   // Reserves `bytes` from node `now` through node `until`. `now` never decreases.
   int64_t reserve(int64_t bytes, int now, int until) {
+    if (bytes == 0) return 0;
     bytes = (bytes + Program::kAlignment - 1) / Program::kAlignment * Program::kAlignment;
     std::erase_if(live_, [&](const Block& block) { return block.until < now; });
     int64_t begin = 0;
@@ -35,13 +36,14 @@ class Arena {
 
 void lay_out_workspace(const GraphData& graph, Program& program) {
   program.placements.clear();
+  program.placements.reserve(graph.buffers.size());
   for (const Buffer& buffer : graph.buffers) program.placements.push_back({.port = buffer.port});
   std::vector<bool> is_placed(graph.buffers.size());
   Arena arena;
   for (RunnableStep& runnable : program.runnable_steps) {
     // All that a fused kernel touches is live from its first node.
     const int now = runnable.first_node;
-    for (const Node& node : runnable.nodes) {
+    for (const Node& node : program.nodes_of(runnable)) {
       for (const Operand& output : node.outputs) {
         if (!output || !output.stored || is_placed[output.buffer]) continue;
         is_placed[output.buffer] = true;

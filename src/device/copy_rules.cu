@@ -103,6 +103,7 @@ bool lacks(Wants wants, const TensorSpec& x, const TensorSpec& dense) {
 std::optional<CopyRule> copy_rule(const Node& node, const Operand& input) {
   if (!input || input.rank() == 0 || input.elements() == 0) return {};
   const bool along_time = input.rank() == 3 && runs_along_time(node);
+  if (!along_time && input.is_contiguous() && input.alignment >= kVectorBytes) return {};
   const int axis = along_time ? 1 : input.rank() - 1;
   const TensorSpec dense = dense_along(axis, input);
   if (same_layout(input, dense) && input.alignment >= kVectorBytes) return {};

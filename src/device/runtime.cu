@@ -88,7 +88,7 @@ double microseconds_of(const std::function<void()>& enqueue, Device device, Stre
 }
 
 void annotate(Launch& launch, const std::string& name) {
-  launch.run = [run = std::move(launch.run), name](const Call& call) {
+  launch.run = [run = std::move(launch.run), name = name](const Call& call) {
     const nvtx3::scoped_range_in<Domain> range(name.c_str());
     run(call);
   };

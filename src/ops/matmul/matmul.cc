@@ -22,7 +22,8 @@ Dims gathered(Dims shape, const Operand& x, const Operand& rows) {
   if (!rows) return shape;
   require_axes(rows, "[M]");
   require_index(rows);
-  require_range(concat("with ", rows.name, ", the number of ", x.name, "'s rows"), shape[0], 0, INT32_MAX);
+  require(shape[0] <= INT32_MAX, "with ", rows.name, ", the number of ", x.name, "'s rows is ", shape[0],
+          ", but it must be from 0 to ", INT32_MAX);
   shape[0] = rows.shape[0];
   return shape;
 }
