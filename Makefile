@@ -42,7 +42,7 @@ test-servers: configure $(SERVERS)/installed
 sanitize: $(VENV)/build.group
 	$(CONFIGURE) --preset sanitize
 	cmake --build build/sanitize -j $(JOBS)
-	VERGLAS_TEST_EXACT=1 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
+	ASAN_OPTIONS=quarantine_size_mb=16 VERGLAS_TEST_EXACT=1 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
 
 bench: configure $(VENV)/test.group
 	cmake --build build/dev -j $(JOBS) --target python_package

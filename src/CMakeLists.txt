@@ -27,6 +27,12 @@ add_layer(core FOLDER core SOURCES *.cc)
 add_layer(host FOLDER host USES core SOURCES *.cc)
 add_layer(ops FOLDER ops USES host SOURCES *.cc)
 add_layer(reference FOLDER engines/reference USES ops SOURCES *.cc)
+if(VERGLAS_SANITIZE)
+  # Under the sanitizers these loops would take half of the tests' time. They index only vectors, which the assertions
+  # check, and reach tensors through the host layer, which stays sanitized.
+  file(GLOB recurrence CONFIGURE_DEPENDS engines/reference/delta_rule/*.cc)
+  set_source_files_properties(${recurrence} PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O3;-D_GLIBCXX_ASSERTIONS")
+endif()
 add_layer(cpu FOLDER engines/cpu USES ops SOURCES engine.cc)
 
 if(VERGLAS_CUDA)

@@ -4,8 +4,8 @@ FetchContent_Declare(googletest URL https://github.com/google/googletest/archive
                      FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-# Test code is not worth optimising hard.
-add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
+# Test code is not worth optimising hard, and the sanitizers are for the library.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1> $<$<BOOL:${VERGLAS_SANITIZE}>:-fno-sanitize=all>)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cc)
 add_library(test_support STATIC ${support})
@@ -40,9 +40,9 @@ if(VERGLAS_CUDA)
                        PASS_REGULAR_EXPRESSION "domain verglas\n\\[rms_norm: cpu/[a-z_]+\\]\n\\[softcap: mine/softcap\\]\n")
 endif()
 
-# The sanitizers are for the library, and the tests' own code compiles much faster without them.
+# The time of these runs is in the library and in test_support, so the cases themselves only need to compile quickly.
 if(VERGLAS_SANITIZE)
-  add_compile_options(-fno-sanitize=all -O0)
+  add_compile_options(-O0)
 endif()
 
 # One program for each folder that has *_test.cc files: <folder>_test.
