@@ -52,6 +52,30 @@ TEST_P(HopperSchedule, TakesHeadsOf64Keys) {
   }
 }
 
+// A vector gate's backward pass reads the prepared chunks in both directions, and does not overlap.
+TEST_P(HopperSchedule, PreparesChunksBesideTheScan) {
+  const Shape plain{.batch = 2, .tokens = 790}, packed{.tokens = 900, .offsets = {70, 850}, .key_size = 64};
+  for (const Flavour flavour : kTuned) {
+    if (flavour.variant != kGdn && pass() == Pass::backward) continue;
+    for (const Shape& shape : {plain, packed}) {
+      const Sample s = lasting(flavour, shape);
+      expect_close(s, planned(s, "prepared ahead on")->run(), expected(s), kUsual);
+    }
+  }
+}
+
+// Each warpgroup prepares several chunks. The flags that one replay leaves must not let the next scan run ahead.
+TEST_P(HopperSchedule, WaitsForItsChunksAgainInEachReplay) {
+  for (const Flavour flavour : {Flavour{}, {kKda}}) {
+    if (flavour.variant != kGdn && pass() == Pass::backward) continue;
+    const Sample s = lasting(flavour, {.tokens = 1100, .k_heads = 16, .v_heads = 32, .key_size = 72, .value_size = 72});
+    const auto execution = planned(s, flavour.variant == kGdn ? " SMs, 64 of V" : " SMs, 128 of V");
+    execution->run();
+    s.in.g.assign(s.in.g.map([](double g) { return g * 5; }));
+    expect_close(s, execution->run(), expected(s), kUsual);
+  }
+}
+
 TEST_P(HopperSchedule, SplitsLongSequences) {
   for (const Flavour flavour : kTuned) {
     const Sample s = lasting(flavour, {.batch = 2, .tokens = 2200});
@@ -173,9 +197,11 @@ class HopperPlanning : public testing::Test {
 
 TEST_F(HopperPlanning, FillsTheGpuAtAnyHeadCount) {
   EXPECT_THAT(decision(heads({4, 8192, 32, 128})), HasSubstr("128 of V in each block)"));
-  EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("up to 4 split points"));
+  EXPECT_THAT(decision(heads({1, 32768, 32, 128})), HasSubstr("up to 4 split points"));
+  EXPECT_THAT(decision(heads({1, 8192, 32, 128})), HasSubstr("prepared ahead on 68 SMs, 64 of V in each block)"));
+  EXPECT_THAT(decision(heads({1, 8192, 48, 128})), HasSubstr("prepared ahead on 36 SMs, 64 of V in each block)"));
   EXPECT_THAT(decision(heads({1, 2048, 32, 128})), Not(HasSubstr("split points")));
-  EXPECT_THAT(decision(heads({1, 1024, 32, 128})), HasSubstr("prepared ahead, 64 of V in each block)"));
+  EXPECT_THAT(decision(heads({1, 512, 32, 128})), HasSubstr("prepared ahead, 64 of V in each block)"));
   EXPECT_THAT(decision(heads({256, 32, 32, 128})), HasSubstr("128 of V of 16 sequences in each block)"));
   EXPECT_THAT(decision(heads({2, 8192, 32, 128})), HasSubstr("chunks of 64, 64 of V in each block)"));
   EXPECT_THAT(decision(heads({1, 32768, 8, 128})), HasSubstr("up to 16 split points"));

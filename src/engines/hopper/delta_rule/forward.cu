@@ -19,7 +19,6 @@ class Forward {
         updates_(setup.op, workspace),
         saved_(out_.saved_states, nullptr, setup, static_cast<bool>(in_.initial_state)),
         scans_(setup, workspace, updates_.replace_offsets(in_.cu_seqlens), false, saved_.prepared_chunks) {
-    scans_.allocate_decayed_chunks(workspace);
     // The rows of O are independent, so those that are not kept may come from any query.
     updates_.replace_q_and_g(in_, Updates::Filler::any);
     updates_.replace_output(out_.o, Updates::Row::last);

@@ -3,12 +3,13 @@
 #include "engines/hopper/delta_rule/scan/look_back.cuh"
 #include "engines/hopper/delta_rule/scans.cuh"
 #include "engines/hopper/delta_rule/vector/decaying_producer.cuh"
+#include "engines/hopper/delta_rule/vector/loading_producer.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
 
 void* allocate_prepared_chunks(WorkspaceAllocator& memory, const Setup& setup) {
-  if (setup.producer == ProducerKind::decaying) return memory.allocate<PreparedVectorChunk>(setup.places());
+  if (setup.has_vector_gate()) return memory.allocate<PreparedVectorChunk>(setup.places());
   return setup.prepares_ahead() ? memory.allocate<PreparedScalarChunk>(setup.places()) : nullptr;
 }
 
@@ -17,6 +18,14 @@ ScanLauncher* launcher_for(DType dtype, bool reverse) {
   if (dtype == DType::float16)
     return reverse ? launch_scan<Producer, gpu::fp16, true> : launch_scan<Producer, gpu::fp16, false>;
   return reverse ? launch_scan<Producer, gpu::bf16, true> : launch_scan<Producer, gpu::bf16, false>;
+}
+
+ScanLauncher* launcher_for(const Setup& setup, ProducerKind producer, bool reverse) {
+  if (producer == ProducerKind::preparing) return launcher_for<PreparingProducer>(setup.dtype, reverse);
+  if (producer == ProducerKind::decaying) return launcher_for<DecayingProducer>(setup.dtype, reverse);
+  if (!setup.has_vector_gate()) return launcher_for<ScalarLoadingProducer>(setup.dtype, reverse);
+  return setup.dtype == DType::float16 ? launch_scan<VectorLoadingProducer, gpu::fp16, false>
+                                       : launch_scan<VectorLoadingProducer, gpu::bf16, false>;
 }
 
 SavedStates::Extent extent_in(const TensorView& saved_states, const Setup& setup, bool has_initial_state) {
@@ -55,35 +64,42 @@ Scans::Scans(const Setup& setup, WorkspaceAllocator& workspace, const TensorView
     : setup_(setup),
       segments_(setup.schedule.allocate(workspace, cu_seqlens, by_chunk || setup.prepares_ahead())),
       summaries_(setup.allocate_summaries(workspace)),
-      prepared_chunks_(prepared_chunks ? *prepared_chunks : allocate_prepared_chunks(workspace, setup)) {}
+      prepared_chunks_(prepared_chunks ? *prepared_chunks : allocate_prepared_chunks(workspace, setup)) {
+  if (setup.has_vector_gate() && setup.producer == ProducerKind::loading)
+    decayed_chunks_ = workspace.allocate<DecayedChunk>(setup.places());
+  if (setup.overlap) ready_.flags = workspace.allocate<uint32_t>(setup.places());
+}
 
-void Scans::allocate_decayed_chunks(WorkspaceAllocator& workspace) {
-  if (setup_.decays_ahead) decayed_chunks_ = workspace.allocate<DecayedChunk>(setup_.places());
+PrepareWork Scans::work(bool reverse) const {
+  const Schedule& schedule = setup_.schedule;
+  if (!setup_.overlap) return {schedule.chunk_count};
+  const auto [processors, groups] = *setup_.overlap;
+  return {schedule.chunk_count, ready_, processors, groups, schedule.packed ? 1 : schedule.sequences, reverse};
 }
 
 void Scans::prepare(const KeyInputs& in, bool reverse, const Call& call) const {
-  if (setup_.producer == ProducerKind::loading) prepare_scalar(in, {segments_, 0, reverse, {}}, call);
-  if (setup_.producer != ProducerKind::decaying) return;
-  const auto launch =
-      setup_.dtype == DType::float16 ? launch_vector_prepare<gpu::fp16> : launch_vector_prepare<gpu::bf16>;
-  launch(in, prepared_chunks_, decayed_chunks_, setup_.schedule.chunk_count, call);
+  if (setup_.has_vector_gate()) {
+    const auto launch =
+        setup_.dtype == DType::float16 ? launch_vector_prepare<gpu::fp16> : launch_vector_prepare<gpu::bf16>;
+    launch(in, work(false), prepared_chunks_, decayed_chunks_, call);
+  } else if (setup_.producer == ProducerKind::loading) {
+    prepare_scalar(in, {segments_, 0, reverse, {}}, call);
+  }
 }
 
 void Scans::prepare_scalar(const KeyInputs& in, const Splits& splits, const Call& call) const {
   const auto launch =
       setup_.dtype == DType::float16 ? launch_scalar_prepare<gpu::fp16> : launch_scalar_prepare<gpu::bf16>;
-  launch(in, prepared_chunks_, setup_.schedule.chunk_count, splits, call);
+  launch(in, work(splits.reverse), prepared_chunks_, splits, call);
 }
 
 void Scans::run(const KeyInputs& in, ScanArguments args, bool reverse, const Call& call) const {
   args.summaries = summaries_;
   args.prepared_chunks = prepared_chunks_;
   args.decayed_chunks = decayed_chunks_;
+  args.ready = ready_;
   const auto scan = [&](ProducerKind producer, const ScanLaunch& launch) {
-    const auto choose = producer == ProducerKind::preparing ? launcher_for<PreparingProducer>
-                        : producer == ProducerKind::loading ? launcher_for<ScalarLoadingProducer>
-                                                            : launcher_for<DecayingProducer>;
-    choose(setup_.dtype, reverse)(in, args, launch.grid, launch.shape, call);
+    launcher_for(setup_, producer, reverse)(in, args, launch.grid, launch.shape, call);
   };
   if (setup_.schedule.split_points > 0) {
     const Splits splits{segments_, setup_.schedule.split_points, reverse, summaries_};

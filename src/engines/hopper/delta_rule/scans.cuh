@@ -32,9 +32,6 @@ class Scans {
   Scans(const Setup& setup, WorkspaceAllocator& workspace, const TensorView& cu_seqlens, bool by_chunk,
         std::optional<void*> prepared_chunks = {});
 
-  /// For a forward pass: where it pays, the prepare kernel also makes a vector gate's Q, E and K.
-  void allocate_decayed_chunks(WorkspaceAllocator& workspace);
-
   const Segments& segments() const { return segments_; }
 
   /// A vector gate's chunks serve both directions, and a scalar gate's one.
@@ -43,12 +40,14 @@ class Scans {
   void run(const KeyInputs& in, ScanArguments args, bool reverse, const Call& call) const;
 
  private:
+  PrepareWork work(bool reverse) const;
   void prepare_scalar(const KeyInputs& in, const Splits& splits, const Call& call) const;
 
   const Setup& setup_;
   Segments segments_;
   Summaries summaries_;
   void *prepared_chunks_, *decayed_chunks_ = nullptr;
+  ReadyFlags ready_;
 };
 
 /// A `Pass` is made from a setup, a call and the call's workspace, which it lays out. Its `run()` launches the kernels.

@@ -5,6 +5,8 @@ namespace {
 
 // A sequence of up to this many chunks is short: starting and ending its block would take as long as scanning it.
 constexpr int kShort = 4;
+// With fewer chunks in a sequence, overlapping the prepare kernel and the scan saves less than its flags cost.
+constexpr int kLeastOverlapped = 12;
 
 int tiles_for(int64_t channels) { return static_cast<int>(gpu::ceil_div(channels, kChunk)); }
 
@@ -20,12 +22,18 @@ bool is_sparse_list(const delta::Sizes& sizes, const TensorSpec& cu_seqlens, int
   return gpu::lists_prompts(cu_seqlens) && sizes.sequences * sizes.out_heads() > 2 * processors;
 }
 
+// The order in which several packed sequences need their chunks is known only on the device.
+bool has_known_order(const delta::Sizes& sizes, const TensorSpec& cu_seqlens) {
+  return !cu_seqlens || sizes.sequences == 1;
+}
+
 // For packed sequences the launches that splitting takes are paid even when the lengths, which only the device knows,
-// call for no split. A vector gate's scan is bound by memory, and gains less. So do splits that are too short for
-// the look-back to skip much of them.
+// call for no split. A vector gate's scan is bound by memory, and gains less. So do splits that are too short for the
+// look-back to skip much of them. A scan that overlaps its prepare kernel is about as fast as four short splits, and
+// stays so if a head decays slowly.
 float least_gain_of_splitting(const DeltaRule& op, const delta::Sizes& sizes, const TensorSpec& cu_seqlens,
                               int processors) {
-  const bool is_long = sizes.tokens >= 96 * int64_t{kChunk};
+  const bool is_long = sizes.tokens / kChunk >= (has_known_order(sizes, cu_seqlens) ? 256 : 96);
   const bool has_several = cu_seqlens && sizes.sequences > 1 && !is_sparse_list(sizes, cu_seqlens, processors);
   return delta::has_vector_gate(op.variant) || has_several || !is_long ? 4 : 3.5F;
 }
@@ -65,7 +73,8 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
   return why_unmapped({&in.q, &in.k, &in.v, &in.b, &in.w, vector ? &in.g : &none});
 }
 
-Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const TensorSpec& cu_seqlens, int processors)
+Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const TensorSpec& cu_seqlens, int processors,
+             bool is_forward_pass)
     : op(op),
       sizes(sizes),
       dtype(dtype),
@@ -81,6 +90,15 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const 
   const int64_t heads = sizes.sequences * sizes.out_heads(), narrow_blocks = heads * value_tiles_;
   const int64_t average_chunks = gpu::ceil_div(sizes.batch * sizes.tokens, sizes.sequences * kChunk);
   const bool packed = schedule.packed, splits = schedule.split_points > 0;
+  const bool may_overlap = !splits && has_known_order(sizes, cu_seqlens) && average_chunks >= kLeastOverlapped &&
+                           key_tiles_ <= kHeadTiles &&
+                           (has_vector_gate() ? is_forward_pass : may_split_or_prepare_ahead(op, sizes));
+  // Two consumers in a block free more SMs to prepare a vector gate. One SM could not also store their saved states.
+  const bool may_be_wide = has_vector_gate() && key_tiles_ == kHeadTiles && !op.output_saved_states;
+  if (may_overlap && try_to_overlap(may_be_wide ? 2 : 1)) {
+    producer = ProducerKind::loading;
+    return;
+  }
   // Of a few packed sequences, the longest is likely to be running long after the rest. Its latency then counts most.
   const bool is_uneven = packed && sizes.sequences > 2 && heads <= 2 * processors && average_chunks > kShort;
   const bool preparing_ahead_pays = !splits && (is_uneven || (2 * narrow_blocks <= processors && average_chunks > 1));
@@ -103,7 +121,8 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const 
     return;
   }
   if (splits) return;
-  decays_ahead = has_vector_gate() && narrow_blocks <= processors && average_chunks > kShort;
+  if (has_vector_gate() && is_forward_pass && narrow_blocks <= processors && average_chunks > kShort)
+    producer = ProducerKind::loading;
 
   if (average_chunks <= kShort && slice_tiles_ == 2) {
     // There must still be several waves, or the last would take too great a share.
@@ -116,10 +135,30 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const 
     halved_ = last_wave;
 }
 
+bool Setup::try_to_overlap(int most_tiles) {
+  // In microseconds for each chunk: the step of a loading scan, by the tiles of V in its block; that of a scan that
+  // prepares its own chunks; and the time of an SM that prepares one head's.
+  constexpr float kStep[] = {0, 1.15F, 1.85F}, kPreparingStep = 1.9F;
+  const float preparing = (has_vector_gate() ? 5.5F : 1.25F) * static_cast<float>(sizes.sequences * sizes.v_heads);
+  const int64_t heads = sizes.sequences * sizes.out_heads();
+  const bool would_prepare_ahead = has_vector_gate() || 2 * heads * value_tiles_ <= processors;
+  float least = would_prepare_ahead ? preparing / static_cast<float>(processors) + kStep[1] : kPreparingStep;
+  for (int tiles = 1; tiles <= most_tiles; ++tiles) {
+    const auto idle = static_cast<int>(processors - heads * gpu::ceil_div(value_tiles_, tiles));
+    if (idle <= 0) continue;
+    const float load = preparing / static_cast<float>(idle) / kStep[tiles], step = kStep[tiles] * std::max(load, 1.0F);
+    if (step >= least) continue;
+    // If fewer warpgroups keep up with the scan, its first chunks are ready sooner.
+    const int groups = load > 0.6F ? INT32_MAX : has_vector_gate() ? 1 : 2;
+    least = step, slice_tiles_ = tiles, overlap = {idle, groups};
+  }
+  return overlap.has_value();
+}
+
 std::string Setup::detail() const {
-  return concat("chunks of ", kChunk, producer == ProducerKind::preparing ? "" : " prepared ahead", ", ",
-                slice_tiles_ * kChunk, " of V", batch_ > 1 ? concat(" of ", batch_, " sequences") : "",
-                " in each block",
+  return concat("chunks of ", kChunk, producer == ProducerKind::preparing ? "" : " prepared ahead",
+                overlap ? concat(" on ", overlap->processors, " SMs") : "", ", ", slice_tiles_ * kChunk, " of V",
+                batch_ > 1 ? concat(" of ", batch_, " sequences") : "", " in each block",
                 schedule.split_points > 0 ? concat(", up to ", schedule.split_points, " split points") : "",
                 halved_ > 0 ? ", halved in the last wave" : "");
 }

@@ -16,7 +16,7 @@ inline delta::Sizes as_updates(const DeltaRule& op, delta::Sizes sizes) {
   return sizes;
 }
 
-/// Each has a header of its own, in scalar/ or vector/.
+/// Each has a header of its own, in scalar/ or vector/. Both kinds of gate have a loading producer.
 enum class ProducerKind : uint8_t { preparing, loading, decaying };
 
 struct ScanLaunch {
@@ -24,13 +24,21 @@ struct ScanLaunch {
   ScanShape shape;
 };
 
+/// The SMs of a prepare kernel that overlaps the scan, and the warpgroups on each.
+struct PrepareOverlap {
+  int processors, groups;
+};
+
 /// Chooses the producer, and how the scans are divided among blocks.
 class Setup {
  public:
-  Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const TensorSpec& cu_seqlens, int processors);
+  /// Only a forward pass has room for the chunks of a vector gate's loading producer.
+  Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const TensorSpec& cu_seqlens, int processors,
+        bool is_forward_pass = false);
   template <class Inputs>
   Setup(const DeltaRule& op, const Inputs& in, int processors)
-      : Setup(op, as_updates(op, delta::sizes_of(in)), in.q.dtype, in.cu_seqlens, processors) {}
+      : Setup(op, as_updates(op, delta::sizes_of(in)), in.q.dtype, in.cu_seqlens, processors,
+              std::is_same_v<Inputs, DeltaRule::Inputs<Operand>>) {}
 
   bool has_vector_gate() const { return delta::has_vector_gate(op.variant); }
   /// A summary scan always loads its chunks.
@@ -60,10 +68,11 @@ class Setup {
   Schedule schedule;
   int processors;
   ProducerKind producer;
-  /// See decaying_producer.cuh.
-  bool decays_ahead = false;
+  std::optional<PrepareOverlap> overlap;
 
  private:
+  /// Chooses `overlap` and `slice_tiles_` for an overlap, unless that would be slower.
+  bool try_to_overlap(int most_tiles);
   ScanGrid grid(int64_t heads, int slices, int segments, int batch) const;
 
   int key_tiles_, value_tiles_, slice_tiles_;

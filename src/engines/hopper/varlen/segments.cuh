@@ -76,20 +76,6 @@ struct Segments {
   __device__ int per_batch() const { return gpu::ceil_div<unsigned>(tokens, kChunk); }
 };
 
-/// The work of a block that takes one chunk of one head. The head varies fastest. The chunk is empty if its index is
-/// unused.
-struct ChunkTask {
-  Chunk chunk;
-  int chunk_index, head;
-
-  __device__ ChunkTask(const Segments& segments, int heads, unsigned block)
-      : chunk(block < gridDim.x ? segments.chunk_at(block / heads) : Chunk{}),
-        chunk_index(block / heads),
-        head(block % heads) {}
-
-  __device__ explicit operator bool() const { return chunk.size > 0; }
-};
-
 /// Outputs that are [B,T,...], and so must be zeroed at the tokens that are in no packed sequence.
 struct PerTokenOutputs {
   static constexpr int kMost = 7;

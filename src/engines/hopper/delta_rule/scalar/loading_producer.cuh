@@ -14,46 +14,10 @@ struct PreparedScalarChunk {
 };
 
 /// Prepares the chunks of every value head for a scan in that direction. If `splits` has split points, it prepares only
-/// those that their summary scan needs.
+/// those that their summary scan needs. It can overlap the scan if K is at most `kHead`.
 template <class T>
-void launch_scalar_prepare(const KeyInputs& in, void* prepared_chunks, int chunk_count, const Splits& splits,
+void launch_scalar_prepare(const KeyInputs& in, const PrepareWork& work, void* prepared_chunks, const Splits& splits,
                            const Call& call);
-
-/// Copies a prepared chunk with one bulk copy for each lane: a row of core matrices of T or P up to the diagonal, or
-/// all that follows the two. A warp issues its lanes' copies one after another, so they are spread over all four.
-template <class Config>
-class PreparedChunkCopier {
- public:
-  using Prepared = PreparedScalarChunk;
-
-  __device__ PreparedChunkCopier(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task, int warp)
-      : in_(in), prepared_chunks_(static_cast<const Prepared*>(args.prepared_chunks)), task_(task) {
-    constexpr int kRows = kChunk / 8, kRowBytes = sizeof(Triangles::t) / kRows;
-    const int index = lane_index() * kFragments + warp;
-    offset_ = index * kRowBytes;
-    bytes_ = index == 2 * kRows                          ? static_cast<int>(sizeof(Prepared)) - offset_
-             : index < (Config::kReadsQ ? 2 : 1) * kRows ? (index % kRows + 1) * kRowBytes / kRows
-                                                         : 0;
-    warp_bytes_ = __reduce_add_sync(gpu::kAllLanes, bytes_);
-  }
-
-  /// Each warp arrives at `done` once.
-  __device__ void start(void* target, unsigned step, Barrier& done) const {
-    if (lane_index() == 0) done.arrive_expecting(warp_bytes_);
-    __syncwarp();
-    if (bytes_ > 0) bulk_load(static_cast<std::byte*>(target) + offset_, source(step), bytes_, done);
-  }
-
- private:
-  __device__ const std::byte* source(unsigned step) const {
-    return reinterpret_cast<const std::byte*>(prepared_chunks_ + task_.place(in_, step)) + offset_;
-  }
-
-  const KeyInputs& in_;
-  const Prepared* prepared_chunks_;
-  const Task<Config>& task_;
-  int offset_, bytes_, warp_bytes_;
-};
 
 template <class Config>
 struct ScalarLoadingStages {
@@ -80,16 +44,18 @@ struct ScalarLoadingStages {
     fence_proxy_async();
     named_barrier_sync(1, kWarpgroupThreads);
 
-    const PreparedChunkCopier<Config> copier(in, args, task, warp);
-    for (unsigned step = 0; step < task.steps + kStages - 1; ++step) {
+    const TriangleCopier copier(warp, Config::kReadsQ, sizeof(PreparedScalarChunk));
+    for (unsigned step = 0, known = 0; step < task.steps + kStages - 1; ++step) {
       if (kRewritesKeys<T> && step >= kStages - 1) rewrite_keys(in, step - (kStages - 1), warp);
       if (step >= task.steps) continue;
-      const int stage = step % kStages;
+      const int stage = step % kStages, place = task.place(in, step);
+      await_prepared(in, args.ready, task, step, known);
       pipeline.producer_acquire(step);
       if (warp == kFragments - 1 && elect_one())
         start_loading_q_and_k<Config>(in, task.chunk(step), task.q_head, task.k_head, q[stage], k[stage],
                                       pipeline.full[step]);
-      copier.start(&prepared_chunks[stage], step, pipeline.full[step]);
+      copier.start(prepared_chunks[stage].triangles,
+                   static_cast<const PreparedScalarChunk*>(args.prepared_chunks)[place].triangles, pipeline.full[step]);
     }
   }
 

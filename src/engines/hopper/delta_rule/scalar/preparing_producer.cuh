@@ -87,13 +87,16 @@ struct PreparingStages {
     k_loaded.wait(step);
     chunk.measure_keys(factors[stage]);
     const PendingPair next_gates = fetch_gates(in, task, step + kGroups, warp);
-    chunk.invert(factors[stage]);
+    chunk.invert();
     if constexpr (!kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);
     q_loaded.wait(step);
     chunk.measure_queries(factors[stage]);
-    if (step >= kGroups) pipeline.wait_until_released(step - kGroups);
-    chunk.emit([&](int j, const Fragment& fragment) { store_fragment(&t[group], warp, j, fragment); },
-               [&](int j, const Fragment& fragment) { store_fragment(&p[group], warp, j, fragment); });
+    const auto await_room = [&] {
+      if (step >= kGroups) pipeline.wait_until_released(step - kGroups);
+    };
+    chunk.emit(
+        await_room, [&](int j, const Fragment& fragment) { store_fragment(&t[group], warp, j, fragment); },
+        [&](int j, const Fragment& fragment) { store_fragment(&p[group], warp, j, fragment); });
     fence_proxy_async();
     pipeline.producer_commit(step);
     if constexpr (kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);

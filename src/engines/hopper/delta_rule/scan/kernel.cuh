@@ -136,7 +136,7 @@ __device__ void consume(const KeyInputs& in, const ScanArguments& args, const Sc
       if constexpr (Shared::kConsumersCopy) {
         if (index == Config::kValueTiles - 1 && warp == 2) shared.producer.refill(in, args, task, step);
       }
-      if (Config::kOutputs && step + 1 == checkpoint) {
+      if (Config::kOutputs && __builtin_expect(step + 1 == checkpoint, 0)) {
         state.store(args.ends.checkpoint_after(in.segments, segment.sequence, task.chunk(step), task.v_head));
         checkpoint += args.ends.checkpoint_chunks;
       }
@@ -212,19 +212,20 @@ __global__ void __launch_bounds__(ScanShared<Config, Producer>::kThreads, 1)
     for (auto& pipeline : shared.value_pipelines) pipeline.init(1, kWarpgroupThreads);
     fence_barrier_init();
   }
-  gpu::await_previous_kernel();
+  args.ready.start_scan();
   if (threadIdx.x < 32) list_batch(shared.batch, in, args, grid, task, in_slice / grid.heads);
   if (block == 0 && threadIdx.x == 32 && args.saved.mark != nullptr) *args.saved.mark = SavedChunks::kMark;
   __syncthreads();
-  if (shared.batch.segments[0].sequence < 0) return;
+  if (shared.batch.segments[0].sequence < 0) return args.ready.end_scan();
   task.steps = uniform(shared.batch.ends[ScanGrid::kLargestBatch - 1]);
-  if (args.skips_single_chunks && task.steps == 0) return;
+  if (args.skips_single_chunks && task.steps == 0) return args.ready.end_scan();
   task.first = shared.batch.segments[0].uniform();
 
   const int group = warp_index() / kFragments, warp = warp_index() % kFragments;
   if (group < Producer::kGroups) {
     setmaxnreg_dec<Producer::kRegisters>();
     shared.producer.run(in, args, task, group, warp);
+    args.ready.end_scan();
   } else if (Shared::kConsumersCopy || group < Shared::kGroups - 1) {
     setmaxnreg_inc<Shared::kConsumerRegisters>();
     consume(in, args, grid, task, shared, group - Producer::kGroups, warp);

@@ -27,7 +27,7 @@ class RowScale {
     const LaneRows own = for_rows([&](int e) { return parts[e] + parts[e + 1]; });
     // Four lanes share a row. If each one's part fits, no shuffle is needed.
     is_one_ = __all_sync(gpu::kAllLanes, fits(own[0], kMostSum / 4) && fits(own[2], kMostSum / 4));
-    if (is_one_) return;
+    if (__builtin_expect(is_one_, 1)) return;
     scales_ = for_rows([&](int e) {
       const float sum = gpu::lane_sum<4>(own[e]);
       return fits(sum, kMostSum) ? 1 : fmaxf(gpu::power_of_two_below(sum) / kScaledSum, kLeastScale<T>);
@@ -40,11 +40,12 @@ class RowScale {
   /// From true values to scaled ones.
   template <int Count>
   __device__ void apply(float (&x)[Count]) const {
-    if (!is_one_) multiply_rows(x, for_rows([&](int e) { return gpu::inverse_power_of_two(scales_[e]); }));
+    if (__builtin_expect(!is_one_, 0))
+      multiply_rows(x, for_rows([&](int e) { return gpu::inverse_power_of_two(scales_[e]); }));
   }
   template <int Count>
   __device__ void undo(float (&x)[Count]) const {
-    if (!is_one_) multiply_rows(x, scales_);
+    if (__builtin_expect(!is_one_, 0)) multiply_rows(x, scales_);
   }
 
   /// `exponents` has an element for each of the warp's 16 rows.

@@ -24,17 +24,17 @@ class ChunkSaver {
     scales_ = uniform(saved.scales_index(in.segments.index_of(first.sequence, first.chunk), head, tile));
   }
 
-  /// `state` has been divided by `scale`.
-  template <class Scale>
-  __device__ void store_state(const StateSlice<Config::kKeyTiles>& state, const Scale& scale) const {
+  /// `state` has been divided by `scale`. It is the accumulators, or the same as rounded fragments.
+  template <class State, class Scale>
+  __device__ void store_state(const State& state, const Scale& scale) const {
     if (!is_wanted_) return;
     store_scale(scale, &ChunkScales::state);
-    store(saved_.states + int64_t{state_} * saved_.key_groups, state.acc,
+    store(saved_.states + int64_t{state_} * saved_.key_groups, state,
           skips_state_ || saved_.states == nullptr ? 0 : saved_.key_groups);
   }
 
   template <class Scale>
-  __device__ void store_update(const Accumulators& u, const Scale& scale) const {
+  __device__ void store_update(const FragmentRow& u, const Scale& scale) const {
     if (!is_wanted_ || saved_.updates == nullptr) return;
     store_scale(scale, &ChunkScales::result);
     store(saved_.updates + update_, u, updates_end_ - update_);
@@ -52,17 +52,24 @@ class ChunkSaver {
   }
 
  private:
-  // Streaming stores, so that L2 evicts these lines before those that the scan is about to load.
   template <int Count>
   __device__ void store(ColumnGroup* groups, const float (&x)[Count], int used_groups) const {
 #pragma unroll
-    for (int group = 0; group < Count / 4; ++group) {
-      asm volatile(
-          "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.cs.u32 [%0], %1; @p st.global.cs.u32 [%0+128], %2; }" ::
-              "l"(&groups[group].matrices[2 * warp_][lane_index()]),
-          "r"(round(x[4 * group], x[4 * group + 1])), "r"(round(x[4 * group + 2], x[4 * group + 3])), "r"(group),
-          "r"(used_groups));
-    }
+    for (int i = 0; i < Count / 4; ++i)
+      store(groups, i, round(x[4 * i], x[4 * i + 1]), round(x[4 * i + 2], x[4 * i + 3]), used_groups);
+  }
+  template <int Count>
+  __device__ void store(ColumnGroup* groups, const Fragment (&x)[Count], int used_groups) const {
+#pragma unroll
+    for (int i = 0; i < 2 * Count; ++i) store(groups, i, x[i / 2][i % 2 * 2], x[i / 2][i % 2 * 2 + 1], used_groups);
+  }
+
+  // Streaming stores, so that L2 evicts these lines before those that the scan is about to load.
+  __device__ void store(ColumnGroup* groups, int group, uint32_t upper, uint32_t lower, int used_groups) const {
+    asm volatile(
+        "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.cs.u32 [%0], %1; @p st.global.cs.u32 [%0+128], %2; }" ::
+            "l"(&groups[group].matrices[2 * warp_][lane_index()]),
+        "r"(upper), "r"(lower), "r"(group), "r"(used_groups));
   }
 
   // This differs from `gpu::pack` by `satfinite`. Otherwise ptxas would merge it with the rounding of the wgmmas'

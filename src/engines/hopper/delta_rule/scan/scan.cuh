@@ -2,7 +2,7 @@
 // chunk. kernel.cuh has the kernel, and steps.cuh the arithmetic of one chunk.
 #pragma once
 
-#include "engines/hopper/delta_rule/inputs.cuh"
+#include "engines/hopper/delta_rule/overlap.cuh"
 #include "engines/hopper/delta_rule/saved.cuh"
 #include "engines/hopper/delta_rule/scan/merge.cuh"
 
@@ -21,6 +21,7 @@ struct ScanArguments {
   SavedChunks saved{};
   /// By chunk index, then by value head.
   void *prepared_chunks = nullptr, *decayed_chunks = nullptr;
+  ReadyFlags ready{};
 };
 
 /// How blocks are numbered: the slice of V varies fastest, then the head, then the batch of segments. Batch b has the
@@ -111,11 +112,11 @@ struct Task {
 ///   U        the values that are written to the state
 ///   dZ       the gradient of the residual that T multiplies
 ///
-/// `write`, `erase`, `strength`, `read`, `carry` and `decay` are diagonal factors, which hold the decays, beta and the
+/// `write`, `erase`, `read`, `carry` and `decay` are diagonal factors, which hold the decays, beta and the
 /// norms. `ScalarFactors` in scalar/preparation.cuh has their values for a scalar gate.
 ///
 ///   U  = T (write V - erase E S)              dZ = T' (P' dO + carry K D)
-///   O  = read Q S + P strength U              D- = decay D + Q' read dO - E' erase dZ
+///   O  = read Q S + P U                       D- = decay D + Q' read dO - E' erase dZ
 ///   S+ = decay S + K' carry U
 ///
 /// This is the WY representation of docs/delta_rule.md, with diagonal factors pulled out of its matrices. T is in fp16,

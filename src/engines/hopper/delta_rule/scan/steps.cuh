@@ -10,6 +10,22 @@
 
 namespace verglas::hopper::delta_rule {
 
+/// A diagonal factor's entries for the lane's columns, in registers. Loads from shared memory crawl while wgmmas read
+/// it, so a step starts each of these well before it is needed.
+struct LoadedColumns {
+  LaneColumns fragments[kFragments];
+  __device__ LaneColumns columns(int fragment) const { return fragments[fragment]; }
+};
+/// With more than `kHead` keys there are no registers for that, and the factor stays where it is.
+template <class Config, class Factor>
+__device__ decltype(auto) load_columns(const Factor& x) {
+  if constexpr (std::is_same_v<Factor, PerToken> && Config::kKeyTiles <= kHeadTiles) {
+    return LoadedColumns{x.columns(0), x.columns(1), x.columns(2), x.columns(3)};
+  } else {
+    return x;
+  }
+}
+
 /// Multiplies each column of the accumulators by its factor, and rounds them to T.
 template <class T, class Factors>
 __device__ void round_scaled(FragmentRow& x, const Accumulators& acc, const Factors& factors, float sign = 1) {
@@ -21,16 +37,39 @@ __device__ void round_scaled(FragmentRow& x, const Accumulators& acc, const Fact
 }
 
 /// Replaces x, which holds E S, by the residual write V - erase E S.
-template <class Pipeline, class Factors>
+template <class Pipeline, class Write, class Erase>
 __device__ void subtract_from_values(Accumulators& x, const FragmentRow& packed, const Pipeline& values, unsigned step,
-                                     const Factors& factors) {
+                                     const Write& write, const Erase& erase) {
 #pragma unroll
   for (int j = 0; j < kFragments; ++j) {
     Values v;
     values.weigh(v, packed[j], step, j);
-    const LaneColumns write = factors.write.columns(j), erase = factors.erase.columns(j);
+    const LaneColumns of_v = write.columns(j), of_x = erase.columns(j);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) x[8 * j + e] = write[e] * v[e] - erase[e] * x[8 * j + e];
+    for (int e = 0; e < 8; ++e) x[8 * j + e] = of_v[e] * v[e] - of_x[e] * x[8 * j + e];
+  }
+}
+
+/// The same while E S is still in flight: it loads the other operands, and waits for all but `Pending` batches of MMAs.
+template <class Config, int Pending, class Scale, class Pipeline, class Factors>
+__device__ void form_residual(Accumulators& x, const Scale& scale, FragmentRow& packed, const Pipeline& values,
+                              unsigned step, const Factors& factors) {
+  const auto await_operands = [&] {
+    values.read(packed, step);
+    wgmma_wait<Pending>(x);
+    scale.undo(x);
+  };
+  if constexpr (std::is_same_v<decltype(factors.erase), Ones>) {
+    const auto& write = load_columns<Config>(factors.write);
+    await_operands();
+    subtract_from_values(x, packed, values, step, write, Ones{});
+  } else {
+    // With a scalar gate, `write` only balances keys that are not normalised.
+    const auto& erase = load_columns<Config>(factors.erase);
+    await_operands();
+    __builtin_expect(values.keys_are_normalised(), 1)
+        ? subtract_from_values(x, packed, values, step, Ones{}, erase)
+        : subtract_from_values(x, packed, values, step, factors.write, erase);
   }
 }
 
@@ -41,7 +80,7 @@ __device__ RowScale<T> round_for_solve(FragmentRow& operand, Accumulators& x) {
   // Rounding before the range check hides the latency of its warp vote. Usually no row needs a scale.
   round_all<gpu::fp16>(operand, x);
   const RowScale<T> scale(x);
-  if (!scale.is_one()) {
+  if (__builtin_expect(!scale.is_one(), 0)) {
     scale.apply(x);
     round_all<gpu::fp16>(operand, x);
   }
@@ -73,7 +112,13 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   Accumulators o, u;
 
   const auto state_scale = fit_to_range<T>(state.acc);
-  // u = E S and o = Q S. The state is decayed while those MMAs run.
+  // The state is decayed while the warp would otherwise wait: for Q S, or if that is deferred, for U.
+  const auto decay_state = [&] {
+    state_scale.undo(state.acc);
+    scale(state.acc, x.factors.decay);
+    fence_operand(state.acc);
+  };
+  // u = E S and o = Q S.
   if constexpr (kDefersQ) {
     Fragment s[Config::kKeyTiles * kFragments];
     wgmma_wait<0>();  // see StateSlice::multiply
@@ -83,23 +128,20 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
     wgmma_commit();
     multiply_by_transpose<T>(o, s, x.q, false);
     wgmma_commit();
+    saver.store_state(s, state_scale);
   } else {
     state.template multiply<T>([&](const Fragment& s, int j) {
       wgmma<T>(u, s, along_rows(x.e, j), j > 0);
       if constexpr (kOutputs) wgmma<T>(o, s, along_rows(x.q, j), j > 0);
     });
+    saver.store_state(state.acc, state_scale);
+    decay_state();
   }
-  saver.store_state(state, state_scale);
-  state_scale.undo(state.acc);
-  scale(state.acc, x.factors.decay);
-  fence_operand(state.acc);
-  FragmentRow residual;
-  values.read(residual, step);
-  wgmma_wait<kDefersQ ? 1 : 0>(u);
 
   // U = T (write V - erase E S). o is scaled by `read` while that MMA runs.
-  state_scale.undo(u);
-  subtract_from_values(u, residual, values, step, x.factors);
+  FragmentRow residual;
+  form_residual<Config, kDefersQ ? 1 : 0>(u, state_scale, residual, values, step, x.factors);
+  const auto& read = load_columns<Config>(x.factors.read);
   const RowScale<T> residual_scale = round_for_solve<T>(residual, u);
   wgmma_fence(residual);
   multiply_by_transpose<gpu::fp16>(u, residual, x.t, false);
@@ -107,30 +149,33 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   if constexpr (kOutputs) {
     wgmma_wait<1>(o);
     state_scale.undo(o);
-    scale_columns(o, x.factors.read);
+    scale_columns(o, read);
+    fence_operand(o);
   }
+  const auto& carry = load_columns<Config>(x.factors.carry);
+  if constexpr (kDefersQ) decay_state();
   wgmma_wait<0>(u);
 
-  // O = o + P strength U, and S+ = decay S + K' carry U.
+  // O = o + P U, and S+ = decay S + K' carry U.
   const auto u_scale = fit_solution(u, residual_scale);
-  saver.store_update(u, u_scale);
   u_scale.apply(state.acc);
   FragmentRow update, carried;
   if constexpr (kOutputs) {
     u_scale.apply(o);
-    round_scaled<T>(update, u, x.factors.strength);
+    round_all<T>(update, u);
     wgmma_fence(update, o);
     multiply_by_transpose<T>(o, update, x.p, true);
     wgmma_commit();
   }
-  round_scaled<T>(carried, u, x.factors.carry);
+  round_scaled<T>(carried, u, carry);
   wgmma_fence(carried, state.acc);
   state.template add_product<T>(carried, x.k);
   wgmma_commit();
   if constexpr (kOutputs) {
+    saver.store_update(update, u_scale);
     wgmma_wait<1>(o);
     u_scale.undo(o);
-    is_padding ? values.write_zeros(step) : values.write(step, o);
+    __builtin_expect(is_padding, 0) ? values.write_zeros(step) : values.write(step, o);
   }
   values.finish(step);
   return u_scale;
@@ -145,28 +190,32 @@ __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& sta
   const auto state_scale = fit_to_range<T>(state.acc);
   // dz = K D.
   state.template multiply<T>([&](const Fragment& d, int j) { wgmma<T>(dz, d, along_rows(x.k, j), j > 0); });
-  saver.store_state(state, state_scale);
+  saver.store_state(state.acc, state_scale);
   state_scale.undo(state.acc);
   FragmentRow d_o, read;
+  const auto& carry = load_columns<Config>(x.factors.carry);
   values.read(d_o, step);
   wgmma_wait<0>(dz);
 
   // dz = carry K D + P' dO. The state is decayed, and dO scaled by `read`, while that MMA runs.
   state_scale.undo(dz);
-  scale_columns(dz, x.factors.carry);
+  scale_columns(dz, carry);
+  fence_operand(dz);
+  const auto& of_d_o = load_columns<Config>(x.factors.read);
   wgmma_fence(d_o, dz);
   multiply<T>(dz, d_o, x.p, true);
   wgmma_commit();
   scale(state.acc, x.factors.decay);
 #pragma unroll
   for (int j = 0; j < kFragments; ++j) {
-    const LaneColumns factor = x.factors.read.columns(j);
+    const LaneColumns factor = of_d_o.columns(j);
     round_fragment<T>(read[j], [&](int e) { return factor[e] * element<T>(d_o[j], e); });
   }
   wgmma_wait<0>(dz);
 
   // dZ = T' dz, and the state gains Q' read dO.
   FragmentRow d_u, erased;
+  const auto& erase = load_columns<Config>(x.factors.erase);
   const RowScale<T> d_u_scale = round_for_solve<T>(d_u, dz);
   wgmma_fence(d_u, read, state.acc);
   multiply<gpu::fp16>(dz, d_u, x.t, false);
@@ -177,7 +226,7 @@ __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& sta
 
   // The state gains -E' erase dZ.
   const auto dz_scale = fit_solution(dz, d_u_scale);
-  round_scaled<T>(erased, dz, x.factors.erase, -1);
+  round_scaled<T>(erased, dz, erase, -1);
   if constexpr (std::is_same_v<T, gpu::fp16>) {
     wgmma_wait<0>(state.acc);
     dz_scale.apply(state.acc);

@@ -31,6 +31,8 @@ class ValuePipeline {
   __device__ ValuePipeline(const KeyInputs& in, Stages& stages, Pipeline<kValueStages>& pipeline, int warp)
       : in_(in), stages_(stages), pipeline_(pipeline), warp_(warp) {}
 
+  __device__ bool keys_are_normalised() const { return in_.normalise; }
+
   /// Waits for the values, and reads their transpose.
   __device__ void read(FragmentRow& x, unsigned step) const {
     pipeline_.consumer_wait(step);

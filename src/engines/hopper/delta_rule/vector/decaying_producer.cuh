@@ -1,19 +1,11 @@
 // The producer for a vector gate. TMA loads a chunk's q, k and any b with its prepared T and P, and the producer turns
-// them into Q, K and E in place. That takes longer than one consumer's step. So where a scan leaves SMs idle, the
-// prepare kernel makes those three as well, and the producer only passes them on.
+// them into Q, K and E in place. That takes longer than one consumer's step, which loading_producer.cuh avoids.
 #pragma once
 
 #include "engines/hopper/delta_rule/vector/decayed_rows.cuh"
 #include "engines/hopper/tile/pipeline.cuh"
 
 namespace verglas::hopper::delta_rule {
-
-template <int KeyTiles>
-struct VectorFactors {
-  PerToken write;
-  PerToken decay[KeyTiles];  // exp G[63], by channel
-  Ones erase, strength, read, carry;
-};
 
 template <class Config>
 struct DecayingStages {
@@ -43,11 +35,7 @@ struct DecayingStages {
 
   __device__ void run(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task, int group, int warp) {
     if (group == 0) start(in, args, task, warp);
-    if (!is_decayed(args)) return decay(in, args, task, group * kFragments + warp);
-    for (unsigned step = 0; step < task.steps; ++step) {
-      loaded.wait(step);
-      commit(step);
-    }
+    decay(in, args, task, group * kFragments + warp);
   }
 
   __device__ ChunkOperands<CoreMatrices<kChunk, kChunk>, VectorFactors<kKeyTiles>> acquire(unsigned step) const {
@@ -74,18 +62,6 @@ struct DecayingStages {
                                                       const Task<Config>& task, unsigned step) {
     return static_cast<const PreparedVectorChunk*>(args.prepared_chunks)[task.place(in, step)];
   }
-  __device__ static const DecayedChunk& decayed(const KeyInputs& in, const ScanArguments& args,
-                                                const Task<Config>& task, unsigned step) {
-    return static_cast<const DecayedChunk*>(args.decayed_chunks)[task.place(in, step)];
-  }
-  __device__ static bool is_decayed(const ScanArguments& args) {
-    return Config::kValueTiles == 1 && Config::kOutputs && args.decayed_chunks != nullptr;
-  }
-
-  __device__ void commit(unsigned step) {
-    fence_proxy_async();
-    pipeline.producer_commit(step);
-  }
 
   // The mainloop of warp number `warp` of the producer. It fetches the logs of each turn during the one before.
   __device__ void decay(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task, int warp) {
@@ -106,7 +82,9 @@ struct DecayingStages {
       loaded.wait(step);
       decays.apply(in, {q[stage], e[stage], k[stage], prepared[stage].rows}, column_of_turn(turn),
                    prepared[stage].factors.decay);
-      if ((turn + 1) % kTurns == 0) commit(step);
+      if ((turn + 1) % kTurns != 0) continue;
+      fence_proxy_async();
+      pipeline.producer_commit(step);
     }
   }
 
@@ -122,16 +100,7 @@ struct DecayingStages {
                                 unsigned step) {
     const int stage = step % kStages;
     const PreparedVectorChunk& from = source(in, args, task, step);
-    if (is_decayed(args)) {
-      const DecayedChunk& rows = decayed(in, args, task, step);
-      if (elect_one()) {
-        loaded[step].arrive_expecting(3 * sizeof k[0] + (1 + kKeyTiles) * sizeof(PerToken));
-        bulk_load(e[stage], rows.e, sizeof e[0], loaded[step]);
-        bulk_load(q[stage], rows.q, sizeof q[0], loaded[step]);
-        bulk_load(k[stage], rows.k, sizeof k[0], loaded[step]);
-        bulk_load(&prepared[stage].factors, &rows.write, (1 + kKeyTiles) * sizeof(PerToken), loaded[step]);
-      }
-    } else if (const Chunk chunk = task.chunk(step); elect_one()) {
+    if (const Chunk chunk = task.chunk(step); elect_one()) {
       loaded[step].arrive_expecting((1 + Config::kReadsQ + in.has_b()) * sizeof k[0] + kFactorBytes);
       bulk_load(prepared[stage].rows, from.rows, kFactorBytes, loaded[step]);
       in.k.load(k[stage], chunk, task.k_head, loaded[step]);
@@ -146,10 +115,7 @@ struct DecayingStages {
   __device__ static void prefetch(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task,
                                   unsigned step) {
     const PreparedVectorChunk& from = source(in, args, task, step);
-    if (is_decayed(args)) {
-      const DecayedChunk& rows = decayed(in, args, task, step);
-      if (elect_one()) bulk_prefetch_to_l2(&rows, sizeof rows);
-    } else if (const Chunk chunk = task.chunk(step); elect_one()) {
+    if (const Chunk chunk = task.chunk(step); elect_one()) {
       bulk_prefetch_to_l2(from.rows, kFactorBytes + kKeyTiles * kFragments * sizeof from.logs[0]);
       in.k.prefetch(chunk, task.k_head, kKeyTiles);
       if (Config::kReadsQ) in.q.prefetch(chunk, task.q_head, kKeyTiles);

@@ -1,5 +1,5 @@
-// The prepare kernel for a vector gate. A block prepares one chunk for one value head. A warp has 16 tokens, and loops
-// over the channels, 16 at a time.
+// The prepare kernel for a vector gate. A warpgroup prepares one chunk for one value head in each turn. A warp has 16
+// tokens, and loops over the channels, 16 at a time.
 #include "device/launch.cuh"
 #include "engines/hopper/delta_rule/inverse.cuh"
 #include "engines/hopper/delta_rule/norms.cuh"
@@ -17,58 +17,74 @@ struct Exchange {
 };
 
 // It follows the `KeyTiles`.
-struct PreparerShared {
+struct alignas(SmemTile) PreparerShared {
   Exchange exchange[2];
   RowFactors rows[kChunk];
   // `own` is q . k, for rows of unit length.
-  PerToken bias[kHeadTiles], beta, key_size, own;
+  PerToken bias[kHeadTiles], beta, write, key_size, own;
   Barrier loaded;
 };
 
-constexpr int kResidentBlocks = 4;
+// The warpgroups that an SM has registers for.
+constexpr int kResidentGroups = 4;
 // Its only purpose is to keep a row of zeros finite.
 constexpr float kTinyEpsilon = 1e-30F;
 
-template <class T>
+template <class T, bool Overlaps>
 class ChunkPreparer {
  public:
-  __device__ ChunkPreparer(const KeyInputs& in, SmemTile* memory, PreparedVectorChunk& prepared, const ChunkTask& task)
+  __host__ __device__ static int shared_bytes(const KeyInputs& in) {
+    return static_cast<int>(KeyTiles<T>::count(in) * sizeof(SmemTile) + sizeof(PreparerShared));
+  }
+  __device__ static PreparerShared& shared_in(const KeyInputs& in, SmemTile* memory) {
+    return *reinterpret_cast<PreparerShared*>(memory + KeyTiles<T>::count(in));
+  }
+
+  __device__ ChunkPreparer(const KeyInputs& in, Worker<Overlaps> worker, SmemTile* memory,
+                           PreparedVectorChunk& prepared, int tokens)
       : in_(in),
         tiles_(memory, in),
-        shared_(*reinterpret_cast<PreparerShared*>(memory + KeyTiles<T>::count(in))),
+        shared_(shared_in(in, memory)),
         prepared_(prepared),
-        task_(task),
-        warp_(warp_index()) {}
+        tokens_(tokens),
+        worker_(worker),
+        warp_(worker.warp) {}
 
-  __device__ void run() {
-    load();
+  /// The turn's tiles are loading. `taken` counts the warpgroup's earlier turns.
+  __device__ void sum_scores(const Turn& turn, unsigned taken) {
+    const float rate = load_scalars(turn);
+    shared_.loaded.wait(taken);
+    activate_gates(rate);
     measure_rows();
-#pragma unroll 1
-    for (unsigned step = 0; step * kFragmentSize < in_.keys; ++step) add_channels(step);
-    if (warp_ == 0 && elect_one()) {
-      const ChunkTask next(in_.segments, in_.v_heads, blockIdx.x + kResidentBlocks * in_.processors);
-      if (next) KeyTiles<T>::prefetch(in_, next.chunk, next.head);
-    }
+    in_.has_b() ? add_all_channels<true>() : add_all_channels<false>();
+  }
+
+  __device__ void write_triangles() {
     find_sizes();
     // GDN-2's steps can lengthen the state.
-    const float growth = log2_growth({e_size_[0] * k_size_[0], e_size_[2] * k_size_[2]},
-                                     in_.has_b() ? INFINITY : scores_.slowest_decay());
+    const float growth =
+        log2_growth({e_size_[0] * k_size_[0], e_size_[2] * k_size_[2]}, in_.has_b()    ? INFINITY
+                                                                        : has_tokens() ? scores_.slowest_decay()
+                                                                                       : 0);
     if (lane_index() == 0) prepared_.log2_growth[warp_] = growth;
     write_p();
     write_t();
   }
 
+  /// Makes Q, E and K, and starts to store them. The thread that does so has waited until they are read.
   __device__ void write_decayed(DecayedChunk& decayed) const {
     SmemTile* e = in_.has_b() ? tiles_.b() : tiles_.rows(2);
-    __syncthreads();
+    ChannelLogs next = fetch_logs(in_, prepared_, warp_);
+    worker_.sync();
 #pragma unroll 1
     for (int column = warp_; column < kHeadFragments; column += kFragments) {
-      ChannelDecays<T, true>(fetch_logs(in_, prepared_, column))
-          .apply(in_, {tiles_.q(), e, tiles_.k(), shared_.rows}, column, decayed.decay);
+      const ChannelDecays<T, true> decays(next);
+      next = fetch_logs(in_, prepared_, column + kFragments);
+      decays.apply(in_, {tiles_.q(), e, tiles_.k(), shared_.rows}, column, decayed.decay);
     }
-    if (warp_ == 1) decayed.write.lane_pair() = prepared_.write.lane_pair();
+    if (warp_ == 1) decayed.write.lane_pair() = shared_.write.lane_pair();
     fence_proxy_async();
-    __syncthreads();
+    worker_.sync();
     if (warp_ != 0 || !elect_one()) return;
     const auto store = [](void* to, const SmemTile* from) {
       cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, to, from, sizeof DecayedChunk::q);
@@ -79,25 +95,17 @@ class ChunkPreparer {
   }
 
  private:
-  __device__ void load() {
-    if (warp_ == 0 && elect_one()) {
-      shared_.loaded.init(1);
-      fence_barrier_init();
-      tiles_.start_loading(task_.chunk, task_.head, shared_.loaded);
-    }
-    // All three loads start before any is used.
-    const int channel = threadIdx.x;
+  // Returns the gate's rate. All three loads start before any is used.
+  __device__ float load_scalars(const Turn& turn) {
+    const int channel = threadIdx.x % kWarpgroupThreads;
     PendingPair beta;
-    if (warp_ == 1 && !in_.has_b()) beta.fetch(in_.beta, task_.chunk, task_.head);
-    const float log_rate = in_.activations.log_rate(task_.head);
-    shared_.bias[channel / kChunk][channel % kChunk] = in_.activations.bias(task_.head, min(channel, in_.keys - 1));
-    rate_ = __expf(log_rate);
-    if (warp_ == 1) {
-      shared_.beta.lane_pair() =
-          in_.has_b() ? float2{1, 1} : betas(beta.read<T>(in_.beta), task_.chunk.size, in_.activations);
-    }
-    __syncthreads();
-    shared_.loaded.wait(0);
+    if (warp_ == 1 && !in_.has_b()) beta.fetch(in_.beta, turn.chunk, turn.head);
+    const float log_rate = in_.activations.log_rate(turn.head);
+    shared_.bias[channel / kChunk][channel % kChunk] = in_.activations.bias(turn.head, min(channel, in_.keys - 1));
+    if (warp_ == 1)
+      shared_.beta.lane_pair() = in_.has_b() ? float2{1, 1} : betas(beta.read<T>(in_.beta), tokens_, in_.activations);
+    worker_.sync();
+    return __expf(log_rate);
   }
 
   __device__ void measure_rows() {
@@ -120,6 +128,7 @@ class ChunkPreparer {
 
     const LaneRows write = find_sizes();
     shared_.key_size.set_rows(warp_, k_size_);
+    shared_.write.set_rows(warp_, write);
     prepared_.write.set_rows(warp_, write);
     if (lane_index() % 4 != 0) return;
 #pragma unroll
@@ -142,6 +151,7 @@ class ChunkPreparer {
     return write;
   }
 
+  template <bool HasB>
   __device__ Scores::Rows unit_rows(unsigned step) const {
     Values q, k, b;
     load_values<T>(q, tiles_.q(), warp_, step);
@@ -149,21 +159,65 @@ class ChunkPreparer {
     assign(k, [&](int i) { return k[i] * k_unit_[i]; });
     const Block keys = Block::of([&](int i) { return k[i]; });
     Scores::Rows rows{.q = Block::of([&](int i) { return q[i] * q_unit_[i]; }), .e = keys, .k = keys};
-    if (in_.has_b()) {
+    if constexpr (HasB) {
       load_b<T, false>(b, tiles_.b(), warp_, step, in_.activations);
       rows.e = Block::of([&](int i) { return b[i] * k[i]; });
     }
     return rows;
   }
 
-  __device__ void add_channels(unsigned step) {
-    Values logs;
-    tiles_.g().template read<false>(logs, warp_, step);
-    to_log_decays<false>(logs, in_.activations, rate_, shared_.bias[step / kFragments].columns(step % kFragments),
-                         task_.chunk.size - warp_ * kFragmentSize, LogDecays::kScale);
-    const LogDecays rounded(logs);
-    prepared_.logs[step][warp_][lane_index()] = rounded;
-    cross_blocks(shared_.exchange[step % 2], scores_.add_own(unit_rows(step), rounded));
+  __device__ int real_tokens() const { return tokens_ - warp_ * kFragmentSize; }
+  __device__ bool has_tokens() const { return real_tokens() > 0; }
+  __device__ unsigned steps() const { return gpu::ceil_div<unsigned>(in_.keys, kFragmentSize); }
+
+  // Replaces g by its `LogDecays`. This loop of its own has registers to spare, and no branch.
+  __device__ void activate_gates(float rate) {
+    LogDecays* const kept = &prepared_.logs[0][warp_][lane_index()];
+    const auto for_each_step = [&](auto find_logs) {
+#pragma unroll 2
+      for (unsigned step = 0; step < steps(); ++step) {
+        Values logs;
+        find_logs(logs, step);
+        const LogDecays rounded(logs);
+        rounded.store(tiles_.rows(2), warp_, step);
+        kept[step * kFragments * 32] = rounded;
+      }
+    };
+    const auto activate = [&](const Activations& gate, Values& logs, unsigned step) {
+      const LaneRows bias = shared_.bias[step / kFragments].rows(step % kFragments);
+      assign(logs, [&](int e) { return gate.log2_decay(logs[e] + bias[e], rate, LogDecays::kScale); });
+    };
+    if (real_tokens() >= kFragmentSize && in_.g.dtype != DType::float32) {
+      in_.activations.with_known_gate([&](const Activations& gate) {
+        for_each_step([&](Values& logs, unsigned step) {
+          load_values<T, true>(logs, tiles_.rows(2), warp_, step);
+          activate(gate, logs, step);
+        });
+      });
+    } else {
+      for_each_step([&](Values& logs, unsigned step) {
+        if (!has_tokens()) return assign(logs, [](int) { return 0; });
+        tiles_.g().template read<true>(logs, warp_, step);
+        to_log_decays<true>(logs, in_.activations, rate, shared_.bias[step / kFragments].rows(step % kFragments),
+                            real_tokens(), LogDecays::kScale);
+        __syncwarp();
+      });
+    }
+    __syncwarp();
+  }
+
+  // The mainloop. A warp that is past the end of a short chunk has only zeros to add.
+  template <bool HasB>
+  __device__ void add_all_channels() {
+    if (!has_tokens()) {
+      for (unsigned step = 0; step < steps(); ++step) worker_.sync();
+      return;
+    }
+#pragma unroll 1
+    for (unsigned step = 0; step < steps(); ++step) {
+      const LogDecays logs = LogDecays::load(tiles_.rows(2), warp_, step);
+      cross_blocks(shared_.exchange[step % 2], scores_.add_own(unit_rows<HasB>(step), logs));
+    }
   }
 
   // Adds the pairs with earlier blocks of tokens.
@@ -172,7 +226,7 @@ class ChunkPreparer {
       exchange.keys[warp_][lane_index()] = own.rows.k;
       if (lane_index() < 4) exchange.decay[warp_][lane_index()] = own.whole;
     }
-    __syncthreads();
+    worker_.sync();
     ChannelFactors between;
 #pragma unroll
     for (int distance = 1; distance < kFragments; ++distance) {
@@ -198,7 +252,7 @@ class ChunkPreparer {
   }
 
   __device__ void write_t() {
-    // All warps have read g.
+    // All warps have read their logs.
     auto& blocks = reinterpret_cast<LowerFragments(&)[kInverseTerms<T>]>(tiles_.rows(2));
     Fragment inverse[kFragments] = {};
 #pragma unroll
@@ -215,7 +269,7 @@ class ChunkPreparer {
         blocks[0].store(warp_, warp_, inverse[0]);
       }
     }
-    __syncthreads();
+    worker_.sync();
     invert_row(inverse, blocks, warp_);
     emit_inverse(inverse, warp_,
                  [&](int j, const Fragment& fragment) { prepared_.triangles.t.store_lower(warp_, j, fragment); });
@@ -225,41 +279,73 @@ class ChunkPreparer {
   KeyTiles<T> tiles_;
   PreparerShared& shared_;
   PreparedVectorChunk& prepared_;
-  ChunkTask task_;
-  int warp_;
-  float rate_;
+  int tokens_;
+  Worker<Overlaps> worker_;
+  unsigned warp_;
   // A row times `unit` has length 1, and that times `size` is the row of the balanced recurrence.
   LaneRows q_unit_, k_unit_, q_size_, k_size_, e_size_;
   Scores scores_;
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarpgroupThreads, kResidentBlocks)
-    prepare_chunks(const __grid_constant__ KeyInputs in, PreparedVectorChunk* prepared_chunks,
-                   DecayedChunk* decayed_chunks) {
+template <class T, bool Overlaps>
+__global__ void __launch_bounds__((Overlaps ? kResidentGroups : 1) * kWarpgroupThreads, Overlaps ? 1 : kResidentGroups)
+    prepare_chunks(const __grid_constant__ KeyInputs in, const __grid_constant__ PrepareWork work,
+                   PreparedVectorChunk* prepared_chunks, DecayedChunk* decayed_chunks) {
+  using Preparer = ChunkPreparer<T, Overlaps>;
   extern __shared__ __align__(1024) std::byte memory[];
-  gpu::await_previous_kernel();
-  const ChunkTask task(in.segments, in.v_heads, blockIdx.x);
-  if (!task) return;
-  ChunkPreparer<T> preparer(in, reinterpret_cast<SmemTile*>(memory), prepared_chunks[blockIdx.x], task);
-  preparer.run();
-  if (decayed_chunks != nullptr) preparer.write_decayed(decayed_chunks[blockIdx.x]);
+  Worker<Overlaps> worker;
+  // Later tokens have more pairs. Rotating the warps' tokens evens that out among the SM's four schedulers.
+  worker.warp = (worker.warp + worker.group) % kFragments;
+  auto* const tiles = reinterpret_cast<SmemTile*>(memory + worker.group * Preparer::shared_bytes(in));
+  Barrier& loaded = Preparer::shared_in(in, tiles).loaded;
+  if (worker.is_elected(0)) {
+    loaded.init(1);
+    fence_barrier_init();
+  }
+  work.start(in, worker);
+
+  // The thread that stores a chunk's Q, E and K sets its flag once they have landed, while the next chunk loads.
+  int last_place = -1;
+  const auto publish_last = [&] {
+    if (!Overlaps || last_place < 0) return;
+    cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+    ReadyFlags::fence();
+    work.ready.set(last_place);
+  };
+  for (unsigned next = worker.first_turn(), taken = 0; next < work.turns(in); next += worker.count()) {
+    const Turn turn = work.at<Overlaps>(in, next);
+    if (turn.chunk.size > 0) {
+      if (worker.is_elected(0)) {
+        KeyTiles<T>(tiles, in).start_loading(turn.chunk, turn.head, loaded);
+        publish_last();
+      }
+      Preparer preparer(in, worker, tiles, prepared_chunks[turn.place], turn.chunk.size);
+      preparer.sum_scores(turn, taken++);
+      const unsigned following = next + (Overlaps ? worker.count() : kResidentGroups * in.processors);
+      if (following < work.turns(in) && worker.is_elected(0)) {
+        const Turn later = work.at<Overlaps>(in, following);
+        if (later.chunk.size > 0) KeyTiles<T>::prefetch(in, later.chunk, later.head);
+      }
+      preparer.write_triangles();
+      if (Overlaps || decayed_chunks != nullptr) preparer.write_decayed(decayed_chunks[turn.place]);
+      last_place = turn.place;
+    }
+    if constexpr (!Overlaps) return;
+  }
+  if (worker.is_elected(0)) publish_last();
 }
 
 }  // namespace
 
 template <class T>
-void launch_vector_prepare(const KeyInputs& in, void* prepared_chunks, void* decayed_chunks, int chunk_count,
+void launch_vector_prepare(const KeyInputs& in, const PrepareWork& work, void* prepared_chunks, void* decayed_chunks,
                            const Call& call) {
-  const gpu::Grid grid{
-      .blocks = dim3(chunk_count * in.v_heads),
-      .shared_bytes = static_cast<int>(KeyTiles<T>::count(in) * sizeof(SmemTile) + sizeof(PreparerShared)),
-      .starts_early = true};
-  gpu::launch(prepare_chunks<T>, grid, call, in, static_cast<PreparedVectorChunk*>(prepared_chunks),
-              static_cast<DecayedChunk*>(decayed_chunks));
+  gpu::launch(work.ready ? prepare_chunks<T, true> : prepare_chunks<T, false>,
+              work.grid(in.v_heads, kResidentGroups, ChunkPreparer<T, false>::shared_bytes(in)), call, in, work,
+              static_cast<PreparedVectorChunk*>(prepared_chunks), static_cast<DecayedChunk*>(decayed_chunks));
 }
 
-template void launch_vector_prepare<gpu::bf16>(const KeyInputs&, void*, void*, int, const Call&);
-template void launch_vector_prepare<gpu::fp16>(const KeyInputs&, void*, void*, int, const Call&);
+template void launch_vector_prepare<gpu::bf16>(const KeyInputs&, const PrepareWork&, void*, void*, const Call&);
+template void launch_vector_prepare<gpu::fp16>(const KeyInputs&, const PrepareWork&, void*, void*, const Call&);
 
 }  // namespace verglas::hopper::delta_rule

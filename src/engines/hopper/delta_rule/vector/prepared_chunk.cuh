@@ -23,16 +23,24 @@ class LogDecays {
   /// No decay.
   LogDecays() = default;
   __device__ explicit LogDecays(uint4 stored) : bits_(stored) {}
-  /// The rows of `logs` are tokens, and they have been multiplied by `kScale`. They are clamped at -256, where the
+  /// The rows of `logs` are channels, and they have been multiplied by `kScale`. They are clamped at -256, where the
   /// decay is zero.
   __device__ explicit LogDecays(const Values& logs) {
     Fragment x;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4; ++i)
       asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(x[i]) : "f"(logs[2 * i]), "f"(logs[2 * i + 1]));
-      x[i] = gpu::transpose_8x8(x[i]);
-    }
-    bits_ = {x[0], x[1], x[2], x[3]};
+    bits_ = {x[0], x[2], x[1], x[3]};
+  }
+
+  /// In the place of one fragment of a tile.
+  __device__ void store(SmemTile* tiles, int row, int column) const {
+    store_fragment(tiles, row, column, {bits_.x, bits_.y, bits_.z, bits_.w});
+  }
+  __device__ static LogDecays load(const SmemTile* tiles, int row, int column) {
+    Fragment x;
+    load_fragment(x, tiles, row, column);
+    return LogDecays(uint4{x[0], x[1], x[2], x[3]});
   }
 
   /// Each token's row of `sums` gains the logs up to and including its own.
@@ -77,15 +85,23 @@ struct PreparedVectorChunk {
   float log2_growth[kFragments];
 };
 
+/// The diagonal factors of `ChunkOperands`.
+template <int KeyTiles>
+struct VectorFactors {
+  PerToken write;
+  PerToken decay[KeyTiles];  // exp G[63], by channel
+  Ones erase, read, carry;
+};
+
 /// Q, E and K as they lie in shared memory, with the factors of a scan's step.
 struct DecayedChunk {
   std::byte q[kHeadTiles * sizeof(SmemTile)], e[sizeof q], k[sizeof q];
   PerToken write, decay[kHeadTiles];
 };
 
-/// Prepares every chunk for every value head. `decayed_chunks` may be null.
+/// Prepares every chunk for every value head. `decayed_chunks` may be null, unless the kernel overlaps the scan.
 template <class T>
-void launch_vector_prepare(const KeyInputs& in, void* prepared_chunks, void* decayed_chunks, int chunk_count,
+void launch_vector_prepare(const KeyInputs& in, const PrepareWork& work, void* prepared_chunks, void* decayed_chunks,
                            const Call& call);
 
 }  // namespace verglas::hopper::delta_rule

@@ -72,8 +72,8 @@ class Scores {
     logs.add_total(total);
     slowest_ = fmaxf(slowest_, fmaxf(fmaxf(total[0], total[1]), fmaxf(total[4], total[5])));
     const auto fits = [&](int e) { return total[e] >= -kMiddle; };
-    return __all_sync(gpu::kAllLanes, fits(0) && fits(1) && fits(4) && fits(5)) ? add_mild(rows, prefix, total)
-                                                                                : add_by_levels(rows, logs);
+    const int is_mild = __all_sync(gpu::kAllLanes, fits(0) && fits(1) && fits(4) && fits(5));
+    return __builtin_expect(is_mild, 1) ? add_mild(rows, prefix, total) : add_by_levels(rows, logs);
   }
 
   /// The pairs with the block that is `distance` earlier, whose `keys` are decayed to the start of this one.
