@@ -55,7 +55,7 @@ def test_reads_the_fp8_blocks_of_modelopt():
     tensors, values = fp8(random_weights(256, 512))
     scales = tensors.pop("weight_scale_inv")[:, None, :, None]
     assert_has_values(vt.from_checkpoint(tensors | {"weight_scale": scales}), values, 1e-6)
-    with pytest.raises(ValueError, match="no layout for FP8"):
+    with pytest.raises(ValueError, match="no layout for weights"):
         vt.from_checkpoint(tensors | {"weight_scale": scales[:, 0]})
 
 
@@ -67,11 +67,28 @@ def test_no_tensor_that_changes_the_values_is_ignored():
         (integers | {"weight_global_scale": torch.tensor([2.0])}, "weight_global_scale is only for NVFP4"),
         (floats | {"weight_scale_2": torch.tensor(2.0)}, "weight_scale_2 is only for NVFP4"),
         (floats | {"weight_g_idx": torch.arange(192) % 6}, "desc_act"),
+        (floats | {"weight_scale": floats["weight_scale_inv"]}, "both weight_scale and weight_scale_inv"),
+        (integers | {"weight_scale": torch.ones(8, 2)}, "192 inputs have 2 scales"),
+        (integers | {"weight_zero_point": torch.zeros(6, 8, dtype=torch.int8)}, "no layout for weights"),
+        (integers | {"weight_zero_point": torch.full((8, 6), 20, dtype=torch.int8)}, "from -8 to 7"),
         (gptq(weights)[0] | {"g_idx": torch.arange(192) // 96}, "not 32, 64 or 128 long"),
     ]:
         with pytest.raises(ValueError, match=message):
             vt.from_checkpoint(tensors)
     assert vt.from_checkpoint(floats | {"weight_zero_point": torch.zeros(8, 6)}).format == "fp8_block"
+
+
+def test_the_shape_of_stacked_scales_says_what_they_belong_to():
+    """Two scales for these 192 rows could be taken for blocks of 128 and 64, and three for blocks of 64."""
+    data = torch.randn(4, 192, 256).to(torch.float8_e4m3fn)
+    for shape in [(), (4,), (4, 2), (4, 2, 1), (4, 192), (4, 192, 1)]:
+        scales = torch.rand(shape)
+        each = scales.expand(4) if not shape else scales
+        of_rows = each.reshape(4, -1, 1).repeat_interleave(192 * 4 // each.numel(), 1)
+        assert_has_values(vt.from_checkpoint({"weight": data, "weight_scale": scales}), data.float() * of_rows, 1e-6)
+    for shape in [(12,), (8, 1), (4, 3), (2, 4), (192, 4)]:
+        with pytest.raises(ValueError, match="no layout for weights"):
+            vt.from_checkpoint({"weight": data, "weight_scale": torch.rand(shape)})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -13,6 +13,7 @@ Stored = Mapping[str, Tensor]
 # The nibble of a word in which AWQ keeps each of eight columns.
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 _BLOCK_SIDES = (128, 64, 32)
+_SCALES = ("weight_scale", "weight_scale_inv")
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 
 
@@ -26,15 +27,31 @@ def _nibbles(words: Tensor) -> Tensor:
     return torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 
-def _check_groups(groups: Tensor | None, name: str) -> None:
-    """`groups` has the group of each input."""
-    if groups is None or not groups.diff().any():
-        return
-    if (groups.diff() < 0).any():
-        raise ValueError(f"{name} reorders the inputs (desc_act), but a group must be adjacent columns")
-    columns = torch.arange(groups.shape[-1], device=groups.device)
-    if not any((groups == columns // side).all() for side in _BLOCK_SIDES):
-        raise ValueError(f"{name} has groups that are not 32, 64 or 128 long")
+def _check_groups(weights: QuantizedTensor, stored: Stored) -> None:
+    """The length of a group is inferred from the number of scales, so refuse what says or suggests another."""
+    columns, count = weights.shape[-1], weights.scales.shape[-1]
+    names = [name for name in ("g_idx", "weight_g_idx") if name in stored and stored[name].diff().any()]
+    for name in names:
+        if (stored[name].diff() < 0).any():
+            raise ValueError(f"{name} reorders the inputs (desc_act), but a group must be adjacent columns")
+        inputs = torch.arange(stored[name].shape[-1], device=stored[name].device)
+        if not any((stored[name] == inputs // side).all() for side in _BLOCK_SIDES):
+            raise ValueError(f"{name} has groups that are not 32, 64 or 128 long")
+    is_even = count > 1 and columns % count == 0
+    if weights.format == "int4" and not names and is_even and columns // count not in _BLOCK_SIDES:
+        raise ValueError(f"{columns} inputs have {count} scales, but groups must be 32, 64 or 128 long")
+
+
+def _by_rows(x: Tensor, name: str, shape: torch.Size) -> Tensor:
+    """`[..., 1, 1]` or `[..., N, 1]`, from an entry for all weights of `shape`, for each matrix, half or row."""
+    experts, rows = shape[:-2], shape[-2]
+    if x.numel() == 1:
+        return x.reshape(1, 1).expand(*experts, 1, 1)
+    counts = [(), (1,), (rows,), (rows, 1)] + ([(2,), (2, 1)] if rows % 2 == 0 else [])
+    if x.shape not in [(*experts, *count) for count in counts]:
+        raise ValueError(f"{name} is {list(x.shape)}, which is no layout for weights of shape {list(shape)}")
+    x = x.reshape(*experts, -1, 1)
+    return _as_copyable(x).repeat_interleave(rows // 2, -2).view(x.dtype) if x.shape[-2] == 2 else x
 
 
 def _from_gptq(stored: Stored) -> QuantizedTensor:
@@ -63,12 +80,13 @@ def _from_qweight(stored: Stored) -> QuantizedTensor:
 
 
 def _zero_points(zeros: Tensor, shape: torch.Size) -> Tensor:
-    """compressed-tensors packs them along N, or else leaves them signed."""
+    """compressed-tensors packs them along N, or else leaves them signed. `shape` is that of the scales."""
     if zeros.dtype == torch.int32:
         return _nibbles(zeros.mT).flatten(-2).mT[..., : shape[-2], :].contiguous()
-    if zeros.dtype != torch.int8:
-        raise ValueError(f"weight_zero_point is {zeros.dtype}, but it must be packed in int32, or int8")
-    return (zeros + 8).to(torch.uint8).reshape(*shape[:-2], -1, shape[-1]).expand(shape).contiguous()
+    if zeros.dtype != torch.int8 or ((zeros < -8) | (zeros > 7)).any():
+        raise ValueError(f"weight_zero_point is {zeros.dtype}, but it must be packed in int32, or int8 from -8 to 7")
+    zeros = zeros if zeros.shape == shape else _by_rows(zeros, "weight_zero_point", shape)
+    return (zeros + 8).to(torch.uint8).expand(shape).contiguous()
 
 
 def _from_packed_integers(stored: Stored) -> QuantizedTensor:
@@ -76,8 +94,8 @@ def _from_packed_integers(stored: Stored) -> QuantizedTensor:
     columns = int(stored["weight_shape"].flatten()[-1]) if "weight_shape" in stored else 2 * data.shape[-1]
     if columns % 2 != 0 or math.ceil(columns / 8) != stored["weight_packed"].shape[-1]:
         raise ValueError(f"weight_packed has {data.shape[-1]} bytes for {columns} inputs, but it needs 4 bits for each")
-    if scales.dim() < data.dim():  # One for the whole matrix.
-        scales = scales.reshape(*data.shape[:-2], 1, 1).expand(*data.shape[:-1], 1)
+    if scales.dim() < data.dim():
+        scales = _by_rows(scales, "weight_scale", torch.Size((*data.shape[:-1], columns))).expand(*data.shape[:-1], 1)
     if zeros is not None:
         zeros = _zero_points(zeros, scales.shape)
     return QuantizedTensor(data[..., : columns // 2], scales, "int4", zeros=zeros)
@@ -97,15 +115,12 @@ def _from_e2m1(data: Tensor, scales: Tensor, stored: Stored) -> QuantizedTensor:
 
 
 def _from_e4m3(data: Tensor, scales: Tensor) -> QuantizedTensor:
-    if scales.dim() == data.dim():
-        return QuantizedTensor(data, scales, "fp8_block")
+    # No block is both higher than a row and longer than 128, so two such scales are those of the gates and the values.
+    is_halves = scales.shape[-2:] == (2, 1) and data.shape[-1] > max(_BLOCK_SIDES)
     if scales.dim() == data.dim() + 2 and scales.shape[-3] == scales.shape[-1] == 1:  # ModelOpt's blocks.
-        return QuantizedTensor(data, scales[..., 0, :, 0], "fp8_block")
-    if scales.dim() > data.dim():
-        raise ValueError(f"the scales are {list(scales.shape)}, which is no layout for FP8 weights {list(data.shape)}")
-    scales = scales.reshape(*data.shape[:-2], -1, 1)
-    if scales.shape[-2] == 2:  # One for the gates, and one for the values.
-        scales = _as_copyable(scales).repeat_interleave(data.shape[-2] // 2, -2)
+        scales = scales[..., 0, :, 0]
+    elif scales.dim() != data.dim() or is_halves:
+        scales = _by_rows(scales, "the scale", data.shape)
     return QuantizedTensor(data, scales, "fp8_block")
 
 
@@ -136,14 +151,16 @@ def from_checkpoint(stored: Stored) -> QuantizedTensor:
         stored: The tensors by the last part of their names, such as "weight" and "weight_scale_inv". Those that do not
             describe the weights, such as a bias or the scale of the inputs, are ignored.
     """
+    for names in (_SCALES, _GLOBAL_SCALES):
+        if all(name in stored for name in names):
+            raise ValueError(f"there are both {' and '.join(names)}, but a layout has only one of them")
     weights = _from_any_layout(stored)
     for name in _GLOBAL_SCALES:
         if name in stored and weights.norm is None:
             raise ValueError(f"{name} is only for NVFP4, but the weights are {weights.format}")
     if "weight_zero_point" in stored and weights.zeros is None and stored["weight_zero_point"].float().any():
         raise ValueError(f"weight_zero_point is not zero, but {weights.format} weights must be symmetric")
-    for name in ("g_idx", "weight_g_idx"):
-        _check_groups(stored.get(name), name)
+    _check_groups(weights, stored)
     return weights
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from verglas.integrations.transformers import _experts, _mixers, _modules, _norms, _packing
+from verglas.integrations.transformers import _compressed_tensors, _experts, _mixers, _modules, _norms, _packing
 
 __all__ = ["Placement", "Report", "disable", "enable", "from_pretrained", "report"]
 
@@ -60,11 +60,26 @@ def report(model: nn.Module) -> Report:
     return placements
 
 
-def enable(model: _Model) -> _Model:
+def _existing(folder: str | PathLike[str]) -> Path:
+    if not Path(folder).is_dir():
+        raise ValueError(f"{folder} is not a folder; huggingface_hub.snapshot_download gives that of a model")
+    return Path(folder)
+
+
+def enable(model: _Model, *, checkpoint: str | PathLike[str] | None = None) -> _Model:
     """Run the model's mixers, experts and RMS norms on Verglas, and return it.
 
     It warns about the mixers and experts that it leaves, and if the model has nothing that it can take.
+
+    Args:
+        checkpoint: The folder of the quantised checkpoint from which Transformers has loaded the model. Its experts,
+            as they are stored, then replace those that Transformers has dequantised or repacked.
     """
+    _compressed_tensors.prepare(model)
+    if checkpoint is not None:
+        from verglas.integrations.transformers._loading import restore_experts
+
+        restore_experts(model, _existing(checkpoint))
     for _, module, kind in _candidates(model):
         if _KINDS[kind].why_left(module) is None:
             _KINDS[kind].enable(module)
@@ -93,13 +108,11 @@ def from_pretrained(
     """
     from verglas.integrations.transformers._loading import load
 
-    if not Path(folder).is_dir():
-        raise ValueError(f"{folder} is not a folder; huggingface_hub.snapshot_download gives that of a model")
-    return enable(load(Path(folder), auto_class, dtype, **keywords))
+    return enable(load(_existing(folder), auto_class, dtype, **keywords))
 
 
 def disable(model: _Model) -> _Model:
-    """Undo `enable`, and return the model. Experts that `from_pretrained` has left quantised stay on Verglas."""
+    """Undo `enable`, and return the model. Experts that Verglas has read from a checkpoint stay on Verglas."""
     for module in model.modules():
         _experts.disable(module)
         _packing.disable(module)

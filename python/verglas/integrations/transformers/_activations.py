@@ -57,7 +57,7 @@ def _fp8(module: Any) -> Options:
     if getattr(module, "gate_softcap", None) is not None:
         return _capped(module.gate_softcap, module.up_softcap)
     if getattr(module, "swiglu_alpha", None) is not None:
-        return _clamped(module.limit, module.swiglu_alpha, 1.0)
+        return _clamped(getattr(module, "swiglu_limit", module.limit), module.swiglu_alpha, 1.0)  # As in 5.17.
     if getattr(module, "limit", None) is not None:
         return None if getattr(module, "limit_after_act", False) else _clamped_before_act_fn(module)
     x = torch.tensor([-1e4, -3, 0.5, 3, 1e4], device="cpu")

@@ -45,7 +45,7 @@ def why_left(module: nn.Module) -> str | None:
     if is_fp8_experts(module):
         return why_fp8_is_left(module)
     if stock_class(module) is None:
-        return "it is not Transformers' own code, or is quantised and needs Verglas's from_pretrained"
+        return "it is not Transformers' own code, or is quantised and needs enable's checkpoint argument"
     if not all(hasattr(module, flag) for flag in ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")):
         return "it does not use Transformers' interface for experts"
     return "it ends in a norm" if getattr(module, "has_post_expert_norm", False) else why_customised(module)

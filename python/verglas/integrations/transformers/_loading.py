@@ -1,29 +1,23 @@
-"""Loads a quantised checkpoint so that its experts stay quantised. Transformers would dequantise most of them."""
+"""Gives a model a checkpoint's experts as they are stored. Transformers would dequantise or repack most of them."""
 
-import re
-from collections import defaultdict
+import copy
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from verglas.integrations.transformers import _experts
 from verglas.integrations.transformers._quantized import StoredWeights
 from verglas.integrations.transformers._stored import Checkpoint, check_method
-from verglas.torch import QuantizedTensor, dequantize, stack_experts
+from verglas.integrations.transformers._stored_experts import StoredExperts
+from verglas.torch import QuantizedTensor, dequantize
 
 _METHOD = "verglas"
-_EXPERT_NUMBER = re.compile(r"\.experts\.(\d+)\.")
-
-Sources = list[list[str]]
-"""The checkpoint's matrices that make up one parameter: for each projection in it, those of each expert."""
 
 
 @register_quantization_config(_METHOD)
@@ -58,63 +52,112 @@ class _Quantizer(HfQuantizer):
         return True
 
 
-def _expert_number(key: str) -> int:
-    found = _EXPERT_NUMBER.search(key)
-    return int(found[1]) if found else 0
+def _take_method(config: Any) -> Any:
+    """Remove the configuration's settings for quantisation, and give them."""
+    methods = [vars(x).pop("quantization_config", None) for x in (config, config.get_text_config())]
+    return methods[0] or methods[1]
 
 
-def _sources_by_parameter(model: Any, keys: Iterable[str]) -> dict[str, Sources]:
-    """Where Transformers would load these matrices. Those that the model has no place for are left out."""
-    transforms, state = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
-    converters = [x for x in transforms if isinstance(x, WeightConverter)]
-    places = {pattern: i for x in converters for i, pattern in enumerate(x.source_patterns)}
-    found: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for key in sorted(keys, key=_expert_number):
-        parameter, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if parameter in state:
-            found[parameter][places.get(pattern or "", 0)].append(key)
-    return {parameter: [x[place] for place in sorted(x)] for parameter, x in found.items()}
+def _checked_config(folder: Path) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
+    check_method(_take_method(config))
+    return config
 
 
-def _is_of_experts(model: Any, parameter: str) -> bool:
-    module = model.get_submodule(parameter.rpartition(".")[0])
-    return _experts.is_candidate(module) and _experts.why_left(module) is None
+def _block_name(parameter: str) -> str:
+    """Of the module that has the router and the experts."""
+    return parameter.rsplit(".", 2)[0]
 
 
-def _take_experts(checkpoint: Checkpoint, sources: Sources, device: torch.device) -> QuantizedTensor:
-    projections = [[checkpoint.take(key, device) for key in keys] for keys in sources]
-    return projections[0][0] if projections[0][0].data.dim() == 3 else stack_experts(*projections)
+def _device_of(block: nn.Module) -> torch.device:
+    return next(block.parameters()).device
 
 
-def _attach(model: Any, parameter: str, shape: torch.Size, checkpoint: Checkpoint, sources: Sources) -> None:
+def _attach(model: nn.Module, parameter: str, weights: QuantizedTensor) -> None:
     owner, _, name = parameter.rpartition(".")
-    module, block = model.get_submodule(owner), model.get_submodule(owner.rpartition(".")[0])
-    weights = _take_experts(checkpoint, sources, next(block.parameters()).device)
-    expected = (shape[0], shape[2], shape[1]) if module.is_transposed else tuple(shape)
-    if weights.shape != expected:
-        raise ValueError(f"the checkpoint's quantised {parameter} is {list(weights.shape)}, not {list(expected)}")
-    setattr(module, name, StoredWeights(weights))
+    delattr(model.get_submodule(owner), name)
+    setattr(model.get_submodule(owner), name, StoredWeights(weights))
 
 
 def load(folder: Path, auto_class: Any, dtype: torch.dtype | None, **keywords: Any) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
-    methods = [vars(x).pop("quantization_config", None) for x in (config, config.get_text_config())]
-    check_method(methods[0] or methods[1])
+    config = _checked_config(folder)
     dtype = dtype or config.dtype or torch.bfloat16
     with torch.device("meta"):
         skeleton = (auto_class or transformers.AutoModelForCausalLM).from_config(config)
 
     checkpoint = Checkpoint(folder)
-    sources = _sources_by_parameter(skeleton, checkpoint.quantized)
-    experts = {name: x for name, x in sources.items() if _is_of_experts(skeleton, name)}
-    others = [key for name, x in sources.items() if name not in experts for keys in x for key in keys]
-    state = checkpoint.plain | {key: dequantize(checkpoint.take(key), dtype) for key in others}
-    model = type(skeleton).from_pretrained(
-        None, config=skeleton.config, state_dict=state, dtype=dtype, quantization_config=_Config(experts), **keywords
+    experts = StoredExperts(skeleton, checkpoint)
+    state = checkpoint.plain | {key: dequantize(checkpoint.take(key), dtype) for key in experts.others}
+    keywords |= {"quantization_config": _Config(experts.parameters), "output_loading_info": True}
+    model, loaded = type(skeleton).from_pretrained(
+        None, config=skeleton.config, state_dict=state, dtype=dtype, **keywords
     )
-    for name, x in experts.items():
-        _attach(model, name, skeleton.get_parameter(name).shape, checkpoint, x)
+    if missing := sorted(name for name in loaded["missing_keys"] if ".experts." in name):
+        raise ValueError(f"the checkpoint has no {missing[0]} in a layout that Verglas reads")
+    for name in experts.parameters:
+        _attach(model, name, experts.take(name, _device_of(model.get_submodule(_block_name(name)))))
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder, local_files_only=True)
     return model
+
+
+def _check_values(experts: Any, parameter: str, weights: QuantizedTensor) -> None:
+    """Float weights must be the checkpoint's, to rounding. Otherwise replacing them would undo their training."""
+    present = getattr(experts, parameter.rpartition(".")[2], None)
+    if not isinstance(present, Tensor) or present.itemsize == 1:
+        return
+    stored = dequantize(weights, present.dtype)
+    stored = stored.mT if experts.is_transposed else stored
+    is_same = present.shape == stored.shape and all(
+        torch.allclose(x, y, rtol=2**-6, atol=1e-7) for x, y in zip(present.detach(), stored, strict=True)
+    )
+    if not is_same:
+        raise ValueError(f"{parameter} does not have the checkpoint's values; from_pretrained would load those")
+
+
+def _restock(stock: Any, block: nn.Module, experts_name: str) -> nn.Module:
+    """The skeleton's block, with all that `block` has but the weights of its experts.
+
+    A quantiser may have given the experts a class, and their block a forward, that only its own kernels can use.
+    """
+    stock_experts, experts = getattr(stock, experts_name), getattr(block, experts_name)
+    if type(experts) is type(stock_experts):
+        return block
+    for name, _ in list(stock_experts.named_parameters()):
+        if name.endswith("_bias"):
+            setattr(stock_experts, name, getattr(experts, name))
+    own = stock.named_children(), stock.named_parameters(recurse=False), stock.named_buffers(recurse=False)
+    for name in [name for parts in own for name, _ in parts if name != experts_name]:
+        setattr(stock, name, getattr(block, name))
+    return stock.train(block.training)  # type: ignore[no-any-return]
+
+
+def restore_experts(wrapper: nn.Module, folder: Path) -> None:
+    """Put the stored experts in a model that Transformers has loaded from `folder`. An error leaves it unchanged."""
+    model: Any = next((x for x in wrapper.modules() if isinstance(x, transformers.PreTrainedModel)), None)
+    if model is None:
+        raise ValueError(f"{type(wrapper).__name__} is no model of Transformers, so it has no checkpoint")
+    _checked_config(folder)
+    config = copy.deepcopy(model.config)
+    _take_method(config)
+    with torch.device("meta"):
+        skeleton = type(model)(config)
+    experts = StoredExperts(skeleton, Checkpoint(folder))
+    if not experts.parameters:
+        raise ValueError(f"the checkpoint has no quantised experts of {type(model).__name__}")
+
+    weights, experts_names = {}, {}
+    for name in experts.parameters:
+        block, owner = model.get_submodule(_block_name(name)), name.split(".")[-2]
+        if _device_of(block).type == "meta":
+            raise ValueError(f"{name} is offloaded, but stored experts stay on their router's device")
+        weights[name], experts_names[_block_name(name)] = experts.take(name, _device_of(block)), owner
+        _check_values(getattr(block, owner), name, weights[name])
+    blocks = {
+        x: _restock(skeleton.get_submodule(x), model.get_submodule(x), owner) for x, owner in experts_names.items()
+    }
+    for name, block in blocks.items():
+        model.set_submodule(name, block)
+    for name, x in weights.items():
+        _attach(model, name, x)
+    model.hf_quantizer = _Quantizer(_Config())  # So that `save_pretrained` refuses.

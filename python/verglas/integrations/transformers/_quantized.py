@@ -1,4 +1,4 @@
-"""The weights of quantised experts, as Transformers and `from_pretrained` keep them in a module."""
+"""The weights of quantised experts, as Transformers and Verglas keep them in a module."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ def why_fp8_is_left(module: Any) -> str | None:
     if has_blocks and not set(module.block_size) <= {32, 64, 128}:
         return f"its blocks are {list(module.block_size)}, and their sides must be 32, 64 or 128"
     if has_blocks and module.has_gate and module.intermediate_dim % module.block_size[0] != 0:
-        return "its gates end inside a block of scales; load it with Verglas's from_pretrained"
+        return "its gates end inside a block of scales; pass enable the checkpoint"
     return None
 
 

@@ -20,8 +20,8 @@ _OF_WEIGHTS |= {f"weight_{x}" for x in ("packed", "shape", "zero_point", "g_idx"
 # Activations and caches are not quantised with the checkpoint's constants.
 _UNUSED = {"input_scale", "input_global_scale", "input_zero_point", "activation_scale", "k_scale", "v_scale"}
 # The experts of a layer in one tensor, as in "experts.down_proj_blocks".
-_STACKED = re.compile(r"(.*\.experts\.\w+_proj)(?:_(blocks|scales|scale_inv))?")
-_STACKED_PARTS = {None: "weight", "blocks": "blocks", "scales": "scales", "scale_inv": "weight_scale_inv"}
+_STACKED = re.compile(r"(.*\.experts\.\w+?_proj)(?:_(\w+))?")
+_STACKED_PARTS = {None: "weight", "scale_inv": "weight_scale_inv"}
 
 
 def _settings(config: Any) -> Iterator[tuple[str, Any]]:
@@ -55,7 +55,7 @@ def _read(folder: Path) -> dict[str, Tensor]:
 def _split(name: str) -> tuple[str, str]:
     """The name that the weights would have in a float checkpoint, and which part of them this would be."""
     if stacked := _STACKED.fullmatch(name):
-        return stacked[1], _STACKED_PARTS[stacked[2]]
+        return stacked[1], _STACKED_PARTS.get(stacked[2], stacked[2])
     layer, _, part = name.rpartition(".")
     return f"{layer}.weight", part
 
