@@ -55,7 +55,7 @@ void expect_layer(const Target& target, const Moe& op, const InputArrays<Moe>& i
 TEST_P(Decode, TakesEachLayout) {
   Random random(1);
   std::vector layouts(kStoredLayouts.begin(), kStoredLayouts.end());
-  layouts.insert(layouts.end(), {Layout{}, Layout{Format::fp8_block}});
+  layouts.insert(layouts.end(), {Layout{}, Layout{Format::fp8_block}, Layout{Format::fp8_block, kF32, 1, 128}});
   for (const Layout& layout : layouts) {
     SCOPED_TRACE(layout);
     const Moe op{.gate_up_format = layout.format, .down_format = layout.format};
@@ -108,11 +108,17 @@ TEST_P(Decode, AReplayFollowsChoicesThatAllFallOnFewExperts) {
   }
 }
 
-// Few choices are sorted by one warp. A block may also have more rows to sum than it has threads.
+// Few choices are sorted by one warp.
 TEST_P(Decode, TakesFewChoicesOfOneExpertAndVeryWideResults) {
   Random random(8);
   expect_layer(target(), Moe{}, inputs_for(random, {}, {1, 3, 64, 32, 10}, kBf16, {}, {}));
   expect_layer(target(), Moe{}, inputs_for(random, {}, {16, 4, 4096, 8, 8}, kBf16, {}, {}));
+}
+
+// Shared memory then has room for only six rows of x, so row tiles are lower, and a block stages them in turns.
+TEST_P(Decode, TakesVeryLongRows) {
+  Random random(9);
+  expect_layer(target(), Moe{}, inputs_for(random, {}, {8, 4, 12000, 8, 6}, kBf16, {}, {}));
 }
 
 TEST_P(Decode, TakesTheMostExpertsAndChoices) {

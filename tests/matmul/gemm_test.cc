@@ -90,9 +90,8 @@ TEST_P(Gemm, DenseIsOneGroup) {
   }
 }
 
-// A matrix is quantised in blocks of 1 x 128, which `hopper` leaves to `cuda`, and an expert in blocks of 128 x 128.
+// A matrix is quantised in blocks of 1 x 128, and an expert in blocks of 128 x 128.
 TEST_P(Gemm, DenseTakesFp8Blocks) {
-  allow_fallback({"128 x 128 scales for w"});
   Random random(16);
   const Matmul op{Format::fp8_block, Format::fp8_block, kF32};
   for (const int64_t rows : {1, 333}) {
@@ -100,7 +99,7 @@ TEST_P(Gemm, DenseTakesFp8Blocks) {
                matrix = encoded(random.normal(kBf16, {264, 1168}), Format::fp8_block),
                expert = encoded(random.normal(kBf16, {1, 264, 1168}), Format::fp8_block);
     InputArrays<Matmul> in{.x = x.data, .w = matrix.data, .x_scales = x.scales, .w_scales = matrix.scales};
-    expect_gemm(target(), op, in, 2e-3);
+    expect_gemm(target(), op, in, 2e-3, true);
     in.w = expert.data.viewed({264, 1168}, {1168, 1});
     in.w_scales = expert.scales.viewed({3, 10}, {10, 1});
     expect_gemm(target(), op, in, 2e-3, true);
@@ -171,6 +170,36 @@ TEST_P(Gemm, OfFourBitWeightsWithFewRowsForEachExpert) {
                          true);
     }
   }
+}
+
+// `hopper` reads the scales of several k-tiles at once if each row has whole vectors of them.
+TEST_P(Gemm, OfNarrowWeightsWithLongRowsOfScales) {
+  Random random(17);
+  for (const Format format : {Format::nvfp4, Format::mxfp4, Format::mxfp8}) {
+    Inputs in = inputs_for(random, {{170, 3}, 136, format == Format::nvfp4 ? 512 : 1024}, kBf16);
+    expect_scaled_gemm(target(), in, Format::none, format, ScaleLayout::row_major, true);
+  }
+}
+
+// `hopper` drops such a result from the L2 cache once it is summed. Some rows are summed twice.
+TEST_P(Gemm, WhoseRowsAreOnlyCombined) {
+  if (target().device.type != DeviceType::cuda) GTEST_SKIP() << "only a GPU has that kernel";
+  Random random(18);
+  const Arrays inputs{{"x", random.normal(kBf16, {3100, 8})},
+                      {"w", random.normal(kBf16, {2, 2056, 8})},
+                      {"offsets", offsets_of({1000, 2000})},
+                      {"rows", Array::generate(DType::int32, {40, 2}, [](int64_t i) { return i % 70 * 45.0 - 1; })}};
+  const auto build = [](bool keeps_rows) -> Builder {
+    return [=](Graph& graph, Values& in) {
+      const Value rows = graph.add(GroupedMatmul{}, {in["x"], in["w"], in["offsets"]});
+      Values out{{"y", graph.add(Combine{}, {rows, in["rows"]})}};
+      if (keeps_rows) out["kept"] = rows;
+      return out;
+    };
+  };
+  Execution fused(target(), build(false), inputs);
+  EXPECT_EQ(fused.plan().steps().size() == 1, target().is("hopper"));
+  EXPECT_TRUE(same_bits(fused.run().at("y"), Execution(target(), build(true), inputs).run().at("y")));
 }
 
 // Rows of `tokens`, with some that are out of range.

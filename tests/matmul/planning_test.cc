@@ -78,7 +78,7 @@ TEST_F(Planning, WhatHopperDeclinesRunsOnCuda) {
   EXPECT_THAT(floats.explain(), HasSubstr("no float32 operands"));
 }
 
-TEST_F(Planning, HopperTakesFp8WeightsInSquareBlocks) {
+TEST_F(Planning, HopperTakesFp8WeightsInBlocksOfWholeKTiles) {
   const auto dense_with = [&](const Dims& w_scales) {
     input("a", DType::uint8, {333, 1168});
     input("a_scales", kF32, {333, 10});
@@ -91,9 +91,10 @@ TEST_F(Planning, HopperTakesFp8WeightsInSquareBlocks) {
     });
   };
   EXPECT_EQ(dense_with({3, 10}).steps()[0].engine, "hopper");
-  const Plan by_rows = dense_with({264, 10});
-  EXPECT_EQ(by_rows.steps()[0].engine, "cuda");
-  EXPECT_THAT(by_rows.explain(), HasSubstr("128 x 128 scales for w"));
+  EXPECT_EQ(dense_with({264, 10}).steps()[0].engine, "hopper");
+  const Plan shorter = dense_with({264, 19});
+  EXPECT_EQ(shorter.steps()[0].engine, "cuda");
+  EXPECT_THAT(shorter.explain(), HasSubstr("blocks that are 128 long"));
 }
 
 // `hopper` takes both ops but cannot fuse them at this width. `cuda` can, in TF32, which is several times slower.

@@ -93,13 +93,34 @@ TEST_P(Stored, Fp8TensorCoresTakeAnyScalesOfWholeKTiles) {
   const auto x = encoded(random.normal(kBf16, {40, 272}), Format::fp8_block);
   for (const Layout& layout : {Layout{Format::fp8_block, kBf16, 128, 128},
                                {Format::fp8_block, DType::uint8, 64, 128},
-                               {Format::fp8_block, kF16, 0, 0}}) {
+                               {Format::fp8_block, kF16, 0, 0},
+                               {Format::fp8_block, kBf16, 1, 128},
+                               {Format::fp8_block, DType::uint8, 32, 128},
+                               {Format::fp8_block, kF32, 1, 0}}) {
     const auto w = stored_weights(random, layout, {2, 200, 272});
     const GroupedMatmul op{Format::fp8_block, Format::fp8_block, kF32};
     const InputArrays<GroupedMatmul> in{
         .x = x.data, .w = w.data, .offsets = offsets_of({9, 31}), .x_scales = x.scales, .w_scales = w.scales};
     EXPECT_LT(relative_error(run(target(), op, in).y, run(reference(), op, in).y), 2e-3) << layout;
   }
+}
+
+// The activations are quantised for these weights. The gates end inside a tile.
+TEST_P(Stored, ALayerOfManyTokensTakesFp8ScalesForEachRow) {
+  Random random(7);
+  const Layout layout{Format::fp8_block, kF32, 1, 128};
+  const auto up = stored_weights(random, layout, {2, 192, 272}), down = stored_weights(random, layout, {2, 272, 96});
+  const Moe op{.gate_up_format = layout.format, .down_format = layout.format};
+  const InputArrays<Moe> in{
+      .x = random.normal(kBf16, {170, 272}),
+      .topk_indices = Array::generate(DType::int32, {170, 2}, [](int64_t i) { return i % 5 == 0; }),
+      .topk_weights = random.uniform(kF32, {170, 2}, 0, 1),
+      .gate_up = up.data,
+      .down = down.data,
+      .gate_up_scales = up.scales,
+      .down_scales = down.scales};
+  // Rounding c moves some of the activations to the next code of E4M3.
+  EXPECT_LT(relative_error(run(target(), op, in).y, run(reference(), op, in).y), 0.02);
 }
 
 TEST(StoredChecks, NameTheRule) {

@@ -134,15 +134,56 @@ __global__ void __launch_bounds__(kThreads, 4) epilogue_columns(const __grid_con
   Usual::dispatch(a.e, [&](const Epilogue& e, auto /*config*/) VERGLAS_INLINED { run_columns<Dense>(memory, a, e); });
 }
 
+// One block of two adjacent features. Eight lanes have it, each with 16 tokens of both.
+template <class T>
+__device__ __forceinline__ void quantize_pair_to_fp8(const TokenTile& tile, const Matrix& q, int feature, Span at) {
+  const int group = threadIdx.x % 8;
+  // Magnitudes order as their bits do, with NaN last.
+  uint32_t pairs[16], largest = 0;
+  unrolled<16>([&](int i) {
+    pairs[i] = *reinterpret_cast<const uint32_t*>(tile.at(group, i, feature));
+    largest = __vmaxu2(largest, pairs[i] & 0x7FFF7FFF);
+  });
+  unrolled<3>([&](int i) { largest = __vmaxu2(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 1 << i)); });
+  const float2 amax = gpu::unpack<T>(largest);
+  const uint32_t scale = scale_code(q.encoding, group % 2 == 0 ? amax.x : amax.y, 1);
+  const bool exists = at.row < q.rows;
+  if (exists && group < 2) q.set_scale(0, at.row + group, at.column, scale);
+  unrolled<2>([&](int k) {
+    Run<16> x;
+    unrolled<16>([&](int i) { x[i] = k == 0 ? gpu::unpack<T>(pairs[i]).x : gpu::unpack<T>(pairs[i]).y; });
+    const auto [a, b, c, d] = encode_run(Number::e4m3, x, 1, float_of(__shfl_sync(gpu::kAllLanes, scale, k, 8))).words;
+    gpu::store_if(exists, address_of<true>(q, at) + k * q.row_stride, uint4{a, b, c, d});
+  });
+}
+
+// FP8 training runs this four times in each step, and the general kernel is short of issue slots. Blocks go along the
+// tokens first, so that a token which is gathered several times stays in the L2 cache.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 6) quantize_to_fp8(const __grid_constant__ Arguments a) {
+  __shared__ __align__(16) std::byte memory[kTokens * kFeatures * sizeof(T)];
+  const TokenTile tile{memory, std::is_same_v<T, gpu::bf16> ? DType::bfloat16 : DType::float16};
+  const int64_t first_token = int64_t{blockIdx.x} * kTokens, first_feature = int64_t{blockIdx.y} * kFeatures;
+  Matrix q = a.e.quantized;
+  assume_matrix<Format::fp8_block>(q, true);
+  q.scale_row_shift = 0, q.column_stride = 1;
+  gpu::await_previous_kernel();
+  fill<true>(tile, a, first_token, first_feature);
+  __syncthreads();
+#pragma unroll 1
+  for (int feature = threadIdx.x / 8 * 2; feature < kFeatures; feature += kThreads / 4)
+    quantize_pair_to_fp8<T>(tile, q, feature, {0, first_feature + feature, first_token + threadIdx.x % 8 * 16});
+}
+
 // Rows of whole blocks of 16 four-bit values are aligned to 8 bytes only, which is all that a run needs.
 bool has_aligned_runs(const Matrix& q) {
   return !q || (q.column_stride == 1 &&
                 (reinterpret_cast<intptr_t>(q.data) | q.row_stride) % (16 >> q.encoding.packing()) == 0);
 }
 
-using Usual = EpilogueConfigs<EpilogueConfig{.hadamard = 16}, EpilogueConfig{.result = Format::nvfp4},
-                              EpilogueConfig{.hadamard = 16, .result = Format::nvfp4},
-                              EpilogueConfig{.result = Format::mxfp8}, EpilogueConfig{.result = Format::fp8_block}>;
+using Usual =
+    EpilogueConfigs<EpilogueConfig{.hadamard = 16}, EpilogueConfig{.result = Format::nvfp4},
+                    EpilogueConfig{.hadamard = 16, .result = Format::nvfp4}, EpilogueConfig{.result = Format::mxfp8}>;
 
 }  // namespace
 
@@ -157,6 +198,12 @@ void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& ca
                     .feature_tiles = static_cast<uint32_t>(blocks_of(s.rows, kFeatures))};
   const bool dense = s.rows % 8 == 0 && s.width % 16 == 0 && s.source.columns > 0 && is_dense(a.input) &&
                      is_dense(a.output) && has_aligned_runs(a.input ? s.quantized : s.source);
+  if (dense && s.quantized.format == Format::fp8_block && s.hadamard == 0 && s.dtype != DType::float32 &&
+      a.feature_tiles <= UINT16_MAX) {
+    const dim3 grid(s.width / kTokens, a.feature_tiles);
+    return gpu::launch(s.dtype == DType::bfloat16 ? quantize_to_fp8<gpu::bf16> : quantize_to_fp8<gpu::fp16>,
+                       {.blocks = grid, .threads = kThreads, .starts_early = true}, call, a);
+  }
   gpu::launch(dense ? epilogue_columns<true, Usual> : epilogue_columns<false>,
               {dim3(blocks_of(s.width, kTokens) * a.feature_tiles), kThreads,
                kTokens * kFeatures * static_cast<int>(size_of(s.dtype))},

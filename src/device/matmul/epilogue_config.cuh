@@ -46,6 +46,7 @@ inline uint32_t config_code(const Work& work) {
   const EpilogueOps& s = work.epilogue;
   if (s.dtype != DType::bfloat16 || (s.rotated && s.quantized) || s.quantized.scale_row_shift != 0) return ~0U;
   if (s.options.value_floor != -s.options.limit) return ~0U;
+  if (s.quantized.format == Format::fp8_block && s.width % 16 != 0) return ~0U;
   return EpilogueConfig{s.source.format,    bool(s.copy),         s.glu,           bool(s.activated), s.hadamard,
                         s.quantized.format, s.options.activation, s.options.layout}
       .code();

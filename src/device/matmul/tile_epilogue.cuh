@@ -32,17 +32,20 @@ struct StagedRows {
 /// runs are interleaved and c is prefetched.
 template <int Columns, int Threads, int Rows, bool Dense, class Known>
 class TileEpilogue {
+  // The length of a run. Longer ones halve the work that is done for each block's scale.
+  static constexpr int W = Known::kConfig.result == Format::fp8_block ? 16 : 8, kVectors = W / 8;
+
  public:
   /// The first `Rows` that it takes are the tile's from `first` on.
   __device__ TileEpilogue(const Epilogue& e, const Tile& tile, uint32_t thread, int first = 0)
       : e_(e),
         tile_(tile),
         width_(e.halves_width() ? Columns / 2 : Columns),
-        first_row_(e.halves_width() ? thread / (Columns / 16) : thread / (Columns / 8)),
-        site_(e, e.batch > 1 ? tile.expert : 0, int64_t{tile.column_tile} * width_ + (thread * 8 & (width_ - 1))),
+        first_row_(e.halves_width() ? thread / (Columns / 2 / W) : thread / (Columns / W)),
+        site_(e, e.batch > 1 ? tile.expert : 0, int64_t{tile.column_tile} * width_ + (thread * W & (width_ - 1))),
         rows_(site_.column < e.width ? tile.rows : 0) {
-    const int column = thread * 8 & (width_ - 1);
-    const GluSpans<8> spans(e.options, {0, 0, column, Columns / 2});
+    const int column = thread * W & (width_ - 1);
+    const GluSpans<W> spans(e.options, {0, 0, column, Columns / 2});
     columns_[0] = e.halves_width() ? spans.first.column : column;
     columns_[1] = spans.second.column;
     site_.holds_c = kFetchesC;
@@ -71,7 +74,10 @@ class TileEpilogue {
 
   __device__ __forceinline__ Taken take(const StagedRows<Columns>& staged) const {
     Taken taken;
-    unrolled<kRuns>([&](int n) { taken.bits[n] = staged.load(row_of(n / kSources), columns_[n % kSources]); });
+    unrolled<kRuns * kVectors>([&](int i) {
+      const int n = i / kVectors;
+      taken.bits[i] = staged.load(row_of(n / kSources), columns_[n % kSources], i % kVectors);
+    });
     return taken;
   }
 
@@ -82,13 +88,14 @@ class TileEpilogue {
         unrolled<2>([&](int k) { site_.c[k] = next_c_[i][k]; });
         fetch_c(i, next + row_of(i));
       }
-      finish_run(first + row_of(i), probs, [&](int k, int /*vec*/) { return taken.bits[i * kSources + k]; });
+      finish_run(first + row_of(i), probs,
+                 [&](int k, int vec) { return taken.bits[(i * kSources + k) * kVectors + vec]; });
     });
   }
 
  private:
   // Without a gated activation, a thread has `kRuns` runs that are `kStride` rows apart.
-  static constexpr int kStride = Threads * 8 / Columns, kRuns = Rows / kStride;
+  static constexpr int kStride = Threads * W / Columns, kRuns = Rows / kStride;
   static constexpr bool kFetchesC = Known::kConfig.glu == GluPass::backward;
   static constexpr int kSources = Known::kConfig.glu == GluPass::forward ? 2 : 1;
   static_assert(kRuns % 2 == 0);
@@ -103,12 +110,12 @@ class TileEpilogue {
     const bool live = site_.live = site_.inside && tile_.has_mainloop;
     const float prob = probs[row];
     site_.prob = live ? prob : 0;
-    run_epilogue<8, Dense, Known>(e_, site_, [&](int k, const Span& at) {
-      Run<8> x = unpack_run<8>(e_.dtype, [&](int vec) {
+    run_epilogue<W, Dense, Known>(e_, site_, [&](int k, const Span& at) {
+      Run<W> x = unpack_run<W>(e_.dtype, [&](int vec) {
         const uint4 bits = read(k, vec);
         return make_uint4(live ? bits.x : 0, live ? bits.y : 0, live ? bits.z : 0, live ? bits.w : 0);
       });
-      if (!Dense) unrolled<8>([&](int j) { x[j] = at.column + j < at.end ? x[j] : 0; });
+      if (!Dense) unrolled<W>([&](int j) { x[j] = at.column + j < at.end ? x[j] : 0; });
       return x;
     });
   }
@@ -123,7 +130,7 @@ class TileEpilogue {
   const Epilogue& e_;
   const Tile& tile_;
   int width_, first_row_, columns_[2];
-  Site<8> site_;
+  Site<W> site_;
   int rows_;
   uint4 next_c_[kRuns][2];
 };

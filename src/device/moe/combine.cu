@@ -37,7 +37,10 @@ __global__ void __launch_bounds__(kThreads) sum_vectors(const __grid_constant__ 
   gpu::await_previous_kernel();
   if (at.row >= a.y.rows) return;
   const int own = lane < a.top_k ? a.rows.at(at.row, lane) : kNone;
-  sum_rows<T, Runs>(a.x, a.y, at, a.top_k, [&](int j) { return __shfl_sync(gpu::kAllLanes, own, j); });
+  // Streaming loads leave the rows that the GEMM wrote last in the L2 cache until they are read.
+  sum_rows<T, Runs>(
+      a.x, a.y, at, a.top_k, [&](int j) { return __shfl_sync(gpu::kAllLanes, own, j); },
+      [](const uint4* x) { return __ldcs(x); });
 }
 
 template <class T>
@@ -62,14 +65,7 @@ __global__ void __launch_bounds__(kThreads) sum_runs(const __grid_constant__ Sum
 Decision configure_combine(const Problem& /*problem*/) {
   return Launch{[](const Call& call) {
     const auto in = call.inputs<Combine>();
-    const Matrix x = matrix_of({in.x}), y = matrix_of({call.outputs<Combine>().y});
-    const int top_k = static_cast<int>(in.rows.shape[1]);
-    const bool dense = x.dense_rows && y.dense_rows && y.columns % 8 == 0 && x.dtype != DType::float32 && top_k <= 32;
-    // With few rows for each token, a lane needs several runs to keep its loads in flight.
-    const int runs = !dense || top_k > 4 ? 1 : top_k > 2 ? 2 : 4;
-    const Sum sum{x, y, {in.rows, x.rows}, top_k, runs, blocks_of(y.columns, runs * kWarpColumns)};
-    const auto packed = x.dtype == DType::bfloat16 ? vector_kernel<gpu::bf16>(runs) : vector_kernel<gpu::fp16>(runs);
-    gpu::launch(dense ? packed : sum_runs, flat_grid(32 * y.rows * sum.warps, /*starts_early=*/true), call, sum);
+    launch_combine(matrix_of({in.x}), in.rows, call.outputs<Combine>().y, call);
   }};
 }
 
@@ -119,6 +115,17 @@ Decision configure_route_backward(const Problem& /*problem*/) {
 }
 
 }  // namespace
+
+void launch_combine(const Matrix& x, const TensorView& rows, const TensorView& sums, const Call& call) {
+  const Matrix y = matrix_of({sums});
+  const int top_k = static_cast<int>(rows.shape[1]);
+  const bool dense = x.dense_rows && y.dense_rows && y.columns % 8 == 0 && x.dtype != DType::float32 && top_k <= 32;
+  // With few rows for each token, a lane needs several runs to keep its loads in flight.
+  const int runs = !dense || top_k > 4 ? 1 : top_k > 2 ? 2 : 4;
+  const Sum sum{x, y, {rows, x.rows}, top_k, runs, blocks_of(y.columns, runs * kWarpColumns)};
+  const auto packed = x.dtype == DType::bfloat16 ? vector_kernel<gpu::bf16>(runs) : vector_kernel<gpu::fp16>(runs);
+  gpu::launch(dense ? packed : sum_runs, flat_grid(32 * y.rows * sum.warps, /*starts_early=*/true), call, sum);
+}
 
 Kernel combine_kernel() { return {.name = "combine", .chain = {Combine::kName}, .configure = configure_combine}; }
 

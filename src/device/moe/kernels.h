@@ -1,6 +1,7 @@
 // Routing and the sums that undo it. They are bound by memory or by latency, so both GPU engines use the same ones.
 #pragma once
 
+#include "ops/matmul/matrix.h"
 #include "verglas/engine.h"
 
 namespace verglas::moe {
@@ -11,5 +12,8 @@ Kernel route_backward_kernel();
 Kernel scale_rows_kernel();
 Kernel factors_backward_kernel();
 Kernel normalize_prob_kernel();
+
+/// The op `Combine`.
+void launch_combine(const matmul::Matrix& x, const TensorView& rows, const TensorView& sums, const Call& call);
 
 }  // namespace verglas::moe

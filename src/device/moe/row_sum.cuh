@@ -10,11 +10,11 @@ namespace verglas::moe {
 constexpr int kWarpColumns = 32 * 8;
 
 /// Writes `Runs` runs of y from `at` on, `kWarpColumns` apart. Each is the sum over j of row `row_of(j)` of x, in
-/// float32 and in the order of j. A negative row adds nothing. Eight loads are in flight at once. They bypass the L1
-/// cache, so they see what other blocks have written.
-template <class T, int Runs, class RowOf>
+/// float32 and in the order of j. A negative row adds nothing. Eight loads are in flight at once. `load` gives 16 bytes
+/// of x.
+template <class T, int Runs, class RowOf, class Load>
 __device__ __forceinline__ void sum_rows(const matmul::Matrix& x, const matmul::Matrix& y, const matmul::Span& at,
-                                         int count, RowOf row_of) {
+                                         int count, RowOf row_of, Load load) {
   using gpu::unrolled;
   constexpr int kAtOnce = 8 / Runs, kRunBytes = kWarpColumns * sizeof(T);
   const std::byte* first = x.data + at.column * sizeof(T);
@@ -28,7 +28,7 @@ __device__ __forceinline__ void sum_rows(const matmul::Matrix& x, const matmul::
     unrolled<8>([&](int n) {
       const int row = rows[n / Runs], run = n % Runs;
       if (row >= 0 && exists(run))
-        terms[n] = __ldcg(reinterpret_cast<const uint4*>(first + row * x.row_stride + run * kRunBytes));
+        terms[n] = load(reinterpret_cast<const uint4*>(first + row * x.row_stride + run * kRunBytes));
     });
     unrolled<8>([&](int n) {
       const auto term = gpu::Vector<T>::load(&terms[n]);

@@ -32,6 +32,9 @@ __host__ __device__ inline int64_t scales_pitch(int64_t rows) { return (rows / k
 struct KTileScales {
   static constexpr int kTileK = 128, kUnit = 64;
   float4 of_quad[32];
+
+  /// Row i of the four that a quad holds, in two slabs.
+  __device__ static int row_of(int quad, int i) { return i / 2 * 64 + quad / 8 * 16 + i % 2 * 8 + quad % 8; }
 };
 
 struct Arguments {
@@ -52,6 +55,8 @@ struct Arguments {
   float* scales_by_block[2] = {};
   /// Whether the weights' scales of 64 adjacent values are one aligned word.
   bool has_scale_words = false;
+  /// Whether each row's scales are also whole aligned vectors of 16 bytes.
+  bool has_scale_vectors = false;
   /// Whether most experts have one row tile, so that their weights are read once.
   bool streams_weights = false;
 };

@@ -1,23 +1,29 @@
 // Chooses the form of the matmul kernel, and expands beforehand any operand that no form takes as it is.
 #include "device/cp_async.cuh"
 #include "device/matmul/tile_check.h"
+#include "device/moe/kernels.h"
 #include "engines/hopper/engine.h"
 #include "engines/hopper/matmul/arguments.cuh"
+#include "engines/hopper/matmul/discard.h"
+#include "engines/hopper/matmul/lane_weights.cuh"
 #include "engines/hopper/matmul/launch.h"
-#include "engines/hopper/matmul/mixed_input/params.cuh"
 #include "engines/hopper/matmul/weight_map.cuh"
+#include "verglas/ops/route.h"
 
 namespace verglas::hopper::gemm {
 namespace {
 
-// Up to this many rows for each expert, on average, block-scaled weights go to the mixed-input kernel.
-constexpr int64_t kFewRows = 64;
+// Up to this many rows for each expert, on average, block-scaled weights go to the mixed-input kernel. Few experts then
+// need a second tile of 64.
+constexpr int64_t kFewRows = 56;
 
 struct Choice {
   Variant variant;
   bool expands_x = false, expands_w = false;
   bool is_mixed = false;
   int cluster = 1;
+  /// Whether `Combine` follows, and nothing else reads the result.
+  bool is_combined = false;
 };
 
 int64_t rows_each(const Work& work) { return work.epilogue.rows / (work.gemm->is_wgrad ? 1 : work.experts()); }
@@ -38,6 +44,10 @@ bool has_scale_words(const Matrix& w) {
          w.scale_strides[w.swizzled ? 3 : 2] == 1 && w.scale_alignment >= 64 / w.encoding.block();
 }
 
+bool has_scale_vectors(const Matrix& w) {
+  return has_scale_words(w) && !w.swizzled && w.scale_alignment >= 16 && w.columns % (16 * w.encoding.block()) == 0;
+}
+
 // Beside float16 activations the weights are rounded to float16. Those whose scales have a wider range than that lose
 // nothing that a float16 result would show, unless a factor brings it back.
 bool may_round_to_float16(const Work& work) {
@@ -56,8 +66,11 @@ std::variant<Choice, Refusal> choose_for_fp8_blocks(const Work& work) {
     if (x.columns >= 1 << 27) return refuse("it needs fewer than 2^27 tokens");
     return Choice{fp8_wgrad()};
   }
-  if (w.scale_row_shift < 6 || x.scale_row_shift != 0 || x.swizzled || x.encoding.scale != Number::float32) {
-    return refuse("it needs row-major float32 1 x 128 scales for x, and 128 x 128 scales for w");
+  if (x.scale_row_shift != 0 || x.swizzled || x.encoding.scale != Number::float32)
+    return refuse("it needs row-major float32 1 x 128 scales for x");
+  if (w.scale_row_shift < 6) {
+    if (w.swizzled) return refuse("it needs row-major scales for w, unless its blocks are 128 x 128");
+    return Choice{fp8_low_blocks()};
   }
   if (work.epilogue.halves_width() && work.epilogue.options.layout == GluLayout::halves &&
       work.epilogue.width % 64 != 0) {
@@ -89,8 +102,8 @@ std::variant<Choice, Refusal> choose_variant(const Work& work) {
   // them once, into the workspace. That is done only if x is dequantised too, so that a layer with 16-bit activations
   // keeps its small workspace.
   const Matrix tokens = x.is_scaled() ? dense_matrix(nullptr, DType::bfloat16, 1, x.rows, x.columns) : x;
-  const bool in_registers = w.is_scaled() && !p.is_wgrad && mixed_input::why_unfit(tokens, w).empty() &&
-                            (!x.is_scaled() || rows_each(work) < 2048);
+  const bool in_registers =
+      w.is_scaled() && !p.is_wgrad && why_unfit(tokens, w).empty() && (!x.is_scaled() || rows_each(work) < 2048);
   for (const Matrix* m : {&x, &w}) {
     if (m->is_scaled()) continue;
     if (m->dtype == DType::float32) return refuse("it has no float32 operands");
@@ -147,6 +160,7 @@ Arguments arguments_for(const Work& given, const Choice& choice, WorkspaceAlloca
       .linear = Linear(p, unpacking_gain(w, x.dtype)),
       .epilogue = Epilogue(work, take_dprob_parts(allocator, work)),
       .has_scale_words = has_scale_words(w),
+      .has_scale_vectors = has_scale_vectors(w),
       .streams_weights = rows_each(work) <= choice.cluster * block.most && takes_whole_lines};
   if (x.format == Format::fp8_block && p.is_wgrad) {
     const int64_t blocks = blocks_of(p.depth(), KTileScales::kTileK);
@@ -159,9 +173,10 @@ Arguments arguments_for(const Work& given, const Choice& choice, WorkspaceAlloca
   return args;
 }
 
-// The mixed-input kernel stores one result: that of the GEMM, or of its GLU.
+// The mixed-input kernel stores one result: that of the GEMM, or of its GLU. No GEMM combines its rows.
 bool needs_second_pass(const Work& work, const Choice& choice) {
   const EpilogueOps& s = work.epilogue;
+  if (choice.is_combined) return true;
   return choice.is_mixed &&
          (s.hadamard != 0 || s.quantized || s.glu == GluPass::backward || (s.glu == GluPass::forward && s.copy));
 }
@@ -196,6 +211,11 @@ void launch_second_pass(Work work, const Matrix& result, float* dprob_parts, con
   launch_after_epilogue(work, dprob_parts, call);
 }
 
+void combine_and_discard(const Matrix& rows, const Call& call) {
+  moe::launch_combine(rows, call.inputs<Combine>(1).rows, call.outputs<Combine>(1).y, call);
+  launch_discard(rows.data, rows.rows * rows.row_stride, call);
+}
+
 // Everything that takes workspace.
 struct Passes {
   bool has_second;
@@ -216,6 +236,7 @@ Decision configure(const Problem& problem) {
   auto chosen = choose_variant(planned);
   if (const auto* refusal = std::get_if<Refusal>(&chosen)) return *refusal;
   Choice choice = std::get<Choice>(chosen);
+  choice.is_combined = problem.nodes.back().op.name() == Combine::kName;
   if (planned.gemm->b_tokens) std::swap(choice.expands_x, choice.expands_w);
   // A cluster of two multicasts the weights. That pays once an expert's rows often do not fit one block.
   const int most = choice.variant.tiling.most, fitting = planned.gemm->is_wgrad ? most : most - most / 16;
@@ -226,6 +247,7 @@ Decision configure(const Problem& problem) {
     WorkspaceAllocator allocator(call.workspace());
     Passes passes(work, choice, allocator);
     launch_gemm(passes.first, passes.args, choice, processors, call);
+    if (choice.is_combined) return combine_and_discard(passes.first.epilogue.copy, call);
     if (passes.has_second) launch_second_pass(work, passes.first.epilogue.copy, passes.second_dprob_parts, call);
   };
   WorkspaceAllocator measure;
@@ -241,10 +263,25 @@ Decision configure(const Problem& problem) {
       is_checked_by_tile_table(planned) && !measured.has_second};
 }
 
+// The rows stay in the L2 cache until they are summed, and are then dropped instead of being written to memory. With
+// fewer bytes, that is not worth a launch.
+Decision configure_with_combine(const Problem& problem) {
+  constexpr int64_t kLeastBytes = 12 << 20, kMostBytes = 40 << 20;
+  const Operand rows = problem.outputs<GroupedMatmul>().y;
+  const auto combine = problem.inputs<Combine>(1);
+  if (!same_value(combine.x, rows)) return refuse("combine's x is not the whole result of grouped_matmul");
+  const auto& op = problem.op<GroupedMatmul>();
+  if (op.x_format != op.w_format) return refuse("dequantising bounds this GEMM, so it gains nothing from less traffic");
+  const int64_t bytes = rows.elements() * size_of(rows.dtype);
+  if (bytes < kLeastBytes || bytes > kMostBytes) return refuse("it keeps 12 to 40 MiB of rows in the L2 cache");
+  return configure(problem);
+}
+
 }  // namespace
 }  // namespace verglas::hopper::gemm
 
 void verglas::hopper::add_matmul(std::vector<Kernel>& kernels) {
   matmul::add_gemm_chains(kernels, gemm::configure);
+  kernels.push_back({"grouped_matmul+combine", {GroupedMatmul::kName, Combine::kName}, gemm::configure_with_combine});
   matmul::add_standalone_kernels(kernels);
 }

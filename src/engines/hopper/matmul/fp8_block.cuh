@@ -11,6 +11,7 @@ namespace verglas::hopper::gemm {
 struct Fp8Blocks : RowMajorLoads<128> {
   using Usual = EpilogueConfigs<kPlain, kSwiglu, kSwigluToFp8, kSwigluToFp8ForTraining, kSwigluBackward>;
   static constexpr int kTokens = 128, kUnit = KTileScales::kUnit, kTileK = KTileScales::kTileK, kStages = 4;
+  static constexpr bool kFollowsScaleKernel = true;
   template <int Tokens>
   using TileOutput = RowMajorOutput<Tokens>;
 
@@ -28,8 +29,7 @@ struct Fp8Blocks : RowMajorLoads<128> {
     float4 x{};
 
     __device__ __forceinline__ Scales(const Arguments& args, const WorkTile& tile)
-        : x_scales(args.x_scales +
-                   (int64_t{tile.row_tile} * args.cluster + (blockIdx.x & (args.cluster - 1))) * tile.k_tiles) {
+        : x_scales(token_scales_of(args, tile)) {
       const int64_t column =
           half_start<kColumns>(args.epilogue, tile.column_tile, threadIdx.x / 2 % 2) + threadIdx.x % 2 * 64;
       w_scales = args.w.row_scales(tile.expert, min(column, args.w.rows - 1));

@@ -69,27 +69,31 @@ __device__ __forceinline__ void produce(Shared<Mainloop>& shared, const Argument
   });
 }
 
-/// How many helper warps arrive at each k-tile's full barrier: all for a gather, one for scales alone, or else none.
+/// How many helper warps arrive at each k-tile's full barrier: all for a gather or for vectors of scales, one for other
+/// scales, or else none.
 template <class Mainloop>
 __device__ int helpers_each(const Arguments& args) {
-  return args.tokens ? kHelpers : std::is_empty_v<typename Mainloop::Extra> ? 0 : 1;
+  return args.tokens || args.has_scale_vectors ? kHelpers : std::is_empty_v<typename Mainloop::Extra> ? 0 : 1;
 }
 
 /// The helper warps load what TMA cannot: gathered rows, and a k-tile's weight scales, which are too few bytes per row.
-/// All of them share each gather, and they take turns at the scales.
-template <class Mainloop>
+/// All of them share each gather and the vectors of scales, and they take turns at other scales.
+template <class Mainloop, class Scales = typename Mainloop::Scales, bool SharesScales = false>
 __device__ __forceinline__ void help(Shared<Mainloop>& shared, const Arguments& args, int helper) {
+  if constexpr (!SharesScales && requires { typename Mainloop::ScaleVectors; }) {
+    if (args.has_scale_vectors) return help<Mainloop, typename Mainloop::ScaleVectors, true>(shared, args, helper);
+  }
   StageIterator<Mainloop> stages(shared, args);
   int turn = helper;
 #pragma unroll 1
   while (shared.tiles.peek() != nullptr) {
     const WorkTile tile = shared.tiles.pop();
     if (tile.k_tiles == 0) continue;
-    typename Mainloop::Scales scales(args, tile);
+    Scales scales(args, tile);
     typename Mainloop::template Gather<Mainloop::kTokens> gather(args, helper);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, stages.advance()) {
-      const bool is_turn = --turn < 0;
+      const bool is_turn = SharesScales || --turn < 0;
       if (is_turn) turn = kHelpers - 1;
       if (!is_turn && !args.tokens) continue;
       if (args.tokens) gather.find(args, tile, k_tile);
@@ -118,14 +122,15 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
     fence_barrier_init();
   }
   sync_cluster();
-  gpu::await_previous_kernel();
+  // A kernel that only arranges scales lets this one start once all other operands are final.
+  if (!Mainloop::kFollowsScaleKernel || warp > kConsumers / 32) gpu::await_previous_kernel();
   if (warp < kConsumers / 32) {
-    setmaxnreg_inc<232>();
+    setmaxnreg_inc<(3 * 168 - Mainloop::kHelperRegisters) / 2>();
     consume(shared, args);
     // No block may leave while another can still arrive at its barriers.
     sync_cluster();
   } else {
-    setmaxnreg_dec<40>();
+    setmaxnreg_dec<Mainloop::kHelperRegisters>();
     if (warp == kConsumers / 32) {
       produce(shared, args);
     } else if (has_helpers) {

@@ -24,6 +24,7 @@ Variant forward_16_bit();
 Variant transposed_16_bit();
 Variant wgrad_16_bit();
 Variant fp8_blocks();
+Variant fp8_low_blocks();
 Variant fp8_wgrad();
 Variant four_bit_weights();
 Variant eight_bit_weights();

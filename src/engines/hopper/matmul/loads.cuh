@@ -20,6 +20,11 @@ inline void map_tokens(Arguments& args) {
   args.tall_x_map = map(kTallBox);
 }
 
+/// With `fp8_block`: those of the work tile's first k-tile.
+__device__ inline const KTileScales* token_scales_of(const Arguments& args, const WorkTile& tile) {
+  return args.x_scales + (int64_t{tile.row_tile} * args.cluster + (blockIdx.x & (args.cluster - 1))) * tile.k_tiles;
+}
+
 /// Issues the copies of one work tile. In a cluster, each block fetches one half of the weights for both.
 class Loader {
  public:
@@ -76,6 +81,10 @@ template <int WeightBytes>
 struct RowMajorLoads {
   /// wgmma's N is a multiple of `kUnit`. A half is one consumer's 128 rows of the weights, in one k-tile.
   static constexpr int kUnit = 16, kHalfBytes = 128 * WeightBytes, kTokenBytes = 128;
+  /// For each thread of the producer warpgroup. The consumers divide the rest of the 168 that each thread starts with.
+  static constexpr int kHelperRegisters = 40;
+  /// Whether the previous kernel writes only scales, which only the helpers read.
+  static constexpr bool kFollowsScaleKernel = false;
   template <int Tokens>
   using TileOutput = TransposedOutput<Tokens>;
 

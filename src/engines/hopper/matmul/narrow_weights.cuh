@@ -12,7 +12,10 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
   using Usual =
       std::conditional_t<Bits == 4, EpilogueConfigs<kPlain, kSwiglu, kSwiglu.clamped(), kSwigluToRotatedNvfp4>,
                          EpilogueConfigs<kPlain, kSwiglu>>;
-  static constexpr int kTokens = 160, kTileK = 64, kStages = Bits == 4 ? 6 : 5, kRowBytes = 8 * Bits;
+  static constexpr int kTokens = 160, kTileK = 64, kStages = Bits == 4 ? 6 : 5, kRowBytes = 8 * Bits,
+                       kEach = kColumns / 32;
+  /// A helper holds both a gather's offsets and scales. If it spills them, it bounds the kernel.
+  static constexpr int kHelperRegisters = 56;
 
   /// For each row of the weights, the factors of the k-tile's two halves.
   struct Extra {
@@ -33,7 +36,30 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
     }
   }
 
-  /// A lane takes every 32nd row. If a k-tile's scales are one aligned word in each row, they are read ahead.
+  /// A helper's lane takes every 32nd row, from this one in each half.
+  __device__ static int first_row(const Arguments& args, const WorkTile& tile, int half) {
+    return half_start<kColumns>(args.epilogue, tile.column_tile, half) + threadIdx.x % 32;
+  }
+
+  /// Calls `use(factor)`, where `factor(code, zero)` is that of the weights' format and the tokens' dtype.
+  template <class Use>
+  __device__ __forceinline__ static void with_factor(const Arguments& args, Use use) {
+    with_half_type(args.x.dtype, [&]<class T>(T) {
+      with_unpack<T>(args.w, [&](auto unpack) {
+        use([&](uint32_t code, uint32_t zero) { return unpack.factor(args.w.encoding.scale, code, zero); });
+      });
+    });
+  }
+
+  /// Of the lane's row in the `group`-th 32. `codes` starts with the k-tile's scales.
+  template <class Factor>
+  __device__ __forceinline__ static void publish_word(Extra& extra, const Arguments& args, int group, uint32_t codes,
+                                                      Factor factor) {
+    const int bits = args.w.encoding.block() == 16 ? 16 : 8, mask = (1 << bits) - 1;
+    extra.factors[32 * group + threadIdx.x % 32] = {factor(codes & mask, 0), factor(codes >> bits & mask, 0)};
+  }
+
+  /// One helper has all rows of a k-tile. If a k-tile's scales are one aligned word in each row, they are read ahead.
   class Scales {
    public:
     __device__ Scales(const Arguments& /*args*/, const WorkTile& /*tile*/) {}
@@ -66,32 +92,11 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
     __device__ __forceinline__ void publish(Extra& extra, const Arguments& args, const WorkTile& tile,
                                             int k_tile) const {
       if (!args.has_scale_words) return read_and_publish(extra, args, tile, k_tile);
-      const Encoding encoding = args.w.encoding;
-      with_factor(args, [&](auto factor) {
-        unrolled<kEach>([&](int i) {
-          extra.factors[32 * i + threadIdx.x % 32] = {factor(codes_[i] & (encoding.block() == 16 ? 0xFFFF : 0xFF), 0),
-                                                      factor(codes_[i] >> (encoding.block() == 16 ? 16 : 8), 0)};
-        });
-      });
+      with_factor(
+          args, [&](auto factor) { unrolled<kEach>([&](int i) { publish_word(extra, args, i, codes_[i], factor); }); });
     }
 
    private:
-    static constexpr int kEach = kColumns / 32;
-
-    __device__ static int first_row(const Arguments& args, const WorkTile& tile, int half) {
-      return half_start<kColumns>(args.epilogue, tile.column_tile, half) + threadIdx.x % 32;
-    }
-
-    // Calls `use(factor)`, where `factor(code, zero)` is that of the weights' format and the tokens' dtype.
-    template <class Use>
-    __device__ __forceinline__ static void with_factor(const Arguments& args, Use use) {
-      with_half_type(args.x.dtype, [&]<class T>(T) {
-        with_unpack<T>(args.w, [&](auto unpack) {
-          use([&](uint32_t code, uint32_t zero) { return unpack.factor(args.w.encoding.scale, code, zero); });
-        });
-      });
-    }
-
     // For any other scales. The helper warps have registers for four rows at a time.
     __device__ __forceinline__ static void read_and_publish(Extra& extra, const Arguments& args, const WorkTile& tile,
                                                             int k_tile) {
@@ -128,6 +133,46 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
     uint32_t codes_[kEach];
   };
 
+  /// A load takes a cycle of shared memory for each row, however little it reads. So where it can, each helper reads
+  /// a third of the rows, for several k-tiles at once.
+  class ScaleVectors {
+   public:
+    __device__ ScaleVectors(const Arguments& /*args*/, const WorkTile& /*tile*/) {}
+
+    /// Leaves the k-tile's scales at the start of each vector.
+    __device__ __forceinline__ void read(const Arguments& args, const WorkTile& tile, int k_tile) {
+      const Matrix& w = args.w;
+      const int bytes = kTileK >> w.encoding.block_shift;
+      if (k_tile * bytes % 16 != 0) {
+        const auto shift = [&](uint32_t low, uint32_t high) { return __funnelshift_rc(low, high, 8 * bytes); };
+        for (uint4& x : codes_) x = {shift(x.x, x.y), shift(x.y, x.z), shift(x.z, x.w), shift(x.w, 0)};
+        return;
+      }
+      const std::byte* first = w.first_scale(tile.expert) + k_tile * bytes;
+      unrolled<kShare>([&](int i) {
+        const int group = min(group_of(i), kEach - 1);
+        const int row = min(first_row(args, tile, group / 4) + group % 4 * 32, static_cast<int>(w.rows) - 1);
+        codes_[i] = __ldg(reinterpret_cast<const uint4*>(first + row * static_cast<int>(w.scale_strides[1])));
+      });
+    }
+
+    __device__ __forceinline__ void publish(Extra& extra, const Arguments& args, const WorkTile& /*tile*/,
+                                            int /*k_tile*/) const {
+      with_factor(args, [&](auto factor) {
+        unrolled<kShare>([&](int i) {
+          if (group_of(i) < kEach) publish_word(extra, args, group_of(i), codes_[i].x, factor);
+        });
+      });
+    }
+
+   private:
+    static constexpr int kShare = gpu::ceil_div(kEach, kHelpers);
+
+    __device__ static int group_of(int i) { return gpu::opaque_thread_index() / 32 % 4 - 1 + kHelpers * i; }
+
+    uint4 codes_[kShare] = {};
+  };
+
   // Few tiles are narrower than 96 tokens, since the mixed-input kernel has those GEMMs. The columns past the
   // tile's tokens are garbage.
   template <class StageIterator>
@@ -135,28 +180,34 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
                                                   const Arguments& args, const WorkTile& tile, int half) {
     with_half_type(args.x.dtype, [&]<class T>(T) VERGLAS_INLINED {
       constexpr int kStep = std::is_same_v<T, gpu::bf16> ? 16 : 32;
-      with_constant<96, kTokens, kStep>(tile.tokens, [&](auto tokens) VERGLAS_INLINED {
-        multiply_as<T, decltype(tokens)::value>(acc, stages, args, tile, half);
+      with_unpack<T>(args.w, [&]<class Unpacker>(Unpacker) VERGLAS_INLINED {
+        with_constant<96, kTokens, kStep>(tile.tokens, [&](auto tokens) VERGLAS_INLINED {
+          multiply_as<T, Unpacker, decltype(tokens)::value>(acc, stages, tile, half);
+        });
       });
     });
   }
 
  private:
-  // Each slab of weights is dequantised during the MMAs of the slab before.
-  template <class T, int N, class StageIterator>
+  // A lane's codes of one slab, and their factors. Part i is 32 weights of its row i / 2, and has four pairs.
+  struct Codes {
+    uint32_t words[4][Bits / 4], factors[4];
+  };
+
+  // During the MMAs of one slab, the next is dequantised, and the codes of the one after that are read.
+  template <class T, class Unpacker, int N, class StageIterator>
   __device__ __forceinline__ static void multiply_as(float (&acc)[2][kTokens / 2], StageIterator& stages,
-                                                     const Arguments& args, const WorkTile& tile, int half) {
+                                                     const WorkTile& tile, int half) {
     const uint32_t thread = gpu::opaque_thread_index();
     const int row = thread / 32 % 4 * 16 + thread % 32 / 4;
-    uint32_t fragments[2][4][4];
-    const auto prepare = [&](int slab) VERGLAS_INLINED {
-      if (slab == 0) stages.wait_until_full();
-      with_unpack<T>(args.w, [&](auto unpack) VERGLAS_INLINED {
-        expand(unpack, fragments[slab], stages.stage().w[half] + (64 * slab + row) * kRowBytes,
-               stages.extra().factors + 128 * half + 64 * slab + row, thread % 4);
-      });
+    const auto read = [&](int slab) VERGLAS_INLINED {
+      return read_codes(stages.stage().w[half] + (64 * slab + row) * kRowBytes,
+                        stages.extra().factors + 128 * half + 64 * slab + row, thread % 4);
     };
-    prepare(0);
+    uint32_t fragments[2][4][4];
+    stages.wait_until_full();
+    expand<Unpacker>(read(0), fragments[0]);
+    Codes second = read(1);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile) {
       const auto x = SharedOperand<Major::k>::at(shared_address(stages.stage().x));
@@ -167,12 +218,16 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
         wgmma_commit();
       };
       issue(0);
-      prepare(1);
+      // After the last k-tile, these are whatever the next stage holds, and are not used.
+      const int used = stages.advance();
+      if (k_tile + 1 < tile.k_tiles) stages.wait_until_full();
+      const Codes first = read(0);
+      expand<Unpacker>(second, fragments[1]);
       fence_operand(fragments[1]);
       wgmma_wait<0>(acc_of<N>(acc[0]));
       issue(1);
-      const int used = stages.advance();
-      if (k_tile + 1 < tile.k_tiles) prepare(0);
+      second = read(1);
+      expand<Unpacker>(first, fragments[0]);
       fence_operand(fragments[0]);
       wgmma_wait<0>(acc_of<N>(acc[1]));
       stages.release(used);
@@ -187,32 +242,41 @@ struct NarrowWeights : RowMajorLoads<8 * Bits> {
   }
 
   // Of each 16 values of a row, lane q of four holds those at 2 q and 2 q + 8, and the next of each.
-  template <class Unpacker>
-  __device__ __forceinline__ static void expand(Unpacker, uint32_t (&fragments)[4][4], const std::byte* rows,
-                                                const uint2* factors, int q) {
+  __device__ __forceinline__ static Codes read_codes(const std::byte* rows, const uint2* factors, int q) {
+    Codes codes;
     unrolled<4>([&](int i) {
       const int row = i / 2, part = i % 2;
       const uint2 of_row = factors[8 * row];
-      const uint32_t factor = part == 0 ? of_row.x : of_row.y;
+      codes.factors[i] = part == 0 ? of_row.x : of_row.y;
       const uint4* packed = reinterpret_cast<const uint4*>(rows + row * 8 * kRowBytes + part * kRowBytes / 2);
-      const auto put = [&](int j, uint32_t pair) { fragments[2 * part + j / 2][j % 2 * 2 + row] = pair; };
       if constexpr (Bits == 4) {
         const uint4 words = *packed;
-        const uint32_t own =
+        codes.words[i][0] =
             prmt(prmt(words.x, words.y, 0x40 + 0x11 * q), prmt(words.z, words.w, 0x40 + 0x11 * q), 0x5410);
-        const uint32_t even = own & 0x0F0F0F0F, odd = own >> 4 & 0x0F0F0F0F;
-        unrolled<4>([&](int j) {
-          constexpr bool kIsBiasApart = Unpacker::kUnpacking == Unpacking::e2m1;
-          const uint32_t values = Unpacker::template pair_of_nibbles<0, true>(
-              prmt(even, odd, 0x8480 + 0x0101 * j), kIsBiasApart ? Unpacker::kBias : factor, j / 2);
-          put(j, kIsBiasApart ? Unpacker::scaled(values, factor, j / 2) : values);
-        });
       } else {
-        unrolled<4>([&](int j) {
-          const uint4 words = packed[j / 2];
-          put(j, Unpacker::pair_of_bytes(
-                     prmt(j % 2 == 0 ? words.x : words.z, j % 2 == 0 ? words.y : words.w, 0x10 + 0x22 * q), factor));
+        unrolled<2>([&](int n) {
+          const uint4 words = packed[n];
+          codes.words[i][n] = prmt(q < 2 ? words.x : words.y, q < 2 ? words.z : words.w, 0x5410 + 0x2222 * (q % 2));
         });
+      }
+    });
+    return codes;
+  }
+
+  template <class Unpacker>
+  __device__ __forceinline__ static void expand(const Codes& codes, uint32_t (&fragments)[4][4]) {
+    unrolled<16>([&](int n) {
+      const int i = n / 4, j = n % 4;
+      const uint32_t factor = codes.factors[i], own = codes.words[i][j * Bits / 16];
+      uint32_t& pair = fragments[i % 2 * 2 + j / 2][j % 2 * 2 + i / 2];
+      if constexpr (Bits == 4) {
+        constexpr bool kIsBiasApart = Unpacker::kUnpacking == Unpacking::e2m1;
+        const uint32_t values = Unpacker::template pair_of_nibbles<0, true>(
+            prmt(own & 0x0F0F0F0F, own >> 4 & 0x0F0F0F0F, 0x8480 + 0x0101 * j), kIsBiasApart ? Unpacker::kBias : factor,
+            j / 2);
+        pair = kIsBiasApart ? Unpacker::scaled(values, factor, j / 2) : values;
+      } else {
+        pair = Unpacker::pair_of_bytes(own >> j % 2 * 16, factor);
       }
     });
   }

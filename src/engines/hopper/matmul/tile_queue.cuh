@@ -9,7 +9,7 @@ namespace verglas::hopper::gemm {
 
 /// One block's share of a tile.
 struct WorkTile : Tile {
-  /// wgmma's N. It is the same in all blocks of a cluster.
+  /// wgmma's N: the rows, in whole units.
   int tokens;
   int k_tiles;
 };
@@ -17,9 +17,10 @@ struct WorkTile : Tile {
 /// The share of block `rank` of a cluster. The caller fills in `k_tiles`.
 __device__ __forceinline__ WorkTile share_of(const Tile& whole, int cluster, int rank, int unit) {
   WorkTile tile{whole};
-  tile.tokens = uniform(gpu::ceil_div((tile.rows + cluster - 1) >> (cluster - 1), unit) * unit);
-  tile.begin += rank * tile.tokens;
-  tile.rows = min(max(tile.rows - rank * tile.tokens, 0), tile.tokens);
+  const int share = gpu::ceil_div((tile.rows + cluster - 1) >> (cluster - 1), unit) * unit;
+  tile.begin += rank * share;
+  tile.rows = min(max(tile.rows - rank * share, 0), share);
+  tile.tokens = uniform(gpu::ceil_div(max(tile.rows, 1), unit) * unit);
   return tile;
 }
 

@@ -17,10 +17,9 @@ __global__ void __launch_bounds__(32 * kKTilesAtOnce)
   const WorkTile tile = share_of(args.schedule.forward_tile({blockIdx.x >> shift, 0}), args.cluster, blockIdx.x & shift,
                                  KTileScales::kUnit);
   if (!tile.has_mainloop) return;
-  // The rows of wgmma's accumulators that the quad holds, in two slabs.
   int rows[4];
   unrolled<4>([&](int i) {
-    const int row = i / 2 * 64 + quad / 8 * 16 + i % 2 * 8 + quad % 8;
+    const int row = KTileScales::row_of(quad, i);
     rows[i] = row < tile.rows ? tile.begin + row : gpu::Indices<1>::kNone;
   });
   if (args.tokens) args.tokens.fetch(rows, 0);

@@ -1,14 +1,14 @@
-// A whole mixture-of-experts layer for few tokens, in two launches of the mixed-input GEMM kernel. Both sort the
-// choices themselves. The first applies the activation, and the second ends with the weighted sum.
+// A whole mixture-of-experts layer for few tokens, as one step of a plan. kernel.cuh describes its two launches.
 #include "core/text.h"
 #include "engines/hopper/engine.h"
-#include "engines/hopper/matmul/mixed_input/params.cuh"
+#include "engines/hopper/moe/params.cuh"
+#include "host/workspace_allocator.h"
 #include "verglas/ops/route.h"
 
 namespace verglas::hopper {
 namespace {
 
-using namespace mixed_input;
+using namespace few_tokens;
 
 // The positions of the ops in the chain that `Moe` expands into. A GEMM may follow the quantisation of its x.
 struct LayerChain {
@@ -19,11 +19,6 @@ struct LayerChain {
   int down() const { return glu() + 1 + quantizes_h; }
   int combine() const { return down() + 1; }
 
-  // With more, separate kernels are faster. They have larger tiles, and quantise each row only once.
-  int64_t most_choices(int64_t experts) const {
-    return std::clamp<int64_t>(quantizes_x || quantizes_h ? experts / 2 : 2 * experts, 32, kMostChoices);
-  }
-
   std::vector<std::string_view> ops() const {
     std::vector ops{Route::kName, GroupedMatmul::kName, Glu::kName, GroupedMatmul::kName, Combine::kName};
     if (quantizes_h) ops.insert(ops.begin() + 3, Quantize::kName);
@@ -31,6 +26,11 @@ struct LayerChain {
     return ops;
   }
 };
+
+// With more, separate kernels are faster. They have larger tiles, but take longer to dequantise four bits.
+int64_t most_choices(int64_t experts, Format format) {
+  return std::clamp<int64_t>((encoding_of(format).packing() == 0 ? 3 : 4) * experts, 32, kMostChoices);
+}
 
 bool is_same_or_both_absent(const Operand& a, const Operand& b) { return a ? b && same_value(a, b) : !b; }
 
@@ -79,16 +79,15 @@ bool is_layer(const Problem& problem, const LayerChain& chain) {
 }
 
 // The arguments of both launches. `Source` is a `Problem`, whose addresses are null, or a `Call`.
-class Passes {
+class LayerReader {
  public:
-  Passes(const Problem& problem, const LayerChain& chain)
+  LayerReader(const Problem& problem, const LayerChain& chain)
       : chain_(chain),
         formats_{problem.op<GroupedMatmul>(chain.up()).w_format, problem.op<GroupedMatmul>(chain.down()).w_format},
-        options_(glu_options(problem.op<Glu>(chain.glu()))),
-        processors_(problem.device.processors) {}
+        options_(glu_options(problem.op<Glu>(chain.glu()))) {}
 
   template <class Source>
-  std::array<Params, 2> params(const Source& source, WorkspaceAllocator& allocator) const {
+  Passes passes(const Source& source, WorkspaceAllocator& allocator) const {
     const auto choices = source.template inputs<Route>(0);
     const Matrix x = matrix_of({view(chain_.quantizes_x ? source.template inputs<Quantize>(1).x
                                                         : source.template inputs<GroupedMatmul>(1).x)});
@@ -100,20 +99,19 @@ class Passes {
       return m;
     };
     const Matrix h = scratch(down.b.columns), by_row = scratch(down.b.rows);
-    const auto linear = [&](const Gemm& p) { return Linear(p, gemm::unpacking_gain(p.b, x.dtype)); };
-    std::array passes{Params{x, up.b, h, linear(up), true, options_, chain_.quantizes_x, Pass::up},
-                      Params{h, down.b, by_row, linear(down), false, {}, chain_.quantizes_h, Pass::down}};
-    Layer layer{.experts = {view(choices.topk_indices), up.b.batch},
-                .weights = gpu::Tensor<2>(view(choices.topk_weights)),
-                .tokens = static_cast<int>(x.rows),
-                .top_k = static_cast<int>(choices.topk_indices.shape[1]),
-                .y = matrix_of({view(source.template outputs<Combine>(chain_.combine()).y)})};
-    layer.top_k_reciprocal = blocks_of(1 << 20, layer.top_k);
-    for (Params& pass : passes) pass.partition = partition_of(pass, rows, processors_);
-    layer.arrival_count = layer.tokens * passes[1].partition.column_tiles;
-    layer.arrivals = allocator.allocate<int>(layer.arrival_count * 2);
-    passes[0].layer = passes[1].layer = layer;
-    return passes;
+    const Layer layer{.experts = {view(choices.topk_indices), up.b.batch},
+                      .weights = gpu::Tensor<2>(view(choices.topk_weights)),
+                      .tokens = static_cast<int>(x.rows),
+                      .top_k = static_cast<int>(choices.topk_indices.shape[1]),
+                      .top_k_reciprocal = static_cast<uint32_t>(blocks_of(1 << 20, choices.topk_indices.shape[1])),
+                      .y = matrix_of({view(source.template outputs<Combine>(chain_.combine()).y)}),
+                      .arrivals = allocator.allocate<int>(x.rows * down.b.rows / kSegmentColumns),
+                      .segments = static_cast<int>(down.b.rows / kSegmentColumns)};
+    const auto pass = [&](const Matrix& from, const Gemm& p, const Matrix& to, bool is_up, bool quantizes) {
+      return Params{from,      p.b,      to,   gpu::Tensor<2>(p.bias), gemm::unpacking_gain(p.b, x.dtype), is_up,
+                    quantizes, options_, layer};
+    };
+    return {pass(x, up, h, true, chain_.quantizes_x), pass(h, down, by_row, false, chain_.quantizes_h)};
   }
 
  private:
@@ -134,24 +132,37 @@ class Passes {
   LayerChain chain_;
   std::array<Format, 2> formats_;
   GluOptions options_;
-  int processors_;
 };
+
+std::string why_unfit(const Params& pass) {
+  if (std::string reason = gemm::why_unfit(pass.x, pass.w); !reason.empty()) return reason;
+  if (gemm::row_bytes(pass.w) % 16 != 0) return "it needs rows of w that are a multiple of 16 bytes long";
+  if (pass.w.rows * pass.w.row_stride > UINT32_MAX) return "it needs experts that span under 4 GiB";
+  if (pass.quantizes_x && pass.w.encoding.block() != 128)
+    return "beside a quantised x it needs blocks that are 128 long";
+  if (pass.y.columns % 8 != 0 || !pass.layer.y.dense_rows)
+    return "it needs results whose rows are contiguous, aligned to 16 bytes and a multiple of 8 long";
+  return {};
+}
 
 Decision configure(const Problem& problem, const LayerChain& chain) {
   const int64_t rows = problem.inputs<Route>().topk_indices.elements();
-  const int64_t most = chain.most_choices(problem.op<Route>().experts);
+  const int64_t most = most_choices(problem.op<Route>().experts, problem.op<GroupedMatmul>(chain.up()).w_format);
   if (rows == 0 || rows > most) return refuse("it takes 1 to ", most, " choices, and there are ", rows);
   if (!is_layer(problem, chain)) return refuse("the ops are not connected as those of moe are");
-  const Passes passes(problem, chain);
+  const LayerReader reader(problem, chain);
   WorkspaceAllocator measure;
-  for (const Params& pass : passes.params(problem, measure)) {
-    if (std::string reason = why_unfit(pass.x, pass.w); !reason.empty()) return Refusal{reason};
-    if (pass.y.columns % 8 != 0 || !pass.layer.y.dense_rows)
-      return refuse("it needs results whose rows are contiguous, aligned to 16 bytes and a multiple of 8 long");
+  Passes planned = reader.passes(problem, measure);
+  for (const Params& pass : planned) {
+    if (std::string reason = why_unfit(pass); !reason.empty()) return Refusal{reason};
   }
-  const auto run = [passes](const Call& call) {
+  if (std::string reason = partition(planned, problem.device.processors); !reason.empty()) return Refusal{reason};
+  const auto run = [reader, up = planned[0].partition, down = planned[1].partition](const Call& call) {
     WorkspaceAllocator allocator(call.workspace());
-    for (const Params& pass : passes.params(call, allocator)) launch(pass, call);
+    for (Params& pass : reader.passes(call, allocator)) {
+      pass.partition = pass.is_up ? up : down;
+      launch(pass, call);
+    }
   };
   return Launch{run, measure.bytes(), "two launches for few tokens"};
 }

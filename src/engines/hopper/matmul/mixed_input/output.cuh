@@ -9,27 +9,15 @@ namespace verglas::hopper::mixed_input {
 /// Four for each eight tokens: two tokens of the lane's first row of the weights, and then of its second.
 using Accumulators = float[kMostTokens / 2];
 
-/// A layer's routing weight multiplies the activation, and the second GEMM's bias. The whole warp calls this.
-__device__ __forceinline__ void find_factors(const Params& a, const Shared& shared, const RowTile& tile,
-                                             TokenFactors* factors) {
+/// The whole warp calls this.
+__device__ __forceinline__ void find_factors(const Params& a, const RowTile& tile, TokenFactors* factors) {
 #pragma unroll 1
   for (int r = threadIdx.x % 32; r < tile.rows; r += 32) {
-    const int row = target_row(a, shared, tile, r);
-    const float prob = a.pass != Pass::alone ? a.layer.weight_of(row) : a.prob ? a.prob.at(row) : 1;
-    const auto [scale, bias] = a.pass == Pass::alone ? a.linear.factors_of_row(tile.expert, row)
-                                                     : float2{a.linear.expert_scale(tile.expert),
-                                                              a.pass == Pass::down && a.linear.has_bias() ? prob : 1};
+    const int row = static_cast<int>(tile.begin) + r;
+    const float prob = a.prob ? a.prob.at(row) : 1;
+    const auto [scale, bias] = a.linear.factors_of_row(tile.expert, row);
     factors[r] = {scale, bias, prob, row};
   }
-}
-
-/// Adds the second warpgroup's k-tiles to the first's.
-__device__ __forceinline__ void add_splits(Shared& shared, Accumulators& acc, int split) {
-  const int thread = threadIdx.x % kWarpgroupThreads;
-  named_barrier_sync(1, 2 * kWarpgroupThreads);
-  if (split == 1) unrolled<kMostLayerTokens / 2>([&](int i) { shared.layer.sums[i][thread] = acc[i]; });
-  named_barrier_sync(1, 2 * kWarpgroupThreads);
-  if (split == 0) unrolled<kMostLayerTokens / 2>([&](int i) { acc[i] += shared.layer.sums[i][thread]; });
 }
 
 /// The epilogue of one warp in one work tile. Its stores are predicated, because one divergent branch would stop the
@@ -101,19 +89,16 @@ class Output {
 };
 
 /// The whole block calls this.
-__device__ __forceinline__ void clear_row(const Matrix& y, int64_t row) {
-#pragma unroll 1
-  for (int column = threadIdx.x * 8; column < y.columns; column += blockDim.x * 8)
-    store_run<8, true>(y, {0, row, column, y.columns}, Run<8>{});
-}
-
-/// For a GEMM alone. The whole block calls this.
 __device__ __forceinline__ void clear_rows_past_the_offsets(const Params& a) {
 #pragma unroll 1
   for (uint32_t index = a.table.counts->live + blockIdx.x; index < a.table.counts->all; index += gridDim.x) {
     const RowTile tile = a.table.tiles[index];
 #pragma unroll 1
-    for (int r = 0; r < tile.rows; ++r) clear_row(a.y, tile.begin + r);
+    for (int r = 0; r < tile.rows; ++r) {
+#pragma unroll 1
+      for (int column = threadIdx.x * 8; column < a.y.columns; column += kThreads * 8)
+        store_run<8, true>(a.y, {0, tile.begin + r, column, a.y.columns}, Run<8>{});
+    }
   }
 }
 

@@ -1,7 +1,7 @@
 // A block's shared memory, and its share of the work.
 #pragma once
 
-#include "engines/hopper/matmul/mixed_input/routing.cuh"
+#include "engines/hopper/matmul/mixed_input/params.cuh"
 #include "engines/hopper/ptx/wgmma.cuh"
 #include "engines/hopper/tile/pipeline.cuh"
 
@@ -16,29 +16,16 @@ struct alignas(16) TokenFactors {
 /// The start of the block's shared memory. The stages follow it, since their size is known only at run time.
 struct alignas(1024) Shared {
   /// The producer may be a whole pipeline of work tiles ahead of an epilogue.
-  static constexpr int kTilesAhead = kMostStages + 1;
+  static constexpr int kTilesAhead = 2 * kMostStages;
 
   Pipeline<kMostStages> pipeline;
-  /// Storing a value here keeps the compiler from dropping its load.
-  uint32_t discarded[kMostThreads / 32];
-  union {
-    TokenFactors factors[kTilesAhead * kMostTokens];
-    struct {
-      TokenFactors factors[kTilesAhead * kMostLayerTokens];
-      /// The second warpgroup's accumulators, if it takes alternate k-tiles.
-      float sums[kMostLayerTokens / 2][kWarpgroupThreads];
-      Routing routing;
-      int complete_count;
-    } layer;
-  };
+  TokenFactors factors[kTilesAhead][kMostTokens];
 
   __device__ uint32_t stage_address(const Partition& p, int index) const {
     return shared_address(this + 1) + index * p.stage_bytes;
   }
   /// Those of the block's n-th work tile.
-  __device__ TokenFactors* factors_of(const Partition& p, uint32_t n) {
-    return factors + n % kTilesAhead * p.tile_tokens;
-  }
+  __device__ TokenFactors* factors_of(uint32_t n) { return factors[n % kTilesAhead]; }
 };
 
 /// A position in the pipeline, whose length is known only at run time.
@@ -47,16 +34,6 @@ struct Step : PipelineState<kMostStages> {
     if (++index == p.stages) index = 0, ++phase;
   }
 };
-
-__device__ inline uint4 load_shared(uint32_t address) {
-  uint4 x;
-  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(address));
-  return x;
-}
-
-__device__ inline RowTile row_tile(const Params& a, const Shared& shared, int index) {
-  return a.pass == Pass::alone ? a.table.tiles[index] : shared.layer.routing.tile(index);
-}
 
 /// A position in the block's work tiles. The blocks take them in turn, with the column tile changing fastest, so that
 /// those in flight share their tokens, and an expert's weights, in the L2 cache.
@@ -79,13 +56,12 @@ __device__ inline int first_row(const Params& a, int column) { return column + (
 
 /// Where a consumer lane is in each work tile.
 struct LanePlace {
-  /// Its k-tile of each step, its warp's first column of y, and its own.
-  int split, warp_column, column;
+  /// Its warp's first column of y, and its own.
+  int warp_column, column;
 
   __device__ LanePlace(const Params& a, int warp) {
     const int row = threadIdx.x % 32 / 4;
-    split = a.partition.split_shift == 0 ? 0 : warp / 4;
-    warp_column = (warp - 4 * split) * (a.is_gated() ? kWarpRows / 2 : kWarpRows);
+    warp_column = warp * (a.is_gated() ? kWarpRows / 2 : kWarpRows);
     column = warp_column + (a.is_gated() ? row : row / 2 * 4 + row % 2);
   }
 
