@@ -67,7 +67,7 @@ def test_weights_that_would_be_misread_are_left():
     assert "desc_act" in experts.why_gptq_is_left(
         SimpleNamespace(is_sym=True, weight_bits=4, group_size=32, desc_act=1)
     )
-    assert "repacked" in experts.why_experts_are_left("qwen3_next", 8, "auto", "sharded_state")
+    assert "repacked" in experts.why_experts_are_left("qwen3_next", 8, "sharded_state")
     assert experts.activation_options("silu", 1.702, 7.0) is None
 
 

@@ -158,7 +158,19 @@ def test_integers_of_eight_bits_are_left(make_experts):
     assert is_left(make_experts(stored.config_of("gptq") | {"bits": 8}))
 
 
-def test_experts_are_left_if_the_draft_model_may_be_repacked(make_experts, with_wide_heads, monkeypatch):
-    drafts = mock.Mock(draft_load_config=LoadConfig(load_format="sharded_state"))
-    monkeypatch.setattr(with_wide_heads.llm_engine.vllm_config, "speculative_config", drafts)
-    assert is_left(make_experts(None))
+@pytest.mark.parametrize(
+    ("checkpoint", "load_format", "are_left"),
+    [(None, "auto", False), (None, "sharded_state", True), ("another/model", "auto", True)],
+)
+def test_a_draft_models_experts_are_judged_apart(
+    checkpoint, load_format, are_left, make_experts, with_wide_heads, monkeypatch
+):
+    from vllm.compilation.backends import set_model_tag
+
+    config = with_wide_heads.llm_engine.vllm_config
+    drafts = mock.Mock(draft_load_config=LoadConfig(load_format=load_format))
+    drafts.draft_model_config.model = checkpoint or config.model_config.model
+    monkeypatch.setattr(config, "speculative_config", drafts)
+    assert not is_left(make_experts(None))
+    with set_model_tag("eagle_head"):
+        assert is_left(make_experts(None)) == are_left

@@ -18,12 +18,12 @@ _BLOCK_SIDES = (32, 64, 128)
 _UNRELIABLE = ("weight_shape", "g_idx", "weight_g_idx")
 
 
-def why_experts_are_left(model_type: str, count: int, *load_formats: str) -> str | None:
+def why_experts_are_left(model_type: str, count: int, load_format: str) -> str | None:
     obstacles = {
         f"it does not know how a {model_type} model uses them": model_type not in _MODELS,
         f"a rank has {count} of them, more than 1024": count > 1024,
+        f"the load format {load_format} may hold repacked weights": load_format not in _LOAD_FORMATS,
     }
-    obstacles |= {f"the load format {x} may hold repacked weights": x not in _LOAD_FORMATS for x in load_formats}
     return first_of(obstacles)
 
 

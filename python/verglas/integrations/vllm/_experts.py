@@ -49,8 +49,11 @@ def _why_format_is_left(method: Any) -> str | None:
             return f"it does not read the weights of {name}"
 
 
-def _why_left(layer: Any, config: Any) -> str | None:
+def _why_left(layer: Any, config: Any, is_draft: bool) -> str | None:
     moe, offload = layer.moe_config, config.offload_config
+    model, drafts = config.model_config, config.speculative_config
+    # vLLM builds most draft models under the target's configuration.
+    is_foreign = is_draft and drafts.draft_model_config.model != model.model
     obstacles = {
         f"--moe-backend is {moe.moe_backend}": moe.moe_backend != "auto",
         "they have LoRA adapters": moe.is_lora_enabled,
@@ -60,11 +63,11 @@ def _why_left(layer: Any, config: Any) -> str | None:
         "vLLM fuses them with its all-to-all": moe.moe_parallel_config.use_all2all_kernels,
         "they move between ranks (EPLB)": moe.moe_parallel_config.enable_eplb,
         "they are offloaded": offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
+        "they are those of a draft model with a checkpoint of its own": is_foreign,
     }
-    # Nothing says whether the layer is the draft model's.
-    loaders = config.load_config, getattr(config.speculative_config, "draft_load_config", None)
-    model_type, load_formats = config.model_config.hf_text_config.model_type, [x.load_format for x in loaders if x]
-    return first_of(obstacles) or why_experts_are_left(model_type, moe.num_local_experts, *load_formats)
+    loader = (is_draft and drafts.draft_load_config) or config.load_config
+    model_type = model.hf_text_config.model_type
+    return first_of(obstacles) or why_experts_are_left(model_type, moe.num_local_experts, loader.load_format)
 
 
 class Method:
@@ -90,12 +93,12 @@ class Method:
         return self.verglas_experts(layer, x, ids, topk_weights)
 
 
-def take_over(layer: Any, method: Any, config: Any, why_not: str | None) -> None:
+def take_over(layer: Any, method: Any, config: Any, why_not: str | None, *, is_draft: bool) -> None:
     """`method` has not made its weights yet, and `config` is the `VllmConfig`."""
     moe, name = layer.moe_config, layer.activation.value
     caps = (moe.activation_situ_beta, moe.activation_situ_linear_beta) if name == "situ" else (None, None)
     activation = activation_options(name, *caps)
-    why_not = why_not or _why_left(layer, config) or _why_format_is_left(method)
+    why_not = why_not or _why_left(layer, config, is_draft) or _why_format_is_left(method)
     if VLLM.hands_over("experts", why_not or (None if activation else f"their activation is {name}")):
         assert activation is not None
         method.__class__ = derive(type(method), Method)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from vllm import envs
+from vllm.compilation import backends
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
@@ -60,7 +61,9 @@ class _RoutedExperts:
     def _get_quant_method(self, *arguments: Any) -> Any:
         method = RoutedExperts._get_quant_method(self, *arguments)
         invariance = {"their bits would depend on the batch": envs.VLLM_BATCH_INVARIANT}
-        _experts.take_over(self, method, get_current_vllm_config(), _why_all_are_left() or first_of(invariance))
+        config, why_not = get_current_vllm_config(), _why_all_are_left() or first_of(invariance)
+        is_draft = config.speculative_config is not None and backends.model_tag != "backbone"
+        _experts.take_over(self, method, config, why_not, is_draft=is_draft)
         return method
 
 
