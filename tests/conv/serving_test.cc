@@ -60,6 +60,20 @@ TEST_P(ConvServing, UpdatesNamedSlotsAndNoOthers) {
   }
 }
 
+TEST_P(ConvServing, PromptsAndDecodesAmongManyEmptyRows) {
+  const int64_t rows = 2100;
+  std::vector<double> offsets{0};
+  for (int64_t n = 0; n < rows; ++n) offsets.push_back(offsets.back() + (n == 1030 ? 300 : n % 16 == 6 ? n % 5 : 0));
+  for (const int64_t channels : {8, 3}) {
+    const ConvCase c{1, static_cast<int64_t>(offsets.back()), channels};
+    ConvInputs in = c.inputs(random);
+    in.state_pool = pool(c, rows, 3, true);
+    in.cu_seqlens = indices(offsets);
+    in.has_initial_state = Array::generate(DType::boolean, {rows}, [](int64_t n) { return n % 11 != 0; });
+    check(kSilu, in);
+  }
+}
+
 TEST_P(ConvServing, MixesPrefillsAndDecodes) {
   for (const int64_t tokens : {30, 100}) {
     for_each_kind(1, tokens, [&](const ConvCase& c, bool by_column) {

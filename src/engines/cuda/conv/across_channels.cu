@@ -73,7 +73,9 @@ template <class T, int Width>
 __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(ForwardArguments a, Chunks chunks) {
   using ChannelVector = ChannelsOf<T, Width>;
   const Work<T, Width> work(chunks, a.sizes);
+  gpu::await_previous_kernel();
   if (work.chunk >= chunks.total) return;
+  int next_reach = a.reach.at(work.batch, work.begin);
   T *x = work.at(a.x, work.begin), *y = work.at(a.y, work.begin);
   typename Config<T, Width>::Queue queue(kThreads, 1);
   const auto request = [&](int t) {
@@ -86,7 +88,8 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(Fo
 
 #pragma unroll Config < T, Width> ::kUnroll
   for (int t = work.begin; t < work.end; ++t) {
-    const int reach = a.reach.at(work.batch, t);
+    const int reach = next_reach;
+    next_reach = a.reach.at(work.batch, t + 1);
     request(t + queue.kAhead);
     queue.advance();
     window.push(queue.read(0));
@@ -146,6 +149,7 @@ __global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPer
     conv_backward(BackwardArguments a, Chunks chunks) {
   using ChannelVector = ChannelsOf<T, Width>;
   const Work<T, Width> work(chunks, a.sizes);
+  gpu::await_previous_kernel();
   if (work.chunk >= chunks.total) return;
   constexpr int kHistory = Width - 1;
   const int last = min(work.end + kHistory, static_cast<int>(a.sizes.tokens));
@@ -193,7 +197,7 @@ int64_t one_wave_chunk(const Sizes& s, int vector_size, int blocks) {
 template <class Arguments>
 MainKernel<Arguments> main_kernel_of(void (*kernel)(Arguments, Chunks), const Chunks& chunks, int shared_bytes) {
   gpu::Grid grid = grid_of(chunks.total * chunks.vectors);
-  grid.shared_bytes = shared_bytes;
+  grid.shared_bytes = shared_bytes, grid.starts_early = true;
   return {.detail = concat("across channels, chunks of ", chunks.tokens),
           .launch = [=](const Call& call, const Arguments& a) { gpu::launch(kernel, grid, call, a, chunks); },
           .parts = chunks.total};

@@ -142,17 +142,33 @@ __device__ void prefetch(const ForwardStates& a, int64_t c) {
 }
 
 template <class T, int Width, class State>
-__global__ void __launch_bounds__(kThreads, 4)
-    conv_decode(const gpu::Screen screen, ForwardStates a, unsigned blocks, Walk walk,
-                const __grid_constant__ gpu::SequenceCheck check) {
+__global__ void __launch_bounds__(kThreads, 4) conv_decode(const gpu::Screen screen, ForwardStates a, unsigned blocks,
+                                                           const __grid_constant__ gpu::SequenceCheck check) {
   const int n = blockIdx.x / blocks;
   const int64_t c = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) * ChannelsOf<T, Width>::kSize;
   if (gridDim.x <= kFewBlocks && c < a.packing.sizes.channels) prefetch(a, c);
   gpu::await_previous_kernel();
   // This comes first: it asks for the offsets and the slots at once, and the loads below then find them in L1.
   const bool found = gpu::finds_fault(screen, check, n, threadIdx.x, kThreads);
-  if (c < a.packing.sizes.channels) decode_vector<T, Width, State>(a, n, c, walk);
+  if (c < a.packing.sizes.channels) decode_vector<T, Width, State>(a, n, c, Walk::all_tokens);
   gpu::finish_check(screen, check, found);
+}
+
+template <class T, int Width, class State>
+__global__ void __launch_bounds__(kThreads, 4) conv_ends(ForwardStates a, unsigned blocks) {
+  const int64_t c = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) * ChannelsOf<T, Width>::kSize;
+  gpu::await_previous_kernel();
+  each_busy_sequence(a, blocks, [&](int64_t n) VERGLAS_INLINED {
+    if (c < a.packing.sizes.channels) decode_vector<T, Width, State>(a, n, c, Walk::ends);
+  });
+}
+
+template <class T, int Width, class State>
+void launch_walk(const Call& call, const ForwardStates& a, Walk walk, const gpu::DecodeCheck& check) {
+  const auto blocks = static_cast<unsigned>(blocks_per_task(a.packing.sizes.channels / ChannelsOf<T, Width>::kSize));
+  const gpu::Grid grid = grid_of_walk(a.packing, walk, blocks);
+  if (walk == Walk::ends) return gpu::launch(conv_ends<T, Width, State>, grid, call, a, blocks);
+  gpu::launch(conv_decode<T, Width, State>, grid, call, check.screen, a, blocks, check.sequences);
 }
 
 bool is_by_column(const TensorSpec& state) { return !state || gpu::starts_on_vectors(state, 1); }
@@ -186,11 +202,8 @@ bool can_walk_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Oper
 void walk_vectorised(const Call& call, const ForwardStates& a, Walk walk, const gpu::DecodeCheck& check) {
   const bool by_column = (a.before ? a.before : a.after).strides[1] <= 1;
   with_type_and_taps(a.x.dtype, a.filter.width, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {
-    const auto kernel =
-        by_column ? conv_decode<T, Width, ByColumn<T, Width>> : conv_decode<T, Width, ByChannel<T, Width>>;
-    const int64_t blocks = blocks_per_task(a.packing.sizes.channels / ChannelsOf<T, Width>::kSize);
-    gpu::launch(kernel, grid_of_walk(a.packing, walk, blocks), call, check.screen, a, static_cast<unsigned>(blocks),
-                walk, check.sequences);
+    (by_column ? launch_walk<T, Width, ByColumn<T, Width>> : launch_walk<T, Width, ByChannel<T, Width>>)(call, a, walk,
+                                                                                                         check);
   });
 }
 

@@ -31,9 +31,20 @@ __global__ void find_ends(Packing p) {
   if (threadIdx.x == 0) p.tables.ends[row] = ends;
 }
 
-// The last sequence that starts at or before t, if the offsets rise.
+// The last sequence that starts at or before t, if the offsets rise. The whole warp calls this with consecutive tokens,
+// and first narrows the range for all of them, with a lane for each of 32 places.
 __device__ int64_t sequence_of(const Packing& p, int64_t t) {
+  const int lane = threadIdx.x % 32;
   int64_t low = 0, high = p.sizes.states;
+  for (int64_t step = ceil_div(high, 32); high - low > 1; step = ceil_div(step, 32)) {
+    const int64_t tried = low + lane * step, begin = tried < high ? p.cu_seqlens.index_at(tried) : INT64_MAX;
+    const auto count_up_to = [&](int64_t token) {
+      return max(__popc(__ballot_sync(gpu::kAllLanes, begin <= token)), 1);
+    };
+    const int first = count_up_to(t - lane), last = count_up_to(t - lane + 31);
+    high = min(high, low + last * step), low += (first - 1) * step;
+    if (first != last) break;
+  }
   while (high - low > 1) {
     const int64_t middle = (low + high) / 2;
     (p.cu_seqlens.index_at(middle) <= t ? low : high) = middle;
@@ -41,9 +52,8 @@ __device__ int64_t sequence_of(const Packing& p, int64_t t) {
   return low;
 }
 
-__device__ int reach_of(const Packing& p, int64_t row, int64_t t, bool skip_heads) {
+__device__ int reach_of(const Packing& p, int64_t n, int64_t row, int64_t t, bool skip_heads) {
   if (p.sizes.states == 0) return Reach::kNone;
-  const int64_t n = p.cu_seqlens ? sequence_of(p, t) : row;
   const gpu::Sequence sequence = p.sequence(n);
   if (t < sequence.begin || t >= sequence.end || p.slots.slot(n) == gpu::Slots::kPadding) return Reach::kNone;
   const int64_t most = p.sizes.width - 1;
@@ -59,8 +69,9 @@ __device__ int reach_of(const Packing& p, int64_t row, int64_t t, bool skip_head
 __global__ void fill_reach(Packing p, bool skip_heads) {
   const int64_t i = thread_number();
   gpu::await_previous_kernel();
-  if (i >= p.sizes.batch * p.sizes.tokens) return;
-  p.tables.reach[i] = static_cast<int16_t>(reach_of(p, i / p.sizes.tokens, i % p.sizes.tokens, skip_heads));
+  const int64_t row = i / p.sizes.tokens, n = p.cu_seqlens ? sequence_of(p, i) : row;
+  if (row < p.sizes.batch)
+    p.tables.reach[i] = static_cast<int16_t>(reach_of(p, n, row, i % p.sizes.tokens, skip_heads));
 }
 
 }  // namespace

@@ -50,7 +50,6 @@ __device__ __forceinline__ void walk_channel(const ForwardStates& a, const Draft
                                              Walk walk) {
   const Sizes& s = a.packing.sizes;
   if (n >= s.states || a.packing.slots.slot(n) == gpu::Slots::kPadding) {
-    if (walk == Walk::ends) return;
     const gpu::Sequence tokens = a.packing.tokens_of(n);
     for (int64_t t = tokens.begin; t < tokens.end; ++t) a.y.store(a.y.offset(tokens.batch, t, c), 0);
     return;
@@ -74,8 +73,12 @@ __global__ void __launch_bounds__(kThreads)
   const int n = blockIdx.x / blocks;
   const int64_t c = int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x;
   gpu::await_previous_kernel();
+  const auto visit = [&](int64_t sequence) {
+    if (c < a.packing.sizes.channels) walk_channel(a, drafts, sequence, c, walk);
+  };
+  if (walk == Walk::ends) return each_busy_sequence(a, blocks, visit);
   const bool found = gpu::finds_fault(screen, check, n, threadIdx.x, kThreads);
-  if (c < a.packing.sizes.channels) walk_channel(a, drafts, n, c, walk);
+  visit(n);
   gpu::finish_check(screen, check, found);
 }
 

@@ -21,6 +21,13 @@ struct ForwardStates {
     return conv::Columns::speculative(s, tokens, packing.slots.accepted(n, s.most_accepted()),
                                       packing.slots.has_drafts(n));
   }
+
+  /// Whether sequence n has no output and leaves its state as it is, as the empty rows of a server's batch do.
+  __device__ bool is_idle(int64_t n) const {
+    const gpu::Sequence tokens = packing.sequence(n);
+    const bool keeps_state = before.data == after.data && packing.slots.resumes(n) && !packing.slots.has_drafts(n);
+    return packing.slots.slot(n) == gpu::Slots::kPadding || (tokens.begin == tokens.end && keeps_state);
+  }
 };
 
 struct DraftWindows {
@@ -59,11 +66,24 @@ bool can_walk_vectorised(const CausalConv1d& op, const CausalConv1d::Inputs<Oper
                          const CausalConv1d::Outputs<Operand>& out);
 void walk_vectorised(const Call& call, const ForwardStates& a, Walk walk, const gpu::DecodeCheck& check);
 
+/// A block of `Walk::ends` takes up to a sequence for each lane, so that idle ones cost no block.
 inline gpu::Grid grid_of_walk(const Packing& packing, Walk walk, int64_t blocks_each) {
-  gpu::Grid grid =
-      grid_of((walk == Walk::ends ? packing.sizes.states : packing.decode_tasks()) * blocks_each * kThreads);
+  constexpr int64_t kEnoughBlocks = 1024;
+  const int64_t states = packing.sizes.states;
+  const int64_t ends = std::max(std::min(states, ceil_div(kEnoughBlocks, blocks_each)), ceil_div(states, 32));
+  gpu::Grid grid = grid_of((walk == Walk::ends ? ends : packing.decode_tasks()) * blocks_each * kThreads);
   grid.starts_early = true;
   return grid;
+}
+
+/// For `Walk::ends`: calls `visit(n)` for each of the block's sequences that is not idle. The whole warp calls this.
+template <class Visit>
+__device__ __forceinline__ void each_busy_sequence(const ForwardStates& a, unsigned blocks_each, const Visit& visit) {
+  const auto of_lane = [&](int lane) { return blockIdx.x / blocks_each + int64_t{lane} * (gridDim.x / blocks_each); };
+  const int64_t own = of_lane(threadIdx.x % 32);
+  unsigned busy = __ballot_sync(gpu::kAllLanes, own < a.packing.sizes.states && !a.is_idle(own));
+#pragma unroll 1
+  for (; busy != 0; busy &= busy - 1) visit(of_lane(__ffs(busy) - 1));
 }
 
 /// After a backward main kernel that left out the outputs which see a state: adds their gradients and the final
