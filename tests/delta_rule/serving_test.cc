@@ -83,6 +83,26 @@ TEST_P(DeltaRuleServing, APoolChangesInTheNamedSlotsAlone) {
   }
 }
 
+TEST_P(DeltaRuleServing, OnePromptMayHaveMostOfALongBatch) {
+  if (target().device.type != DeviceType::cuda) return;
+  for (const double end : {3500.0, 2100.0}) {
+    const Shape shape{.tokens = 4100,
+                      .offsets = {0, 1, 100, end, end, 4100},
+                      .v_heads = 1,
+                      .key_size = 32,
+                      .value_size = 32,
+                      .with_states = false};
+    Sample s({kKda}, shape);
+    s.in.state_pool = random_states(s, 5);
+    const Array before = s.in.state_pool.to(DType::float32), o = run(target(), s.op, s.in).o;
+    for (const int64_t n : {0, 1, 2, 4}) {
+      const auto wanted = alone(s, n, slot_of(before, n));
+      EXPECT_LE(relative_error(output_of(s, o, n), wanted.o), kBound) << "sequence " << n;
+      EXPECT_LE(relative_error(slot_of(s.in.state_pool, n), wanted.final_state), kBound) << "sequence " << n;
+    }
+  }
+}
+
 TEST_P(DeltaRuleServing, PrefillThenDecodeEqualsOnePrefill) {
   allow_fallback({"q is float32", kDecodeCall});
   for (const Flavour flavour : kServed) {

@@ -1,23 +1,10 @@
 // The two kernels that go token by token, as the rest of the delta rule calls them.
 #pragma once
 
+#include "device/decode_list.cuh"
 #include "device/delta_rule/route.h"
 
 namespace verglas::gpu::delta_rule {
-
-/// The sequences of a mixed batch that go token by token, in the workspace. Null for a call in which all do.
-struct DecodeList {
-  struct Counters {
-    int sequences;
-    /// The work that blocks have claimed so far.
-    unsigned claimed;
-  };
-
-  Counters* counters = nullptr;
-  int* sequences = nullptr;
-
-  __host__ __device__ explicit operator bool() const { return counters != nullptr; }
-};
 
 using LaunchListed = std::function<void(const Call&, const DecodeList&)>;
 

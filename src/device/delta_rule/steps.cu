@@ -6,8 +6,8 @@
 #include "device/decode_check.cuh"
 #include "device/delta_rule/decodes.cuh"
 #include "device/delta_rule/params.cuh"
+#include "device/draft_places.cuh"
 #include "device/launch.cuh"
-#include "ops/draft_tree.h"
 
 namespace verglas::gpu::delta_rule {
 namespace {
@@ -185,6 +185,8 @@ struct DraftArguments {
   DraftTree tree;
   /// Row 0 of `draft_states`.
   States states;
+  /// D, or 1.
+  int count;
 };
 
 // The state is stored after each token of a draft, at each checkpoint, and otherwise at the end.
@@ -192,28 +194,29 @@ template <int Quads>
 __device__ __forceinline__ void walk_sequence(const Params& params, const Ends& ends, const DraftArguments& drafts,
                                               const Part& part) {
   const Slots& slots = ends.slots;
-  const int64_t n = part.sequence, row = drafts.tree.row(n);
-  const int64_t slot = slots.slot(n, slots.accepted(n, slots.columns()) - 1), first_slot = slots.resumes(n) ? slot : -1;
-  const bool has_drafts = row >= 0 || slots.has_drafts(n);
-  const int64_t row_bytes = max(row, int64_t{0}) * drafts.tree.row_bytes;
+  const auto n = static_cast<int>(part.sequence);
+  const DraftPlaces places(drafts.tree, n, slots);
+  const int64_t slot = slots.slot(n, places.first_column(slots.columns())), first_slot = slots.resumes(n) ? slot : -1;
+  const bool has_drafts = places.has_drafts();
+  const int64_t row_bytes = places.row_bytes(drafts.tree);
   Recurrence<Quads> recurrence(params, part);
   const Span span = recurrence.span;
   const int64_t per_token = params.steps.per_token();
   const Ends::Checkpoints stops = has_drafts ? Ends::Checkpoints{(span.end - span.begin) / per_token, per_token, 0}
                                              : ends.checkpoints_of(params, n, span);
   for (int64_t i = 0; i < stops.count + (has_drafts ? 0 : 1); ++i) {
-    if (const int64_t parent = row >= 0 ? drafts.tree.parent(n, i) : i - 1; i == 0 || parent != i - 1)
+    if (const int64_t parent = places.parent(drafts.tree, n, i); i == 0 || parent != i - 1)
       recurrence.state.load(parent < 0 ? ends.initial : drafts.states, parent < 0 ? first_slot : parent,
                             parent < 0 ? 0 : row_bytes);
     const bool last = i == stops.count;
     recurrence.run_to(last ? span.end : recurrence.index + stops.steps, slot < 0);
-    const auto below = [](int64_t index, int64_t count) { return index < count ? index : -1; };
-    const int64_t target = last         ? slot
-                           : row >= 0   ? below(i, drafts.tree.length)
-                           : has_drafts ? slots.slot(n, i)
-                                        : below(stops.first + i, ends.checkpoint_count);
+    const int64_t checkpoint = stops.first + i < ends.checkpoint_count ? stops.first + i : -1;
+    const int64_t target = has_drafts
+                               ? places.slot_after(i, drafts.count, [&](int column) { return slots.slot(n, column); })
+                           : last ? slot
+                                  : checkpoint;
     if (slot >= 0 && target >= 0)
-      recurrence.state.store(row >= 0             ? drafts.states
+      recurrence.state.store(places.has_row()     ? drafts.states
                              : last || has_drafts ? ends.final
                                                   : ends.checkpoints,
                              target, row_bytes);
@@ -263,7 +266,8 @@ void launch_steps(const Call& call, const DeltaRule& op, int processors, const D
   const auto slices = static_cast<uint32_t>(ceil_div(s.value_size, 16 * warps));
   const int64_t tasks = s.sequences + (in.cu_seqlens && !list ? 2 : 0);
   const DraftTree tree(serving_of(op, in));
-  const DraftArguments drafts{tree, States(draft_row(in.draft_states), op.state_v_first, tree.row_bytes)};
+  const DraftArguments drafts{tree, States(draft_row(in.draft_states), op.state_v_first, tree.row_bytes),
+                              static_cast<int>(serving_of(op, in).drafts_each())};
   launch(s.key_size <= 128 ? recur_steps<1> : recur_steps<2>,
          {.blocks = dim3(tasks * s.v_heads * slices), .threads = 32 * warps, .starts_early = true}, call, check.screen,
          params, Ends(op, in, out.final_state), drafts, slices, list, check.sequences);

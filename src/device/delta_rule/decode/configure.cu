@@ -17,16 +17,16 @@ bool has_clusters(const DeviceInfo& device) {
   return std::ranges::min(kBuiltFor) >= 900 || std::ranges::any_of(kBuiltFor, is_native);
 }
 
-// Narrow tiles keep more blocks in flight, but make the rows of a K-first tile short, and a small batch gains more from
-// an SM for each block. The norm and the convolution need whole heads.
-int columns_of(const Chain& chain, const delta::Sizes& s, bool v_first, bool is_small) {
-  const int most = chain.has_norm || chain.has_convolution ? DeltaRule::kMaxValueSize : v_first && !is_small ? 32 : 64;
+// Narrow tiles keep more blocks in flight, but make the rows of a K-first tile short. A small batch gains more from an
+// SM for each block, and drafts from sharing each token's work. The norm and the convolution need whole heads.
+int columns_of(const Chain& chain, const delta::Sizes& s, bool prefers_narrow) {
+  const int most = chain.has_norm || chain.has_convolution ? DeltaRule::kMaxValueSize : prefers_narrow ? 32 : 64;
   return std::min(static_cast<int>(s.value_size), most);
 }
 
-Tiling tile(const Chain& chain, const delta::Sizes& s, bool v_first, const DeviceInfo& device) {
+Tiling tile(const Chain& chain, const delta::Sizes& s, bool v_first, bool has_drafts, const DeviceInfo& device) {
   const bool is_small = s.sequences * s.v_heads <= device.processors;
-  const int columns = columns_of(chain, s, v_first, is_small),
+  const int columns = columns_of(chain, s, v_first && !is_small && !has_drafts),
             slices = ceil_div(static_cast<int>(s.value_size), columns);
   const int line_threads = v_first ? 32 : ceil_div(columns, 4);
   const int holders = line_threads * ceil_div(v_first ? columns : static_cast<int>(s.key_size), kLines);
@@ -49,7 +49,8 @@ Decision configure(const Problem& problem) {
   const auto in = problem.inputs<DeltaRule>(chain.delta);
   const delta::Sizes s = delta::sizes_of(in);
   if (in.checkpoints && s.tokens >= kCheckpointMultiple) return refuse("it stores no checkpoints");
-  const Tiling tiling = tile(chain, s, op.state_v_first, problem.device);
+  const bool has_drafts = serving_of(op, in).has_drafts() && s.sequences > 0;
+  const Tiling tiling = tile(chain, s, op.state_v_first, has_drafts, problem.device);
   if (chain.has_convolution) {
     const int64_t group = s.v_heads / s.k_heads;
     if (tiling.threads > kMostConvolvingThreads)
@@ -61,7 +62,6 @@ Decision configure(const Problem& problem) {
       return refuse("with this many states a launch of its own is faster for the convolution");
   }
   const PlannedDecodeCheck check(problem.nodes, s.sequences);
-  const bool has_drafts = serving_of(op, in).has_drafts() && s.sequences > 0;
   const auto run = [=, described = describe(problem, tiling)](const Call& call) {
     Arguments a = described;
     bind(a, chain, call);
@@ -77,7 +77,8 @@ LaunchListed for_list(const Problem& problem) {
   if (find_refusal(problem)) return {};
   const Chain chain(problem);
   const DeltaRule& op = problem.op<DeltaRule>();
-  Tiling tiling = tile(chain, delta::sizes_of(problem.inputs<DeltaRule>()), op.state_v_first, problem.device);
+  const auto in = problem.inputs<DeltaRule>();
+  Tiling tiling = tile(chain, delta::sizes_of(in), op.state_v_first, serving_of(op, in).has_drafts(), problem.device);
   tiling.prefetches = false;
   return [=, described = describe(problem, tiling)](const Call& call, const DecodeList& list) {
     Arguments a = described;

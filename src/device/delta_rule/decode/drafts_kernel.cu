@@ -2,47 +2,19 @@
 //
 // The host does not know how many sequences are listed. So it launches as many blocks as the GPU holds at once, and
 // they claim tiles until none are left.
+#include "device/beside.cuh"
 #include "device/delta_rule/decode/recurrence.cuh"
-#include "device/launch.cuh"
+#include "device/draft_places.cuh"
 
 namespace verglas::gpu::delta_rule::decode {
 namespace {
 
-// Where one sequence keeps the states of its drafts.
-class DraftPlaces {
- public:
-  DraftPlaces() = default;
-  __device__ DraftPlaces(const DraftArguments& d, int n)
-      : row_(d.tree ? static_cast<int>(max(d.tree.row(n), int64_t{-1})) : -1),
-        accepted_(d.accepted ? d.accepted.value(d.accepted.fetch<Via::l1>(n, 0, 1)) : -1) {}
-
-  __device__ bool has_drafts() const { return row_ >= 0 || accepted_ >= 0; }
-  /// The column of `state_indices` that the sequence starts from.
-  __device__ int first_column(const DraftArguments& d) const { return min(max(accepted_, 1), d.count) - 1; }
-
-  /// The states that `slot_after` counts.
-  __device__ Lines states(const Arguments& a, const DraftArguments& d) const {
-    if (row_ < 0) return a.final;
-    Lines row = d.states;
-    row.data += row_ * d.tree.row_bytes;
-    return row;
-  }
-
-  /// Where the state goes after token t of the sequence. Negative for nowhere.
-  __device__ int slot_after(const Arguments& a, const DraftArguments& d, int n, const Task& task, int t) const {
-    if (!has_drafts()) return task.begin + t + 1 == task.end ? task.slot : -1;
-    if (t >= d.count) return -1;
-    return row_ >= 0 ? t : a.slot(a.state_indices.fetch<Via::l1>(n, t, 0));
-  }
-
-  __device__ int parent(const DraftArguments& d, int n, int t) const {
-    return row_ >= 0 ? static_cast<int>(d.tree.parent(n, t)) : t - 1;
-  }
-
- private:
-  /// Negative where they do not apply.
-  int row_, accepted_;
-};
+// The states that `slot_after` counts.
+__device__ Lines states_of(const Arguments& a, const DraftArguments& d, const DraftPlaces& places) {
+  Lines states = places.has_row() ? d.states : a.final;
+  states.data += places.row_bytes(d.tree);
+  return states;
+}
 
 // A block's tile. One thread finds it, and it stays in shared memory, since the state leaves few registers.
 struct Work {
@@ -60,9 +32,17 @@ struct Work {
     tile = list && number >= list.counters->sequences ? kNone : claimed;
     if (tile == kNone) return;
     const int n = list ? list.sequences[number] : number;
-    const DraftPlaces found(d, min(n, a.sequences - 1));
-    task = find_task<Via::l1>(a, n, found.first_column(d));
+    const int own = min(n, a.sequences - 1);
+    const DraftPlaces found(d.tree, own, d.accepted.value(d.accepted.fetch<Via::l1>(own, 0, -1)));
+    task = find_task<Via::l1>(a, n, found.first_column(d.count));
     sequence = n, places = found;
+  }
+
+  /// Where the state goes after token t of the sequence. Negative for nowhere.
+  __device__ int slot_after(const Arguments& a, const DraftArguments& d, int t) const {
+    if (!places.has_drafts()) return task.begin + t + 1 == task.end ? task.slot : -1;
+    return places.slot_after(t, d.count,
+                             [&](int column) { return a.slot(a.state_indices.fetch<Via::l1>(sequence, column, 0)); });
   }
 };
 
@@ -91,14 +71,14 @@ __device__ __forceinline__ void run_tile(const Arguments& a, const DraftArgument
 #pragma unroll 1
   for (int t = 0;; ++t) {
     recurrence.step(a, work.task.begin + t, [&](const Patch& state, const Place& own) {
-      state.store(a, work.places.states(a, d), work.places.slot_after(a, d, work.sequence, work.task, t), own);
+      state.store(a, states_of(a, d, work.places), work.slot_after(a, d, t), own);
     });
     if (task.begin + t + 1 == task.end) return;
     __syncthreads();
     // A thread reads only the elements that it has stored itself.
-    if (const int parent = places.parent(d, n, t + 1); parent != t) {
+    if (const int parent = places.parent(d.tree, n, t + 1); parent != t) {
       const int first_slot = task.resumes ? task.slot : -1;
-      recurrence.restart(a, parent >= 0 ? places.states(a, d) : a.initial, parent >= 0 ? parent : first_slot);
+      recurrence.restart(a, parent >= 0 ? states_of(a, d, places) : a.initial, parent >= 0 ? parent : first_slot);
     }
     recurrence.fetch_next(a, task.begin + t + 1);
   }
@@ -108,14 +88,8 @@ template <class Patch>
 __global__ void __launch_bounds__(kMostThreads)
     decode_drafts(const Screen screen, const __grid_constant__ Arguments a, const __grid_constant__ DraftArguments d,
                   const DecodeList list, const __grid_constant__ SequenceCheck check) {
-  if (list) {
-    // The scan still runs. It let this kernel start only after it had waited for those before it, so their writes are
-    // in L2. PTX promises them only to a kernel that waits, and the fence drops the stale lines that L1 may hold.
-    let_next_kernel_start();
-    __threadfence();
-  } else {
-    await_previous_kernel();
-  }
+  // With a list, the scan of the prompts still runs.
+  list ? start_beside_previous_kernel() : await_previous_kernel();
   __shared__ Work work;
 #pragma unroll 1
   do {
@@ -125,9 +99,7 @@ __global__ void __launch_bounds__(kMostThreads)
     if (work.tile == Work::kNone) break;
     run_tile<Patch>(a, d, work);
   } while (list);
-  // What comes next waits for this kernel alone, so it must not end before the scan. The other blocks free their SMs.
-  if (list && blockIdx.x == 0) await_previous_kernel();
-  if (list) return;
+  if (list) return end_after_previous_kernel();
   finish_check(screen, check, finds_fault(screen, check, work.sequence, threadIdx.x, blockDim.x));
 }
 

@@ -31,32 +31,32 @@ __device__ void zero_unused_tokens(const PerTokenOutputs& outputs, int tokens) {
 }
 
 __device__ void list_segments(const Segments& segments, const Schedule& schedule) {
-  __shared__ int chunks[kMostListed];
   __shared__ int2 split_into[kMostListed];  // splits, and chunks in the longest
+  // Over the sequences: all their chunks, the most that one has, and how many come before the last unused entries.
+  __shared__ unsigned long long total;
+  __shared__ int longest, used;
   const int n = threadIdx.x;
-  const Segment whole = n < schedule.sequences ? segments.whole_sequence(n) : Segment{};
-  chunks[n] = whole.chunks();
+  const Segment whole = n < schedule.sequences ? segments.whole_sequence(n) : Segment{.sequence = -1};
+  if (n == 0) total = 0, longest = used = 0;
   for (int i = n; i < schedule.split_points; i += blockDim.x) {
     segments.list[schedule.sequences + i].sequence = segments.before_split_points[i].sequence =
         segments.after_split_points[i].sequence = -1;
   }
   __syncthreads();
+  if (whole.sequence >= 0)
+    atomicAdd(&total, whole.chunks()), atomicMax(&longest, whole.chunks()), atomicMax(&used, n + 1);
+  __syncthreads();
 
-  int64_t total = 0;
-  int longest = 0;
-  for (int m = 0; m < schedule.sequences; ++m) {
-    total += chunks[m];
-    longest = max(longest, chunks[m]);
-  }
-  const int splits =
-      max(gpu::ceil_div(whole.chunks(), split_length(total, longest, schedule.split_points, schedule.least_gain)), 1);
+  const int splits = max(gpu::ceil_div(whole.chunks(), split_length(static_cast<int64_t>(total), longest,
+                                                                    schedule.split_points, schedule.least_gain)),
+                         1);
   const int length = gpu::ceil_div(whole.chunks(), splits);
   split_into[n] = {splits, length};
   __syncthreads();
   if (n >= schedule.sequences) return;
 
-  int position = 0, split_point = 0;
-  for (int m = 0; m < schedule.sequences; ++m) {
+  int position = max(n - used, 0), split_point = 0;
+  for (int m = 0; m < used; ++m) {
     const int2 other = split_into[m];
     if (other.y > length || (other.y == length && m < n)) position += other.x;
     if (m < n) split_point += other.x - 1;
