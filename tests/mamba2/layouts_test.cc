@@ -52,6 +52,37 @@ TEST_P(Mamba2Layouts, GarbageReachesNoOtherSequence) {
     EXPECT_THAT(tail(dirty.at(name)).values(), testing::Each(0)) << name;
 }
 
+TEST_P(Mamba2Layouts, GarbageReachesNoOtherIdOfSeqIdx) {
+  // Runs that end within a chunk, with one, and with a span, and on a GPU a run that crosses split points.
+  const std::vector<int64_t> decode{0, 2, 3, 6},
+      prefill{0, 1, 31, 50, 64, 128, 129, 170, 230, 384, is_gpu() ? 2100 : 390, is_gpu() ? 3000 : 420};
+  for (const auto& [offsets, dtype] :
+       {std::pair{decode, DType::bfloat16}, {prefill, DType::bfloat16}, {prefill, DType::float16}}) {
+    for (const int parity : {0, 1}) {
+      Sample s({.tokens = offsets.back(), .dtype = dtype});
+      s.in.z = s.random.normal(dtype, s.in.x.shape);
+      s.in.seq_idx = Array::generate(DType::int32, {1, offsets.back()},
+                                     [&](int64_t t) { return std::ranges::upper_bound(offsets, t) - offsets.begin(); });
+      if (parity == 0) expect_right(target(), s, kHard);
+      const Arrays clean = both_passes(s);
+      const auto run_of = [&](const Array& x, size_t n) { return x.slice(1, offsets[n], offsets[n + 1]); };
+      for (size_t n = parity; n + 1 < offsets.size(); n += 2) {
+        for (const Array& x : {s.in.x, s.in.dt, s.in.B, s.in.C, s.in.z, s.d_y})
+          host::fill(run_of(x, n), n % 4 < 2 ? NAN : INFINITY);
+      }
+      // There is an odd number of runs.
+      if (parity == 0) host::fill(s.in.initial_state, NAN), host::fill(s.d_final_state, NAN);
+      const Arrays dirty = both_passes(s);
+      for (size_t n = 1 - parity; n + 1 < offsets.size(); n += 2) {
+        for (const char* name : {"y", "d_x", "d_dt", "d_B", "d_C", "d_z"})
+          EXPECT_TRUE(same_bits(run_of(dirty.at(name), n), run_of(clean.at(name), n))) << name << " of run " << n;
+      }
+      for (const char* name : {"final_state", "d_initial_state"})
+        EXPECT_EQ(same_bits(dirty.at(name), clean.at(name)), parity == 1) << name;
+    }
+  }
+}
+
 TEST_P(Mamba2Layouts, SlicesOfOneProjection) {
   Sample s({.batch = 2});
   const Arrays dense = both_passes(s);

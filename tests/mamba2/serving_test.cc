@@ -35,6 +35,18 @@ TEST_P(Mamba2Serving, DecodesAndPromptsInOneCall) {
   }
 }
 
+TEST_P(Mamba2Serving, PromptsAndDecodesAmongManyEmptyRows) {
+  const int64_t rows = 1100;
+  Shape shape{.offsets = {0}, .head_size = 8};
+  for (int64_t n = 0; n < rows; ++n)
+    shape.offsets.push_back(shape.offsets.back() + (n == 1050 ? 900 : n % 50 == 7 ? 12 : n % 20 == 3 ? 1 : 0));
+  shape.tokens = static_cast<int64_t>(shape.offsets.back());
+  Sample s(shape);
+  s.use_pool(rows);
+  s.in.has_initial_state = Array::generate(DType::boolean, {rows}, [](int64_t n) { return n % 11 != 0; });
+  expect_right_forward(target(), s);
+}
+
 TEST_P(Mamba2Serving, PackedDecodes) {
   Sample s({.tokens = 12, .offsets = {1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 11}});
   s.use_pool(12);

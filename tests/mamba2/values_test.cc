@@ -122,6 +122,18 @@ TEST_P(Mamba2Values, ScoresBeyondTheRangeOfFloat16) {
   expect_right(target(), s, kHard);
 }
 
+TEST_P(Mamba2Values, YBeyondTheRangeOfFloat16BeforeItsGate) {
+  for (const int64_t state_size : {64, 256}) {
+    Sample s({.tokens = 100, .state_size = state_size, .dtype = DType::float16});
+    s.in.x = s.in.x.map([](double x) { return 2000 * x; });
+    s.in.D = Array::full(DType::float32, s.in.D.shape, 100);
+    s.in.z = s.random.uniform(DType::float16, s.in.x.shape, -0.02, 0.02);
+    s.d_y = s.d_y.map([](double d) { return d / 64; });
+    s.in.dt = s.in.dt.to(DType::float32), s.d_final_state = {};
+    expect_right(target(), s, {.gradients = kHard.gradients});
+  }
+}
+
 // The inputs, results and gradients all fit, but one of d x, d C B' and d dY X' is far above or below the range.
 TEST_P(Mamba2Values, ProductsOutsideTheRangeOfFloat16) {
   struct Magnitudes {

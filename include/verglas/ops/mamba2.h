@@ -51,8 +51,8 @@ struct Mamba2 {
     T dt_bias{};        ///< [H]
     T initial_state{};  ///< [S,H,P,N]
     T cu_seqlens{};     ///< int32 or int64: [S+1] token offsets of packed sequences, with B = 1
-    /// Instead, int32 or int64 [B,T]: where the id changes, the state decays to zero. A row remains one sequence in all
-    /// else, so it has one initial and one final state, and a NaN passes from one id to the next.
+    /// Instead, int32 or int64 [B,T]: where the id changes, the state restarts from zero, and not even a NaN passes.
+    /// A row has one initial and one final state.
     T seq_idx{};
     /// For serving, as in `DeltaRule`.
     T state_pool{}, state_indices{}, has_initial_state{}, num_accepted_tokens{}, checkpoints{};

@@ -96,8 +96,8 @@ def mamba2(
         initial_state: [S,H,P,N] for S sequences. Zero by default.
         output_final_state: also return the final state, in the initial state's dtype or float32.
         cu_seqlens: [S+1] int32 or int64 offsets of packed sequences, with B = 1. Tokens in no sequence get zeros.
-        seq_idx: instead, [B,T] ids. Where the id changes, the state decays to zero. A row remains one sequence in all
-            else: it has one initial and one final state, and a NaN passes from one id to the next.
+        seq_idx: instead, [B,T] ids. Where the id changes, the state restarts from zero. A row has one initial and one
+            final state.
         batch_invariant: the bits of a sequence's results depend on that sequence alone.
         recompute: keep nothing but the inputs for the backward pass. Otherwise a GPU also keeps a state for every 128
             tokens, which with N = 128 is as large as x.

@@ -4,8 +4,8 @@
 #include <bit>
 
 #include "device/aligned_rows.h"
+#include "device/draft_places.cuh"
 #include "device/mamba2/kernels.cuh"
-#include "device/slots.cuh"
 #include "device/unroll.cuh"
 #include "device/vector.cuh"
 
@@ -30,7 +30,7 @@ class Divisor {
 
 struct Params {
   Divisor blocks_per_head, heads, heads_per_group;
-  bool has_prompts;
+  DecodeList list;
   /// For `prefetch`, which no slots turn off.
   int prefetched_slots;
   Tensor<2> state_indices;
@@ -44,6 +44,7 @@ struct Params {
   Tensor<2> skip;
   Steps steps;
   DraftTree tree;
+  int drafts_each;
   /// Row 0 of `draft_states`.
   Tensor<4> draft_states;
 };
@@ -165,10 +166,10 @@ class Patch {
 struct Place {
   int task, head, group, first_row;
 
-  __device__ Place(const Params& a, int block_rows) {
-    const unsigned state = a.blocks_per_head.quotient(blockIdx.x);
+  __device__ Place(const Params& a, int block_rows, unsigned tile = blockIdx.x) {
+    const unsigned state = a.blocks_per_head.quotient(tile);
     task = a.heads.quotient(state), head = a.heads.remainder(state), group = a.heads_per_group.quotient(head);
-    first_row = a.blocks_per_head.remainder(blockIdx.x) * block_rows;
+    first_row = a.blocks_per_head.remainder(tile) * block_rows;
   }
 };
 
@@ -179,6 +180,7 @@ struct alignas(16) Token {
 
   float keys[2][Patch::kColumns], x[Patch::kBlockRows], skipped[Patch::kBlockRows], gate[Patch::kBlockRows];
   float step, decay;
+  bool starts_anew;
 
   __device__ void load(const Params& a, const Place& at, int batch, int token) {
     if (warp() == kStep) return load_step(a, at, batch, token);
@@ -227,15 +229,14 @@ struct alignas(16) Token {
 
   __device__ void load_step(const Params& a, const Place& at, int batch, int token) {
     const Fetched input = a.steps.inputs(batch, at.head)[token];
-    Step found = a.steps.step(a.steps.head(at.head), input);
-    if (a.steps.seq_idx) a.steps.reset_if_new(found, batch, token);
-    if (lane() == 0) step = found.size, decay = fast_exp2(found.log2_decay);
+    const Step found = a.steps.step(a.steps.head(at.head), input);
+    if (lane() != 0) return;
+    step = found.size, decay = fast_exp2(found.log2_decay), starts_anew = a.steps.starts_anew(batch, token);
   }
 };
 
 template <class Patch>
-__device__ __noinline__ void clear(const Params& a, int64_t batch, Range tokens) {
-  const Place at(a, Patch::kBlockRows);
+__device__ __noinline__ void clear(const Params& a, Place at, int64_t batch, Range tokens) {
   if (threadIdx.x >= Patch::kBlockRows || at.first_row + threadIdx.x >= a.sizes.head_size) return;
 #pragma unroll 1
   for (int64_t t = tokens.begin; t < min(tokens.end, int64_t{a.sizes.tokens}); ++t)
@@ -246,6 +247,7 @@ template <class Patch>
 __device__ void take_token(const Params& a, const Place& at, Patch& state, const Token<Patch>& in, int batch,
                            int token) {
   __syncthreads();
+  if (a.steps.seq_idx && in.starts_anew) state.clear();
   const float y = state.advance(in.decay, in.step, in.x, in.keys[0], in.keys[1]);
   const int row = Patch::result_row();
   if (threadIdx.x % Patch::kLanesPerResult == 0 && at.first_row + row < a.sizes.head_size)
@@ -283,18 +285,17 @@ __device__ void run_decode(const Params& a, const Place& at, const Task& task, T
   if (a.final) state.store(a.final, task.slot);
 }
 
-// For any sequence of a call that has drafts. A thread reads back only the elements that it has stored itself.
+// A thread reads back only the elements that it has stored itself.
 template <class Patch>
-__device__ void run_drafts(const Params& a, const Place& at, const Task& task, Token<Patch> (&tokens)[2]) {
+__device__ void run_drafts(const Params& a, const Place& at, const Task& task, const DraftPlaces& places,
+                           Token<Patch> (&tokens)[2]) {
   const int n = at.task, length = task.end - task.begin;
-  const int64_t row = a.tree.row(n);
-  const bool has_drafts = row >= 0 || a.slots.has_drafts(n);
-  Tensor<4> states = row >= 0 ? a.draft_states : a.final;
-  if (row >= 0) states.data = states.as<std::byte>() + row * a.tree.row_bytes;
+  Tensor<4> states = places.has_row() ? a.draft_states : a.final;
+  states.data = states.as<std::byte>() + places.row_bytes(a.tree);
   Patch state(a.sizes, at.head, at.first_row);
 #pragma unroll 1
   for (int t = 0; t < length; ++t) {
-    if (const int64_t parent = row >= 0 ? a.tree.parent(n, t) : t - 1; parent < 0 || parent != t - 1) {
+    if (const int parent = places.parent(a.tree, n, t); parent < 0 || parent != t - 1) {
       state.clear();
       if (parent >= 0) state.fetch(states, parent);
       if (parent < 0 && task.resumes) state.fetch(a.initial, task.slot);
@@ -302,24 +303,23 @@ __device__ void run_drafts(const Params& a, const Place& at, const Task& task, T
     }
     tokens[t % 2].load(a, at, task.batch, task.begin + t);
     take_token(a, at, state, tokens[t % 2], task.batch, task.begin + t);
-    const int64_t slot = row >= 0 ? (t < a.tree.length ? t : -1) : has_drafts ? a.slots.slot(n, t) : -1;
+    const int64_t slot = places.slot_after(t, a.drafts_each, [&](int column) { return a.slots.slot(n, column); });
     if (slot >= 0) state.store(states, slot);
   }
-  if (!has_drafts) state.store(states, task.slot);
 }
 
 template <class Patch, bool HasDrafts>
 __device__ void run_sequence(const Params& a, const Place& at) {
   __shared__ Token<Patch> tokens[2];
   const int n = at.task;
-  const int64_t slot = a.slots.slot(n, HasDrafts ? a.slots.accepted(n, a.slots.columns()) - 1 : 0);
+  const DraftPlaces places = HasDrafts ? DraftPlaces(a.tree, n, a.slots) : DraftPlaces({}, n, -1);
+  const int64_t slot = a.slots.slot(n, HasDrafts ? places.first_column(a.slots.columns()) : 0);
   const Sequence sequence = sequence_at(a.cu_seqlens, n, a.sizes.tokens);
   const int batch = sequence.batch, begin = sequence.begin, end = sequence.end;
-  if (a.has_prompts && !goes_token_by_token(a.slots, a.tree, n, end - begin)) return;
-  if (slot < 0) return clear<Patch>(a, batch, {begin, end});
+  if (slot < 0) return clear<Patch>(a, at, batch, {begin, end});
   const Task task{batch, begin, end, slot, a.initial && a.slots.resumes(n)};
   if (begin == end && task.resumes && a.initial.data == a.final.data) return;
-  HasDrafts ? run_drafts(a, at, task, tokens) : run_decode(a, at, task, tokens);
+  HasDrafts&& places.has_drafts() ? run_drafts(a, at, task, places, tokens) : run_decode(a, at, task, tokens);
 }
 
 // While the previous kernel runs. It may yet change the indices, so the slot is a guess, whose load must bypass L1.
@@ -331,6 +331,25 @@ __device__ void prefetch(const Params& a, const Place& at) {
   a.cu_seqlens ? Token<Patch>::prefetch(a, at, 0, min(at.task, a.sizes.tokens - 1))
                : Token<Patch>::prefetch(a, at, at.task, 0);
   if (0 <= slot && slot < a.prefetched_slots) Patch(a.sizes, at.head, at.first_row).prefetch(a.initial, slot);
+}
+
+// A block claims its next tile while it works on one.
+template <class Patch>
+__global__ void __launch_bounds__(kThreads, Patch::kColumns > 128 ? 5 : 6)
+    mamba2_decode_listed(const __grid_constant__ Params a) {
+  __shared__ unsigned tiles[2];
+  const auto claim = [&] { return threadIdx.x == 0 ? atomicAdd(&a.list.counters->claimed, 1) : 0; };
+  await_previous_kernel();
+#pragma unroll 1
+  for (unsigned claimed = claim(), turn = 0;; turn ^= 1) {
+    if (threadIdx.x == 0) tiles[turn] = claimed;
+    __syncthreads();
+    Place at(a, Patch::kBlockRows, tiles[turn]);
+    if (at.task >= a.list.counters->sequences) return;
+    claimed = claim();
+    at.task = a.list.sequences[at.task];
+    run_sequence<Patch, true>(a, at);
+  }
 }
 
 // The blocks are ordered as device/decode_check.cuh asks.
@@ -345,7 +364,7 @@ __global__ void __launch_bounds__(kThreads, Patch::kColumns > 128 || HasDrafts ?
   } else {
     const int64_t edge =
         clamp(a.cu_seqlens.index_at(at.task == a.sizes.sequences ? 0 : a.sizes.sequences), 0, a.sizes.tokens);
-    clear<Patch>(a, 0, at.task == a.sizes.sequences ? Range{0, edge} : Range{edge});
+    clear<Patch>(a, at, 0, at.task == a.sizes.sequences ? Range{0, edge} : Range{edge});
   }
   finish_check(screen, check, finds_fault(screen, check, at.task, threadIdx.x, kThreads));
 }
@@ -354,19 +373,9 @@ bool is_in_quads(const TensorView& states) {
   return !states || (states.shape[-1] % 4 == 0 && has_aligned_rows(states, 4));
 }
 
-template <class Patch>
-void launch_with(const Call& call, Params a, const DecodeCheck& check) {
-  const int blocks_per_head = ceil_div(a.sizes.head_size, Patch::kBlockRows);
-  a.blocks_per_head = Divisor(blocks_per_head);
-  const int tasks = a.sizes.sequences + (a.cu_seqlens && !a.has_prompts ? 2 : 0);
-  launch(a.tree || a.slots.speculative() ? mamba2_decode<Patch, true> : mamba2_decode<Patch, false>,
-         {.blocks = dim3(tasks * a.sizes.heads * blocks_per_head), .threads = kThreads, .starts_early = true}, call,
-         check.screen, a, check.sequences);
-}
-
-}  // namespace
-
-void decode(const Call& call, const Mamba2& op, bool has_prompts, const DecodeCheck& check) {
+// Calls `launch_with(std::type_identity<Patch>, params, tiles_each)`, with the tiles that each sequence has.
+template <class Launch>
+void with_params(const Call& call, const Mamba2& op, const DecodeList& list, const Launch& launch_with) {
   const auto in = call.inputs<Mamba2>();
   const auto out = call.outputs<Mamba2>();
   const mamba::Sizes sizes = mamba::sizes_of(in);
@@ -375,29 +384,55 @@ void decode(const Call& call, const Mamba2& op, bool has_prompts, const DecodeCh
   // A larger call would only take bandwidth from the kernel before it.
   constexpr int64_t kMostPrefetched = 1 << 22;
   const int64_t elements = sizes.sequences * sizes.heads * sizes.head_size * sizes.state_size;
-  const bool prefetches = initial && sizes.tokens > 0 && !has_prompts && elements <= kMostPrefetched;
-  const Params a{.heads = Divisor(sizes.heads),
-                 .heads_per_group = Divisor(sizes.heads_per_group()),
-                 .has_prompts = has_prompts,
-                 .prefetched_slots = prefetches ? static_cast<int>(initial.shape[0]) : 0,
-                 .state_indices = Tensor<2>(in.state_indices),
-                 .sizes = Extents(sizes),
-                 .cu_seqlens = Tensor<1>(in.cu_seqlens),
-                 .slots = Slots(serving_of(op, in)),
-                 .initial = Tensor<4>(initial),
-                 .final = Tensor<4>(final),
-                 .keys = {Tensor<4>(in.B), Tensor<4>(in.C)},
-                 .x = Tensor<4>(in.x),
-                 .z = Tensor<4>(in.z),
-                 .y = Tensor<4>(out.y),
-                 .skip = Tensor<2>(in.D),
-                 .steps = {op, in},
-                 .tree = DraftTree(serving_of(op, in)),
-                 .draft_states = Tensor<4>(draft_row(in.draft_states))};
+  const bool prefetches = initial && sizes.tokens > 0 && !list && elements <= kMostPrefetched;
+  Params a{.heads = Divisor(sizes.heads),
+           .heads_per_group = Divisor(sizes.heads_per_group()),
+           .list = list,
+           .prefetched_slots = prefetches ? static_cast<int>(initial.shape[0]) : 0,
+           .state_indices = Tensor<2>(in.state_indices),
+           .sizes = Extents(sizes),
+           .cu_seqlens = Tensor<1>(in.cu_seqlens),
+           .slots = Slots(serving_of(op, in)),
+           .initial = Tensor<4>(initial),
+           .final = Tensor<4>(final),
+           .keys = {Tensor<4>(in.B), Tensor<4>(in.C)},
+           .x = Tensor<4>(in.x),
+           .z = Tensor<4>(in.z),
+           .y = Tensor<4>(out.y),
+           .skip = Tensor<2>(in.D),
+           .steps = {op, in},
+           .tree = DraftTree(serving_of(op, in)),
+           .drafts_each = static_cast<int>(serving_of(op, in).drafts_each()),
+           .draft_states = Tensor<4>(draft_row(in.draft_states))};
+  const auto with = [&]<int Width, bool InQuads>() {
+    const int blocks_per_head = ceil_div(a.sizes.head_size, Patch<Width, InQuads>::kBlockRows);
+    a.blocks_per_head = Divisor(blocks_per_head);
+    launch_with(std::type_identity<Patch<Width, InQuads>>{}, a, a.sizes.heads * blocks_per_head);
+  };
   if (!is_in_quads(initial) || !is_in_quads(final) || !is_in_quads(in.draft_states))
-    return launch_with<Patch<4, false>>(call, a, check);
-  if (a.sizes.column_tiles == 1) return launch_with<Patch<1, true>>(call, a, check);
-  a.sizes.column_tiles == 2 ? launch_with<Patch<2, true>>(call, a, check) : launch_with<Patch<4, true>>(call, a, check);
+    return with.template operator()<4, false>();
+  if (a.sizes.column_tiles == 1) return with.template operator()<1, true>();
+  a.sizes.column_tiles == 2 ? with.template operator()<2, true>() : with.template operator()<4, true>();
+}
+
+}  // namespace
+
+void decode(const Call& call, const Mamba2& op, const DecodeCheck& check) {
+  with_params(call, op, {}, [&]<class Patch>(std::type_identity<Patch>, const Params& a, int tiles_each) {
+    const int tasks = a.sizes.sequences + (a.cu_seqlens ? 2 : 0);
+    launch(a.tree || a.slots.speculative() ? mamba2_decode<Patch, true> : mamba2_decode<Patch, false>,
+           {.blocks = dim3(tasks * tiles_each), .threads = kThreads, .starts_early = true}, call, check.screen, a,
+           check.sequences);
+  });
+}
+
+void decode_listed(const Call& call, const Mamba2& op, const DecodeList& list, int processors) {
+  with_params(call, op, list, [&]<class Patch>(std::type_identity<Patch>, const Params& a, int tiles_each) {
+    // No fewer than fit, or those that start early would crowd on the SMs that the scan frees first.
+    constexpr int kBlocksPerSm = 8;
+    const int blocks = std::min(a.sizes.sequences * tiles_each, processors * kBlocksPerSm);
+    launch(mamba2_decode_listed<Patch>, {.blocks = dim3(blocks), .threads = kThreads, .starts_early = true}, call, a);
+  });
 }
 
 }  // namespace verglas::gpu::mamba2

@@ -1,4 +1,4 @@
-// The gate z, as a pass of its own. A block takes one span of one head.
+// Takes the gradient of y back through the gate z. A block takes one span of one head.
 #include "device/mamba2/kernels.cuh"
 #include "device/vector.cuh"
 
@@ -9,7 +9,7 @@ constexpr int kThreads = 256;
 
 struct Params {
   Prepared prepared;
-  Tensor<4> z, values, gated, d_z;
+  Tensor<4> z, d_y, gated, slopes;
 };
 
 // One element of any dtype, with the interface of `Vector`.
@@ -46,27 +46,24 @@ __global__ void __launch_bounds__(kThreads) mamba2_gate(const __grid_constant__ 
     const auto offset = [&](const Tensor<4>& x) {
       return x.offset(span.batch, span.begin + i / width, head, i % width * Item::kSize);
     };
-    Item z, values, y;
+    Item z, d_y;
     load(z, a.z, offset(a.z));
-    load(values, a.values, offset(a.values));
-    if (a.d_z) {
-      load(y, a.d_z, offset(a.d_z));
-      store(Item::of([&](int e) { return values[e] * y[e] * silu_slope(z[e]); }), a.d_z, offset(a.d_z));
-    }
-    store(Item::of([&](int e) { return values[e] * silu(z[e]); }), a.gated, offset(a.gated));
+    load(d_y, a.d_y, offset(a.d_y));
+    store(Item::of([&](int e) { return d_y[e] * silu(z[e]); }), a.gated, offset(a.gated));
+    if (a.slopes) store(Item::of([&](int e) { return d_y[e] * silu_slope(z[e]); }), a.slopes, offset(a.slopes));
   }
 }
 
 }  // namespace
 
-void apply_gate(const Call& call, const Prepared& prepared, const TensorView& z, const TensorView& values,
-                const TensorView& gated, const TensorView& d_z) {
-  const bool is_vectorised = is_in_vectors(z) && is_in_vectors(values) && is_in_vectors(gated) && is_in_vectors(d_z);
+void differentiate_gate(const Call& call, const Prepared& prepared, const TensorView& z, const TensorView& d_y,
+                        const TensorView& gated, const TensorView& slopes) {
+  const bool is_vectorised = is_in_vectors(z) && is_in_vectors(d_y) && is_in_vectors(gated) && is_in_vectors(slopes);
   const auto kernel =
       is_vectorised ? with_float_type(z.dtype, []<class T>(T) { return mamba2_gate<Vector<T>>; }) : mamba2_gate<Scalar>;
   launch(kernel,
          {.blocks = dim3(prepared.sizes.spans * prepared.sizes.heads), .threads = kThreads, .starts_early = true}, call,
-         Params{prepared, Tensor<4>(z), Tensor<4>(values), Tensor<4>(gated), Tensor<4>(d_z)});
+         Params{prepared, Tensor<4>(z), Tensor<4>(d_y), Tensor<4>(gated), Tensor<4>(slopes)});
 }
 
 }  // namespace verglas::gpu::mamba2

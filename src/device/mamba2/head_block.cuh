@@ -49,10 +49,6 @@ struct HeadBlock {
       const Step step = steps.step(parameters, inputs[i]);
       found[i] = token(i) < tokens.size ? step : Step{};
     });
-    if (!steps.seq_idx) return;
-    unrolled<kTokensEach>([&](int i) {
-      if (token(i) < tokens.size) steps.reset_if_new(found[i], tokens.batch, tokens.begin + token(i));
-    });
   }
 
   int blocks_per_span, span, first_head;

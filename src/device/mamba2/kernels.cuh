@@ -2,19 +2,21 @@
 #pragma once
 
 #include "device/decode_check.cuh"
+#include "device/decode_list.cuh"
 #include "device/launch.cuh"
 #include "device/mamba2/prepared.cuh"
-#include "device/slots.cuh"
-#include "ops/draft_tree.h"
 
 namespace verglas::gpu::mamba2 {
 
 using Inputs = Mamba2::Inputs<TensorView>;
 
 /// In a call that may also have prompts.
-__device__ inline bool goes_token_by_token(const Slots& slots, const DraftTree& tree, int n, int length) {
-  return length <= kMostDecodeTokens || slots.has_drafts(n) || (tree && tree.row(n) >= 0);
+__device__ inline bool goes_token_by_token(const Decodes& decodes, int n, int length) {
+  return length <= kMostDecodeTokens || decodes.has_drafts(n);
 }
+
+/// For a packed call: fills `list` and, if it is present, `prepared.first_spans`.
+void sort_sequences(const Call& call, const Prepared& prepared, const Decodes& decodes, const DecodeList& list);
 
 /// Where checkpoints go, if anywhere.
 inline const TensorView& checkpoints_of(const Inputs& in) {
@@ -22,14 +24,13 @@ inline const TensorView& checkpoints_of(const Inputs& in) {
 }
 
 /// Lists the spans and computes their gates. It zeros `results`, which are [B,T,...] or absent, at the tokens that are
-/// in no sequence or in one that is padding. With `skips_decodes` it leaves out the sequences that go token by token.
+/// in no sequence or in one that is padding.
 void prepare(const Call& call, const Prepared& prepared, const Mamba2& op, const Inputs& in,
-             std::initializer_list<TensorView> results, bool skips_decodes = false);
+             std::initializer_list<TensorView> results);
 
-/// gated = values silu(z), in the listed spans. If `d_z` is present it holds y before the gate, and receives the
-/// gradient of z, for which `values` is the gradient of y.
-void apply_gate(const Call& call, const Prepared& prepared, const TensorView& z, const TensorView& values,
-                const TensorView& gated, const TensorView& d_z = {});
+/// In the listed spans, `gated` = d_y silu(z), and `slopes`, if it is present, = d_y silu'(z).
+void differentiate_gate(const Call& call, const Prepared& prepared, const TensorView& z, const TensorView& d_y,
+                        const TensorView& gated, const TensorView& slopes = {});
 
 /// The natural log of each sequence's whole decay.
 void sum_log_decays(const Call& call, const Prepared& prepared, const TensorView& log_decay);
@@ -44,7 +45,9 @@ void differentiate_steps(const Call& call, const Prepared& prepared, const Mamba
                          const TensorView& d_y, const AllStepTerms& terms, float* parts,
                          const Mamba2Backward::Outputs<TensorView>& out);
 
-/// Takes sequences token by token, in float32: all of them, or only those that `goes_token_by_token` names.
-void decode(const Call& call, const Mamba2& op, bool has_prompts, const DecodeCheck& check = {});
+/// Takes all sequences token by token, in float32.
+void decode(const Call& call, const Mamba2& op, const DecodeCheck& check = {});
+/// Takes only the listed ones.
+void decode_listed(const Call& call, const Mamba2& op, const DecodeList& list, int processors);
 
 }  // namespace verglas::gpu::mamba2

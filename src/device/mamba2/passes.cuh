@@ -24,6 +24,9 @@ struct Scan {
 
   // All that follow are optional, but `queries` and `result` go together.
   TensorView queries{}, result{}, skip{};
+  /// Multiplies the result before it is rounded, after a SiLU if `activates_gate`. It may be `result` itself.
+  TensorView gate{};
+  bool activates_gate = false;
   /// Each is indexed by the sequence's slot. They may be the same tensor.
   TensorView initial{}, final{};
   /// Receives the state with which the scan enters each span.
@@ -59,6 +62,9 @@ Mamba2 options_of(const Problem& problem);
 std::optional<Refusal> refuse_large(const Problem& problem);
 /// Whether a call of the forward op goes token by token, whatever the lengths of its sequences.
 bool is_decode(const Problem& problem);
+
+/// Whether the device sorts the call's sequences, so that only prompts have spans.
+bool is_mixed_batch(const Problem& problem);
 
 /// For any of the four ops.
 Decision configure_passes(const Problem& problem, const EngineKernels& kernels);

@@ -1,8 +1,6 @@
 // Lists the spans and computes their gates, so that the kernels with MMAs know nothing of offsets, slots or dt.
 #include "device/mamba2/head_block.cuh"
 #include "device/mamba2/kernels.cuh"
-#include "device/slots.cuh"
-#include "ops/draft_tree.h"
 #include "ops/slot_checkpoints.h"
 
 namespace verglas::gpu::mamba2 {
@@ -19,10 +17,8 @@ struct Params {
   Slots slots;
   /// The first is 0 without `checkpoints`. The second counts the states of `checkpoints_of`.
   int checkpoint_every, checkpoint_count;
-  bool skips_decodes;
   int result_count;
   Result results[5];
-  DraftTree tree;
   SlotCheckpoints in_slots;
 };
 
@@ -80,7 +76,7 @@ __device__ void find_checkpoints(const Params& a, Span& span, int number) {
       index = static_cast<int>(a.in_slots.slot(span.sequence));
     if (!a.in_slots && done % a.checkpoint_every == 0) index = earlier + done / a.checkpoint_every - 1;
     if (span.chunk_size(chunk) < kTile || index < 0 || index >= a.checkpoint_count) continue;
-    span.checkpoint = index, span.checkpointed = static_cast<int16_t>(span.checkpointed | 1 << chunk);
+    span.checkpoint = index, span.checkpointed = static_cast<uint8_t>(span.checkpointed | 1 << chunk);
   }
 }
 
@@ -89,14 +85,13 @@ __device__ Span find_span(const Params& a, int index) {
   const Prepared::Placed sequence = a.prepared.sequence(n);
   const auto length = static_cast<int>(sequence.end - sequence.begin);
   const int number = index - sequence.first;
-  if (number < 0 || number >= sequence.spans() || (a.skips_decodes && goes_token_by_token(a.slots, a.tree, n, length)))
-    return {.sequence = -1};
+  if (number < 0 || number >= sequence.spans) return {.sequence = -1};
   Span span{.sequence = n,
             .batch = static_cast<int>(sequence.batch),
             .begin = static_cast<int>(sequence.begin) + number * kSpan,
             .size = static_cast<int16_t>(min(length - number * kSpan, kSpan)),
             .first = sequence.first,
-            .last = sequence.first + sequence.spans() - 1,
+            .last = sequence.first + sequence.spans - 1,
             .slot = static_cast<int>(a.slots.slot(n))};
   if (span.slot < 0) {
     clear_tokens(a, span.batch, span.begin, span.begin + span.size);
@@ -106,17 +101,27 @@ __device__ Span find_span(const Params& a, int index) {
   return span;
 }
 
-__global__ void __launch_bounds__(HeadBlock::kThreads, 5) mamba2_prepare(const __grid_constant__ Params a) {
+// Returns whether the span has any. The whole block calls this.
+__device__ bool find_resets(const Params& a, const HeadBlock& block, const Span& span) {
+  const int token = span.begin + threadIdx.x;
+  const bool resets =
+      threadIdx.x <= span.size && token < a.prepared.sizes.tokens && a.steps.starts_anew(span.batch, token);
+  const uint32_t word = __ballot_sync(kAllLanes, resets);
+  if (block.first_head == 0 && HeadBlock::lane() == 0 && threadIdx.x / 32 < Resets::kWords)
+    a.prepared.resets[block.span].words[threadIdx.x / 32] = word;
+  return __syncthreads_or(resets) != 0;
+}
+
+// Over each half of the warp.
+__device__ float4 prefix_sums(float4 x) {
+  x.y += x.x, x.z += x.y, x.w += x.z;
+  const float before = sum_of_other_lanes<16>(x.w);
+  return {before + x.x, before + x.y, before + x.z, before + x.w};
+}
+
+__device__ void store_gates(const Params& a, const HeadBlock& block, const Span& span) {
   __shared__ HeadBlock::Table logs, sizes;
   const Prepared& p = a.prepared;
-  const HeadBlock block(p.sizes);
-  await_previous_kernel();
-  if (p.cu_seqlens) clear_unused_tokens(a, block.span);
-  if (block.span >= p.sizes.spans) return;
-  const Span span = find_span(a, block.span);
-  if (block.first_head == 0 && threadIdx.x == 0) p.spans[block.span] = span;
-  if (span.sequence < 0) return;
-
   Step steps[HeadBlock::kTokensEach];
   block.load_steps(steps, a.steps, span, p.sizes.heads);
 #pragma unroll
@@ -126,16 +131,28 @@ __global__ void __launch_bounds__(HeadBlock::kThreads, 5) mamba2_prepare(const _
   }
   __syncthreads();
   unrolled<HeadBlock::kHeadsPerWarp>([&](int j) {
-    float4 sums = HeadBlock::quad(logs, j);
-    sums.y += sums.x, sums.z += sums.y, sums.w += sums.z;
-    const float before = sum_of_other_lanes<16>(sums.w);
     if (block.warp_head(j) >= p.sizes.heads) return;
     Gates& gates = p.gates_of(block.span, block.warp_head(j))[HeadBlock::lane() / 16];
     const int quad = HeadBlock::lane() % 16;
-    reinterpret_cast<float4*>(gates.log2_decays)[quad] = {before + sums.x, before + sums.y, before + sums.z,
-                                                          before + sums.w};
+    const float4 own = HeadBlock::quad(logs, j);
+    reinterpret_cast<float4*>(gates.log2_decays)[quad] = span.has_resets ? own : prefix_sums(own);
     reinterpret_cast<float4*>(gates.steps)[quad] = HeadBlock::quad(sizes, j);
   });
+}
+
+__global__ void __launch_bounds__(HeadBlock::kThreads, 4) mamba2_prepare(const __grid_constant__ Params a) {
+  const Prepared& p = a.prepared;
+  HeadBlock block(p.sizes);
+  await_previous_kernel();
+  if (p.cu_seqlens) clear_unused_tokens(a, block.span);
+#pragma unroll 1
+  for (const int count = p.span_count(); block.span < count; block.span += gridDim.x / block.blocks_per_span) {
+    Span span = find_span(a, block.span);
+    if (span.sequence >= 0 && a.steps.seq_idx) span.has_resets = find_resets(a, block, span);
+    if (block.first_head == 0 && threadIdx.x == 0) p.spans[block.span] = span;
+    if (span.sequence >= 0) store_gates(a, block, span);
+    __syncthreads();
+  }
 }
 
 // A warp has one head of one sequence.
@@ -144,7 +161,7 @@ __global__ void mamba2_log_decays(const __grid_constant__ Prepared p, Tensor<2> 
   await_previous_kernel();
   const Prepared::Placed sequence = p.sequence(n);
   float sum = 0;
-  for (int chunk = threadIdx.x; chunk < 2 * sequence.spans(); chunk += 32)
+  for (int chunk = threadIdx.x; chunk < 2 * sequence.spans; chunk += 32)
     sum += p.gates_of(sequence.first + chunk / 2, head)[chunk % 2].total();
   sum = lane_sum(sum);
   if (threadIdx.x == 0) log_decay.store(log_decay.offset(n, head), sum / kLog2E);
@@ -153,14 +170,12 @@ __global__ void mamba2_log_decays(const __grid_constant__ Prepared p, Tensor<2> 
 }  // namespace
 
 void prepare(const Call& call, const Prepared& prepared, const Mamba2& op, const Inputs& in,
-             std::initializer_list<TensorView> results, bool skips_decodes) {
+             std::initializer_list<TensorView> results) {
   Params a{.prepared = prepared,
            .steps = {op, in},
            .slots = Slots(serving_of(op, in)),
            .checkpoint_every = static_cast<int>(op.checkpoint_every_n_tokens.value_or(0)),
            .checkpoint_count = static_cast<int>(checkpoints_of(in).shape[0]),
-           .skips_decodes = skips_decodes,
-           .tree = DraftTree(serving_of(op, in)),
            .in_slots = SlotCheckpoints(serving_of(op, in))};
   for (const TensorView& x : results) {
     if (x)
@@ -168,7 +183,7 @@ void prepare(const Call& call, const Prepared& prepared, const Mamba2& op, const
                                      x.rank() > 3 ? static_cast<int>(x.shape[3]) : 1};
   }
   // Without sequences there may still be tokens to clear.
-  const int spans = std::max(prepared.sizes.spans, in.cu_seqlens ? ceil_div(prepared.sizes.tokens, kSpan) : 0);
+  const int spans = std::max(prepared.likely_spans(), in.cu_seqlens ? prepared.sizes.full_spans() : 0);
   launch(mamba2_prepare, HeadBlock::grid(prepared.sizes, spans), call, a);
 }
 

@@ -60,31 +60,45 @@ struct HeadSums {
   float rate = 0, bias = 0, skip = 0;
 };
 
-// `slopes` receives the gradients of dt. `kept` is 1 where the log decay has a gradient, and otherwise 0.
-__device__ HeadSums differentiate_head(const Params& a, int span, int head, Quad kept, Quad& slopes) {
-  const Gates* gates = a.prepared.gates_of(span, head);
-  Quad steps = Quad::at(gates[HeadBlock::lane() / 16].steps, HeadBlock::lane() % 16), ahead, behind;
-  const float log2_decay = gates[0].total() + gates[1].total();
-  Totals totals(a, span, head);
+// The lane's da, for its tokens in one run. `whole` is the term that all of them get.
+__device__ void differentiate_log_decays(Quad& d_logs, Run run, Totals& totals, Quad steps, float whole) {
+  const auto is_in_run = [&](int i) { return run.has(4 * HeadBlock::lane() + i); };
+  Quad ahead, behind;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    ahead[i] = totals.pairs[kSideC][i] - steps[i] * totals.pairs[kSideB][i];
-    behind[i] = steps[i] * totals.singles[kSideB][i];
+    ahead[i] = is_in_run(i) ? totals.pairs[kSideC][i] - steps[i] * totals.pairs[kSideB][i] : 0;
+    behind[i] = is_in_run(i) ? steps[i] * totals.singles[kSideB][i] : 0;
   }
   ahead[3] += sum_of_other_lanes<32, true>(ahead.sum());
   ahead[2] += ahead[3], ahead[1] += ahead[2], ahead[0] += ahead[1];
-  float before = sum_of_other_lanes<32>(behind.sum()) + fast_exp2(log2_decay) * totals.overlap;
+  float before = sum_of_other_lanes<32>(behind.sum()) + whole;
+#pragma unroll
+  for (int i = 0; i < 4; before += behind[i++]) {
+    if (is_in_run(i)) d_logs[i] = ahead[i] + before;
+  }
+}
+
+// `slopes` receives the gradients of dt. `kept` is 1 where the log decay has a gradient, and otherwise 0.
+__device__ HeadSums differentiate_head(const Params& a, int index, const Span& span, int head, Quad kept,
+                                       Quad& slopes) {
+  const Gates* gates = a.prepared.gates_of(index, head);
+  Quad steps = Quad::at(gates[HeadBlock::lane() / 16].steps, HeadBlock::lane() % 16), d_logs;
+  const float log2_decay = gates[0].total() + gates[1].total();
+  Totals totals(a, index, head);
+  const float whole = span.has_resets ? 0 : fast_exp2(log2_decay) * totals.overlap;
+  a.prepared.runs_of(index, span.has_resets).each(span.tokens(), false, [&](Run run) {
+    differentiate_log_decays(d_logs, run, totals, steps, whole);
+  });
   const float rate = a.steps.head(head).rate;
   float d_rate = 0;
 #pragma unroll
-  for (int i = 0; i < 4; before += behind[i++]) {
+  for (int i = 0; i < 4; ++i) {
     float d_step = totals.pairs[kSideB][i] + totals.singles[kSideB][i] + totals.singles[kSideC][i];
     if (kept[i] != 0) {
-      const float d_log_decay = ahead[i] + before;
-      d_step += rate * d_log_decay;
-      d_rate += steps[i] * d_log_decay * (a.steps.rates_are_logs ? rate : 1);
+      d_step += rate * d_logs[i];
+      d_rate += steps[i] * d_logs[i] * (a.steps.rates_are_logs ? rate : 1);
     }
-    slopes[i] *= d_step;
+    slopes[i] = 4 * HeadBlock::lane() + i < span.size ? slopes[i] * d_step : 0;
   }
   return {lane_sum(d_rate), lane_sum(slopes.sum()), totals.skip};
 }
@@ -122,10 +136,12 @@ __global__ void __launch_bounds__(HeadBlock::kThreads, 4) mamba2_step_gradients(
 
   Step steps[HeadBlock::kTokensEach];
   block.load_steps(steps, a.steps, span, heads);
+  const Runs runs = a.prepared.runs_of(block.span, span.has_resets);
 #pragma unroll
   for (int i = 0; i < HeadBlock::kTokensEach; ++i) {
+    const int token = HeadBlock::token(i);
     HeadBlock::element(slopes, i) = steps[i].slope;
-    HeadBlock::element(kept, i) = steps[i].resets() || HeadBlock::token(i) >= span.size ? 0 : 1;
+    HeadBlock::element(kept, i) = steps[i].forgets() || runs.resets_at(token) || token >= span.size ? 0 : 1;
   }
   __syncthreads();
 #pragma unroll 1
@@ -134,7 +150,7 @@ __global__ void __launch_bounds__(HeadBlock::kThreads, 4) mamba2_step_gradients(
       return reinterpret_cast<Quad&>(HeadBlock::quad(table, j));
     };
     const int head = block.warp_head(j);
-    store_parts(a, block.span, head, differentiate_head(a, block.span, head, quad(kept), quad(slopes)));
+    store_parts(a, block.span, head, differentiate_head(a, block.span, span, head, quad(kept), quad(slopes)));
   }
   __syncthreads();
   if (block.head() >= heads) return;

@@ -29,6 +29,8 @@ struct Extents {
         spans(s.spans()),
         spans_per_row(s.spans_per_row()) {}
 
+  /// How many spans the tokens fill, if no sequence ends within one.
+  __host__ __device__ int full_spans() const { return ceil_div(tokens, kSpan); }
   /// A slice is 64 channels of one head, and so 64 rows of its state. Slices are independent in a scan.
   __host__ __device__ int slices_per_group() const { return heads_per_group * row_tiles; }
 };
@@ -80,7 +82,7 @@ struct Step {
   float size, slope, log2_decay;
 
   /// Then the log decay has no gradient.
-  __device__ bool resets() const { return log2_decay == kLeastLog2Decay; }
+  __device__ bool forgets() const { return log2_decay == kLeastLog2Decay; }
 };
 
 struct Steps {
@@ -125,10 +127,9 @@ struct Steps {
             log2_decay < kLeastLog2Decay ? kLeastLog2Decay : log2_decay};
   }
 
-  /// Only with `seq_idx`.
-  __device__ void reset_if_new(Step& step, int batch, int token) const {
-    if (token > 0 && seq_idx.index_at(batch, token) != seq_idx.index_at(batch, token - 1))
-      step.log2_decay = kLeastLog2Decay;
+  /// Whether `seq_idx` changes at a token.
+  __device__ bool starts_anew(int batch, int token) const {
+    return seq_idx && token > 0 && seq_idx.index_at(batch, token) != seq_idx.index_at(batch, token - 1);
   }
 };
 

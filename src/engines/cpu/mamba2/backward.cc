@@ -6,7 +6,6 @@
 #include "engines/cpu/simd/rows.h"
 #include "engines/cpu/simd/workers.h"
 #include "host/tokens.h"
-#include "ops/mamba2/step.h"
 
 namespace verglas::cpu::VERGLAS_ISA::mamba2 {
 namespace {
@@ -21,6 +20,7 @@ struct Scratch {
         chunk(allocator, s),
         history(allocator, (s.tokens / kChunk + 1) * task_rows, s.state_size),
         carried(allocator, task_rows, s.state_size),
+        zeros(allocator, task_rows, s.state_size),
         dy(allocator, kChunk, s.head_size),
         b_transposed(allocator, s.state_size, kChunk),
         w(allocator, kChunk, kChunk),
@@ -34,6 +34,8 @@ struct Scratch {
   Chunk chunk;
   /// The task's states before each chunk. Those that it carries along: first the states, and then their gradients.
   Matrix history, carried;
+  /// The states where `seq_idx` changes.
+  Matrix zeros;
   Matrix dy, b_transposed, w, raw, through_state;
   /// Summed over the task.
   Matrix db, dc, dw;
@@ -199,11 +201,14 @@ void differentiate_steps(const Task& task, int64_t head, const Chunk& k, StepTer
 void compute_history(const Task& task, Scratch& scratch) {
   Chunk& k = scratch.chunk;
   task.read_states(scratch.carried, task.in.initial_state, task.sequence);
-  for (int64_t number = 0; number < task.chunks(); ++number) {
-    std::copy(scratch.carried[0], scratch.carried[task.heads * k.head_size],
-              scratch.history[number * scratch.task_rows]);
-    if (number + 1 == task.chunks()) break;
-    k.select(task, number * kChunk);
+  for (int64_t done = 0; done < task.length(); done += k.rows) {
+    if (done % kChunk == 0) {
+      std::copy(scratch.carried[0], scratch.carried[task.heads * k.head_size],
+                scratch.history[done / kChunk * scratch.task_rows]);
+    }
+    if (done / kChunk + 1 == task.chunks()) break;
+    k.select(task, done);
+    if (k.starts_anew) task.clear_states(scratch.carried);
     task.each_head(scratch.carried, [&](int64_t head, Matrix state) {
       k.select_head(task, head);
       k.advance(state, k.x, k.weights, k.b);
@@ -211,9 +216,12 @@ void compute_history(const Task& task, Scratch& scratch) {
   }
 }
 
-void start_chunk(const Task& task, int64_t number, Scratch& scratch) {
+// Selects the chunk that ends after `end` tokens.
+void start_chunk(const Task& task, int64_t end, Scratch& scratch) {
   Chunk& k = scratch.chunk;
-  k.select(task, number * kChunk);
+  int64_t begin = end - 1;
+  while (begin % kChunk != 0 && !task.starts_anew(begin)) --begin;
+  k.select(task, begin);
   k.read(k.c, task.in.C, task.group);
   if (task.in.z) k.prepare_y();
   transpose(scratch.b_transposed, k.b, k.rows, k.state_size);
@@ -239,10 +247,12 @@ void run_task(const Task& task, const Mamba2Backward::Inputs<TensorView>& in, co
     fill_row(parts.skip(task, head), k.head_size, 0);
     std::fill_n(parts.scalars(task, head), 2, 0);
   }
-  for (int64_t number = task.chunks() - 1; number >= 0; --number) {
-    start_chunk(task, number, scratch);
+  if (in.seq_idx) task.clear_states(scratch.zeros);
+  for (int64_t end = task.length(); end > 0; end -= k.rows) {
+    start_chunk(task, end, scratch);
+    const Matrix states = k.starts_anew ? scratch.zeros : scratch.history.from((end - 1) / kChunk * scratch.task_rows);
     task.each_head(scratch.carried, [&](int64_t head, Matrix d_state) {
-      const Matrix state = scratch.history.from(number * scratch.task_rows + (head - task.first_head) * k.head_size);
+      const Matrix state = states.from((head - task.first_head) * k.head_size);
       k.select_head(task, head);
       k.read(scratch.dy, in.d_y, head);
       if (in.z) differentiate_gate(in.z, head, state, out.d_z, scratch);
@@ -255,6 +265,7 @@ void run_task(const Task& task, const Mamba2Backward::Inputs<TensorView>& in, co
       k.advance(d_state, scratch.dy, k.from_start, k.c);
     });
     finish_chunk(task, parts, scratch);
+    if (k.starts_anew) task.clear_states(scratch.carried);
   }
   task.write_states(scratch.carried, out.d_initial_state, task.sequence);
 }

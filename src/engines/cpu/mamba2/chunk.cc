@@ -1,7 +1,6 @@
 #include "engines/cpu/mamba2/chunk.h"
 
 #include "engines/cpu/simd/rows.h"
-#include "ops/mamba2/step.h"
 
 namespace verglas::cpu::VERGLAS_ISA::mamba2 {
 
@@ -23,7 +22,9 @@ Chunk::Chunk(WorkspaceAllocator& allocator, const mamba::Sizes& sizes)
 
 void Chunk::select(const Task& task, int64_t done, int most) {
   batch = task.tokens.batch, first = task.tokens.begin + done;
-  rows = static_cast<int>(std::min<int64_t>(most, task.length() - done));
+  starts_anew = task.starts_anew(done);
+  const int64_t limit = std::min({int64_t{most}, kChunk - done % kChunk, task.length() - done});
+  for (rows = 1; rows < limit && !task.starts_anew(done + rows);) ++rows;
   read(b, task.in.B, task.group);
 }
 
@@ -50,8 +51,9 @@ void Chunk::select_head(const Task& task, int64_t head) {
   const auto rate = static_cast<float>(mamba::rate_of(task.op, task.in.A, head));
   float sum = 0, terms[kChunk] = {};
   for (int i = 0; i < rows; ++i) {
-    resets[i] = rate * steps[i] < kLeastLogDecay || mamba::starts_anew(task.in.seq_idx, batch, first + i);
-    terms[i] = resets[i] ? kLeastLogDecay : rate * steps[i];
+    const bool forgets = rate * steps[i] < kLeastLogDecay;
+    resets[i] = forgets || (i == 0 && starts_anew);
+    terms[i] = forgets ? kLeastLogDecay : rate * steps[i];
     log_decays[i] = sum += terms[i];
   }
   set_row(decays, rows, [&](int64_t i) { return exp(load(terms + i)); });

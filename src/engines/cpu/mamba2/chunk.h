@@ -3,6 +3,7 @@
 
 #include "engines/cpu/simd/matrix.h"
 #include "ops/mamba2/sizes.h"
+#include "ops/mamba2/step.h"
 #include "verglas/engine.h"
 
 namespace verglas::cpu::VERGLAS_ISA::mamba2 {
@@ -33,6 +34,9 @@ struct Task {
 
   int64_t length() const { return tokens.end - tokens.begin; }
   int64_t chunks() const { return (length() + kChunk - 1) / kChunk; }
+  /// Whether `seq_idx` changes after the first `done` tokens.
+  bool starts_anew(int64_t done) const { return mamba::starts_anew(in.seq_idx, tokens.batch, tokens.begin + done); }
+  void clear_states(Matrix states) const { read_states(states, {}, 0); }
 
   /// Calls `visit(head, state)` for each head. `states` has theirs one after the other.
   template <class Visit>
@@ -59,7 +63,8 @@ struct Task {
 struct Chunk {
   Chunk(WorkspaceAllocator& allocator, const mamba::Sizes& sizes);
 
-  /// Takes up to `most` tokens, after the task's first `done`, and reads their B.
+  /// Takes up to `most` tokens, after the task's first `done`, and reads their B. They end where `seq_idx` changes,
+  /// and at each multiple of `kChunk`.
   void select(const Task& task, int64_t done, int most = kChunk);
   /// Reads the head's x and D, and computes its steps and decays.
   void select_head(const Task& task, int64_t head);
@@ -83,6 +88,8 @@ struct Chunk {
 
   int64_t head_size, state_size, batch = 0, first = 0;
   int rows = 0;
+  /// Whether `seq_idx` changes at its first token.
+  bool starts_anew = false;
   /// G, exp(A d), d and its derivative by dt, e, f, and f d.
   float log_decays[kChunk]{}, decays[kChunk]{}, steps[kChunk]{}, slopes[kChunk]{};
   float from_start[kChunk]{}, to_end[kChunk]{}, weights[kChunk]{};

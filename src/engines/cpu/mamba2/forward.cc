@@ -51,6 +51,7 @@ void run_task(const Task& task, const Mamba2::Outputs<TensorView>& out, Scratch&
     if (done > 0) load_before(done);
     // A draft needs the state after each token. Checkpoints fall on the ends of chunks as it is.
     scratch.chunk.select(task, done, places.has_drafts() ? 1 : kChunk);
+    if (scratch.chunk.starts_anew) task.clear_states(scratch.states);
     run_chunk(task, out.y, scratch.chunk, scratch.states);
     store(places.after(done += scratch.chunk.rows));
   }
@@ -61,7 +62,7 @@ void run_task(const Task& task, const Mamba2::Outputs<TensorView>& out, Scratch&
 void summarize(const Task& task, bool reverse, const TensorView& log_decay, const TensorView& result,
                Scratch& scratch) {
   Chunk& chunk = scratch.chunk;
-  task.read_states(scratch.states, {}, 0);
+  task.clear_states(scratch.states);
   double sums[kMostHeads] = {};
   for (int64_t i = 0; i < task.chunks(); ++i) {
     chunk.select(task, (reverse ? task.chunks() - 1 - i : i) * kChunk);

@@ -11,10 +11,9 @@ Decision configure_decode(const Problem& problem) {
   if (!is_decode(problem))
     return refuse("a sequence may have more than ", kMostDecodeTokens, " tokens, or its states are saved");
   const gpu::PlannedDecodeCheck check(problem.nodes, mamba::sizes_of(problem.inputs<Mamba2>()).sequences);
-  return Launch{
-      .run = [op = problem.op<Mamba2>(), check](const Call& call) { decode(call, op, false, check.bind(call)); },
-      .detail = "in float32",
-      .checks_indices = check.is_complete()};
+  return Launch{.run = [op = problem.op<Mamba2>(), check](const Call& call) { decode(call, op, check.bind(call)); },
+                .detail = "in float32",
+                .checks_indices = check.is_complete()};
 }
 
 Decision configure(const Problem& problem) {

@@ -42,6 +42,18 @@ class Task {
 
   __device__ void run() {
     if (!span_.has_tokens()) return;
+    runs().each(span_.tokens(), false, [&](Run run) VERGLAS_INLINED {
+      run_ = run;
+      take_run();
+    });
+  }
+
+ private:
+  __device__ Runs runs() const { return a_.prepared.runs_of(index_, span_.has_resets); }
+
+  __device__ __forceinline__ void take_run() {
+    scores_[0] = scores_[1] = d_scores_[0] = d_scores_[1] = result_ = {};
+    __syncthreads();
     own_.fill(Incoming(x_.own, keys(chunk_)));
     load_other();
     __syncthreads();
@@ -56,7 +68,6 @@ class Task {
     store(x_.result, keys(chunk_), result_);
   }
 
- private:
   /// Whether the rows also have pairs with the other chunk's tokens.
   __device__ bool has_across() const { return chunk_ == (side_ == kSideC ? 1 : 0); }
 
@@ -68,7 +79,7 @@ class Task {
   }
 
   __device__ Window window(int chunk, int head, int column) const {
-    return {span_.batch, span_.begin + chunk * kTile, span_.chunk_size(chunk), head, column};
+    return {span_.batch, span_.begin + run_.in_chunk(chunk).begin, run_.in_chunk(chunk).size(), head, column};
   }
   __device__ Window keys(int chunk) const { return window(chunk, group_, part_ * kTile); }
 
@@ -81,11 +92,12 @@ class Task {
     const int head = slice / sizes_.row_tiles, channel = slice % sizes_.row_tiles * kTile;
     const int64_t tile = a_.prepared.saved_tile(index_, slice, part_);
     const Incoming rows(x_.rows, window(chunk_, head, channel)), columns(x_.columns, window(chunk_, head, channel)),
-        state(x_.states, tile);
+        state(x_.states, tile, !runs().resets_at(run_.entry(side_ == kSideB)));
     const Incoming last = has_across() ? Incoming(x_.columns, window(1 - chunk_, head, channel))
-                                       : Incoming(a_.sides[1 - side_].states, tile);
+                                       : Incoming(a_.sides[1 - side_].states, tile, true);
     __syncthreads();
-    copy_gates(gates, a_.prepared.gates_of(index_, head), 2);
+    for (const int chunk : {0, 1})
+      copy_gates(gates[chunk], a_.prepared.gates_of(index_, head), span_, chunk, run_.in_chunk(chunk));
     rows_.fill(rows), columns_[0].fill(columns), state_.fill(state);
     float overlap = 0;
     if (has_across()) {
@@ -156,15 +168,13 @@ class Task {
     const int row = threadIdx.x;
     if (row >= kTile) return;
     const auto total = [&](Sum sum) { return of_warps[sum][0][row] + of_warps[sum][1][row]; };
-    terms.pairs[chunk_ * kTile + row] = total(kPairs);
-    terms.singles[chunk_ * kTile + row] = total(kSingles);
-    const float skip = gpu::lane_sum<16>(total(kSkip)), overlap = gpu::lane_sum(total(kOverlap));
-    if (row % 16 == 0) terms.skip[(chunk_ * kTile + row) / 16] = skip;
-    if (has_across()) {
-      terms.across[row] = total(kAcross);
-    } else if (row % 32 == 0) {
-      terms.overlap[row / 32] = overlap, terms.overlap[2] = 0;
+    if (const int token = run_.in_chunk(chunk_).begin + row; token < run_.in_chunk(chunk_).end) {
+      terms.pairs[token] = total(kPairs), terms.singles[token] = total(kSingles);
+      if (has_across()) terms.across[token % kTile] = total(kAcross);
     }
+    const float skip = gpu::lane_sum<16>(total(kSkip)), overlap = gpu::lane_sum(total(kOverlap));
+    if (row % 16 == 0) terms.add_skip((chunk_ * kTile + row) / 16, run_.begin == 0, skip);
+    if (!has_across() && row % 32 == 0) terms.overlap[row / 32] = overlap, terms.overlap[2] = 0;
   }
 
   const Params& a_;
@@ -172,6 +182,7 @@ class Task {
   Side side_;
   int chunk_, part_, group_, index_;
   Span span_;
+  Run run_{};
   const Operands& x_ = a_.sides[side_];
   Tile own_{0, a_.has_two_planes}, rows_{1, a_.has_two_planes}, state_{2, a_.has_two_planes};
   /// Before and after the slices they hold `other`.

@@ -13,10 +13,10 @@ struct Params {
   Prepared prepared;
   gpu::Slots slots;
   /// The states have their axes in the order [slot,P,H,N], which makes P the rows of a window.
-  Matrices values, keys, queries, result, initial, final, checkpoints;
+  Matrices values, keys, queries, result, gate, initial, final, checkpoints;
   gpu::Tensor<2> skip;
   gpu::Tensor<1> saved;
-  bool reverse, has_two_planes;
+  bool reverse, activates_gate, has_two_planes;
 };
 
 class Slice {
@@ -53,12 +53,17 @@ class Slice {
     });
   }
 
-  __device__ void advance(const Span& span, int index, int chunk) {
+  __device__ void clear_state() {
+    each_tile([&](int tile) { state_[tile] = {}; });
+  }
+
+  /// `run` lies within the chunk.
+  __device__ __forceinline__ void advance(const Span& span, int index, int chunk, Run run) {
     __shared__ Gates gates;
-    const Window own{span.batch, span.begin + chunk * kTile, span.chunk_size(chunk), head_, channel_};
+    const Window own{span.batch, span.begin + run.begin, run.size(), head_, channel_};
     const Incoming values(a_.values, own);
     __syncthreads();
-    copy_gates(&gates, a_.prepared.gates_of(index, head_) + chunk, 1);
+    copy_gates(gates, a_.prepared.gates_of(index, head_), span, chunk, run);
     __syncthreads();
     values_.fill(values);
     scaled_.fill(values, [&](int token) { return factor(gates, token, !a_.reverse); });
@@ -110,7 +115,19 @@ class Slice {
     scratch_.fill(w);
     __syncthreads();
     Tile::multiply<false, true>(y, scratch_, values_);
+    if (a_.gate) apply_gate(y, own);
     store(a_.result, own, y);
+  }
+
+  __device__ void apply_gate(Accumulators& y, const Window& own) const {
+    gpu::with_float_type(a_.gate.dtype, [&]<class T>(T) {
+      each_element([&](int i) {
+        const int token = own.token + min(Accumulators::row(i), own.rows - 1);
+        const int channel = min(channel_ + Accumulators::column(i), sizes_.head_size - 1);
+        const auto gate = static_cast<float>(a_.gate.as<T>()[a_.gate.offset(own.batch, token, head_, channel)]);
+        y[i] *= a_.activates_gate ? gpu::silu(gate) : gate;
+      });
+    });
   }
 
   const Params& a_;
@@ -127,18 +144,23 @@ __global__ void __launch_bounds__(kThreads) mamba2_scan(const __grid_constant__ 
   const int slices = a.prepared.sizes.heads * a.prepared.sizes.row_tiles, n = blockIdx.x / slices;
   gpu::await_previous_kernel();
   const Prepared::Placed sequence = a.prepared.sequence(n);
+  if (sequence.spans == 0) return;
   const Span first = a.prepared.spans[sequence.first];
   if (first.sequence != n) return;
   Slice slice(a, blockIdx.x % slices);
   if (a.initial && a.slots.resumes(n)) slice.load_state(first.slot);
-  const int chunks = gpu::ceil_div(static_cast<int>(sequence.end - sequence.begin), kTile);
+  const int chunks = min(gpu::ceil_div(static_cast<int>(sequence.end - sequence.begin), kTile), 2 * sequence.spans);
 #pragma unroll 1
   for (int i = 0; i < chunks; ++i) {
     const int number = a.reverse ? chunks - 1 - i : i, index = sequence.first + number / 2, chunk = number % 2;
     const Span span = a.prepared.spans[index];
     if (span.sequence != n) return;  // The offsets are bad.
     if (a.saved && (i == 0 || chunk == (a.reverse ? 1 : 0))) slice.save(index);
-    slice.advance(span, index, chunk);
+    const Runs runs = a.prepared.runs_of(index, span.has_resets);
+    runs.each(span.tokens().in_chunk(chunk), a.reverse, [&](Run run) VERGLAS_INLINED {
+      if (runs.resets_at(run.entry(a.reverse))) slice.clear_state();
+      slice.advance(span, index, chunk, run);
+    });
     if (const int checkpoint = span.checkpoint_after(chunk); checkpoint >= 0)
       slice.store_state(a.checkpoints, checkpoint);
   }
@@ -162,12 +184,14 @@ void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, std:
                       .keys = Matrices(scan.keys),
                       .queries = Matrices(scan.queries),
                       .result = Matrices(scan.result),
+                      .gate = Matrices(scan.gate),
                       .initial = with_channels_as_rows(scan.initial),
                       .final = with_channels_as_rows(scan.final),
                       .checkpoints = with_channels_as_rows(scan.checkpoints),
                       .skip = gpu::Tensor<2>(scan.skip),
                       .saved = saved,
                       .reverse = scan.reverse,
+                      .activates_gate = scan.activates_gate,
                       .has_two_planes = scan.values.dtype != DType::bfloat16};
   gpu::launch(mamba2_scan,
               {.blocks = dim3(sizes.sequences * sizes.heads * sizes.row_tiles),

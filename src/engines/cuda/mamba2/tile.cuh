@@ -67,9 +67,9 @@ class Incoming {
       start(i, row(i) < at.rows, x.offset(at.batch, at.token + row(i), at.head, at.column + column()));
     });
   }
-  /// A tile of saved states.
-  __device__ Incoming(const Matrices& saved, int64_t tile) : x_(saved), count_(8) {
-    unrolled<kGroups>([&](int i) { start(i, true, tile + (row(i) / 8 * kTile + column() + row(i) % 8) * 8); });
+  /// A tile of saved states, or zeros unless it `exists`.
+  __device__ Incoming(const Matrices& saved, int64_t tile, bool exists) : x_(saved), count_(8) {
+    unrolled<kGroups>([&](int i) { start(i, exists, tile + (row(i) / 8 * kTile + column() + row(i) % 8) * 8); });
   }
 
   __device__ void read(float (&values)[8], int i) const {
@@ -172,10 +172,13 @@ class Tile {
   bool has_two_planes_;
 };
 
-/// Copies `count` gates to shared memory.
-__device__ inline void copy_gates(Gates* to, const Gates* from, int count) {
-  if (threadIdx.x < count * sizeof(Gates) / sizeof(float))
-    reinterpret_cast<float*>(to)[threadIdx.x] = reinterpret_cast<const float*>(from)[threadIdx.x];
+/// Copies a head's gates of the tokens `run`, which lie in one chunk, to shared memory.
+__device__ inline void copy_gates(Gates& to, const Gates* of_span, const Span& span, int chunk, Run run) {
+  if (span.has_resets) {
+    if (threadIdx.x / 32 == chunk) to.gather(of_span, run);
+  } else if (const unsigned i = threadIdx.x - chunk * kThreads / 2; i < sizeof(Gates) / sizeof(float)) {
+    reinterpret_cast<float*>(&to)[i] = reinterpret_cast<const float*>(of_span + chunk)[i];
+  }
 }
 
 /// x[at] = acc, but for what is outside the window.

@@ -14,7 +14,7 @@ bool is_among(std::string_view name, std::string_view names) {
 
 std::string why_not(const Operand& x) {
   if (!x) return {};
-  if (is_among(x.name, "x, B, C, d_y, y, d_x, d_B, d_C, d_z")) return ChunkMap::why_not(x);
+  if (is_among(x.name, "x, B, C, z, d_y, y, d_x, d_B, d_C, d_z")) return ChunkMap::why_not(x);
   const bool is_states = is_among(
       x.name, "initial_state, final_state, state_pool, checkpoints, d_final_state, d_initial_state, state, d_state");
   if (is_states && !gpu::has_aligned_rows(x, 2))
@@ -39,39 +39,44 @@ std::optional<Refusal> find_refusal(const Problem& problem) {
   return {};
 }
 
-struct Subsplits {
-  float4* states;
-  float* log2_decays;
+struct Scratch {
+  Products* products;
+  float4* subsplits;
+  float* subsplit_log2_decays;
 
-  Subsplits(WorkspaceAllocator& workspace, const Extents& sizes, const Splits& splits)
-      : states(workspace.allocate<float4>(int64_t{splits.states()} * sizes.heads * sizes.row_tiles * scan_tiles(sizes) *
-                                          kTile * kTile / 4)),
-        log2_decays(workspace.allocate<float>(int64_t{splits.states()} * sizes.heads)) {}
+  Scratch(WorkspaceAllocator& workspace, const Extents& sizes, const Splits& splits)
+      : products(workspace.allocate<Products>(int64_t{sizes.spans} * 2 * sizes.groups)),
+        subsplits(workspace.allocate<float4>(int64_t{splits.states()} * sizes.heads * sizes.row_tiles *
+                                             scan_tiles(sizes) * kTile * kTile / 4)),
+        subsplit_log2_decays(workspace.allocate<float>(int64_t{splits.states()} * sizes.heads)) {}
 };
 
-void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, const Splits& splits, std::byte* scratch) {
+void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, const Splits& splits, std::byte* memory) {
   using States = gpu::Tensor<4>;
   const gpu::DeviceGuard guard(call.device());
-  WorkspaceAllocator workspace(scratch);
-  const Subsplits subsplits(workspace, prepared.sizes, splits);
-  ScanParams params{.values = ChunkMap(scan.values),
-                    .keys = ChunkMap(scan.keys),
-                    .queries = ChunkMap(scan.queries),
-                    .result = ChunkMap(scan.result),
-                    .prepared = prepared,
-                    .splits = splits,
-                    .slots = scan.slots,
-                    .skip = gpu::Tensor<2>(scan.skip),
-                    .states = {States(scan.initial), States(scan.final), States(scan.checkpoints)},
-                    .subsplits = subsplits.states,
-                    .subsplit_log2_decays = subsplits.log2_decays,
-                    .saved = scan.saved.as<gpu::bf16>(),
-                    .reverse = scan.reverse,
-                    .is_first_pass = true};
-  const auto launch = scan.values.dtype == DType::bfloat16 ? launch_scan<gpu::bf16> : launch_scan<gpu::fp16>;
-  launch(call, params, false);
-  params.is_first_pass = false;
-  launch(call, params, static_cast<bool>(scan.result));
+  WorkspaceAllocator workspace(memory);
+  const Scratch scratch(workspace, prepared.sizes, splits);
+  const ScanParams params{.values = ChunkMap(scan.values),
+                          .keys = ChunkMap(scan.keys),
+                          .queries = ChunkMap(scan.queries),
+                          .result = ChunkMap(scan.result),
+                          .gate = ChunkMap(scan.gate),
+                          .prepared = prepared,
+                          .products = scratch.products,
+                          .splits = splits,
+                          .slots = scan.slots,
+                          .skip = gpu::Tensor<2>(scan.skip),
+                          .states = {States(scan.initial), States(scan.final), States(scan.checkpoints)},
+                          .subsplits = scratch.subsplits,
+                          .subsplit_log2_decays = scratch.subsplit_log2_decays,
+                          .saved = scan.saved.as<gpu::bf16>(),
+                          .has_gate = static_cast<bool>(scan.gate),
+                          .activates_gate = scan.activates_gate,
+                          .reverse = scan.reverse};
+  const bool is_bf16 = scan.values.dtype == DType::bfloat16;
+  (is_bf16 ? launch_first_pass<gpu::bf16> : launch_first_pass<gpu::fp16>)(call, params);
+  if (scan.result) (is_bf16 ? launch_products<gpu::bf16> : launch_products<gpu::fp16>)(call, params);
+  (is_bf16 ? launch_scan<gpu::bf16> : launch_scan<gpu::fp16>)(call, params, static_cast<bool>(scan.result));
 }
 
 void differentiate(const Call& call, const Prepared& prepared, const std::array<SideOperands, 2>& sides,
@@ -91,9 +96,12 @@ Decision configure(const Problem& problem) {
   const mamba::Sizes s = mamba::sizes_of(forward_inputs(problem));
   const Extents sizes(s);
   const int processors = problem.device.processors;
-  const Splits splits = choose_splits(sizes, s.packed, !options_of(problem).batch_invariant, processors);
+  // Of a mixed batch's sequences, most are likely to have no spans.
+  Extents likely = sizes;
+  if (is_mixed_batch(problem)) likely.spans = sizes.full_spans();
+  const Splits splits = choose_splits(likely, s.packed, !options_of(problem).batch_invariant, processors);
   WorkspaceAllocator scratch;
-  const Subsplits measured(scratch, sizes, splits);
+  const Scratch measured(scratch, sizes, splits);
   return configure_passes(
       problem, {.scan = [splits](const Call& call, const Prepared& prepared, const Scan& scan,
                                  std::byte* memory) { run_scan(call, prepared, scan, splits, memory); },

@@ -18,6 +18,24 @@ __device__ float scale_for(float largest) {
   return __int_as_float((min(max(Bits - bits, 1 - kBias), kMostBits) + kBias) << kMantissaBits);
 }
 
+/// The larger magnitude. An infinity does not count, or one token's overflow would flush the others to zero.
+__device__ inline float finite_magnitude(float2 x) {
+  // It becomes a NaN, which `fmaxf` drops.
+  return fmaxf(fmaxf(fabsf(fmaf(x.x, 0, x.x)), fabsf(fmaf(x.y, 0, x.y))), 0);
+}
+
+/// Of magnitudes.
+__device__ inline float largest_in_warp(float x) {
+  return __int_as_float(__reduce_max_sync(gpu::kAllLanes, __float_as_int(x)));
+}
+__device__ inline float largest_in_warpgroup(float x, float (&of_warps)[4], int barrier) {
+  x = largest_in_warp(x);
+  named_barrier_sync(barrier, kWarpgroupThreads);
+  if (lane_index() == 0) of_warps[threadIdx.x / 32 % 4] = x;
+  named_barrier_sync(barrier, kWarpgroupThreads);
+  return fmaxf(fmaxf(of_warps[0], of_warps[1]), fmaxf(of_warps[2], of_warps[3]));
+}
+
 /// The largest magnitude in each of the lane's rows of an accumulator, whose elements are `value(i)`.
 template <int Count, class Value>
 __device__ LaneRows largest_in_rows(const Value& value) {

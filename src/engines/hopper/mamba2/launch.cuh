@@ -3,6 +3,7 @@
 
 #include "device/launch.cuh"
 #include "device/mamba2/passes.cuh"
+#include "engines/hopper/mamba2/products.cuh"
 #include "engines/hopper/mamba2/splits.cuh"
 #include "engines/hopper/tile/chunk_map.cuh"
 
@@ -11,9 +12,16 @@ namespace verglas::hopper::mamba2 {
 /// The states that a scan reads or writes.
 enum States : uint8_t { kInitial, kFinal, kCheckpoints, kSubsplits };
 
+/// The tiles of the state that the scan holds.
+__host__ __device__ inline int scan_tiles(const Extents& sizes) {
+  return sizes.column_tiles == 3 ? 4 : sizes.column_tiles;
+}
+
 struct ScanParams {
-  ChunkMap values, keys, queries, result;
+  ChunkMap values, keys, queries, result, gate;
   Prepared prepared;
+  /// [span, chunk, group].
+  Products* products;
   Splits splits;
   gpu::Slots slots;
   gpu::Tensor<2> skip;
@@ -22,17 +30,28 @@ struct ScanParams {
   float4* subsplits;
   float* subsplit_log2_decays;
   gpu::bf16* saved;
-  bool reverse, is_first_pass;
+  bool has_gate, activates_gate, reverse;
 
-  __host__ __device__ int blocks() const {
-    return (is_first_pass ? splits.subsplits() : splits.count) * prepared.sizes.groups *
-           pairs_per_group(prepared.sizes);
+  __device__ bool has_skip_for_each_channel() const { return skip.strides[1] != 0; }
+  __device__ Products& products_of(int chunk_index, int group) const {
+    return products[int64_t{chunk_index} * prepared.sizes.groups + group];
+  }
+  __device__ float4* subsplit(int slot, int slice, int column = 0) const {
+    const Extents& sizes = prepared.sizes;
+    const int64_t tile = (int64_t{slot} * sizes.heads * sizes.row_tiles + slice) * scan_tiles(sizes) + column / kTile;
+    return subsplits + tile * (kTile * kTile / 4);
+  }
+  __device__ float& subsplit_log2_decay(int slot, int head) const {
+    return subsplit_log2_decays[int64_t{slot} * prepared.sizes.heads + head];
   }
 };
 
-/// The tiles of the state that the scan holds.
-inline int scan_tiles(const Extents& sizes) { return sizes.column_tiles == 3 ? 4 : sizes.column_tiles; }
-
+/// A scan takes these three launches, in this order. The first does nothing unless sequences are split, and the second
+/// is for a scan with results.
+template <class T>
+void launch_first_pass(const Call& call, const ScanParams& params);
+template <class T>
+void launch_products(const Call& call, const ScanParams& params);
 template <class T>
 void launch_scan(const Call& call, const ScanParams& params, bool has_results);
 

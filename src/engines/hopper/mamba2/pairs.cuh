@@ -49,15 +49,6 @@ class Triangle {
     assign(x, [&](int e) { return gpu::fast_exp2(Upper ? logs[e] - logs_[e] : logs_[e] - logs[e]) * steps[e]; });
   }
 
-  /// For each of the lane's rows, the largest magnitude among the steps that its elements have as factors.
-  __device__ LaneRows largest_steps() const {
-    if constexpr (Upper) return for_rows([&](int e) { return fabsf(row_factors[e]); });
-    const float2 pair = reinterpret_cast<const float2*>(gates_.steps)[lane_index()];
-    const int bits = __float_as_int(fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    const float largest = __int_as_float(__reduce_max_sync(gpu::kAllLanes, bits));
-    return {largest, largest};
-  }
-
   LaneRows row_factors;
 
  private:

@@ -6,7 +6,7 @@ namespace {
 using gpu::ceil_div;
 
 // In units of the time that the main pass takes for one span.
-constexpr float kBlockStart = 1, kFirstPassStart = 1.5F, kFirstPassSpan = 0.5F, kMerge = 0.35F;
+constexpr float kBlockStart = 1, kFirstPassStart = 1.5F, kFirstPassSpan = 0.4F, kMerge = 0.35F;
 // More waves than this gain little from a fuller last one.
 constexpr int kMostWaves = 4;
 

@@ -16,18 +16,21 @@ using State = std::vector<Vector>;
 struct Step {
   /// d, and its derivative by dt.
   double size, slope = 1;
-  /// A d, or -inf where `seq_idx` changes.
+  /// A d.
   double log_decay;
+  /// Whether `seq_idx` changes here.
+  bool starts_anew;
 
   Step(const Mamba2& op, const Inputs& in, int64_t batch, int64_t token, int64_t head)
-      : size(host::at(in.dt, batch, token, head) + (in.dt_bias ? host::at(in.dt_bias, head) : 0)) {
+      : size(host::at(in.dt, batch, token, head) + (in.dt_bias ? host::at(in.dt_bias, head) : 0)),
+        starts_anew(mamba::starts_anew(in.seq_idx, batch, token)) {
     if (op.dt_softplus) {
       slope = 1 / (1 + std::exp(-size));
       size = std::max(size, 0.0) + std::log1p(std::exp(-std::abs(size)));
     }
     if (op.dt_min && size < *op.dt_min) size = *op.dt_min, slope = 0;
     if (op.dt_max && size > *op.dt_max) size = *op.dt_max, slope = 0;
-    log_decay = mamba::starts_anew(in.seq_idx, batch, token) ? -INFINITY : mamba::rate_of(op, in.A, head) * size;
+    log_decay = mamba::rate_of(op, in.A, head) * size;
   }
 };
 
@@ -76,7 +79,7 @@ struct Recurrence {
     const Step s = step(token);
     const double decay = std::exp(s.log_decay);
     const Vector x = row(in.x, token, head), b = row(in.B, token, group);
-    each([&](int64_t p, int64_t j) { state[p][j] = decay * state[p][j] + s.size * x[p] * b[j]; });
+    each([&](int64_t p, int64_t j) { state[p][j] = (s.starts_anew ? 0 : decay * state[p][j]) + s.size * x[p] * b[j]; });
   }
 
   // y before the gate.
@@ -176,11 +179,11 @@ void differentiate(const Recurrence& r, int64_t t, const State& before, const St
     to.B.add(row + j, step.size * x[p] * e[p][j]);
     dx[p] += step.size * b[j] * e[p][j];
     d_size += x[p] * b[j] * e[p][j];
-    e[p][j] *= decay;
+    e[p][j] = step.starts_anew ? 0 : decay * e[p][j];
     d_log_decay += before[p][j] * e[p][j];
   });
   for (int64_t p = 0; p < s.head_size; ++p) host::put(to.out.d_x, dx[p], batch, t, r.head, p);
-  if (decay != 0) {  // Otherwise A may be infinite.
+  if (decay != 0 && !step.starts_anew) {  // Otherwise A may be infinite.
     const double rate = mamba::rate_of(r.op, r.in.A, r.head);
     d_size += rate * d_log_decay;
     to.A.add(r.head, step.size * d_log_decay * (r.op.A_is_log ? rate : 1));

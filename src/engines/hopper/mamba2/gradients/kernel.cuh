@@ -6,7 +6,7 @@
 //
 // Side B is the transpose, so both need only sums along rows. A span's token pairs are three blocks of 64 x 64, and
 // each has a warpgroup. Those of the two diagonal blocks also have their chunk's R and result. The fourth warpgroup has
-// the loading thread, and three warps for sum(S * E).
+// the loading warp, and three warps for sum(S * E).
 //
 // For one slice and N = 128, the two sides together read 64 KB from memory and 112 KB from L2, and their MMAs take 1800
 // cycles. A side takes about 3000: a diagonal block's warpgroup has no registers to start one MMA during another.
@@ -45,7 +45,7 @@ __device__ void consume(const GradientParams& a, Shared& shared, Role& role) {
     const Task& task = shared.tasks[at.index];
     if (uniform(task.span) < 0) return;
     StepTerms* terms = a.terms.at(sizes, task.span, task.group * sizes.slices_per_group(), task.part) + block_side();
-    role.start(shared.stages[at.index]);
+    role.start(shared.stages[at.index], task);
     release();
 #pragma unroll 1
     for (int i = 0; i < sizes.slices_per_group(); ++i, terms += 2 * a.terms.column_parts) {
@@ -59,18 +59,8 @@ __device__ void consume(const GradientParams& a, Shared& shared, Role& role) {
   }
 }
 
-/// Adds up each of the lane's two rows over its quad, and stores the sums by token.
-__device__ inline void store_row_sums(float* by_token, int warp, LaneRows sums) {
-  // Odd lanes end up with the second row.
-  const bool is_odd = lane_index() % 2 != 0;
-  const float upper = sums[0], lower = sums[2];
-  float sum = (is_odd ? lower : upper) + __shfl_xor_sync(gpu::kAllLanes, is_odd ? upper : lower, 1);
-  sum += __shfl_xor_sync(gpu::kAllLanes, sum, 2);
-  if (lane_index() % 4 < 2) by_token[kFragmentSize * warp + row_of(0) + (is_odd ? 8 : 0)] = sum;
-}
-
 /// What the three warpgroups with MMAs share: one block of W, and of dW summed over the slices.
-template <class T, int Tiles>
+template <class T, int Tiles, bool HasRuns>
 class PairBlock {
  protected:
   __device__ PairBlock(Shared& shared, int index)
@@ -82,6 +72,23 @@ class PairBlock {
     gpu::unrolled<kFragments>(
         [&](int j) { Scores::of([&](int e) { return w[8 * j + e]; }).store(scores_ + j * kWarpgroupThreads); });
     gpu::unrolled<8 * kFragments>([&](int i) { d_scores_[i] = 0; });
+  }
+
+  /// With `HasRuns`, the block's rows are the tokens `rows` of the span.
+  __device__ void place_rows(Run rows) {
+    const int token = rows.begin + kFragmentSize * warp_ + row_of(0) + lane_index() % 2 * 8;
+    if constexpr (HasRuns) token_ = token < rows.end ? token % kChunk : -1;
+  }
+
+  /// Adds up each of the lane's two rows over its quad, and stores the sums by token of their chunk.
+  __device__ void store_row_sums(float* by_token, int warp, LaneRows sums) const {
+    // Odd lanes end up with the second row.
+    const bool is_odd = lane_index() % 2 != 0;
+    const float upper = sums[0], lower = sums[2];
+    float sum = (is_odd ? lower : upper) + __shfl_xor_sync(gpu::kAllLanes, is_odd ? upper : lower, 1);
+    sum += __shfl_xor_sync(gpu::kAllLanes, sum, 2);
+    if (lane_index() % 4 < 2 && token_ >= 0)
+      by_token[HasRuns ? token_ : kFragmentSize * warp + row_of(0) + (is_odd ? 8 : 0)] = sum;
   }
 
   __device__ Scores scores(int j) const { return Scores::load(scores_ + j * kWarpgroupThreads); }
@@ -106,19 +113,22 @@ class PairBlock {
   uint4* scores_;
   float* across_scales_;
   int warp_ = warp_index() % 4;
+  /// With `HasRuns`, the token whose sums this lane stores, or -1.
+  int token_ = 0;
   Accumulators d_scores_;
 };
 
 /// The pairs with a token in each chunk. Their decay is a product of one factor for each token, neither above 1.
-template <class T, int Tiles>
-class Across : PairBlock<T, Tiles> {
-  using Base = PairBlock<T, Tiles>;
+template <class T, int Tiles, bool HasRuns>
+class Across : PairBlock<T, Tiles, HasRuns> {
+  using Base = PairBlock<T, Tiles, HasRuns>;
   using Base::d_scores_, Base::warp_;
 
  public:
   __device__ explicit Across(Shared& shared) : Base(shared, 2) {}
 
-  __device__ void start(const Stage& stage) {
+  __device__ void start(const Stage& stage, const Task& task) {
+    this->place_rows(task.run.in_chunk(across_chunk()));
     this->start_scores(stage.keys.own[across_chunk()], stage.keys.other[1 - across_chunk()]);
   }
 
@@ -148,7 +158,7 @@ class Across : PairBlock<T, Tiles> {
         sums.values[e / 2 % 2] += term * w[e];
       });
     });
-    store_row_sums(terms.across, warp_, for_rows([&](int e) { return sums[e] * decays[e]; }));
+    this->store_row_sums(terms.across, warp_, for_rows([&](int e) { return sums[e] * decays[e]; }));
   }
 
   __device__ void finish(Stage& stage, const Task& /*task*/) {
@@ -164,19 +174,23 @@ class Across : PairBlock<T, Tiles> {
 };
 
 /// One chunk's rows of the result, and the pairs within that chunk.
-template <class T, int Tiles>
-class Within : PairBlock<T, Tiles> {
-  using Base = PairBlock<T, Tiles>;
+template <class T, int Tiles, bool HasRuns>
+class Within : PairBlock<T, Tiles, HasRuns> {
+  using Base = PairBlock<T, Tiles, HasRuns>;
   using Base::d_scores_, Base::warp_;
 
  public:
   __device__ Within(const GradientParams& params, Shared& shared, int chunk)
       : Base(shared, chunk), target_(params.sides[block_side()].result), chunk_(chunk) {}
 
-  __device__ void start(const Stage& stage) {
+  __device__ void start(const Stage& stage, const Task& task) {
+    this->place_rows(task.run.in_chunk(chunk_));
+    if constexpr (HasRuns) is_first_run_ = uniform(task.run.begin) == 0;
     this->start_scores(stage.keys.own[chunk_], stage.keys.other[chunk_]);
     load_fragment_row(own_, stage.keys.own[chunk_], warp_);
     gpu::unrolled<32 * Tiles>([&](int i) { result_[i] = 0; });
+    // Nothing has waited for those loads yet, and TMA overwrites the stage as soon as it is released.
+    fence_proxy_async();
   }
 
   __device__ void add_slice(const Stage& stage, const Gates (&gates)[2], StepTerms& terms) {
@@ -282,9 +296,9 @@ class Within : PairBlock<T, Tiles> {
       }
     }
     if constexpr (!kIsSideB) skip = gpu::lane_sum(skip);
-    store_row_sums(terms.pairs + chunk_ * kChunk, Pairs::kWarp, pairs);
-    store_row_sums(terms.singles + chunk_ * kChunk, Pairs::kWarp, kIsSideB ? through_state : diagonal);
-    if (!kIsSideB && lane_index() == 0) terms.skip[chunk_ * kFragments + Pairs::kWarp] = skip;
+    this->store_row_sums(terms.pairs + chunk_ * kChunk, Pairs::kWarp, pairs);
+    this->store_row_sums(terms.singles + chunk_ * kChunk, Pairs::kWarp, kIsSideB ? through_state : diagonal);
+    if (!kIsSideB && lane_index() == 0) terms.add_skip(chunk_ * kFragments + Pairs::kWarp, is_first_run_, skip);
   }
 
   __device__ void add_scores(FragmentRow& rounded, LaneRows scales, const SmemTile* other) {
@@ -302,6 +316,7 @@ class Within : PairBlock<T, Tiles> {
 
   const ChunkMap& target_;
   int chunk_;
+  bool is_first_run_ = true;
   Fragment own_[Tiles * kFragments];
   float result_[32 * Tiles];
 };
@@ -309,7 +324,7 @@ class Within : PairBlock<T, Tiles> {
 /// sum(S * E), over this side's half of the tiles.
 template <int Tiles>
 struct Overlap {
-  __device__ void start(const Stage& /*stage*/) {}
+  __device__ void start(const Stage& /*stage*/, const Task& /*task*/) {}
   __device__ void finish(const Stage& /*stage*/, const Task& /*task*/) {}
 
   __device__ void add_slice(const Stage& stage, const Gates (& /*gates*/)[2], StepTerms& terms) {
@@ -327,7 +342,7 @@ struct Overlap {
   }
 };
 
-template <class T, int Tiles>
+template <class T, int Tiles, bool HasRuns>
 __global__ void __launch_bounds__(kThreads, 1) mamba2_gradients(const __grid_constant__ GradientParams a) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = reinterpret_cast<Shared&>(memory);
@@ -343,16 +358,16 @@ __global__ void __launch_bounds__(kThreads, 1) mamba2_gradients(const __grid_con
     if (warp_index() > 0) {
       Overlap<Tiles> role;
       consume(a, shared, role);
-    } else if (elect_one()) {
-      Loader<Tiles>(a, shared).run();
+    } else if (HasRuns || elect_one()) {
+      Loader<Tiles, HasRuns>(a, shared).run();
     }
   } else if (warpgroup == 1) {
     setmaxnreg_dec<104>();
-    Across<T, Tiles> role(shared);
+    Across<T, Tiles, HasRuns> role(shared);
     consume(a, shared, role);
   } else {
     setmaxnreg_inc<184>();
-    Within<T, Tiles> role(a, shared, warpgroup - 2);
+    Within<T, Tiles, HasRuns> role(a, shared, warpgroup - 2);
     consume(a, shared, role);
   }
 }
@@ -366,7 +381,12 @@ void launch_gradients(const Call& call, const GradientParams& params, int proces
                        .shared_bytes = sizeof(gradients::Shared),
                        .starts_early = true};
   const bool is_wide = gradient_tiles(params.prepared.sizes) == 2;
-  gpu::launch(is_wide ? gradients::mamba2_gradients<T, 2> : gradients::mamba2_gradients<T, 1>, grid, call, params);
+  // Being ready for runs costs a tenth of the time, so calls without `seq_idx` have instances of their own.
+  const auto kernel = [&]<bool HasRuns>() {
+    return is_wide ? gradients::mamba2_gradients<T, 2, HasRuns> : gradients::mamba2_gradients<T, 1, HasRuns>;
+  };
+  const bool has_runs = params.prepared.resets != nullptr;
+  gpu::launch(has_runs ? kernel.template operator()<true>() : kernel.template operator()<false>(), grid, call, params);
 }
 
 }  // namespace verglas::hopper::mamba2

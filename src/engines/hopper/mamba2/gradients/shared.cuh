@@ -32,6 +32,15 @@ struct Task {
   int span;
   int group, part;
   Chunk chunks[2];
+  /// With `seq_idx`, each run of the span is a task.
+  Run run;
+
+  __device__ static Task of(const Span& span, int index, int group, int part, Run run) {
+    const auto chunk = [&](int i) {
+      return Chunk{span.batch, span.begin + run.in_chunk(i).begin, run.in_chunk(i).size()};
+    };
+    return {index, group, part, {chunk(0), chunk(1)}, run};
+  }
 };
 
 struct Shared {
@@ -49,8 +58,8 @@ struct Shared {
 /// Neighbouring blocks take the two sides of the same tasks, so what they both read comes from memory once.
 __device__ inline Side block_side() { return static_cast<Side>(blockIdx.x % 2); }
 
-/// One thread runs this.
-template <int Tiles>
+/// One thread runs this. With `HasRuns`, which is for `seq_idx`, the whole warp does, since it may gather gates.
+template <int Tiles, bool HasRuns>
 class Loader {
  public:
   __device__ Loader(const GradientParams& params, Shared& shared)
@@ -62,23 +71,54 @@ class Loader {
       const int index = number / a_.terms.column_parts / sizes.groups;
       const Span span = a_.prepared.spans[index];
       if (!span.has_tokens()) continue;
-      const Task task{
-          index,
-          number / a_.terms.column_parts % sizes.groups,
-          number % a_.terms.column_parts,
-          {{span.batch, span.begin, span.chunk_size(0)}, {span.batch, span.begin + kChunk, span.chunk_size(1)}}};
-      load_keys(task, true);
-      for (int i = 0; i < sizes.slices_per_group(); ++i) load_slice(task, task.group * sizes.slices_per_group() + i);
-      load_keys(task, false);
+      const int group = number / a_.terms.column_parts % sizes.groups, part = number % a_.terms.column_parts;
+      if constexpr (HasRuns) {
+        const Runs runs = a_.prepared.runs_of(index, span.has_resets);
+        runs.each(span.tokens(), false,
+                  [&](Run run) VERGLAS_INLINED { load_task(Task::of(span, index, group, part, run), runs); });
+      } else {
+        load_task(Task::of(span, index, group, part, span.tokens()), Runs(nullptr));
+      }
     }
     shared_.pipeline.producer_acquire(at_);
-    shared_.tasks[at_.index].span = -1;
-    shared_.pipeline.producer_commit(at_);
+    issue([&] { shared_.tasks[at_.index].span = -1, shared_.pipeline.producer_commit(at_); });
   }
 
  private:
-  __device__ void load_keys(const Task& task, bool is_first) {
+  template <class Load>
+  __device__ __forceinline__ void issue(const Load& load) {
+    if (!HasRuns || elect_one()) load();
+    if (HasRuns) __syncwarp();
+    at_.advance();
+  }
+
+  __device__ __forceinline__ void load_task(const Task& task, const Runs& runs) {
+    const Extents& sizes = a_.prepared.sizes;
+    const bool has_state = !runs.resets_at(task.run.entry(block_side() == kSideB));
     shared_.pipeline.producer_acquire(at_);
+    issue([&] { load_keys(task, true); });
+#pragma unroll 1
+    for (int i = 0; i < sizes.slices_per_group(); ++i) {
+      const int slice = task.group * sizes.slices_per_group() + i;
+      const int head = slice / sizes.row_tiles, channel = slice % sizes.row_tiles * kTile;
+      shared_.pipeline.producer_acquire(at_);
+      if (runs) gather_gates(task, head);
+      issue([&] { load_slice(task, slice, head, channel, has_state, !runs); });
+    }
+    shared_.pipeline.producer_acquire(at_);
+    issue([&] { load_keys(task, false); });
+  }
+
+  __device__ void gather_gates(const Task& task, int head) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < 2; ++chunk)
+      shared_.gates[at_.index][chunk].gather(a_.prepared.gates_of(task.span, head), task.run.in_chunk(chunk));
+    // TMA writes them next.
+    fence_proxy_async();
+    __syncwarp();
+  }
+
+  __device__ void load_keys(const Task& task, bool is_first) {
     shared_.tasks[at_.index] = task;
     auto& keys = shared_.stages[at_.index].keys;
     Barrier& full = shared_.pipeline.full[at_];
@@ -89,27 +129,27 @@ class Loader {
       if (is_first) own_.own.load(&keys.own[chunk][tile], task.chunks[chunk], task.group, channel, full);
       own_.other.load(&keys.other[chunk][tile], task.chunks[chunk], task.group, channel, full);
     }
-    at_.advance();
   }
 
-  __device__ void load_slice(const Task& task, int slice) {
+  __device__ void load_slice(const Task& task, int slice, int head, int channel, bool has_state, bool loads_gates) {
     constexpr int kStateBytes = Tiles * sizeof(StateTile);
-    const int head = slice / a_.prepared.sizes.row_tiles, channel = slice % a_.prepared.sizes.row_tiles * kTile;
     const int64_t offset = a_.prepared.saved_tile(task.span, slice, task.part * Tiles);
-    shared_.pipeline.producer_acquire(at_);
     auto& to = shared_.stages[at_.index].slice;
     Barrier& full = shared_.pipeline.full[at_];
-    full.arrive_expecting(sizeof to.rows + sizeof to.columns + kStateBytes * 3 / 2 + sizeof shared_.gates[0]);
+    full.arrive_expecting(sizeof to.rows + sizeof to.columns + kStateBytes * 3 / 2 +
+                          (loads_gates ? sizeof shared_.gates[0] : 0));
 #pragma unroll
     for (int chunk = 0; chunk < 2; ++chunk) {
       own_.rows.load(&to.rows[chunk], task.chunks[chunk], head, channel, full);
       own_.columns.load(&to.columns[chunk], task.chunks[chunk], head, channel, full);
     }
-    bulk_load(to.states, own_.states + offset, kStateBytes, full);
+    if (has_state) bulk_load(to.states, own_.states + offset, kStateBytes, full);
+    // A chunk without tokens loads as zeros.
+    for (int tile = 0; !has_state && tile < Tiles; ++tile) own_.rows.load(&to.states[tile], {}, head, channel, full);
     bulk_load(&to.other_states, a_.sides[1 - block_side()].states + offset + block_side() * Tiles * kTile * kTile / 2,
               kStateBytes / 2, full);
-    bulk_load(shared_.gates[at_.index], a_.prepared.gates_of(task.span, head), sizeof shared_.gates[0], full);
-    at_.advance();
+    if (loads_gates)
+      bulk_load(shared_.gates[at_.index], a_.prepared.gates_of(task.span, head), sizeof shared_.gates[0], full);
   }
 
   const GradientParams& a_;

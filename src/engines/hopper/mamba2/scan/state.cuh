@@ -25,12 +25,15 @@ struct State {
     gpu::unrolled<32 * Tiles>([&](int i) { at(0, i) *= factor; });
   }
 
-  /// S <- decay S + subsplit. The subsplit is in the order of the registers, so that all its loads are in flight at
-  /// once.
-  __device__ void merge(const float4* subsplit, float decay) {
+  __device__ void fence() {
+    for (auto& part : parts) fence_operand(part);
+  }
+
+  /// S += factor subsplit. That is in the order of the registers, so that all its loads are in flight at once.
+  __device__ void add_subsplit(const float4* subsplit, float factor) {
     gpu::unrolled<8 * Tiles>([&](int i) {
       const auto quad = gpu::Vector<float>::load(subsplit + i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads);
-      gpu::unrolled<4>([&](int e) { at(0, 4 * i + e) = fmaf(at(0, 4 * i + e), decay, quad[e]); });
+      gpu::unrolled<4>([&](int e) { at(0, 4 * i + e) = fmaf(quad[e], factor, at(0, 4 * i + e)); });
     });
   }
 
@@ -54,8 +57,11 @@ struct State {
     });
   }
 
-  __device__ void store(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice) {
-    for_each_pair(states, slot, sizes, slice, []<class T>(T* pair, float low, float high) {
+  /// This and `save` multiply the state by `factor`.
+  __device__ void store(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice,
+                        float factor) {
+    for_each_pair(states, slot, sizes, slice, [&]<class T>(T* pair, float low, float high) {
+      low *= factor, high *= factor;
       if constexpr (sizeof(T) == 4) {
         *reinterpret_cast<float2*>(pair) = {low, high};
       } else {
@@ -66,10 +72,10 @@ struct State {
 
   /// Saves the state for the backward pass, as core matrices in bfloat16. `count` is the number of tiles to store,
   /// which is 3 if the fourth is padding.
-  __device__ void save(gpu::bf16* tiles, int count) {
+  __device__ void save(gpu::bf16* tiles, int count, float factor) {
     gpu::unrolled<kFragments * Tiles>([&](int j) {
       Fragment rounded;
-      round_fragment<gpu::bf16>(rounded, [&](int e) { return at(j, e); });
+      round_fragment<gpu::bf16>(rounded, [&](int e) { return at(j, e) * factor; });
       auto& tile = reinterpret_cast<CoreMatrices<kTile, kTile>*>(tiles)[j / kFragments];
       if (j / kFragments < 3 || count > 3) tile.store(threadIdx.x / 32 % 4, j % kFragments, rounded);
     });
@@ -82,13 +88,14 @@ struct State {
     // Opaque, or the addresses would be computed before the mainloop and kept in registers.
     const uint32_t thread = gpu::opaque_thread_index();
     const int row = slice.channel + thread / 32 % 4 * kFragmentSize + thread % 32 / 4;
-    const int64_t first = states.offset(slot, slice.head, row) + thread % 4 * 2;
+    const int64_t first = states.offset(slot, slice.head, row) + slice.column + thread % 4 * 2;
     gpu::with_float_type(states.dtype, [&]<class T>(T) {
       gpu::unrolled<2>([&](int half) {
         if (row + 8 * half >= sizes.head_size) return;
         T* line = states.as<T>() + first + 8 * half * states.strides[2];
         gpu::unrolled<8 * Tiles>([&](int i) {
-          if (8 * i < sizes.state_size) visit(line + 8 * i, at(0, 4 * i + 2 * half), at(0, 4 * i + 2 * half + 1));
+          if (slice.column + 8 * i < sizes.state_size)
+            visit(line + 8 * i, at(0, 4 * i + 2 * half), at(0, 4 * i + 2 * half + 1));
         });
       });
     });
