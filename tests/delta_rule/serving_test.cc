@@ -210,7 +210,7 @@ TEST_P(DeltaRuleServing, ALongPrefillUpdatesItsSlotAndLeavesCheckpoints) {
   }
 }
 
-// With few multiprocessors, `hopper` splits the prompt, and each of its blocks takes several places of the list.
+// The long prompt gets launches of its own. With few multiprocessors, each block of the others takes several places.
 TEST_P(DeltaRuleServing, ALongPromptAmongManyEmptyRows) {
   constexpr int64_t kRows = 70;
   Shape shape{.tokens = 6200, .offsets = {0, 1, 21, 6190, 6200}, .v_heads = 1, .key_size = 32, .with_states = false};
