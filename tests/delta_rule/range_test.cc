@@ -68,6 +68,17 @@ TEST_P(DeltaRulePass, AStateBelowFloat16) {
   }
 }
 
+// The outputs have an ordinary size, but beta times a score would be subnormal in float16.
+TEST_P(DeltaRulePass, ATinyBetaWithLargeValuesInFloat16) {
+  const std::string name = pass() == Pass::forward ? "o" : "d_q";
+  for (const DeltaVariant variant : {kGdn, kKda}) {
+    Sample s({variant, DType::float16}, {.tokens = 70, .v_heads = 1, .with_states = false});
+    s.in.beta = s.in.beta.map([](double) { return 0x1p-14; });
+    multiply(s.in.v, 8000);
+    expect_close(s, {{name, compute(s).at(name)}}, {{name, expected(s).at(name)}}, kUsual);
+  }
+}
+
 TEST_P(DeltaRulePass, ValueChannelsOfAnySizeInBfloat16) {
   constexpr std::array kSizes{1e-25, 1e-9, 1e-4, 1.0, 1e4, 1e12};
   const std::string name = pass() == Pass::forward ? "o" : "d_v";

@@ -9,7 +9,7 @@
 //   P = diag(rq) lower(Q K' * L) diag(rk)
 //
 // The gradient of beta needs U without its factor b, and dZ without it too. So a forward scan has T = inverse(I + A b),
-// and b is a factor of the columns of its P. A reverse scan has T = inverse(I + b A).
+// and applies b after T. A reverse scan has T = inverse(I + b A).
 #pragma once
 
 #include "engines/hopper/delta_rule/inverse.cuh"
@@ -20,11 +20,12 @@ namespace verglas::hopper::delta_rule {
 
 /// The diagonal factors of `ChunkOperands`.
 struct ScalarFactors {
-  PerToken write;  // s
-  PerToken erase;  // rk exp G, and in reverse times b
-  PerToken read;   // rq exp G
-  PerToken carry;  // rk exp(G[63] - G), and forwards times b
-  float decay;     // exp G[63]
+  PerToken write;     // s
+  PerToken erase;     // rk exp G, and in reverse times b
+  PerToken strength;  // b
+  PerToken read;      // rq exp G
+  PerToken carry;     // rk exp(G[63] - G), and forwards times b
+  float decay;        // exp G[63]
 };
 
 struct ChunkGates {
@@ -62,7 +63,7 @@ struct PreparerScratch {
   LowerFragments fragments[kInverseTerms<T>];
   /// The factors of the columns of the matrix to invert and of P, each as G - log2(factor).
   PerToken columns[kRewritesKeys<T> ? 2 : 1];
-  PerToken rq, b;
+  PerToken rq;
 
   __device__ PerToken& n_columns() { return columns[0]; }
   __device__ PerToken& p_columns() { return columns[kRewritesKeys<T> ? 1 : 0]; }
@@ -136,10 +137,10 @@ class Preparation {
   }
 
   /// Forms A from K K', and leaves this warp's 16 rows of T in its registers.
-  __device__ void invert() {
+  __device__ void invert(const ScalarFactors& factors) {
     const LaneRows high = for_rows([&](int e) { return g_[e] + log_rk_[e]; });
     decayed_fragments(gram_, warp_, high, scratch_.n_columns(), [&](int j, const Values& a) {
-      const LaneColumns by_column = Config::kReverse ? LaneColumns{} : scratch_.b.columns(j);
+      const LaneColumns by_column = Config::kReverse ? LaneColumns{} : factors.strength.columns(j);
       const TwoTermFragment<kInverseTerms<T>> fragment(
           [&](int e) { return -a[e] * (Config::kReverse ? beta_[e] : by_column[e]); });
       if (j < warp_) fragment.store(scratch_.fragments, warp_, j);
@@ -172,7 +173,7 @@ class Preparation {
   /// Computes P, and hands out T and P. Each function is given `(j, fragment)` for this warp's fragments of its matrix,
   /// up to the diagonal. `await_room` comes before either, while the MMA runs.
   template <class AwaitRoom, class StoreT, class StoreP>
-  __device__ void emit(AwaitRoom await_room, StoreT store_t, StoreP store_p) {
+  __device__ void emit(const ScalarFactors& factors, AwaitRoom await_room, StoreT store_t, StoreP store_p) {
     Accumulators scores;
     wgmma_fence();
     multiply_by_transpose<T>(scores, q_, k_);
@@ -183,7 +184,7 @@ class Preparation {
     const LaneRows rq = scratch_.rq.rows(warp_);
     decayed_fragments(scores, warp_, gates_.log_decay.rows(warp_), scratch_.p_columns(), [&](int j, const Values& p) {
       Fragment fragment;
-      const LaneColumns b = Config::kReverse ? Ones().columns(j) : scratch_.b.columns(j);
+      const LaneColumns b = kStrengthIsInP<Config> ? factors.strength.columns(j) : Ones().columns(j);
       round_fragment<T>(fragment, [&](int e) { return rq[e] * b[e] * p[e]; });
       if (j == warp_) keep_lower(fragment, 0);
       store_p(j, fragment);
@@ -198,7 +199,7 @@ class Preparation {
     factors.erase.set_rows(warp_, for_rows([&](int e) { return erase[e] * gpu::fast_exp2(g_[e]); }));
     factors.carry.set_rows(warp_, for_rows([&](int e) { return carry[e] * gpu::fast_exp2(total - g_[e]); }));
     if constexpr (!Config::kReverse) {
-      scratch_.b.set_rows(warp_, beta_);
+      factors.strength.set_rows(warp_, beta_);
       factors.write.set_rows(warp_, balance_);
     }
     if (warp_ == 0 && lane_index() == 0) factors.decay = gpu::fast_exp2(total);

@@ -24,10 +24,12 @@ __device__ void prepare(const KeyInputs& in, Worker<Overlaps> worker, PreparerSh
   const int warp = worker.warp;
   Preparation<Config> chunk(in, shared.q, shared.k, shared.gates, shared.scratch, warp, worker.barrier());
   chunk.measure_keys(shared.factors);
-  chunk.invert();
+  chunk.invert(shared.factors);
   chunk.measure_queries(shared.factors);
-  chunk.emit([] {}, [&](int j, const Fragment& fragment) { prepared.triangles.t.store_lower(warp, j, fragment); },
-             [&](int j, const Fragment& fragment) { prepared.triangles.p.store_lower(warp, j, fragment); });
+  chunk.emit(
+      shared.factors, [] {},
+      [&](int j, const Fragment& fragment) { prepared.triangles.t.store_lower(warp, j, fragment); },
+      [&](int j, const Fragment& fragment) { prepared.triangles.p.store_lower(warp, j, fragment); });
   if (const unsigned i = threadIdx.x % kWarpgroupThreads; i < sizeof shared.factors / sizeof(uint4))
     reinterpret_cast<uint4*>(&prepared.factors)[i] = reinterpret_cast<uint4*>(&shared.factors)[i];
 }

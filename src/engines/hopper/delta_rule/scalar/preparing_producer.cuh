@@ -87,7 +87,7 @@ struct PreparingStages {
     k_loaded.wait(step);
     chunk.measure_keys(factors[stage]);
     const PendingPair next_gates = fetch_gates(in, task, step + kGroups, warp);
-    chunk.invert();
+    chunk.invert(factors[stage]);
     if constexpr (!kEvensOut<Config>) write_gates(in, task, next_gates, step + kGroups, warp);
     q_loaded.wait(step);
     chunk.measure_queries(factors[stage]);
@@ -95,7 +95,8 @@ struct PreparingStages {
       if (step >= kGroups) pipeline.wait_until_released(step - kGroups);
     };
     chunk.emit(
-        await_room, [&](int j, const Fragment& fragment) { store_fragment(&t[group], warp, j, fragment); },
+        factors[stage], await_room,
+        [&](int j, const Fragment& fragment) { store_fragment(&t[group], warp, j, fragment); },
         [&](int j, const Fragment& fragment) { store_fragment(&p[group], warp, j, fragment); });
     fence_proxy_async();
     pipeline.producer_commit(step);

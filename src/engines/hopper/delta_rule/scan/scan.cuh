@@ -112,11 +112,11 @@ struct Task {
 ///   U        the values that are written to the state
 ///   dZ       the gradient of the residual that T multiplies
 ///
-/// `write`, `erase`, `read`, `carry` and `decay` are diagonal factors, which hold the decays, beta and the
+/// `write`, `erase`, `strength`, `read`, `carry` and `decay` are diagonal factors, which hold the decays, beta and the
 /// norms. `ScalarFactors` in scalar/preparation.cuh has their values for a scalar gate.
 ///
 ///   U  = T (write V - erase E S)              dZ = T' (P' dO + carry K D)
-///   O  = read Q S + P U                       D- = decay D + Q' read dO - E' erase dZ
+///   O  = read Q S + P strength U              D- = decay D + Q' read dO - E' erase dZ
 ///   S+ = decay S + K' carry U
 ///
 /// This is the WY representation of docs/delta_rule.md, with diagonal factors pulled out of its matrices. T is in fp16,
@@ -127,6 +127,11 @@ struct ChunkOperands {
   const Square *t, *p;
   const Factors& factors;
 };
+
+/// Whether the producer multiplies P by `strength`, which spares each consumer that work. In fp16 a small beta would
+/// make the product subnormal.
+template <class Config>
+constexpr bool kStrengthIsInP = !Config::kReverse && std::is_same_v<typename Config::T, gpu::bf16>;
 
 /// Runs the instance of `Producer::kShapes` that has this shape. Each producer and dtype is instantiated in
 /// a source file of its own, to keep them quick to compile.

@@ -156,13 +156,17 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   if constexpr (kDefersQ) decay_state();
   wgmma_wait<0>(u);
 
-  // O = o + P U, and S+ = decay S + K' carry U.
+  // O = o + P strength U, and S+ = decay S + K' carry U.
   const auto u_scale = fit_solution(u, residual_scale);
   u_scale.apply(state.acc);
   FragmentRow update, carried;
   if constexpr (kOutputs) {
     u_scale.apply(o);
     round_all<T>(update, u);
+    if constexpr (!kStrengthIsInP<Config>) {
+      saver.store_update(update, u_scale);
+      round_scaled<T>(update, u, x.factors.strength);
+    }
     wgmma_fence(update, o);
     multiply_by_transpose<T>(o, update, x.p, true);
     wgmma_commit();
@@ -172,7 +176,7 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   state.template add_product<T>(carried, x.k);
   wgmma_commit();
   if constexpr (kOutputs) {
-    saver.store_update(update, u_scale);
+    if constexpr (kStrengthIsInP<Config>) saver.store_update(update, u_scale);
     wgmma_wait<1>(o);
     u_scale.undo(o);
     __builtin_expect(is_padding, 0) ? values.write_zeros(step) : values.write(step, o);

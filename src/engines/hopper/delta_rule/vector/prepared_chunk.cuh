@@ -90,7 +90,7 @@ template <int KeyTiles>
 struct VectorFactors {
   PerToken write;
   PerToken decay[KeyTiles];  // exp G[63], by channel
-  Ones erase, read, carry;
+  Ones erase, strength, read, carry;
 };
 
 /// Q, E and K as they lie in shared memory, with the factors of a scan's step.
