@@ -140,7 +140,7 @@ __device__ void store_gates(const Params& a, const HeadBlock& block, const Span&
   });
 }
 
-__global__ void __launch_bounds__(HeadBlock::kThreads, 4) mamba2_prepare(const __grid_constant__ Params a) {
+__global__ void __launch_bounds__(HeadBlock::kThreads, 5) mamba2_prepare(const __grid_constant__ Params a) {
   const Prepared& p = a.prepared;
   HeadBlock block(p.sizes);
   await_previous_kernel();

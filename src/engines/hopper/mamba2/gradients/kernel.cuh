@@ -348,9 +348,10 @@ __global__ void __launch_bounds__(kThreads, 1) mamba2_gradients(const __grid_con
   auto& shared = reinterpret_cast<Shared&>(memory);
   if (threadIdx.x == 0) {
     shared.pipeline.init(1, 12 + kOverlapWarps);
+    shared.met.init(2);
     fence_barrier_init();
   }
-  __syncthreads();
+  sync_cluster();
   gpu::await_previous_kernel();
   const int warpgroup = warp_index() / 4;
   if (warpgroup == 0) {
@@ -379,6 +380,7 @@ void launch_gradients(const Call& call, const GradientParams& params, int proces
   const gpu::Grid grid{.blocks = dim3(2 * std::min(params.tasks(), std::max(processors / 2, 1))),
                        .threads = gradients::kThreads,
                        .shared_bytes = sizeof(gradients::Shared),
+                       .cluster = 2,
                        .starts_early = true};
   const bool is_wide = gradient_tiles(params.prepared.sizes) == 2;
   // Being ready for runs costs a tenth of the time, so calls without `seq_idx` have instances of their own.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "engines/hopper/mamba2/launch.cuh"
+#include "engines/hopper/ptx/cluster.cuh"
 #include "engines/hopper/tile/core_matrices.cuh"
 #include "engines/hopper/tile/pipeline.cuh"
 
@@ -53,9 +54,11 @@ struct Shared {
   /// In a first and a last step.
   Task tasks[kStages];
   Pipeline<kStages> pipeline;
+  /// The loaders of both sides have reached a task.
+  Barrier met;
 };
 
-/// Neighbouring blocks take the two sides of the same tasks, so what they both read comes from memory once.
+/// The two blocks of a cluster take the two sides of the same tasks, so what they both read comes from memory once.
 __device__ inline Side block_side() { return static_cast<Side>(blockIdx.x % 2); }
 
 /// One thread runs this. With `HasRuns`, which is for `seq_idx`, the whole warp does, since it may gather gates.
@@ -72,6 +75,7 @@ class Loader {
       const Span span = a_.prepared.spans[index];
       if (!span.has_tokens()) continue;
       const int group = number / a_.terms.column_parts % sizes.groups, part = number % a_.terms.column_parts;
+      meet_other_side();
       if constexpr (HasRuns) {
         const Runs runs = a_.prepared.runs_of(index, span.has_resets);
         runs.each(span.tokens(), false,
@@ -85,6 +89,15 @@ class Loader {
   }
 
  private:
+  /// Or the faster side would get so far ahead that the other finds nothing of theirs in L2.
+  __device__ void meet_other_side() {
+    if (!HasRuns || elect_one()) {
+      shared_.met.arrive();
+      arrive_at(address_in_block(&shared_.met, 1 - block_side()), true);
+    }
+    shared_.met.wait(meetings_++);
+  }
+
   template <class Load>
   __device__ __forceinline__ void issue(const Load& load) {
     if (!HasRuns || elect_one()) load();
@@ -156,6 +169,7 @@ class Loader {
   const GradientParams::Operands& own_;
   Shared& shared_;
   PipelineState<kStages> at_{};
+  int meetings_ = 0;
 };
 
 }  // namespace verglas::hopper::mamba2::gradients
