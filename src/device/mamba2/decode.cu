@@ -60,7 +60,7 @@ class Patch {
   __device__ Patch(const Extents& sizes, int head, int first_row) : sizes_(sizes), head_(head), first_row_(first_row) {}
 
   /// Within the block.
-  __device__ static int row(int i) { return i * (kThreads / kRowLanes) + threadIdx.x / kRowLanes; }
+  __device__ static int row(int i) { return threadIdx.x / kRowLanes * kRows + i; }
   __device__ static int column(int quad) { return 4 * (quad * kRowLanes + threadIdx.x % kRowLanes); }
 
   __device__ void prefetch(const Tensor<4>& states, int64_t slot) {

@@ -56,7 +56,8 @@ class Patch {
   __device__ void store(const Shape& s, const Lines& to, int slot, const Place& at) const {
     for_each_line(to, first_line(to, slot, at), [&](int i, char* line) {
       if constexpr (Wide) {
-        *reinterpret_cast<Bits*>(line) = as_float4(s_[i]);
+        // Nothing reads it before the next step, so L2 may drop it first.
+        __stcs(reinterpret_cast<Bits*>(line), as_float4(s_[i]));
       } else {
         *reinterpret_cast<Bits*>(line) = pack_quad(s_[i], s.state_dtype == DType::float16);
       }
