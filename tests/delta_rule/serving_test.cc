@@ -223,7 +223,8 @@ TEST_P(DeltaRuleServing, ALongPromptAmongManyEmptyRows) {
   const Array before = s.in.state_pool.to(DType::float32);
   const auto execution = execute(target(), s.op, s.in);
   if (target().name == "hopper_crowded") {
-    EXPECT_THAT(execution->plan().explain(), testing::ContainsRegex("of 4 sequences in each block, up to 4 split"));
+    EXPECT_THAT(execution->plan().explain(),
+                testing::ContainsRegex("of 4 sequences in each block, .* apart for the longest"));
   }
   const Array o = execution->run().at("o");
   for (int64_t n = 0; n < 4; ++n) {

@@ -30,10 +30,11 @@ bool has_known_order(const delta::Sizes& sizes, const TensorSpec& cu_seqlens) {
 // For packed sequences the launches that splitting takes are paid even when the lengths, which only the device knows,
 // call for no split. A vector gate's scan is bound by memory, and gains less. So do splits that are too short for the
 // look-back to skip much of them. A scan that overlaps its prepare kernel is about as fast as four short splits, and
-// stays so if a head decays slowly.
+// stays so if a head decays slowly. A prompt with most of a list's tokens has a launch of its own, which can overlap.
 float least_gain_of_splitting(const DeltaRule& op, const delta::Sizes& sizes, const TensorSpec& cu_seqlens,
                               int processors) {
-  const bool is_long = sizes.tokens / kChunk >= (has_known_order(sizes, cu_seqlens) ? 256 : 96);
+  const bool can_overlap = has_known_order(sizes, cu_seqlens) || gpu::lists_prompts(cu_seqlens);
+  const bool is_long = sizes.tokens / kChunk >= (can_overlap ? 256 : 96);
   const bool has_several = cu_seqlens && sizes.sequences > 1 && !is_sparse_list(sizes, cu_seqlens, processors);
   return delta::has_vector_gate(op.variant) || has_several || !is_long ? 4 : 3.5F;
 }

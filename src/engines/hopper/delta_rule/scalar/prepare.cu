@@ -45,6 +45,7 @@ __global__ void __launch_bounds__((Overlaps ? kResidentGroups : 1) * kWarpgroupT
     shared.loaded.init(1);
     fence_barrier_init();
   }
+  __syncwarp();
   work.start(in, worker);
 
   for (unsigned next = worker.first_turn(), taken = 0; next < work.turns(in); next += worker.count()) {

@@ -302,6 +302,7 @@ __global__ void __launch_bounds__((Overlaps ? kResidentGroups : 1) * kWarpgroupT
     loaded.init(1);
     fence_barrier_init();
   }
+  __syncwarp();
   work.start(in, worker);
 
   // The thread that stores a chunk's Q, E and K sets its flag once they have landed, while the next chunk loads.
