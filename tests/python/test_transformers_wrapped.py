@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import types
 import warnings
 from functools import partial
 
@@ -327,13 +328,33 @@ def test_works_with_fsdp_at_any_module(tmp_path):
     on_two_and_three_ranks(_check_fsdp, tmp_path)
 
 
+def reloaded(model, folder):
+    """Newer versions of Transformers choose Hub kernels for such a model, and again in each `train()` and `eval()`."""
+    model.save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_outlasts_the_choice_of_hub_kernels(tmp_path):
+    stock = build("qwen3_5_moe_text")
+    ids, model = tokens(stock, 1, 12), reloaded(stock, tmp_path)
+    mixer = model.model.layers[0].linear_attn
+    # As the `kernels` package leaves a module for which it has found a kernel.
+    vars(mixer).update(forward=types.MethodType(lambda *_, **__: pytest.fail("the Hub's ran"), mixer), _kernel_repo="")
+    placements = report(enable(model))
+    assert all(x.op for x in placements)
+    for training in (True, False):
+        assert report(model.train(training)) == placements
+        assert_close(model(ids, position_ids=POSITIONS).logits, alone(stock, ids))
+
+
 def test_a_saved_model_runs_in_another_process(tmp_path):
     stock = build("qwen3_5_moe_text")
     ids = tokens(stock, 1, 12)
-    torch.save((enabled_copy(stock), ids, POSITIONS, alone(stock, ids).detach()), tmp_path / "saved")
+    torch.save((enable(reloaded(stock, tmp_path)), ids, POSITIONS, alone(stock, ids).detach()), tmp_path / "saved")
     code = (
         "import sys, torch\n"
         "model, ids, positions, expected = torch.load(sys.argv[1], weights_only=False)\n"
+        "model.train().eval()\n"
         "torch.testing.assert_close(model(ids, position_ids=positions).logits, expected, atol=1e-4, rtol=0)"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

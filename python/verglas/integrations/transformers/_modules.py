@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from verglas.integrations.transformers._hub_kernels import has_hub_forward, keep_forward, release_forward
 from verglas.torch._private import has_hooks
 
 _T = TypeVar("_T")
@@ -73,7 +74,7 @@ def why_customised(module: nn.Module) -> str | None:
     own = vars(module).get(_forward_name(module))
     own = vars(module)[_REPLACED] if _is_replacement(module, own) else own
     is_of_class = own is None or getattr(own, "__func__", getattr(own, "func", None)) is type(module).forward
-    return None if is_of_class else "something else has replaced its forward"
+    return None if is_of_class or has_hub_forward(module, own) else "something else has replaced its forward"
 
 
 def can_be_fused(module: nn.Module) -> bool:
@@ -113,6 +114,7 @@ def replace_forward(module: nn.Module, function: Callable[..., Any], *first: Any
     replacement = partial(function, *first, module)
     vars(replacement)["__wrapped__"] = partial(type(module).forward, module)
     vars(module).update({name: replacement, _REPLACEMENT: function, _WAS_CALLED: False})
+    keep_forward(module)
 
 
 def is_replaced(module: nn.Module) -> bool:
@@ -151,6 +153,7 @@ def restore_forward(module: nn.Module) -> None:
         return
     name, previous = _forward_name(module), vars(module).pop(_REPLACED)
     del vars(module)[_REPLACEMENT], vars(module)[_WAS_CALLED]
+    release_forward(module)
     if previous is None and name == "forward":
         vars(module).pop(name, None)
     else:
