@@ -9,20 +9,10 @@
 namespace verglas::detail {
 namespace {
 
-// The planner runs for each new shape, and `concat` builds a stream, which takes as long as configuring a kernel does.
-std::string joined(std::initializer_list<std::string_view> parts) {
-  size_t size = 0;
-  for (const std::string_view part : parts) size += part.size();
-  std::string text;
-  text.reserve(size);
-  for (const std::string_view part : parts) text += part;
-  return text;
-}
-
 // What a profiler calls a step.
 std::string range_name(std::span<const std::string> ops, const Offer& offer) {
-  std::string name = joined({ops.back(), ": ", offer.name});
-  for (auto op = ops.rbegin() + 1; op != ops.rend(); ++op) name = joined({*op, " -> ", name});
+  std::string name = concat(ops.back(), ": ", offer.name);
+  for (auto op = ops.rbegin() + 1; op != ops.rend(); ++op) name = concat(*op, " -> ", name);
   return name;
 }
 
@@ -120,7 +110,7 @@ class Planner {
     for (const Node& node : nodes.first(nodes.size() - 1)) {
       for (const Operand& output : node.outputs) {
         if (output && output.stored && !offer.kernel->stores_intermediates) {
-          return Refusal{joined({node.op.label(), "'s ", output.name, " is needed outside the fused kernel"})};
+          return Refusal{concat(node.op.label(), "'s ", output.name, " is needed outside the fused kernel")};
         }
       }
     }
@@ -154,12 +144,12 @@ class Planner {
     const int next = first + offer.length();
     Decision decision = ask(offer, mark_chain(first, offer.length()), next == node_count());
     if (const auto* refusal = std::get_if<Refusal>(&decision)) {
-      declined.push_back(joined({offer.name, ": ", refusal->reason}));
+      declined.push_back(concat(offer.name, ": ", refusal->reason));
       return;
     }
     push_step(offer, first, std::get<Launch>(std::move(decision)), declined);
     const std::string excess = why_too_large();
-    excess.empty() ? cover_from(next) : declined.push_back(joined({offer.name, ": ", excess}));
+    excess.empty() ? cover_from(next) : declined.push_back(concat(offer.name, ": ", excess));
     if (has_enough()) return;
     draft_.steps.pop_back();
     draft_.runnable_steps.pop_back();

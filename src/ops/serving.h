@@ -52,6 +52,11 @@ void share_serving(const Inputs& from, Others& to) {
   shared(to) = shared(from);
 }
 
+/// Of a call whose activations are [B,`tokens`,...].
+struct SequenceSizes {
+  int64_t sequences, tokens;
+};
+
 /// Whether packed sequences are likely enough to be decodes or drafts that a GPU takes them all token by token, and
 /// spares the launches that a prompt needs. At worst one sequence has all the tokens.
 constexpr bool has_only_decodes(int64_t tokens, int64_t sequences, int64_t drafts_each) {
@@ -61,10 +66,13 @@ constexpr bool has_only_decodes(int64_t tokens, int64_t sequences, int64_t draft
          std::clamp(sequences * drafts_each, std::min(kFewTokens, sequences * kMostDecodeTokens), kMostTokens);
 }
 
-/// Of a call whose activations are [B,`tokens`,...].
-struct SequenceSizes {
-  int64_t sequences, tokens;
-};
+/// Whether all the packed sequences of a recurrence's forward call go token by token, whatever their lengths.
+template <class O, class Inputs>
+bool takes_all_as_decodes(const O& op, const Inputs& in, SequenceSizes sizes) {
+  const bool may_checkpoint = (in.checkpoints || in.checkpoint_offsets) && sizes.tokens >= kCheckpointMultiple;
+  return !op.batch_invariant && !may_checkpoint &&
+         has_only_decodes(sizes.tokens, sizes.sequences, serving_of(op, in).drafts_each());
+}
 
 /// For `infer`, once the pool's rank is checked. A pool takes the place of the initial and the final state.
 void check_serving(const Serving<Operand>& serving, SequenceSizes sizes, Drafts drafts, const Operand& initial_state,

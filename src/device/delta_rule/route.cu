@@ -1,8 +1,8 @@
-#include "device/decode_route.h"
 #include "device/delta_rule/decodes.cuh"
 #include "device/delta_rule/mixed_batch.cuh"
 #include "device/offsets.cuh"
 #include "ops/delta_rule/sizes.h"
+#include "ops/serving.h"
 #include "verglas/ops/causal_conv1d.h"
 #include "verglas/ops/rms_norm.h"
 

@@ -1,4 +1,3 @@
-#include "device/decode_route.h"
 #include "device/mamba2/kernels.cuh"
 #include "device/mamba2/passes.cuh"
 #include "host/workspace_tensor.h"
