@@ -79,6 +79,10 @@ std::span<const Op> builtin_ops() {
       Op(Mamba2SummaryBackward{}),
       Op(Mamba2Mixer{}),
       Op(Mamba2MixerBackward{}),
+      Op(FusedMatmul{}),
+      Op(FusedMatmulBackward{}),
+      Op(HadamardBackward{}),
+      Op(FlipSigns{}),
   };
   return ops;
 }

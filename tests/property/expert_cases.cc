@@ -130,6 +130,43 @@ Case hadamard(Draw& draw) {
   return {op, {draw.floats({m, k}), draw.maybe(draw.floats({op.size})), draw.maybe(draw.offsets(2, m))}};
 }
 
+template <class O>
+Case with_signs(Draw& draw) {
+  const int64_t size = 16 << draw.integer(0, 3);
+  const Array x = draw.floats({draw.count(40), size * draw.integer(1, 5)}), signs = draw.floats({size});
+  if constexpr (std::is_same_v<O, FlipSigns>) {
+    return {O{}, {x, signs}};
+  } else {
+    return {O{size}, {x, draw.maybe(signs)}};
+  }
+}
+
+// Nothing is quantised, since one rounding's difference would move a value by a whole step.
+template <class O>
+Case fused_matmul(Draw& draw) {
+  const int64_t m = draw.count(40), k = draw.size(40), width = 32 * draw.integer(1, 2), experts = draw.integer(1, 4);
+  O op;
+  if (draw.chance()) op.activation = draw.enumerator<Activation>(), op.glu_layout = draw.enumerator<GluLayout>();
+  if (draw.chance()) op.hadamard = 16 << draw.integer(0, 1);
+  const int64_t n = op.activation.value_or(Activation::srelu) == Activation::srelu ? width : 2 * width;
+  const DType dtype = draw.floating();
+  InputArrays<O> in{.x = draw.normal(dtype, {m, k}),
+                    .w = draw.normal(dtype, {experts, n, k}, 0.2),
+                    .offsets = draw.offsets(experts, m),
+                    .prob = draw.maybe(draw.floats({m})),
+                    .bias = draw.maybe(draw.floats({experts, n}))};
+  if (op.hadamard) in.signs = draw.maybe(draw.floats({*op.hadamard}));
+  if constexpr (std::is_same_v<O, FusedMatmul>) {
+    op.output_c = op.activation && draw.chance();
+  } else {
+    in.d_y = draw.normal(dtype, {m, width});
+    if (op.activation) in.c = draw.normal(dtype, {m, n});
+    op.output_d_prob = in.prob && draw.chance(), op.output_d_bias = in.bias && draw.chance();
+    op.output_d_x = op.output_d_w = !op.output_d_prob || draw.chance();
+  }
+  return {op, in};
+}
+
 Quantize quantizer(Draw& draw) {
   const auto format = draw.enumerator<Format>(1);
   return {format, layout_for(draw, format), draw.enumerator<Axis>()};
@@ -242,6 +279,10 @@ Makers expert_makers() {
           {Glu::kName, glu<Glu>},
           {GluBackward::kName, glu<GluBackward>},
           {Hadamard::kName, hadamard},
+          {HadamardBackward::kName, with_signs<HadamardBackward>},
+          {FlipSigns::kName, with_signs<FlipSigns>},
+          {FusedMatmul::kName, fused_matmul<FusedMatmul>},
+          {FusedMatmulBackward::kName, fused_matmul<FusedMatmulBackward>},
           {Quantize::kName, quantize},
           {Dequantize::kName, dequantize},
           {Amax::kName, amax},

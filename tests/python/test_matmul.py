@@ -150,7 +150,8 @@ def test_the_operators_pass_pytorchs_checks(device):
     opcheck(operators.backward, d_y=dy.float(), **tensors, offsets=offsets, **asked)
     opcheck(operators.backward, d_y=dy, **quantized, w_list=[expert.clone() for expert in w], offsets=offsets)
     opcheck(operators.chain, x=x, w=w, offsets=offsets, activation="swiglu", output_c=True)
-    opcheck(operators.glu_backward, d_y=x, c=dy, prob=tensors["prob"])
+    glu = {"activation": "swiglu", "d_y": dy[:, : N // 2].clone(), "c": dy}
+    opcheck(operators.backward, **glu, x=x, w=w, offsets=offsets, prob=tensors["prob"], output_d_prob=True)
     opcheck(operators.wgrad, dy=dy, x=x, offsets=offsets)
     opcheck(operators.wgrad, dy=dy, x=x, offsets=offsets, accumulator=w, overwrite=True)
 

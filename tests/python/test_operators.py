@@ -65,7 +65,8 @@ def all_samples():
 @pytest.mark.parametrize("name", sorted(OPERATORS))
 def test_the_fake_gives_what_the_op_infers(name, all_samples):
     operator, compared = OPERATORS[name], 0
-    for arguments in (x for sample in all_samples if sample.op == name for x in variations(operator, sample)):
+    own = [x for x in all_samples if x.op in (name, operator._op) and x.options.keys() <= operator.defaults.keys()]
+    for arguments in (x for sample in own for x in variations(operator, sample)):
         try:
             real = operator(**arguments)
         except ValueError:  # The op does not take this flag with these inputs.

@@ -165,7 +165,16 @@ class _Samples:
         yield Sample("grouped_matmul_wgrad", "", {"dy": self.normal(_TOKENS, _HEAD), "x": x, **self.experts})
         yield from self.matmul_gradients(x, w)
         yield from self.with_backward(Sample("glu", "", {"c": x, "prob": self.normal(_TOKENS)}))
+        signs = {"signs": self.normal(16)}
         yield Sample("hadamard", "", {"x": x})
+        yield Sample("hadamard_backward", "", {"d_y": x, **signs})
+        yield Sample("flip_signs", "", {"x": x, **signs})
+        fused = {"x": x, "w": w, "prob": self.normal(_TOKENS), **signs, **self.experts}
+        epilogue = {"activation": "swiglu", "hadamard": 16}
+        forward = Sample("fused_matmul", "", fused, epilogue | {"output_c": True})
+        saved = forward.run("cpu")
+        yield forward
+        yield Sample("fused_matmul_backward", "", fused | {"d_y": saved["y"], "c": saved["c"]}, epilogue)
         yield Sample("amax", "", {"x": x, **self.experts})
         for format in FORMATS:
             options = {"format": format, "out_dtype": dtype_name(self.dtype)}

@@ -9,7 +9,7 @@ from torch import Tensor
 from verglas import _core
 from verglas.torch._autograd import Arguments, Results
 from verglas.torch._operator import Operator, empty_like_each
-from verglas.torch._runtime import Engines, run_graph
+from verglas.torch._runtime import run_graph
 
 Values = Mapping[str, _core.Value]
 _QUANTIZED = ("data", "scales", "found_norm")
@@ -78,7 +78,7 @@ def empty_quantized(
     return dict(zip(_QUANTIZED, results, strict=False))
 
 
-def add_quantize(graph: _core.Graph, x: _core.Value, values: Values, **arguments: object) -> dict[str, _core.Value]:
+def _add_quantize(graph: _core.Graph, x: _core.Value, values: Values, **arguments: object) -> dict[str, _core.Value]:
     """Append `quantize`. A norm that it finds is called found_norm, since `norm` names the graph's input."""
     results = graph.add("quantize", x=x, norm=values.get("norm"), **arguments)
     return {"found_norm" if name == "norm" else name: value for name, value in results.items()}
@@ -86,11 +86,11 @@ def add_quantize(graph: _core.Graph, x: _core.Value, values: Values, **arguments
 
 def _build_quantize(graph: _core.Graph, values: Values, hadamard: int | None, **options: str) -> Values:
     if hadamard is None:
-        return add_quantize(graph, values["x"], values, offsets=values.get("offsets"), **options)
+        return _add_quantize(graph, values["x"], values, offsets=values.get("offsets"), **options)
     operands = {name: value for name, value in values.items() if name != "norm"}
     block = encoding_of(options["format"]).block
     rotated = graph.add("hadamard", size=hadamard, axis="tokens", pad_to=block, **operands)
-    return add_quantize(graph, rotated.pop("y"), values, **options) | rotated
+    return _add_quantize(graph, rotated.pop("y"), values, **options) | rotated
 
 
 def _quantize(given: Arguments) -> dict[str, Tensor]:
@@ -114,14 +114,10 @@ def _fake_dequantize(data: Tensor, format: str, axis: str, out_dtype: torch.dtyp
     return {"y": data.new_empty(values_shape(data, format, axis), dtype=out_dtype)}
 
 
-def inverse_hadamard(y: Tensor, signs: Tensor | None, size: int, engine: Engines) -> Tensor:
-    """The transform is orthogonal, so this is its transpose too."""
-    x = hadamard(x=y, size=size, engine=engine)["y"]
-    return x if signs is None else torch.where((signs < 0).repeat(x.shape[1] // size), -x, x)
-
-
-def _differentiate_hadamard(given: Arguments, _: Collection[str]) -> Results:
-    return {"d_x": inverse_hadamard(given["d_y"], given.get("signs"), given["size"], given["engine"])}
+def _differentiate_backward(given: Arguments, _: Collection[str]) -> Results:
+    """The transform is linear, so this is the transform again."""
+    options = {name: given.get(name) for name in ("signs", "size", "engine")}
+    return {"d_d_y": hadamard(x=given["d_d_x"], **options)["y"]}
 
 
 quantize = Operator(
@@ -133,5 +129,10 @@ quantize = Operator(
 )
 """Along tokens it needs offsets, and takes the size of a Hadamard transform to apply first."""
 dequantize = Operator("dequantize", _fake_dequantize)
-hadamard = Operator("hadamard", lambda x, **_: empty_like_each(y=x), saves=("signs",), backward=_differentiate_hadamard)
+hadamard_backward = Operator(
+    "hadamard_backward", lambda d_y, **_: empty_like_each(d_x=d_y), saves=("signs",), backward=_differentiate_backward
+)
+hadamard: Operator = Operator(
+    "hadamard", lambda x, **_: empty_like_each(y=x), saves=("signs",), backward=hadamard_backward.gradients
+)
 """Along features, without offsets."""

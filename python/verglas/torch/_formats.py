@@ -62,11 +62,6 @@ def _own_norm(norm: float | Tensor | None, like: Tensor) -> Tensor | None:
     return None if norm is None else like.new_full((1,), norm, dtype=torch.float32)
 
 
-def _check_signs(signs: Tensor | None, hadamard: int | None) -> None:
-    if signs is not None and hadamard is None:
-        raise ValueError("signs must not be given without hadamard")
-
-
 def quantize(
     x: Tensor,
     format: str,
@@ -102,7 +97,8 @@ def quantize_tokens(
     Each expert's rows are padded with zeros to whole blocks. Returns the result and the experts' end rows in it, which
     `grouped_matmul_wgrad` takes as they are.
     """
-    _check_signs(signs, hadamard)
+    if signs is not None and hadamard is None:
+        raise ValueError("signs must not be given without hadamard")
     if offsets is None:
         raise ValueError("quantize_tokens: offsets is missing")
     norm = _own_norm(norm, x)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from verglas.torch import _matmul_operators as operators
-from verglas.torch._fast_path import fast_path
+from verglas.torch._fast_path import fast_path_for_any_shape
 from verglas.torch._format_operators import encoding_of
-from verglas.torch._formats import QuantizedTensor, _check_signs, _constant_parts, _own_norm
+from verglas.torch._formats import QuantizedTensor, _constant_parts, _own_norm
 from verglas.torch._operator import autocast, needs_gradient
 from verglas.torch._runtime import Engines
 
-_chain = fast_path(operators.chain)
+_chain = fast_path_for_any_shape(operators.chain)
 
 Operand = Tensor | QuantizedTensor
 Weights = Operand | Sequence[Tensor] | Sequence[QuantizedTensor]
@@ -54,33 +54,29 @@ def _weight_parts(w: Weights) -> dict[str, Any]:
     return parts
 
 
-def _check_compute_format(given: dict[str, Any]) -> None:
-    encoding_of(given["compute_format"])
-    if "x_format" in given or "w_format" in given or "w_list" in given:
-        raise ValueError("compute_format is for float tensors, but x or w is block-scaled, or w is a list")
-    if given["x"].dtype != given["w"].dtype:
-        raise TypeError(f"w has dtype {given['w'].dtype}, but it must have x's, {given['x'].dtype}")
-
-
-def _run_chain(x: Operand, w: Weights, norm: float | Tensor | None, out_format: str | None, **given: Any) -> Operand:
-    if norm is not None and out_format is None:
-        raise ValueError("norm must not be given without out_format")
-    if given["scale_layout"] != "row_major" and out_format is None:
-        raise ValueError("scale_layout must not be given without out_format")
+def _run_chain(
+    x: Operand,
+    w: Weights,
+    norm: float | Tensor | None,
+    out_format: str | None,
+    compute_format: str | None,
+    **given: Any,
+) -> Operand:
     given |= _parts("x", x) | _weight_parts(w)
-    if given["compute_format"] is not None:
-        _check_compute_format(given)
+    given["norm"] = _own_norm(norm, given["x"])
+    for name, format in (("compute_format", compute_format), ("out_format", out_format)):
+        if format is not None:
+            encoding_of(format)  # It refuses "none", which the operator would take for no quantisation.
+            given[name] = format
     if out_format is None:
         output_c = "activation" in given and needs_gradient(*given.values(), *given.get("w_list", ()))
         return _chain(**given, output_c=output_c)["y"]
-    encoding_of(out_format)  # It refuses "none", which the operator would take for no quantisation.
-    norm = _own_norm(norm, given["x"])
     with torch.no_grad():
-        parts = _chain(**given, format=out_format, norm=norm)
-    return QuantizedTensor(parts["data"], parts["scales"], out_format, parts.get("found_norm", norm))
+        parts = _chain(**given)
+    return QuantizedTensor(parts["data"], parts["scales"], out_format, parts.get("found_norm", given["norm"]))
 
 
-@fast_path
+@fast_path_for_any_shape
 def grouped_matmul(
     x: Operand,
     w: Weights,
@@ -114,10 +110,10 @@ def grouped_matmul(
     """
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "bias_scale": bias_scale}
     options = {"out_dtype": out_dtype, "scale_layout": scale_layout, "engine": engine}
-    return _run_chain(x, w, norm, out_format, offsets=offsets, compute_format=compute_format, **factors, **options)
+    return _run_chain(x, w, norm, out_format, compute_format, offsets=offsets, **factors, **options)
 
 
-@fast_path
+@fast_path_for_any_shape
 def grouped_matmul_glu(
     x: Operand,
     w: Weights,
@@ -158,16 +154,13 @@ def grouped_matmul_glu(
         glu_layout: Where gates and values lie in c, gates first: "halves", "interleaved32" or "interleaved".
         hadamard: The size of a transform along features, after `signs`.
     """
-    _check_signs(signs, hadamard)
     if activation is None:
         raise ValueError("grouped_matmul_glu: activation is missing")
     factors = {"prob": prob, "alpha": alpha, "row_scale": row_scale, "bias": bias, "signs": signs}
     options = {"out_dtype": out_dtype, "hadamard": hadamard, "scale_layout": scale_layout, "engine": engine}
     glu = {"activation": activation, "glu_layout": glu_layout, "limit": limit, "offset": offset, "slope": slope}
     glu |= {"lower_limit": lower_limit, "cap": cap, "value_cap": value_cap}
-    return _run_chain(
-        x, w, norm, out_format, offsets=offsets, compute_format=compute_format, **factors, **glu, **options
-    )
+    return _run_chain(x, w, norm, out_format, compute_format, offsets=offsets, **factors, **glu, **options)
 
 
 def grouped_matmul_wgrad(

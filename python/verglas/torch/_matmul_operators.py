@@ -8,28 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verglas import _core
 from verglas.torch import _format_operators as formats
 from verglas.torch._autograd import Arguments, Results
-from verglas.torch._operator import Operator, empty_like_each
-from verglas.torch._runtime import dtype_name, run_graph, run_op
+from verglas.torch._operator import Operator
+from verglas.torch._runtime import run_op
 
 _FACTORS = ("prob", "alpha", "row_scale", "bias", "bias_scale")
 _OPERANDS = ("x", "w", "offsets", "x_scales", "x_norm", "w_scales", "w_norm", "w_zeros", *_FACTORS)
 # Separately allocated experts, in the place of w and w_scales.
 _LISTS = dict.fromkeys(("w_list", "w_scales_list"), list[Tensor])
-_GLU = ("activation", "glu_layout", "limit", "offset", "slope", "lower_limit", "cap", "value_cap")
-_CHAIN = (
-    "x_format",
-    "w_format",
-    "out_dtype",
-    "output_c",
-    "hadamard",
-    "format",
-    "scale_layout",
-    "compute_format",
-    *_GLU,
-)
 
 
 @lru_cache(maxsize=1024)
@@ -64,57 +51,21 @@ def _result_dtype(given: Arguments, *operands: str, otherwise: torch.dtype = tor
     return given.get("out_dtype") or (floats[0].dtype if floats else otherwise)
 
 
-def _add_quantized(graph: _core.Graph, name: str, format: str, **inputs: _core.Value) -> Arguments:
-    """The arguments of a GEMM for its operand `name`, after a `quantize` of these inputs."""
-    parts = graph.add("quantize", **inputs, format=format)
-    return {name: parts.pop("data"), f"{name}_format": format} | {f"{name}_{key}": x for key, x in parts.items()}
-
-
-def _build_chain(
-    graph: _core.Graph, values: formats.Values, out_dtype: torch.dtype | None, **options: Any
-) -> formats.Values:
-    later = ("signs", "norm") if options["activation"] is None else ("signs", "norm", "prob")
-    gemm: dict[str, Any] = {name: value for name, value in values.items() if name not in later}
-    gemm |= {name: options[name] for name in ("x_format", "w_format")}
-    if options["compute_format"] is not None:
-        gemm |= _add_quantized(graph, "x", options["compute_format"], x=values["x"], offsets=values["offsets"])
-        gemm |= _add_quantized(graph, "w", options["compute_format"], x=values["w"])
-    y = graph.add("grouped_matmul", **gemm, out_dtype=None if out_dtype is None else dtype_name(out_dtype))["y"]
-    kept = {"c": y} if options["output_c"] else {}
-    if options["activation"] is not None:
-        glu = {name: options[name] for name in _GLU}
-        y = graph.add("glu", c=y, prob=values.get("prob"), offsets=values["offsets"], **glu)["y"]
-    if options["hadamard"] is not None:
-        y = graph.add("hadamard", x=y, signs=values.get("signs"), size=options["hadamard"])["y"]
-    if options["format"] == "none":
-        return {"y": y, **kept}
-    return formats.add_quantize(graph, y, values, format=options["format"], scale_layout=options["scale_layout"])
-
-
 def _run_chain(given: Arguments) -> dict[str, Tensor]:
-    inputs = {name: given[name] for name in (*_OPERANDS, "signs", "norm")}
-    inputs |= _by_address("w", "w_pointers", given["w_list"])
-    inputs |= _by_address("w_scales", "w_scale_pointers", given["w_scales_list"])
-    options = {name: given[name] for name in _CHAIN}
-    if given["compute_format"] is not None:
-        options["out_dtype"] = given["out_dtype"] or given["x"].dtype
-    return run_graph(_build_chain, inputs, options, given["engine"])
+    arguments = {name: x for name, x in given.items() if name not in _LISTS}
+    arguments |= _by_address("w", "w_pointers", given["w_list"])
+    arguments |= _by_address("w_scales", "w_scale_pointers", given["w_scales_list"])
+    return run_op("fused_matmul", arguments, {}, given["engine"])
 
 
 def _fake_chain(**given: Any) -> Results:
     x, w = given["x"], (given["w_list"] or [given["w"]])[0]
     shape = [x.shape[0], w.shape[-2] if given["activation"] in (None, "srelu") else w.shape[-2] // 2]
-    if given["format"] != "none":
-        return formats.empty_quantized(x, shape, given["format"], given["scale_layout"], given["norm"])
-    y = x.new_empty(shape, dtype=_result_dtype(given | {"w": w}, "x", "w"))
-    return {"y": y, "c": y.new_empty((x.shape[0], w.shape[-2])) if given["output_c"] else None}
-
-
-def _fake_glu_backward(d_y: Tensor, c: Tensor, prob: Tensor | None, offsets: Tensor | None, **flags: Any) -> Results:
-    experts = 1 if offsets is None else offsets.shape[0]
-    d_bias = c.new_empty((experts, c.shape[1]), dtype=torch.float32) if flags["output_d_bias"] else None
-    y = d_y if flags["output_y"] else None
-    return empty_like_each(d_c=c, d_prob=None if prob is None else prob.float(), d_bias=d_bias, y=y)
+    dtype = _result_dtype(given | {"w": w}, "x", "w")
+    kept = {"c": x.new_empty((x.shape[0], w.shape[-2]), dtype=dtype)} if given["output_c"] else {}
+    if given["out_format"] == "none":
+        return kept | {"y": x.new_empty(shape, dtype=dtype)}
+    return kept | formats.empty_quantized(x, shape, given["out_format"], given["scale_layout"], given["norm"])
 
 
 def _run_backward(given: Arguments) -> dict[str, Tensor]:
@@ -126,14 +77,14 @@ def _run_backward(given: Arguments) -> dict[str, Tensor]:
             arguments[name] = torch.stack(
                 [x.view(torch.uint8) if x.itemsize == 1 else x for x in given[f"{name}_list"]]
             )
-    return run_op("grouped_matmul_backward", arguments, {}, given["engine"])
+    return run_op("fused_matmul_backward", arguments, {}, given["engine"])
 
 
 def _fake_backward(**given: Any) -> Results:
     d_y, w = given["d_y"], (given["w_list"] or [given["w"]])[0]
     dtype = _result_dtype(given | {"w": w}, "x", "w", otherwise=d_y.dtype)
     rows, depth = formats.values_shape(given["x"], None if given["x_format"] == "none" else given["x_format"])
-    shapes = {"x": (rows, depth), "w": (given["offsets"].shape[0], d_y.shape[1], depth)}
+    shapes = {"x": (rows, depth), "w": (given["offsets"].shape[0], w.shape[-2], depth)}
     shapes |= {name: given[name].shape for name in _FACTORS if given[name] is not None}
     return {
         f"d_{name}": d_y.new_empty(shape, dtype=torch.float32 if name in _FACTORS else dtype)
@@ -152,18 +103,13 @@ def _by_expert(gradients: Results, needed: Collection[str]) -> Results:
 
 
 def _differentiate_chain(given: Arguments, needed: Collection[str]) -> Results:
-    given["dgrad_format"] = given["wgrad_format"] = given["compute_format"] or "none"
-    if given["hadamard"] is not None:
-        given["d_y"] = formats.inverse_hadamard(given["d_y"], given.get("signs"), given["hadamard"], given["engine"])
-    if given["activation"] is None:
-        return _by_expert(_gemm_gradients(given, needed), needed)
-    results = glu_backward.gradients(given, ())
-    given |= {"d_y": results.pop("d_c"), "prob": None, "c": None}
-    return _by_expert(results | _gemm_gradients(given, set(needed) - {"prob"}), needed)
+    return _by_expert(_gemm_gradients(given, needed), needed)
 
 
 def _differentiate_backward(given: Arguments, needed: Collection[str]) -> Results:
     """y is linear in each operand, so each gradient adds a call of both ops with its own gradient as that operand."""
+    if given["activation"] is not None or given["hadamard"] is not None:
+        raise NotImplementedError("grouped_matmul_glu has no second derivative")
     operands = {name: x for name, x in given.items() if name in (*_OPERANDS, *_LISTS, "x_format", "w_format", "engine")}
     if given.get("w_list") and given["w_format"] == "none":
         operands["w"] = torch.stack(operands.pop("w_list"))
@@ -214,30 +160,22 @@ def _differentiate_wgrad(given: Arguments, needed: Collection[str]) -> Results:
 
 
 chain = Operator(
-    "grouped_matmul",
+    "fused_matmul",
     _fake_chain,
     saves=(*_OPERANDS, *_LISTS, "signs", "c"),
     backward=_differentiate_chain,
     run=_run_chain,
-    also=("glu", "quantize"),
-    extra={
-        **_LISTS,
-        "activation": str | None,
-        "output_c": bool,
-        "signs": Tensor | None,
-        "hadamard": int | None,
-        "compute_format": str | None,
-    },
-    outputs=("y", "c", "data", "scales", "found_norm"),
+    name="grouped_matmul",
+    extra=_LISTS,
 )
-"""The GEMM, then an optional activation, Hadamard transform of that size, and quantisation to `format`."""
-glu_backward = Operator("glu_backward", _fake_glu_backward)
 backward = Operator(
-    "grouped_matmul_backward",
+    "fused_matmul_backward",
     _fake_backward,
     saves=("d_y", *_OPERANDS, *_LISTS),
     backward=_differentiate_backward,
+    reads_layouts=True,
     run=_run_backward,
+    name="grouped_matmul_backward",
     extra=_LISTS,
 )
 wgrad = Operator(
@@ -245,6 +183,7 @@ wgrad = Operator(
     _fake_wgrad,
     saves=("dy", "x", "offsets", "dy_scales", "dy_norm", "x_scales", "x_norm"),
     backward=_differentiate_wgrad,
+    reads_layouts=True,
     run=_run_wgrad,
     extra={"overwrite": bool},
 )

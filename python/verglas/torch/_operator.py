@@ -10,7 +10,7 @@ from torch import Tensor
 from verglas.torch import _private
 from verglas.torch._autograd import Arguments, Backward, Derivative, Results, Saves, tensors_in
 from verglas.torch._runtime import engine_names, runtime
-from verglas.torch._signature import Argument, arguments_of, outputs_of, schema_of
+from verglas.torch._signature import OPS, Argument, arguments_of, schema_of
 
 _library = torch.library.Library("verglas", "FRAGMENT")
 _PLAIN_TENSOR = Argument(Tensor, optional=False).plain_types()
@@ -30,13 +30,13 @@ class Operator:
         backward: `backward(given, needed)` returns `d_<input>` for at least the inputs in `needed`. `given` has the
             saved tensors, the options, `engine` and `d_<output>`. The `gradients` of a backward op's operator is one.
             It must not change a tensor in place but through an operator, since the fast path repeats only those.
+        reads_layouts: whether the ops that `backward` runs depend on the sizes or strides of its tensors.
 
-    An operator that is more than one op also takes these:
+    An operator whose arguments or outputs are not just its op's also takes these:
         run: computes the outputs from a dict of the arguments, with `run_graph` or `run_op`.
         name: the operator's.
-        also: more ops whose inputs, options and outputs it has.
         extra: the annotations of more arguments, such as `int | None` or `list[Tensor]`.
-        outputs: their names, if they are not those of the ops.
+        outputs: their names, if they are not the op's.
     """
 
     def __init__(
@@ -46,15 +46,15 @@ class Operator:
         *,
         saves: Saves = (),
         backward: Backward | None = None,
+        reads_layouts: bool = False,
         run: Callable[[Arguments], dict[str, Tensor]] | None = None,
         name: str | None = None,
-        also: Sequence[str] = (),
         extra: Mapping[str, Any] | None = None,
         outputs: Sequence[str] | None = None,
     ) -> None:
-        arguments = arguments_of((op, *also), extra or {})
+        arguments = arguments_of(op, extra or {})
         self.__name__, self._op = name or op, op
-        self.outputs = tuple(outputs_of((op, *also)) if outputs is None else outputs)
+        self.outputs = tuple(OPS[op].output_names if outputs is None else outputs)
         self.defaults = {name: x.default for name, x in arguments.items()}
         self.fake = fake
         self._run = run or (lambda given: runtime.call(op, given, {}, None))
@@ -63,7 +63,7 @@ class Operator:
         self._requests = {name: name.removeprefix("output_d_") for name in arguments if name.startswith("output_d_")}
         options = [name for name, x in arguments.items() if x.kind not in (Tensor, list[Tensor])]
         lists = [name for name, x in arguments.items() if x.kind == list[Tensor]]
-        self._derivative = Derivative(self.__name__, options, lists, saves, backward, ignores_layouts=run is None)
+        self._derivative = Derivative(self.__name__, options, lists, saves, backward, ignores_layouts=not reads_layouts)
         self._has_own_run = run is not None
 
         self._functional = self._register(self.__name__, {k: x for k, x in arguments.items() if not x.is_written})
@@ -89,7 +89,7 @@ class Operator:
         return {name: x for name, x in zip(self.outputs, results, strict=True) if x is not None}
 
     def into(self, output: str, out: Tensor, /, **arguments: Any) -> dict[str, Tensor]:
-        """The same call with one of its outputs in `out`, for an operator that is one op. It has no gradient."""
+        """The same call with one of its outputs in `out`, for an operator without `run`. It has no gradient."""
         if not isinstance(out, Tensor):
             raise TypeError(f"{self.__name__}: out is a {type(out).__name__}, but it must be a Tensor")
         if needs_gradient(out, *arguments.values()):

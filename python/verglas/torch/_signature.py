@@ -1,6 +1,6 @@
-"""The arguments and results of a PyTorch operator, read from the declarations of its C++ ops."""
+"""The arguments and results of a PyTorch operator, read from the declaration of its C++ op."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from verglas import _core
 
-_OPS = {op.name: op for op in _core.ops()}
+OPS = {op.name: op for op in _core.ops()}
 _OPTION_TYPES = {"boolean": bool, "integer": int, "real": float, "dtype": torch.dtype, "enumerator": str}
 # For each Python type: its name in a schema, and the exact types of the values that the dispatcher passes on unchanged.
 _TYPES: dict[Any, tuple[str, set[type]]] = {
@@ -48,17 +48,10 @@ def _annotated_as(annotation: Any) -> Argument:
     return Argument(annotation, False, annotation())
 
 
-def arguments_of(ops: Sequence[str], extra: Mapping[str, Any]) -> dict[str, Argument]:
-    """The inputs and options of the ops, then those that `extra` annotates, then the engine."""
-    arguments: dict[str, Argument] = {}
-    for op in ops:
-        arguments |= {name: x for name, x in _declared_by(_OPS[op]).items() if name not in arguments}
-    arguments |= {name: _annotated_as(annotation) for name, annotation in extra.items()}
-    return arguments | {"engine": Argument(str, True)}
-
-
-def outputs_of(ops: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for op in ops for name in _OPS[op].output_names))
+def arguments_of(op: str, extra: Mapping[str, Any]) -> dict[str, Argument]:
+    """The inputs and options of the op, then those that `extra` annotates, then the engine."""
+    annotated = {name: _annotated_as(annotation) for name, annotation in extra.items()}
+    return _declared_by(OPS[op]) | annotated | {"engine": Argument(str, True)}
 
 
 def schema_of(arguments: Mapping[str, Argument], outputs: int) -> str:

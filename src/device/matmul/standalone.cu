@@ -1,4 +1,5 @@
 // Offers the planner this family's kernels that have no GEMM.
+#include "device/matmul/flip_signs.h"
 #include "device/matmul/kernels.h"
 #include "device/moe/kernels.h"
 #include "verglas/ops/route.h"
@@ -70,7 +71,7 @@ void add_standalone_kernels(std::vector<Kernel>& kernels) {
   kernels.push_back({.name = "amax", .chain = {Amax::kName}, .configure = configure_amax});
   kernels.insert(kernels.end(),
                  {moe::route_kernel(), moe::combine_kernel(), moe::route_backward_kernel(), moe::scale_rows_kernel(),
-                  moe::factors_backward_kernel(), moe::normalize_prob_kernel()});
+                  moe::factors_backward_kernel(), moe::normalize_prob_kernel(), flip_signs_kernel()});
 }
 
 }  // namespace verglas::matmul

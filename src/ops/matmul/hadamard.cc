@@ -1,6 +1,7 @@
 #include "verglas/ops/hadamard.h"
 
 #include "ops/matmul/operands.h"
+#include "verglas/ops/hadamard_backward.h"
 
 namespace verglas {
 namespace {
@@ -24,7 +25,7 @@ Hadamard::Outputs<TensorSpec> Hadamard::infer(const Inputs<Operand>& in) const {
   Dims shape = in.x.shape;
   if (axis == Axis::features) {
     require(!pad_to, "pad_to must not be given along features");
-    require(shape[1] % size == 0, "x has ", shape[1], " features, which is not a multiple of size, ", size);
+    require(shape[1] % size == 0, in.x.name, " has ", shape[1], " features, which is not a multiple of size, ", size);
   } else {
     shape[0] = matmul::padded_rows(shape[0], experts, std::max(size, pad_to.value_or(0)));
     if (in.offsets) out.padded_offsets = TensorSpec::contiguous(in.offsets.dtype, {experts}, in.x.device);
@@ -35,6 +36,20 @@ Hadamard::Outputs<TensorSpec> Hadamard::infer(const Inputs<Operand>& in) const {
 
 void Hadamard::check_indices(const Inputs<TensorView>& in, const HostReader& read) const {
   require_offsets("offsets", in.offsets, in.x.shape[0], read);
+}
+
+HadamardBackward::Outputs<TensorSpec> HadamardBackward::infer(const Inputs<Operand>& in) const {
+  return {.d_x = Hadamard{size}.infer({in.d_y, in.signs}).y};
+}
+
+HadamardBackward::Outputs<Value> HadamardBackward::expand(Graph& graph, const Inputs<Value>& in) const {
+  const Value rotated = graph.add(Hadamard{size}, in.d_y);
+  return {.d_x = in.signs ? graph.add(FlipSigns{}, {rotated, in.signs}).y : rotated};
+}
+
+FlipSigns::Outputs<TensorSpec> FlipSigns::infer(const Inputs<Operand>& in) const {
+  require_axes(in.signs, "[size]");
+  return {.y = Hadamard{in.signs.shape[0]}.infer({in.x, in.signs}).y};
 }
 
 }  // namespace verglas

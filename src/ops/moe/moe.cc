@@ -1,5 +1,6 @@
 #include "verglas/ops/moe.h"
 
+#include "ops/matmul/glu_of.h"
 #include "ops/matmul/gradient_gemms.h"
 #include "ops/matmul/operands.h"
 #include "ops/moe/choices.h"
@@ -8,7 +9,7 @@
 namespace verglas {
 namespace {
 
-using matmul::add_dgrad, matmul::add_wgrad, matmul::Encoded, matmul::if_asked, matmul::values_of;
+using matmul::add_dgrad, matmul::add_wgrad, matmul::Encoded, matmul::glu_of, matmul::if_asked, matmul::values_of;
 
 // Gives M.
 int64_t check_tokens(const Operand& x, const Operand& indices, const Operand& weights = {}) {
@@ -34,19 +35,6 @@ Dims check_weights(const Encoded<Operand>& w, std::string_view axes, int hidden,
 
 int64_t columns_of_c(Activation activation, int64_t intermediate) {
   return activation == Activation::srelu ? intermediate : 2 * intermediate;
-}
-
-// A `Glu` or a `GluBackward` with the layer's activation.
-template <class G, class O>
-G glu_of(const O& op) {
-  return {.activation = op.activation,
-          .glu_layout = op.glu_layout,
-          .limit = op.limit,
-          .offset = op.offset,
-          .slope = op.slope,
-          .lower_limit = op.lower_limit,
-          .cap = op.cap,
-          .value_cap = op.value_cap};
 }
 
 template <class O, class Inputs>
@@ -115,7 +103,7 @@ Moe::Outputs<Value> Moe::expand(Graph& graph, const Inputs<Value>& in) const {
   const auto [offsets, tokens, rows, prob] = route(graph, in.down, {in.topk_indices, in.topk_weights});
   const Value c = multiply(graph, {.x = in.x, .offsets = offsets, .bias = in.gate_up_bias, .x_rows = tokens},
                            gate_up_of(*this, in), compute_format);
-  const Value h = graph.add(glu_of<Glu>(*this), {c, prob, offsets});
+  const Value h = graph.add(glu_of<Glu>(*this, activation), {c, prob, offsets});
   const Value by_row =
       multiply(graph, {.x = h, .offsets = offsets, .bias = in.down_bias, .bias_scale = in.down_bias ? prob : Value{}},
                down_of(*this, in), compute_format);
@@ -142,7 +130,7 @@ MoeDownBackward::Outputs<Value> MoeDownBackward::expand(Graph& graph, const Inpu
   const DType dtype = graph.spec(in.d_y).dtype;
   const Value w = values_of(graph, down_of(*this, in), dtype);
   const Value dh = add_dgrad(graph, {.x = in.d_y, .w = w, .offsets = offsets, .x_rows = tokens}, dgrad_format, dtype);
-  auto derivative = glu_of<GluBackward>(*this);
+  auto derivative = glu_of<GluBackward>(*this, activation);
   derivative.output_d_bias = output_d_gate_up_bias;
   derivative.output_y = output_d_down;
   const auto [d_c, d_prob, d_gate_up_bias, h] = graph.add(derivative, {dh, in.c, prob, offsets});

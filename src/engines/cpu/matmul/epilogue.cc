@@ -4,6 +4,7 @@
 #include "engines/cpu/simd/parallel.h"
 #include "host/elements.h"
 #include "host/workspace_allocator.h"
+#include "verglas/ops/hadamard_backward.h"
 
 namespace verglas::cpu::VERGLAS_ISA::gemm {
 namespace {
@@ -182,11 +183,32 @@ Decision configure_amax(const Problem& problem) {
   return Launch{run, (x.rank() == 3 ? x.shape[0] : 1) * x.shape[-2] * size_of(DType::float32), std::string(kIsaName)};
 }
 
+void flip_signs(const Call& call, int threads) {
+  const auto in = call.inputs<FlipSigns>();
+  const Matrix x = matrix_of({in.x}), y = matrix_of({call.outputs<FlipSigns>().y});
+  Segment signs;
+  for (int i = 0; i < kSegment; ++i) signs[i] = host::at(in.signs, i % in.signs.shape[0]) < 0 ? -1 : 1;
+  for_each_row(1, x.rows, threads, [&](int64_t, int64_t row) {
+    for_each_segment(0, row, x.columns, [&](const Span& at) {
+      Segment values;
+      load_span(values.data(), x, at);
+      for (int64_t i = 0; i < at.count; ++i) values[i] *= signs[i];
+      store_span(values.data(), y, at);
+    });
+  });
+}
+
+Decision configure_flip_signs(const Problem& problem) {
+  const auto run = [threads = problem.device.processors](const Call& call) { flip_signs(call, threads); };
+  return Launch{run, 0, std::string(kIsaName)};
+}
+
 }  // namespace
 
 void add_epilogue_kernels(std::vector<Kernel>& kernels) {
   add_epilogue_chains(kernels, configure_epilogue);
   kernels.push_back({.name = "amax", .chain = {Amax::kName}, .configure = configure_amax});
+  kernels.push_back({.name = "flip_signs", .chain = {FlipSigns::kName}, .configure = configure_flip_signs});
 }
 
 }  // namespace verglas::cpu::VERGLAS_ISA::gemm

@@ -1,5 +1,6 @@
 // Quantise, dequantise, amax and Hadamard. The quantiser is defined in float32, so here alone that is what is used.
 #include "engines/reference/matmul/values.h"
+#include "verglas/ops/hadamard_backward.h"
 
 namespace verglas::reference {
 namespace {
@@ -137,6 +138,16 @@ void hadamard(const Hadamard& op, const Hadamard::Inputs<TensorView>& in, const 
   }
 }
 
+void flip_signs(const FlipSigns& /*op*/, const FlipSigns::Inputs<TensorView>& in,
+                const FlipSigns::Outputs<TensorView>& out) {
+  for (int64_t m = 0; m < in.x.shape[0]; ++m) {
+    for (int64_t k = 0; k < in.x.shape[1]; ++k) {
+      const double x = host::at(in.x, m, k);
+      host::put(out.y, host::at(in.signs, k % in.signs.shape[0]) < 0 ? -x : x, m, k);
+    }
+  }
+}
+
 }  // namespace
 
 void add_formats(std::vector<Kernel>& kernels) {
@@ -144,6 +155,7 @@ void add_formats(std::vector<Kernel>& kernels) {
   kernels.push_back(kernel_of<Dequantize>(dequantize));
   kernels.push_back(kernel_of<Amax>(amax));
   kernels.push_back(kernel_of<Hadamard>(hadamard));
+  kernels.push_back(kernel_of<FlipSigns>(flip_signs));
 }
 
 }  // namespace verglas::reference
