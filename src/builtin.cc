@@ -17,21 +17,26 @@
 namespace verglas {
 namespace {
 
-detail::Planned find_plans(const detail::GraphData& graph, const PlanOptions& options, int limit) {
+detail::Planned find_plans(detail::GraphData graph, const PlanOptions& options, int limit) {
   static const detail::Catalog builtin(builtin_engines());
   const auto given = options.engines ? std::make_optional<detail::Catalog>(*options.engines) : std::nullopt;
-  detail::Planned planned =
-      detail::find_plans(graph, {.device = options.device ? *options.device : query_device(graph.device()),
-                                 .catalog = given ? *given : builtin,
-                                 .options = options,
-                                 .limit = limit,
-                                 .annotate = gpu::annotate,
-                                 .raise_earlier_fault = gpu::raise_earlier_fault});
+  const DeviceInfo device = options.device ? *options.device : query_device(graph.device());
+  detail::Planned planned = detail::find_plans(std::move(graph), {.device = device,
+                                                                  .catalog = given ? *given : builtin,
+                                                                  .options = options,
+                                                                  .limit = limit,
+                                                                  .run_in_range = gpu::run_in_range,
+                                                                  .raise_earlier_fault = gpu::raise_earlier_fault});
   if (is_switched_on("VERGLAS_LOG")) {
     for (const Plan& plan : planned.plans) std::cerr << concat("verglas: ", plan.explain(), '\n');
     if (planned.plans.empty()) std::cerr << concat("verglas: ", planned.failure, '\n');
   }
   return planned;
+}
+
+Plan preferred_of(detail::Planned planned) {
+  require<NotSupported>(!planned.plans.empty(), planned.failure);
+  return std::move(planned.plans.front());
 }
 
 }  // namespace
@@ -133,11 +138,9 @@ std::vector<EngineStatus> engine_status() {
   return statuses;
 }
 
-Plan Graph::plan(const PlanOptions& options) const {
-  const detail::Planned planned = find_plans(*data_, options, 1);
-  require<NotSupported>(!planned.plans.empty(), planned.failure);
-  return planned.plans.front();
-}
+Plan Graph::plan(const PlanOptions& options) const& { return preferred_of(find_plans(*data_, options, 1)); }
+
+Plan Graph::plan(const PlanOptions& options) && { return preferred_of(find_plans(std::move(*data_), options, 1)); }
 
 std::vector<Plan> Graph::candidates(const PlanOptions& options, int limit) const {
   return find_plans(*data_, options, limit).plans;

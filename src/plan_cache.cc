@@ -75,7 +75,9 @@ NamedValues add_op(Graph& graph, const OpCall& call, const NamedValues& given) {
   return results;
 }
 
-Plan make_plan(const OpCall& call, const PlanCache::Build& build) {
+}  // namespace
+
+Plan PlanCache::plan_anew(const OpCall& call, const Build& build) {
   Graph graph;
   NamedValues inputs;
   inputs.reserve(call.inputs.size());
@@ -93,10 +95,8 @@ Plan make_plan(const OpCall& call, const PlanCache::Build& build) {
   if (call.threads > 0 && !call.inputs.empty() && call.inputs[0].view.device.type == DeviceType::cpu) {
     options.device = DeviceInfo{.name = "the caller's threads", .processors = call.threads};
   }
-  return graph.plan(options);
+  return std::move(graph).plan(options);
 }
-
-}  // namespace
 
 std::optional<Plan> PlanCache::find(std::string_view key) {
   const std::scoped_lock lock(mutex_);
@@ -119,7 +119,7 @@ void PlanCache::insert(std::string key, const Plan& plan) {
 Plan PlanCache::plan(const OpCall& call, const Build& build) {
   Key key(call);
   if (std::optional<Plan> known = find(key.bytes)) return *std::move(known);
-  Plan made = make_plan(call, build);
+  Plan made = plan_anew(call, build);
   insert(std::move(key.bytes), made);
   return made;
 }

@@ -88,7 +88,9 @@ class Graph {
   TensorSpec spec(Value value) const;
 
   /// The preferred plan. Throws `NotSupported`, with every engine's reason, if there is none.
-  Plan plan(const PlanOptions& options = {}) const;
+  Plan plan(const PlanOptions& options = {}) const&;
+  /// The same, but faster, since it takes the graph's ops instead of copying them.
+  Plan plan(const PlanOptions& options = {}) &&;
   /// Up to `limit` plans, the preferred one first. Empty if there is none.
   std::vector<Plan> candidates(const PlanOptions& options = {}, int limit = 32) const;
   /// What `plan` would throw as `NotSupported`, or an empty string if it would succeed.

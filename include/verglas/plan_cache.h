@@ -42,6 +42,8 @@ class PlanCache {
   /// The plan's ports are the call's inputs, then the call's outputs, then the op's other outputs. With `build` the
   /// plan is that graph's, and `call.op` is any name that stands for `build` alone.
   Plan plan(const OpCall& call, const Build& build = {});
+  /// The same, for a caller that keeps the plan itself.
+  static Plan plan_anew(const OpCall& call, const Build& build = {});
 
  private:
   using Entries = std::list<std::pair<std::string, Plan>>;

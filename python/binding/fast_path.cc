@@ -2,7 +2,9 @@
 
 #include <nanobind/ndarray.h>
 
+#include <deque>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "convert.h"
 #include "recording.h"
@@ -153,7 +155,7 @@ class FastPath {
   }
 
  private:
-  static constexpr size_t kMostSignatures = 4096;
+  static constexpr size_t kMostSignatures = 4096, kMostOnTrial = 16;
 
   // Null stands for a call that cannot be repeated. Another thread may clear a table whenever Python runs.
   using Table = std::unordered_map<std::string, std::shared_ptr<const CachedCall>>;
@@ -163,12 +165,27 @@ class FastPath {
     table[key] = std::move(call);
   }
 
+  // Most new shapes serve one step of a model. Keeping the plans of them all would grow the heap at each step, which
+  // takes as long as planning does. So, as in a 2Q cache, a shape is dropped after a few others, and stays if it comes
+  // back.
+  void make_room_for(const std::string& key) {
+    if (dropped_.contains(std::hash<std::string>{}(key))) return;
+    on_trial_.push_back(key);
+    if (on_trial_.size() <= kMostOnTrial) return;
+    const std::string oldest = std::move(on_trial_.front());
+    on_trial_.pop_front();
+    if (dropped_.size() >= kMostSignatures) dropped_.clear();
+    dropped_.insert(std::hash<std::string>{}(oldest));
+    known_.erase(oldest);
+  }
+
   // A call that differs from an earlier one in its layouts alone needs only new plans.
   std::shared_ptr<const CachedCall> plan_like_earlier(const Signature& signature, size_t kind_bytes) {
     const auto found = kinds_.find(signature.key.substr(0, kind_bytes));
     if (found == kinds_.end()) return nullptr;
     const std::shared_ptr<const CachedCall> earlier = found->second;
-    std::shared_ptr<const CachedCall> call = earlier->planned_for(runtime_, signature.layouts());
+    make_room_for(signature.key);
+    std::shared_ptr<const CachedCall> call = earlier->planned_for(signature.layouts());
     if (call) store(known_, signature.key, call);
     return call;
   }
@@ -201,6 +218,9 @@ class FastPath {
   bool ignores_layouts_;
   // By the whole signature, and by the signature without layouts.
   Table known_, kinds_;
+  // The latest signatures that were planned like an earlier one, and the hashes of those before them.
+  std::deque<std::string> on_trial_;
+  std::unordered_set<size_t> dropped_;
 };
 
 }  // namespace

@@ -51,7 +51,7 @@ nb::object CachedCall::repeat(Runtime& runtime, Tensors tensors, std::vector<voi
   return map_leaves(result, tensor_of);
 }
 
-std::shared_ptr<const CachedCall> CachedCall::planned_for(Runtime& runtime, std::vector<TensorView> views) const {
+std::shared_ptr<const CachedCall> CachedCall::planned_for(std::vector<TensorView> views) const {
   std::vector<Binding> inputs;
   inputs.reserve(views.size());
   auto other = std::make_shared<CachedCall>(CachedCall{wiring, {}});
@@ -65,7 +65,7 @@ std::shared_ptr<const CachedCall> CachedCall::planned_for(Runtime& runtime, std:
       views[source].dtype = port.spec.dtype, views[source].device = port.spec.device;
       inputs.push_back({port.name, views[source]});
     }
-    const std::span<const Port> ports = other->plans.emplace_back(runtime.plan(*run.request, inputs)).ports();
+    const std::span<const Port> ports = other->plans.emplace_back(run.request->plan(inputs)).ports();
     if (!std::ranges::equal(ports, known, {}, &Port::name, &Port::name)) return nullptr;
     for (const Port& output : ports.subspan(inputs.size())) views.emplace_back(nullptr, output.spec);
   }

@@ -36,7 +36,7 @@ struct CachedCall {
   nanobind::object repeat(Runtime& runtime, Tensors tensors, std::vector<void*> addresses) const;
   /// The same call, planned for arguments with these layouts, whose dtypes and devices are not read. Null if it cannot
   /// be, or would have other outputs.
-  std::shared_ptr<const CachedCall> planned_for(Runtime& runtime, std::vector<TensorView> views) const;
+  std::shared_ptr<const CachedCall> planned_for(std::vector<TensorView> views) const;
 };
 
 /// Collects this thread's runs while it lives. It keeps no tensor alive.

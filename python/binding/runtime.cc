@@ -158,12 +158,11 @@ void Runtime::run(const Plan& plan, Tensors& tensors, std::vector<Binding>& bind
   if (!written.empty()) framework_.mark_written(written);
 }
 
-Plan Runtime::plan(const OpRequest& request, std::span<const Binding> inputs) {
-  std::vector<NamedOption> options;
-  options.reserve(request.options.size());
-  for (const auto& [name, value] : request.options) options.push_back({name, value});
-  return plans_.plan(
-      {.op = request.op, .options = options, .inputs = inputs, .engine = request.engine, .threads = request.threads});
+Plan OpRequest::plan(std::span<const Binding> inputs) const {
+  std::vector<NamedOption> named;
+  named.reserve(options.size());
+  for (const auto& [name, value] : options) named.push_back({name, value});
+  return PlanCache::plan_anew({.op = op, .options = named, .inputs = inputs, .engine = engine, .threads = threads});
 }
 
 nb::dict Runtime::call(std::string_view op, const nb::dict& arguments, const nb::dict& into, nb::handle build) {

@@ -31,6 +31,9 @@ struct OpRequest {
   std::string op, engine;
   std::vector<std::pair<std::string, OptionValue>> options;
   int threads = 0;
+
+  /// For inputs with the names of the earlier call's.
+  Plan plan(std::span<const Binding> inputs) const;
 };
 
 class Runtime {
@@ -43,9 +46,6 @@ class Runtime {
   /// or adds the ops to the graph. Returns the outputs by name.
   nanobind::dict call(std::string_view op, const nanobind::dict& arguments, const nanobind::dict& into,
                       nanobind::handle build);
-
-  /// The plan of an earlier call, for inputs with the same names and other layouts.
-  Plan plan(const OpRequest& request, std::span<const Binding> inputs);
 
   /// `tensors` and `bindings` are those of the plan's first ports. The others are allocated and appended.
   void run(const Plan& plan, Tensors& tensors, std::vector<Binding>& bindings);

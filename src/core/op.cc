@@ -83,6 +83,13 @@ int find_enumerator(std::string_view enumerators, std::string_view name, const O
 
 }  // namespace detail
 
+bool has_name(std::string_view comma_separated, std::string_view name) {
+  while (!comma_separated.empty()) {
+    if (take_name(comma_separated) == name) return true;
+  }
+  return false;
+}
+
 bool same_value(const Operand& a, const Operand& b) {
   return a && b && a.buffer == b.buffer && a.offset == b.offset && same_layout(a, b);
 }

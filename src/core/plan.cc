@@ -97,8 +97,9 @@ void Plan::run(std::span<const Binding> bindings, Workspace workspace, Stream st
   }
   const Call::Locate locate = [&memory](const Operand& operand) { return memory.locate(operand); };
   for (const RunnableStep& runnable : program_->runnable_steps) {
-    runnable.launch.run(
-        Call(program_->nodes_of(runnable), locate, device(), memory.workspace(runnable.workspace_offset), stream));
+    const Call call(program_->nodes_of(runnable), locate, device(), memory.workspace(runnable.workspace_offset),
+                    stream);
+    program_->run_in_range(runnable.launch, call, runnable.range_name);
   }
 }
 

@@ -19,21 +19,23 @@ std::string range_name(std::span<const std::string> ops, const Offer& offer) {
 // A depth-first search over the kernels that may start at each node.
 class Planner {
  public:
-  Planner(const GraphData& graph, const Request& request, std::vector<const Engine*> engines)
-      : graph_(graph),
+  Planner(GraphData graph, const Request& request, std::vector<const Engine*> engines)
+      : graph_(std::move(graph)),
         request_(request),
         engines_(std::move(engines)),
         chosen_(split_names(request.options.choice)),
-        dead_end_(graph.nodes.size()) {
+        dead_end_(graph_.nodes.size()) {
     draft_.device = request.device;
-    draft_.ports = graph.ports;
-    draft_.nodes = graph.nodes;
+    draft_.ports = graph_.ports;
+    draft_.nodes = std::move(graph_.nodes);
     for (Node& node : draft_.nodes) {
-      node.is_computed.reserve(node.inputs.size());
-      for (const Operand& x : node.inputs) node.is_computed.push_back(x && graph.buffers[x.buffer].producer >= 0);
+      node.is_computed.resize(node.inputs.size());
+      for (size_t i = 0; const Operand& x : node.inputs)
+        node.is_computed[i++] = x && graph_.buffers[x.buffer].producer >= 0;
     }
-    draft_.steps.reserve(graph.nodes.size());
-    draft_.runnable_steps.reserve(graph.nodes.size());
+    draft_.steps.reserve(draft_.nodes.size());
+    draft_.runnable_steps.reserve(draft_.nodes.size());
+    draft_.run_in_range = request.run_in_range;
     if (request.device.device.type == DeviceType::cuda) draft_.raise_earlier_fault = request.raise_earlier_fault;
   }
 
@@ -43,7 +45,7 @@ class Planner {
   }
 
  private:
-  int node_count() const { return static_cast<int>(graph_.nodes.size()); }
+  int node_count() const { return static_cast<int>(draft_.nodes.size()); }
 
   bool reads_result_since(const Node& node, int first) const {
     return std::ranges::any_of(node.inputs,
@@ -59,10 +61,10 @@ class Planner {
     const int length = static_cast<int>(kernel.chain.size());
     if (first + length > node_count()) return false;
     for (int i = 0; i < length; ++i) {
-      const Node& node = graph_.nodes[first + i];
+      const Node& node = draft_.nodes[first + i];
       if (node.op.name() != kernel.chain[i]) return false;
       // A node in the middle may instead prepare an operand for the next.
-      const bool feeds_next = i + 1 < length && reads_result_of(graph_.nodes[first + i + 1], first + i);
+      const bool feeds_next = i + 1 < length && reads_result_of(draft_.nodes[first + i + 1], first + i);
       if (i > 0 && !reads_result_since(node, first) && !feeds_next) return false;
     }
     return true;
@@ -124,17 +126,17 @@ class Planner {
       const std::string reason = why_unavailable(*engine, draft_.device);
       reasons.push_back(concat(engine->name, ": ", reason.empty() ? "it has no kernel for this op" : reason));
     }
-    result_.failure = concat(graph_.nodes[node].op.label(), ": no engine can run this on ", draft_.device.device,
+    result_.failure = concat(draft_.nodes[node].op.label(), ": no engine can run this on ", draft_.device.device,
                              "\n  ", join(reasons, "\n  "));
   }
 
-  void push_step(const Offer& offer, int first, Launch launch, const std::vector<std::string>& declined) {
-    Step step{offer.engine->name, offer.kernel->name, std::move(launch.detail), {}, declined};
+  void push_step(const Offer& offer, int first, Launch launch, std::vector<std::string> declined) {
+    Step step{offer.engine->name, offer.kernel->name, std::move(launch.detail), {}, std::move(declined)};
     step.ops.reserve(offer.length());
-    for (int i = 0; i < offer.length(); ++i) step.ops.emplace_back(graph_.nodes[first + i].op.label());
-    if (request_.annotate != nullptr) request_.annotate(launch, range_name(step.ops, offer));
+    for (int i = 0; i < offer.length(); ++i) step.ops.emplace_back(draft_.nodes[first + i].op.label());
+    draft_.runnable_steps.push_back(
+        {first, offer.length(), std::move(launch), offer.engine->read_back, range_name(step.ops, offer)});
     draft_.steps.push_back(std::move(step));
-    draft_.runnable_steps.push_back({first, offer.length(), std::move(launch), offer.engine->read_back});
   }
 
   bool has_enough() const { return std::ssize(result_.plans) >= request_.limit; }
@@ -147,10 +149,12 @@ class Planner {
       declined.push_back(concat(offer.name, ": ", refusal->reason));
       return;
     }
-    push_step(offer, first, std::get<Launch>(std::move(decision)), declined);
+    push_step(offer, first, std::get<Launch>(std::move(decision)), std::move(declined));
     const std::string excess = why_too_large();
-    excess.empty() ? cover_from(next) : declined.push_back(concat(offer.name, ": ", excess));
+    if (excess.empty()) cover_from(next);
     if (has_enough()) return;
+    declined = std::move(draft_.steps.back().declined);
+    if (!excess.empty()) declined.push_back(concat(offer.name, ": ", excess));
     draft_.steps.pop_back();
     draft_.runnable_steps.pop_back();
   }
@@ -165,7 +169,7 @@ class Planner {
     }
     if (dead_end_[first]) return;
     const size_t found_before = result_.plans.size();
-    const std::span<const Offer> offers = request_.catalog.starting_at(graph_.nodes[first].op.name());
+    const std::span<const Offer> offers = request_.catalog.starting_at(draft_.nodes[first].op.name());
     std::vector<std::string> declined;
     size_t tried = 0;
     for (const Engine* engine : engines_) {
@@ -181,7 +185,8 @@ class Planner {
     if (declined.size() == tried) note_failure(first, offers, std::move(declined));
   }
 
-  const GraphData& graph_;
+  // Its nodes have moved to the draft.
+  GraphData graph_;
   const Request& request_;
   std::vector<const Engine*> engines_;
   std::vector<std::string_view> chosen_;
@@ -223,7 +228,7 @@ std::string why_unavailable(const Engine& engine, const DeviceInfo& device) {
   return engine.unavailable ? engine.unavailable(device) : std::string();
 }
 
-Planned find_plans(const GraphData& graph, const Request& request) {
+Planned find_plans(GraphData graph, const Request& request) {
   const int64_t ceiling = request.options.max_workspace_bytes.value_or(0);
   require(request.limit >= 1, "limit is ", request.limit, ", but it must be at least 1");
   require(ceiling >= 0, "max_workspace_bytes is ", ceiling, ", but it must not be negative");
@@ -231,7 +236,7 @@ Planned find_plans(const GraphData& graph, const Request& request) {
   require(request.device.device == graph.device(), "the plan is for ", request.device.device,
           ", but the tensors are on ", graph.device());
   require(std::ranges::any_of(graph.ports, &Port::is_written), "the graph has no outputs");
-  return Planner(graph, request, engines_to_ask(request)).run();
+  return Planner(std::move(graph), request, engines_to_ask(request)).run();
 }
 
 }  // namespace verglas::detail

@@ -19,14 +19,14 @@ struct Request {
   /// For the pinned engine, the earlier choice and the workspace ceiling.
   const PlanOptions& options;
   int limit = 1;
-  /// Makes a launch show in a profiler under a name.
-  void (*annotate)(Launch&, const std::string& name) = nullptr;
+  /// Runs a launch so that a profiler shows it under a name.
+  void (*run_in_range)(const Launch&, const Call&, const std::string& name) = nullptr;
   /// Throws if an earlier run found a bad index on the GPU.
   void (*raise_earlier_fault)(Device) = nullptr;
 };
 
 /// At each node, earlier engines come first. Within an engine longer chains do, and then earlier kernels.
-Planned find_plans(const GraphData& graph, const Request& request);
+Planned find_plans(GraphData graph, const Request& request);
 
 /// Why `engine` can serve nothing on `device`, or an empty string.
 std::string why_unavailable(const Engine& engine, const DeviceInfo& device);

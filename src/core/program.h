@@ -10,6 +10,8 @@ struct RunnableStep {
   int first_node = 0, node_count = 0;
   Launch launch;
   decltype(Engine::read_back) read_back = nullptr;
+  /// What a profiler calls it.
+  std::string range_name{};
   int64_t workspace_offset = 0;
 };
 
@@ -35,6 +37,7 @@ struct Program {
   int64_t workspace_bytes = 0;
   /// Null on a CPU, where indices are checked before the run.
   void (*raise_earlier_fault)(Device) = nullptr;
+  void (*run_in_range)(const Launch&, const Call&, const std::string& name) = nullptr;
 
   std::span<const Node> nodes_of(const RunnableStep& step) const {
     return std::span(nodes).subspan(step.first_node, step.node_count);

@@ -4,6 +4,9 @@
 
 namespace verglas {
 
+/// Whether a list such as "a, b" has `name`.
+bool has_name(std::string_view comma_separated, std::string_view name);
+
 /// The printed forms of `items`, with `separator` between them.
 template <class Range>
 std::string join(const Range& items, std::string_view separator = ", ") {

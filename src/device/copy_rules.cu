@@ -1,4 +1,5 @@
 #include "core/extent.h"
+#include "core/text.h"
 #include "device/copy_rules.h"
 #include "device/vector.cuh"
 #include "ops/conv/sizes.h"
@@ -62,7 +63,7 @@ constexpr Activations kActivations[] = {{DeltaRule::kName, kDeltaNames},
 const Activations* activations_with(const Node& node, const Operand& input) {
   const auto* found = std::ranges::find(kActivations, node.op.name(), &Activations::op);
   if (found == std::end(kActivations)) return nullptr;
-  return std::ranges::count(detail::split_names(found->names), input.name) > 0 ? found : nullptr;
+  return has_name(found->names, input.name) ? found : nullptr;
 }
 
 // Every kernel reads a gate with one value for each head by element. Block-scaled data has bytes for elements.

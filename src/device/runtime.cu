@@ -87,11 +87,9 @@ double microseconds_of(const std::function<void()>& enqueue, Device device, Stre
   return 1e3 * milliseconds;
 }
 
-void annotate(Launch& launch, const std::string& name) {
-  launch.run = [run = std::move(launch.run), name = name](const Call& call) {
-    const nvtx3::scoped_range_in<Domain> range(name.c_str());
-    run(call);
-  };
+void run_in_range(const Launch& launch, const Call& call, const std::string& name) {
+  const nvtx3::scoped_range_in<Domain> range(name.c_str());
+  launch.run(call);
 }
 
 }  // namespace verglas::gpu

@@ -28,7 +28,7 @@ Engine with_index_checks(Engine engine);
 /// Throws `InvalidArgument`, once, if such a check has failed on the device. It does not wait for the GPU.
 void raise_earlier_fault(Device device);
 
-/// Makes each run of `launch` an NVTX range.
-void annotate(Launch& launch, const std::string& name);
+/// Runs `launch` inside an NVTX range.
+void run_in_range(const Launch& launch, const Call& call, const std::string& name);
 
 }  // namespace verglas::gpu

@@ -26,6 +26,6 @@ Engine with_index_checks(Engine engine) { return engine; }
 void raise_earlier_fault(Device /*device*/) {}
 
 // NVTX comes with the CUDA toolkit.
-void annotate(Launch& /*launch*/, const std::string& /*name*/) {}
+void run_in_range(const Launch& launch, const Call& call, const std::string& /*name*/) { launch.run(call); }
 
 }  // namespace verglas::gpu

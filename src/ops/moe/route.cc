@@ -9,7 +9,8 @@ namespace verglas {
 int64_t moe::check_choices(const Operand& indices, const Operand& weights) {
   require_axes(indices, "[T,k]");
   require_index(indices);
-  require_range("the size of " + std::string(indices.name), indices.elements(), 0, INT32_MAX);
+  require(indices.elements() <= INT32_MAX, "the size of ", indices.name, " is ", indices.elements(),
+          ", but it must be from 0 to ", INT32_MAX);
   matmul::check_factor(weights, "[T,k]", indices.shape);
   return indices.elements();
 }
