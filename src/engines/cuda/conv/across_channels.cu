@@ -1,6 +1,9 @@
 // The main kernels for contiguous channels. A thread owns one vector of channels and loops over a chunk of tokens. It
 // keeps `Width` taps and a sliding window of as many inputs in registers, and loads ahead through a cp.async pipeline
 // of its own. So there are no barriers. Sequence boundaries enter only through each token's `Reach` (see operands.cuh).
+//
+// Taps and windows are indexed by lag, which counts tokens back from the current one. z is the sum before the
+// activation.
 #include "device/prefetch.cuh"
 #include "engines/cuda/conv/taps.cuh"
 
@@ -35,6 +38,7 @@ struct Chunks {
         tokens(static_cast<int>(length)) {}
 };
 
+// A thread's channels and its chunk of one row. Neighbouring threads have neighbouring channels.
 template <class T, int Width>
 struct Work {
   using ChannelVector = ChannelsOf<T, Width>;
@@ -75,6 +79,7 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) conv_forward(Fo
   const Work<T, Width> work(chunks, a.sizes);
   gpu::await_previous_kernel();
   if (work.chunk >= chunks.total) return;
+  // Each reach is loaded a token early, since it may come from a table in global memory.
   int next_reach = a.reach.at(work.batch, work.begin);
   T *x = work.at(a.x, work.begin), *y = work.at(a.y, work.begin);
   typename Config<T, Width>::Queue queue(kThreads, 1);
@@ -136,10 +141,10 @@ struct Gradients {
     return oldest;
   }
 
-  __device__ static void store(const float (&sums)[kSize], float* target) {
+  __device__ static void store(const float (&values)[kSize], float* target) {
 #pragma unroll
     for (int first = 0; first < kSize; first += Vector<float>::kSize) {
-      Vector<float>::of([&](int i) { return sums[first + i]; }).store(target + first);
+      Vector<float>::of([&](int i) { return values[first + i]; }).store(target + first);
     }
   }
 };
@@ -154,6 +159,7 @@ __global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPer
   constexpr int kHistory = Width - 1;
   const int last = min(work.end + kHistory, static_cast<int>(a.sizes.tokens));
   T *x = work.at(a.x, work.begin), *dy = work.at(a.dy, work.begin), *dx = work.at(a.dx, work.begin);
+  // A stage has x, and then dy.
   typename Config<T, Width>::Queue queue(kThreads, 2);
   const auto request = [&](int t) {
     if (t < last) {
@@ -166,32 +172,32 @@ __global__ void __launch_bounds__(kThreads, Config<T, Width>::kBackwardBlocksPer
   auto window = work.history(a.x);
   const Taps<ChannelVector::kSize, Width> taps(a.filter, work.channel);
 
-  Gradients<T, Width> sums;
+  Gradients<T, Width> acc;
 #pragma unroll Config < T, Width> ::kUnroll
   for (int t = work.begin; t < work.end + kHistory; ++t) {
     const int reach = a.reach.at(work.batch, t);
     request(t + queue.kAhead);
     queue.advance();
     window.push(queue.read(0));
-    if (reach != Reach::kNone) sums.add(a.filter, taps, window, queue.read(1), reach, t < work.end);
-    const ChannelVector complete = sums.pop();
+    if (reach != Reach::kNone) acc.add(a.filter, taps, window, queue.read(1), reach, t < work.end);
+    const ChannelVector complete = acc.pop();
     if (t - kHistory >= work.begin) complete.store(next(dx, a.dx));
   }
   // Each chunk stores partial sums of dweight and dbias, and a later kernel adds them up.
   const int width = a.filter.width;
 #pragma unroll
   for (int lag = 0; lag < Width; ++lag) {
-    if (lag < width) sums.store(sums.dweight[lag], a.part_row(work.chunk, width - 1 - lag) + work.channel);
+    if (lag < width) acc.store(acc.dweight[lag], a.part_row(work.chunk, width - 1 - lag) + work.channel);
   }
-  sums.store(sums.dbias, a.part_row(work.chunk, width) + work.channel);
+  acc.store(acc.dbias, a.part_row(work.chunk, width) + work.channel);
 }
 
 // The shortest chunk with which all threads fit in one wave. It has a minimum, because each chunk reloads the inputs
 // before it.
 int64_t one_wave_chunk(const Sizes& s, int vector_size, int blocks) {
   constexpr int64_t kLeast = 24;
-  const int64_t lines = std::max<int64_t>(s.batch * s.channels / vector_size, 1);
-  return std::max(ceil_div(s.tokens, std::max<int64_t>(int64_t{blocks} * kThreads / lines, 1)), kLeast);
+  const int64_t threads_per_chunk = std::max<int64_t>(s.batch * s.channels / vector_size, 1);
+  return std::max(ceil_div(s.tokens, std::max<int64_t>(int64_t{blocks} * kThreads / threads_per_chunk, 1)), kLeast);
 }
 
 template <class Arguments>

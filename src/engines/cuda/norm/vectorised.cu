@@ -1,12 +1,14 @@
 // RMS norm for rows of whole 16-byte vectors: y = x rsqrt(mean(x^2) + eps) w, with the gate where `Order` says. With
 // `Adds`, x + residual replaces x and is also stored. Each row is read once, and stays in registers while it is
-// reduced.
+// reduced. row_loop.cuh has the loop over rows, and formulas.cuh the arithmetic of both passes. Below, p numbers a
+// thread's vectors of a row, and i a vector's elements.
 #include "device/sum_parts.h"
 #include "engines/cuda/norm/row_loop.cuh"
 
 namespace verglas::cuda_engine::norms {
 namespace {
 
+// For each SM, which sets the registers of a thread.
 constexpr int kForwardBlocks = 2, kBackwardBlocks = 1;
 
 // `inputs` lists those that are present: x, in backward dy, then the gate, then the residual or the sum's gradient.
@@ -14,16 +16,16 @@ struct Arguments {
   Formula formula;
   Schedule schedule;
   Rows inputs[4], outputs[2];
-  /// Backward with a weight: a row for each block, or if the weight has groups, for each of a block's rows.
+  /// Backward: partial sums of dweight, which `sum_parts` adds up. See `store_part`.
   float* parts;
 
   Arguments(const Formula& of_op, const Schedule& chosen, std::initializer_list<TensorView> from,
-            const TensorView& first, const TensorView& second, float* sums)
+            const TensorView& first, const TensorView& second, float* workspace)
       : formula(of_op),
         schedule(chosen),
         inputs{},
         outputs{chosen.rows.rows_of(first), chosen.rows.rows_of(second)},
-        parts(sums) {
+        parts(workspace) {
     Rows* next = inputs;
     for (const TensorView& x : from) {
       if (x) *next++ = schedule.rows.rows_of(x);
@@ -71,7 +73,9 @@ __global__ void __launch_bounds__(kMostThreads, kForwardBlocks) rms_forward(cons
   });
 }
 
-// Adds the groups' sums for each column, in the shared memory that the queue has finished with.
+// Stores the block's partial sum of dweight. The rows that it takes at a time are added up in the shared memory that
+// the pipeline has finished with. With a `group_size` they have different weights, so each is stored as a part of its
+// own.
 template <class T, int Inputs, int Stages>
 __device__ void store_part(const Arguments& a, const RowLoop<T, Inputs, Stages>& rows,
                            const float (&dweight)[kVectors][Vector<T>::kSize]) {
@@ -94,7 +98,7 @@ __device__ void store_part(const Arguments& a, const RowLoop<T, Inputs, Stages>&
   for (int column = threadIdx.x; column < width; column += blockDim.x) {
     float sum = 0;
 #pragma unroll 4
-    for (int group = 0; group < block_rows; ++group) sum += of_rows[group * width + column];
+    for (int row = 0; row < block_rows; ++row) sum += of_rows[row * width + column];
     a.parts[int64_t{blockIdx.x} * width + column] = sum;
   }
 }
@@ -110,6 +114,7 @@ __global__ void __launch_bounds__(kMostThreads, kBackwardBlocks) rms_backward(co
   rows.load_weights(w, a.formula);
   rows.for_each_row([&] {
     Terms terms[kVectors][kSize];
+    // The row's sums of u^2 and of u dunit (see `Terms`).
     float sums[2] = {};
 #pragma unroll
     for (int p = 0; p < kVectors; ++p) {
