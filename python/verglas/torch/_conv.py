@@ -7,7 +7,7 @@ from torch import Tensor
 
 from verglas.torch._autograd import Arguments, Results
 from verglas.torch._fast_path import fast_path_for_any_shape
-from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
+from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient, sequences_of
 from verglas.torch._runtime import Engines
 
 _B2B_WEIGHTS = ("weights_proj", "weights_mixer", "skip_bias")
@@ -26,9 +26,8 @@ def _fake_forward(x: Tensor, weight: Tensor, initial_state: Tensor | None, **oth
         return outputs
     if initial_state is not None:
         return outputs | empty_like_each(final_state=initial_state)
-    states = x.shape[0] if others["cu_seqlens"] is None else others["cu_seqlens"].shape[0] - 1
     length = weight.shape[1] - 1 if others["state_length"] is None else others["state_length"]
-    return outputs | {"final_state": x.new_empty(states, x.shape[2], length)}
+    return outputs | {"final_state": x.new_empty(sequences_of(x, others["cu_seqlens"]), x.shape[2], length)}
 
 
 def _fake_backward(x: Tensor, weight: Tensor, bias: Tensor | None, output_d_weights: bool, **others: Any) -> Results:

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from verglas.torch._autograd import Arguments, Results
-from verglas.torch._operator import Operator, empty_like_each
+from verglas.torch._operator import Operator, gradients_like, sequences_of
 from verglas.torch._saved_states import empty_saved_states
 
 _DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "b", "w", "initial_state", "A_log", "dt_bias")
 
 
 def _empty_state(q: Tensor, v: Tensor, others: Arguments, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    sequences = q.shape[0] if others["cu_seqlens"] is None else others["cu_seqlens"].shape[0] - 1
     matrix = (width, q.shape[3]) if others["state_v_first"] else (q.shape[3], width)
-    return q.new_empty((sequences, v.shape[2], *matrix), dtype=dtype)
+    return q.new_empty((sequences_of(q, others["cu_seqlens"]), v.shape[2], *matrix), dtype=dtype)
 
 
 def _fake_forward(q: Tensor, v: Tensor, initial_state: Tensor | None, **others: Any) -> Results:
@@ -34,7 +33,7 @@ def _fake_summary(q: Tensor, v: Tensor, **others: Any) -> Results:
     return {"transition": _empty_state(q, v, others, q.shape[3]), "state": _empty_state(q, v, others, v.shape[3])}
 
 
-backward = Operator("delta_rule_backward", lambda **x: empty_like_each(**{f"d_{k}": x[k] for k in _DIFFERENTIABLE}))
+backward = Operator("delta_rule_backward", gradients_like(*_DIFFERENTIABLE))
 forward = Operator(
     "delta_rule", _fake_forward, saves=(*_DIFFERENTIABLE, "cu_seqlens", "saved_states"), backward=backward.gradients
 )

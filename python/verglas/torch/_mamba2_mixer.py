@@ -4,15 +4,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from verglas._declarations import implemented_by
 from verglas.torch._autograd import Results
 from verglas.torch._fast_path import fast_path_for_any_shape
-from verglas.torch._mamba2_operators import empty_saved_states, sequences_of
-from verglas.torch._mixer import State, results_of, split_pairs
-from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
+from verglas.torch._mamba2_operators import empty_saved_states
+from verglas.torch._mixer import State, empty_final_states, results_of, split_pairs
+from verglas.torch._operator import Operator, autocast, gradients_like, needs_gradient
 from verglas.torch._runtime import Engines
 
 _PARAMETERS = ("conv_weight", "conv_bias", "A", "D", "dt_bias", "norm_weight")
@@ -24,22 +23,17 @@ def sizes_of(conv_weight: Tensor, A: Tensor, head_size: int, groups: int, **_: A
     return A.shape[0], head_size, (conv_weight.shape[0] - A.shape[0] * head_size) // (2 * groups)
 
 
-def _fake_forward(projection: Tensor, cu_seqlens: Tensor | None, **a: Any) -> Results:
+def _fake_forward(projection: Tensor, **a: Any) -> Results:
     rows, sizes, empty = projection.shape[:2], sizes_of(**a), projection.new_empty
     outputs: dict[str, Tensor | None] = {"y": empty(*rows, sizes[0] * sizes[1])}
     if a["output_saved"]:
         outputs["convolved"] = empty(*rows, a["conv_weight"].shape[0])
         outputs["o"] = None if a["norm_weight"] is None else empty(*rows, sizes[0] * sizes[1])
-        outputs["saved_states"] = None if a["recompute"] else empty_saved_states(projection, cu_seqlens, *sizes)
-    if not a["output_final_state"]:
-        return outputs
-    sequences = sequences_of(projection, cu_seqlens)
-    outputs["final_conv_state"] = empty(sequences, *a["conv_weight"].shape)
-    outputs["final_state"] = empty(sequences, *sizes, dtype=torch.float32)
-    return outputs | empty_like_each(final_conv_state=a["conv_state"], final_state=a["initial_state"])
+        outputs["saved_states"] = None if a["recompute"] else empty_saved_states(projection, a["cu_seqlens"], *sizes)
+    return outputs | empty_final_states(projection, sizes, a)
 
 
-backward = Operator("mamba2_mixer_backward", lambda **a: empty_like_each(**{f"d_{x}": a[x] for x in _DIFFERENTIABLE}))
+backward = Operator("mamba2_mixer_backward", gradients_like(*_DIFFERENTIABLE))
 forward = Operator(
     "mamba2_mixer",
     _fake_forward,

@@ -6,14 +6,10 @@ import torch
 from torch import Tensor
 
 from verglas.torch._autograd import Results
-from verglas.torch._operator import Operator, empty_like_each
+from verglas.torch._operator import Operator, gradients_like, sequences_of
 
 _DIFFERENTIABLE = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_state")
 _SPAN, _TILE = 128, 64
-
-
-def sequences_of(x: Tensor, cu_seqlens: Tensor | None) -> int:
-    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
 def empty_saved_states(
@@ -53,7 +49,7 @@ def _fake_summary(name: str, x: Tensor, B: Tensor, cu_seqlens: Tensor | None) ->
     return {"log_decay": state.new_empty(state.shape[:2]), name: state}
 
 
-backward = Operator("mamba2_backward", lambda **x: empty_like_each(**{f"d_{k}": x[k] for k in _DIFFERENTIABLE}))
+backward = Operator("mamba2_backward", gradients_like(*_DIFFERENTIABLE))
 forward = Operator(
     "mamba2",
     _fake_forward,

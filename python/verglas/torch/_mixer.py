@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from verglas._declarations import implemented_by
-from verglas.torch._autograd import Results
+from verglas.torch._autograd import Arguments, Results
 from verglas.torch._fast_path import fast_path_for_any_shape
-from verglas.torch._operator import Operator, autocast, empty_like_each, needs_gradient
+from verglas.torch._operator import Operator, autocast, empty_like_each, gradients_like, needs_gradient, sequences_of
 from verglas.torch._runtime import Engines
 from verglas.torch._saved_states import are_worth_saving, empty_saved_states
 
@@ -27,28 +27,32 @@ def value_size_of(conv_weight: Tensor, A_log: Tensor, k_heads: int, key_size: in
     return (conv_weight.shape[0] - 2 * k_heads * key_size) // A_log.shape[0]
 
 
-def _fake_forward(conv_weight: Tensor, conv_state: Tensor | None, initial_state: Tensor | None, **a: Any) -> Results:
+def empty_final_states(x: Tensor, state_shape: tuple[int, ...], a: Arguments) -> dict[str, Tensor]:
+    """For the fake of a mixer with the arguments `a`. x is any [B,T,...] tensor of the activations' dtype."""
+    if not a["output_final_state"]:
+        return {}
+    sequences = sequences_of(x, a["cu_seqlens"])
+    return {
+        "final_conv_state": x.new_empty(sequences, *a["conv_weight"].shape),
+        "final_state": x.new_empty(sequences, *state_shape, dtype=torch.float32),
+    } | empty_like_each(final_conv_state=a["conv_state"], final_state=a["initial_state"])
+
+
+def _fake_forward(**a: Any) -> Results:
     x = a["projection"] if a["q"] is None else a["q"]
     rows, heads = x.shape[:2], a["A_log"].shape[0]
-    size = value_size_of(conv_weight, **a)
+    size = value_size_of(**a)
     outputs: dict[str, Tensor | None] = {"y": x.new_empty(*rows, heads * size)}
     if a["output_saved"]:
-        outputs["convolved"] = x.new_empty(*rows, conv_weight.shape[0])
+        outputs["convolved"] = x.new_empty(*rows, a["conv_weight"].shape[0])
         outputs["o"] = None if a["norm_weight"] is None else x.new_empty(*rows, heads, size)
     if a["output_saved_states"]:
         outputs["saved_states"] = empty_saved_states(x, a["variant"], rows[0] * rows[1] * heads, a["key_size"], size)
-    if not a["output_final_state"]:
-        return outputs
-    sequences = rows[0] if a["cu_seqlens"] is None else a["cu_seqlens"].shape[0] - 1
     state = (size, a["key_size"]) if a["state_v_first"] else (a["key_size"], size)
-    outputs["final_conv_state"] = x.new_empty(sequences, *conv_weight.shape)
-    outputs["final_state"] = x.new_empty(sequences, heads, *state, dtype=torch.float32)
-    return outputs | empty_like_each(final_conv_state=conv_state, final_state=initial_state)
+    return outputs | empty_final_states(x, (heads, *state), a)
 
 
-mixer_backward = Operator(
-    "delta_mixer_backward", lambda **a: empty_like_each(**{f"d_{x}": a[x] for x in _DIFFERENTIABLE})
-)
+mixer_backward = Operator("delta_mixer_backward", gradients_like(*_DIFFERENTIABLE))
 mixer = Operator(
     "delta_mixer",
     _fake_forward,

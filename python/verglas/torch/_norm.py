@@ -1,19 +1,14 @@
 """RMS norms over the last axis, computed in float32."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from verglas.torch._autograd import Arguments, Results
 from verglas.torch._fast_path import fast_path_for_any_shape
-from verglas.torch._operator import Operator, empty_like_each
+from verglas.torch._operator import Operator, empty_like_each, gradients_like
 from verglas.torch._runtime import Engines
-
-
-def _fake_backward(x: Tensor, weight: Tensor | None, gate: Tensor | None, **_: Any) -> Results:
-    return empty_like_each(d_x=x, d_weight=weight, d_gate=gate)
 
 
 def _differentiate(given: Arguments, needed: Collection[str]) -> Results:
@@ -21,7 +16,7 @@ def _differentiate(given: Arguments, needed: Collection[str]) -> Results:
     return results | {"d_residual": results["d_x"]}
 
 
-norm_backward = Operator("rms_norm_backward", _fake_backward)
+norm_backward = Operator("rms_norm_backward", gradients_like("x", "weight", "gate"))
 norm = Operator(
     "rms_norm",
     lambda x, residual, **_: empty_like_each(y=x, sum=residual),

@@ -173,6 +173,15 @@ def empty_like_each(**tensors: Tensor | None) -> dict[str, Tensor]:
     return {name: x.new_empty(x.shape) for name, x in tensors.items() if x is not None}
 
 
+def gradients_like(*inputs: str) -> Callable[..., Results]:
+    """The fake of a backward op that gives a dense gradient to each of these inputs that is present."""
+    return lambda **given: empty_like_each(**{f"d_{name}": given[name] for name in inputs})
+
+
+def sequences_of(x: Tensor, cu_seqlens: Tensor | None) -> int:
+    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
 def autocast(x: Tensor) -> Tensor:
     """A float tensor in the autocast dtype of its device, if autocast is on there."""
     if not _private.is_autocasting() or x.is_meta or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
