@@ -1,6 +1,7 @@
 """A repeated eager call goes straight to its plan, and nothing that a caller can see changes."""
 
 import contextlib
+import ctypes
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -143,3 +144,31 @@ def test_large_cpu_outputs_ask_for_huge_pages():
     for y in [vt.rms_norm(x, weight) for _ in range(2)]:
         assert asks_for_huge_pages(y)
         torch.testing.assert_close(y, plain_norm(x, weight))
+
+
+def heap_in_use():
+    class Counts(ctypes.Structure):
+        _fields_ = [("sizes", ctypes.c_size_t * 10)]
+
+    count = ctypes.CDLL(None).mallinfo2
+    count.restype = Counts
+    return count().sizes[7]
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="this C library does not count its heap")
+def test_shapes_that_pass_leave_no_plans_and_may_come_back():
+    x, weight = normal("cpu", (600, 8), (8,))
+    weight.requires_grad_()
+
+    def check(sizes):
+        for size in sizes:
+            y, expected = vt.rms_norm(x[:size], weight, eps=0.25), plain_norm(x[:size], weight, 0.25)
+            gradients = [torch.autograd.grad(result, weight, x[:size]) for result in (y, expected)]
+            torch.testing.assert_close((y, gradients[0]), (expected, gradients[1]), atol=1e-3, rtol=1e-4)
+
+    check(range(1, 100))
+    heap, lookups = heap_in_use(), plans_looked_up()
+    check(range(100, 600))
+    assert heap_in_use() - heap < 500 * 1000  # The two plans of a shape take several thousand bytes.
+    check([*range(1, 40)] * 2)
+    assert plans_looked_up() == lookups

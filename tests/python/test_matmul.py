@@ -7,7 +7,7 @@ from torch_checks import activate, opcheck  # noqa: E402
 import verglas  # noqa: E402
 import verglas.torch as vt  # noqa: E402
 from verglas.torch import _matmul_operators as operators  # noqa: E402
-from verglas.torch._runtime import run_op  # noqa: E402
+from verglas.torch._runtime import run_op, runtime  # noqa: E402
 
 ENDS = [0, 37, 37, 90]
 ROWS, N, K = 96, 128, 64
@@ -130,7 +130,7 @@ def test_dgrad_and_wgrad_multiply_operands_in_their_formats(device, format):
     tensors, offsets = make(device, torch.bfloat16)
     x, w, dy = tensors["x"], tensors["w"], torch.randn(ROWS, N, device=device, dtype=torch.bfloat16)
     dy[ENDS[-1] :] = 0
-    results = operators.backward(d_y=dy, x=x, w=w, offsets=offsets, dgrad_format=format, wgrad_format=format)
+    results = operators.backward(d_y=dy, x=x, w=w, offsets=offsets, compute_format=format)
 
     def values(q):
         return vt.dequantize(q, torch.float32).double()
@@ -224,6 +224,30 @@ def test_gradients_pass_through_hadamard(device):
         tensors,
         5e-3,
     )
+
+
+def test_the_activation_alone_gives_the_gradient_of_prob(device):
+    tensors, offsets = make(device, torch.float32, "prob")
+    prob = tensors["prob"].requires_grad_()
+    (d_prob,) = torch.autograd.grad(vt.grouped_matmul_glu(**tensors, offsets=offsets).sum(), prob)
+    assert error(d_prob, activate(linear(tensors["x"].double(), tensors["w"].double())).sum(1)) < 5e-3
+
+
+def test_a_new_number_of_rows_skips_python_in_both_passes(device):
+    tensors, offsets = make(device, torch.bfloat16, "prob")
+    signs = torch.randn(32, device=device)
+
+    def step(rows):
+        leaves = {name: (x if name == "w" else x[:rows]).clone().requires_grad_() for name, x in tensors.items()}
+        y = vt.grouped_matmul_glu(**leaves, offsets=offsets, hadamard=32, signs=signs)
+        return y, torch.autograd.grad(y, list(leaves.values()), y.detach())
+
+    step(ROWS), step(ROWS)
+    before = runtime.lookups
+    results = step(ROWS - 3)
+    assert runtime.lookups == before
+    with torch.device("cpu"):  # A mode, which takes the dispatcher's path.
+        torch.testing.assert_close(results, step(ROWS - 3), atol=0, rtol=0)
 
 
 def test_second_derivatives_of_the_product(device):

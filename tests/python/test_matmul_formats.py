@@ -73,8 +73,10 @@ def test_hadamard_and_its_gradient_are_the_matrix(size, device):
     y = vt.hadamard(x, size, signs=signs)
     expected = ((x.view(-1, size) * signs).double() @ matrix.double() / size**0.5).view(x.shape).float()
     torch.testing.assert_close(y, expected)
-    dy = torch.randn_like(y)
-    torch.testing.assert_close(torch.autograd.grad(y, x, dy), torch.autograd.grad(expected, x, dy))
+    dy = torch.randn_like(y, requires_grad=True)
+    gradients = [torch.autograd.grad(result, x, dy, create_graph=True) for result in (y, expected)]
+    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(*[torch.autograd.grad(dx, dy, x) for dx in gradients])
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)
