@@ -1,10 +1,9 @@
 // Mamba-2 token by token, with some rows of one state in each block's registers, read once and written once. A step
 // moves 8 P N bytes for each head in float32, and nothing else counts: so a thread has all its eight 16-byte loads in
 // flight before it waits for any.
-#include <bit>
-
 #include "device/aligned_rows.h"
 #include "device/draft_places.cuh"
+#include "device/fast_divisor.cuh"
 #include "device/mamba2/kernels.cuh"
 #include "device/unroll.cuh"
 #include "device/vector.cuh"
@@ -14,22 +13,8 @@ namespace {
 
 constexpr int kThreads = 128, kRowLanes = 16, kQuadsEach = 8;
 
-// Divides numbers below 2^31 by a multiplication.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(unsigned value)
-      : value_(value), shift_(std::bit_width(value - 1)), factor_((uint64_t{1} << (31 + shift_)) / value + 1) {}
-
-  __device__ unsigned quotient(unsigned x) const { return __umulhi(2 * x, factor_) >> shift_; }
-  __device__ unsigned remainder(unsigned x) const { return x - quotient(x) * value_; }
-
- private:
-  unsigned value_, shift_, factor_;
-};
-
 struct Params {
-  Divisor blocks_per_head, heads, heads_per_group;
+  FastDivisor blocks_per_head, heads, heads_per_group;
   DecodeList list;
   /// For `prefetch`, which no slots turn off.
   int prefetched_slots;
@@ -385,8 +370,8 @@ void with_params(const Call& call, const Mamba2& op, const DecodeList& list, con
   constexpr int64_t kMostPrefetched = 1 << 22;
   const int64_t elements = sizes.sequences * sizes.heads * sizes.head_size * sizes.state_size;
   const bool prefetches = initial && sizes.tokens > 0 && !list && elements <= kMostPrefetched;
-  Params a{.heads = Divisor(sizes.heads),
-           .heads_per_group = Divisor(sizes.heads_per_group()),
+  Params a{.heads = FastDivisor(sizes.heads),
+           .heads_per_group = FastDivisor(sizes.heads_per_group()),
            .list = list,
            .prefetched_slots = prefetches ? static_cast<int>(initial.shape[0]) : 0,
            .state_indices = Tensor<2>(in.state_indices),
@@ -406,7 +391,7 @@ void with_params(const Call& call, const Mamba2& op, const DecodeList& list, con
            .draft_states = Tensor<4>(draft_row(in.draft_states))};
   const auto with = [&]<int Width, bool InQuads>() {
     const int blocks_per_head = ceil_div(a.sizes.head_size, Patch<Width, InQuads>::kBlockRows);
-    a.blocks_per_head = Divisor(blocks_per_head);
+    a.blocks_per_head = FastDivisor(blocks_per_head);
     launch_with(std::type_identity<Patch<Width, InQuads>>{}, a, a.sizes.heads * blocks_per_head);
   };
   if (!is_in_quads(initial) || !is_in_quads(final) || !is_in_quads(in.draft_states))

@@ -69,8 +69,8 @@ std::string partition(Passes& passes, int processors) {
          .pitch = pitch_of(pass)};
     p.token_shift = static_cast<int>(std::bit_width<unsigned>(std::min(p.staged_rows, kMostTokens))) - 1;
     p.team_size = best_team_size(p, likely_row_tiles);
-    p.by_blocks = FastDivisor::of(blocks), p.by_strips = FastDivisor::of(p.strips);
-    p.by_chunks = FastDivisor::of(blocks_of(staged_values(pass), 32 * 8));
+    p.by_blocks = gpu::FastDivisor(blocks), p.by_strips = gpu::FastDivisor(p.strips);
+    p.by_chunks = gpu::FastDivisor(blocks_of(staged_values(pass), 32 * 8));
     p.teams = kWarps / p.team_size;
   }
   return {};

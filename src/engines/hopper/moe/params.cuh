@@ -1,6 +1,7 @@
 // The arguments of the kernel for few tokens, which kernel.cuh describes.
 #pragma once
 
+#include "device/fast_divisor.cuh"
 #include "device/indices.cuh"
 #include "device/matmul/epilogue.cuh"
 #include "engines/hopper/matmul/lane_weights.cuh"
@@ -44,18 +45,6 @@ struct Layer {
   }
 };
 
-/// Divides in four instructions. A division takes 30, and every warp would run several before its first load.
-struct FastDivisor {
-  uint32_t value = 1, reciprocal = UINT32_MAX;
-
-  static FastDivisor of(int64_t x) { return {static_cast<uint32_t>(x), static_cast<uint32_t>(UINT32_MAX / x)}; }
-  /// The quotient and the remainder of an n under 2^31.
-  __device__ uint2 divide(uint32_t n) const {
-    const uint32_t low = __umulhi(n, reciprocal), quotient = low + (n - low * value >= value);
-    return {quotient, n - quotient * value};
-  }
-};
-
 /// How the work is divided.
 struct Partition {
   int blocks = 0, shared_bytes = 0;
@@ -68,7 +57,7 @@ struct Partition {
   /// The room for staged rows of x, and the bytes from one to the next.
   int staged_rows = 0, pitch = 0;
   /// A chunk is the 256 values of a row that a warp stages at a time.
-  FastDivisor by_blocks{}, by_strips{}, by_chunks{};
+  gpu::FastDivisor by_blocks{}, by_strips{}, by_chunks{};
 };
 
 /// A strip is two halves of eight rows of the weights: eight gates and their values, or else 16 adjacent rows.

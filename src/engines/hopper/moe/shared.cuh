@@ -31,8 +31,7 @@ class WorkTile {
  public:
   __device__ WorkTile(int row_tile, int strip) : key_(row_tile << kStripBits | strip) {}
   __device__ static WorkTile number(const Partition& p, uint32_t n) {
-    const auto [row_tile, strip] = p.by_strips.divide(n);
-    return WorkTile(row_tile, strip);
+    return WorkTile(p.by_strips.quotient(n), p.by_strips.remainder(n));
   }
 
   __device__ int row_tile() const { return key_ >> kStripBits; }
@@ -58,7 +57,8 @@ struct Share {
   WorkTile begin, end;
 
   __device__ static Share of(const Partition& p, uint32_t row_tiles) {
-    const auto [each, larger] = p.by_blocks.divide(row_tiles * p.strips);
+    const uint32_t tiles = row_tiles * p.strips;
+    const uint32_t each = p.by_blocks.quotient(tiles), larger = p.by_blocks.remainder(tiles);
     const uint32_t first = blockIdx.x * each + min(blockIdx.x, larger), count = each + (blockIdx.x < larger);
     return {first, count, WorkTile::number(p, first), WorkTile::number(p, first + count)};
   }

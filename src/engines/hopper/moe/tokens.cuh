@@ -39,14 +39,15 @@ struct StagedTokens {
   /// The whole block calls this. A warp takes 32 vectors at a time. Values past the end of a row are zero.
   __device__ __forceinline__ static void stage(const Params& a, Shared& shared, const Batch& batch) {
     constexpr int kAtOnce = 2;
-    const uint32_t vectors = a.partition.k_tiles * kTileVectors, chunks = a.partition.by_chunks.value;
+    const gpu::FastDivisor& by_chunks = a.partition.by_chunks;
+    const uint32_t vectors = a.partition.k_tiles * kTileVectors, chunks = by_chunks.value();
 #pragma unroll 1
     for (uint32_t first = warp_index(); first < batch.rows * chunks; first += kAtOnce * kWarps) {
       int rows[kAtOnce], vecs[kAtOnce];
       uint4 bits[kAtOnce];
       unrolled<kAtOnce>([&](int i) {
-        const uint2 at = a.partition.by_chunks.divide(first + i * kWarps);
-        rows[i] = at.x, vecs[i] = at.y * 32 + threadIdx.x % 32;
+        const uint32_t chunk = first + i * kWarps;
+        rows[i] = by_chunks.quotient(chunk), vecs[i] = by_chunks.remainder(chunk) * 32 + threadIdx.x % 32;
         const int choice = shared.routing.choice(batch.begin + min(rows[i], batch.rows - 1));
         const std::byte* row = a.x.data + (a.is_up ? a.layer.token_of(choice) : choice) * a.x.row_stride;
         bits[i] = gpu::load_if(rows[i] < batch.rows && 8 * vecs[i] < a.x.columns, row + 16 * vecs[i], uint4{});
