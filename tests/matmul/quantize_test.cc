@@ -73,6 +73,24 @@ TEST_P(Quantizer, KeepsNanAndInfinityInTheirBlocks) {
   }
 }
 
+// A GPU divides 16-bit values in fewer steps. A row has every mantissa of bfloat16, below its first value, which is the
+// largest of the block.
+TEST_P(Quantizer, RoundsEveryQuotientOfTwoBfloat16sToFp8) {
+  for (const int exponent : {0, -70, -120, 100}) {
+    const auto value = [&](int64_t row, int64_t i) {
+      const int64_t mantissa = i == 0 ? row % 128 : (i + row / 128) % 128;
+      const double magnitude =
+          std::ldexp(128 + mantissa, exponent - (i == 0 ? 0 : std::array{1, 2, 17, 40}[row / 128]));
+      return i == 5 && row % 2 == 0 ? -0.0 : i % 3 == 0 ? -magnitude : magnitude;
+    };
+    const Array x = Array::generate(kBf16, {512, 128}, [&](int64_t i) { return value(i / 128, i % 128); });
+    const Array turned = Array::generate(kBf16, {128, 512}, [&](int64_t i) { return value(i % 512, i / 512); });
+    expect_same_bits(run(target(), Quantize{Format::fp8_block}, {x}), encoded(x, Format::fp8_block));
+    const Quantize along_tokens{.format = Format::fp8_block, .axis = Axis::tokens};
+    expect_same_bits(run(target(), along_tokens, {turned}), run(reference(), along_tokens, {turned}));
+  }
+}
+
 TEST_P(Quantizer, TakesExtremeMagnitudes) {
   Random random(4);
   for (const Format format : kFormats) {

@@ -25,7 +25,7 @@ __device__ bool is_readable(const Matrix& m, int64_t batch) {
          (!m.is_scaled() || is_good(m.first_scale(batch), m.scale_alignment));
 }
 
-template <int W, bool Dense, bool WithGlu>
+template <int W, bool Dense, bool WithGlu, class Known>
 __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& experts, const Geometry& geometry) {
   const uint32_t row_block = blockIdx.x / geometry.column_blocks;
   const int lanes = 1 << geometry.lane_shift, slab = kThreads >> geometry.lane_shift;
@@ -61,7 +61,7 @@ __device__ __forceinline__ void run_rows(const Epilogue& e, const ExpertRows& ex
     site.inside = i < inside;
     site.live = i < live;
     if (WithGlu) site.prob = !site.live ? 0 : e.prob ? e.prob.at(site.row) : 1;
-    run_epilogue<W, Dense, RuntimeConfig, WithGlu>(e, site, [&](int k, const Span& at) {
+    run_epilogue<W, Dense, Known, WithGlu>(e, site, [&](int k, const Span& at) {
       if (!site.live) return Run<W>{};
       if (k == 0 && e.glu == GluPass::none && e.source.is_scaled())
         return load_scaled_run<W, Dense>(e.source, at, 2 * at.row < e.rows ? first_norm : last_norm);
@@ -75,8 +75,8 @@ template <int W, bool Dense, bool WithGlu, class Usual>
 __global__ void __launch_bounds__(kThreads, WithGlu ? 3 : 4)
     epilogue_rows(const __grid_constant__ Epilogue epilogue, const ExpertRows experts, const Geometry geometry) {
   gpu::await_previous_kernel();
-  Usual::dispatch(epilogue, [&](const Epilogue& e, auto /*config*/)
-                                VERGLAS_INLINED { run_rows<W, Dense, WithGlu>(e, experts, geometry); });
+  Usual::dispatch(epilogue, [&]<class Known>(const Epilogue& e, Known)
+                                VERGLAS_INLINED { run_rows<W, Dense, WithGlu, Known>(e, experts, geometry); });
 }
 
 // Four-bit codes have no instruction, so those kernels are short of arithmetic and not of bandwidth. FP8 training

@@ -4,6 +4,7 @@
 #include "device/launch.cuh"
 #include "device/matmul/epilogue.cuh"
 #include "device/matmul/schedule.cuh"
+#include "device/opaque.cuh"
 
 namespace verglas::matmul {
 namespace {
@@ -56,22 +57,24 @@ __device__ __forceinline__ void fill(const TokenTile& tile, const Arguments& a, 
   const int64_t padded = first_token + 16 * own.group;
   const RowTile block = a.blocks[min(padded, a.e.width - 1) >> a.block_shift];
   const int within = padded & ((1 << a.block_shift) - 1);
-  Span at{0, 0, first_feature + own.feature, a.e.rows};
   const int64_t begin = block.begin + within;
   const int count = min(int64_t{block.rows - within}, a.e.width - padded), lane = threadIdx.x % 16;
-  // Lane i has the index of token i of the group.
-  const int gathered = a.tokens && lane < count ? a.tokens.at(begin + lane, 0) : 0;
+  // Lane i has the row of token i of the group, counted from that of `origin`, or a negative number.
+  const Span origin{0, a.tokens ? 0 : begin, first_feature + own.feature, a.e.rows};
+  const int own_row = lane >= count ? -1 : a.tokens ? a.tokens.at(begin + lane, 0) : lane;
+  const std::byte* first = address_of<true>(a.input, origin);
+  const bool has_features = origin.column < origin.end;
 #pragma unroll(Dense ? 8 : 1)
   for (int pair = 0; pair < 8; ++pair) {
-    const int i = 2 * pair + own.first;
-    at.row = a.tokens ? __shfl_sync(gpu::kAllLanes, gathered, i) : begin + i;
-    const bool present = i < count && at.row >= 0 && at.column < at.end;
+    const int i = 2 * pair + own.first, row = __shfl_sync(gpu::kAllLanes, own_row, i);
+    const bool present = row >= 0 && has_features;
     if constexpr (Dense) {
       for (int vec = 0; vec < tile.size() / 2; ++vec) {
         gpu::cp_async_zfill(gpu::shared_address(tile.at(own.group, i, own.feature, vec)),
-                            address_of<true>(a.input, at) + 16 * vec, present);
+                            first + row * a.input.row_stride + 16 * vec, present);
       }
     } else {
+      const Span at{0, origin.row + row, origin.column, origin.end};
       pack_run(tile.dtype, present ? load_run<8, false>(a.input, at) : Run<8>{},
                [&](int vec, uint4 bits) { *reinterpret_cast<uint4*>(tile.at(own.group, i, own.feature, vec)) = bits; });
     }
@@ -136,23 +139,25 @@ __global__ void __launch_bounds__(kThreads, 4) epilogue_columns(const __grid_con
 
 // One block of two adjacent features. Eight lanes have it, each with 16 tokens of both.
 template <class T>
-__device__ __forceinline__ void quantize_pair_to_fp8(const TokenTile& tile, const Matrix& q, int feature, Span at) {
-  const int group = threadIdx.x % 8;
-  // Magnitudes order as their bits do, with NaN last.
-  uint32_t pairs[16], largest = 0;
+__device__ __forceinline__ void quantize_pair_to_fp8(const TokenTile& tile, const Matrix& q, int group, int feature,
+                                                     Span at) {
+  using Pair = std::conditional_t<std::is_same_v<T, gpu::bf16>, __nv_bfloat162, __half2>;
+  const std::byte* first = tile.at(group, 0, feature);
+  uint32_t pairs[16];
+  Pair largest{};
   unrolled<16>([&](int i) {
-    pairs[i] = *reinterpret_cast<const uint32_t*>(tile.at(group, i, feature));
-    largest = __vmaxu2(largest, pairs[i] & 0x7FFF7FFF);
+    pairs[i] = *reinterpret_cast<const uint32_t*>(first + i * kFeatures * sizeof(T));
+    largest = __hmax2_nan(largest, __habs2(reinterpret_cast<const Pair&>(pairs[i])));
   });
-  unrolled<3>([&](int i) { largest = __vmaxu2(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 1 << i)); });
-  const float2 amax = gpu::unpack<T>(largest);
+  unrolled<3>([&](int i) { largest = __hmax2_nan(largest, __shfl_xor_sync(gpu::kAllLanes, largest, 1 << i)); });
+  const float2 amax = gpu::unpack<T>(reinterpret_cast<const uint32_t&>(largest));
   const uint32_t scale = scale_code(q.encoding, group % 2 == 0 ? amax.x : amax.y, 1);
   const bool exists = at.row < q.rows;
   if (exists && group < 2) q.set_scale(0, at.row + group, at.column, scale);
   unrolled<2>([&](int k) {
     Run<16> x;
     unrolled<16>([&](int i) { x[i] = k == 0 ? gpu::unpack<T>(pairs[i]).x : gpu::unpack<T>(pairs[i]).y; });
-    const auto [a, b, c, d] = encode_run(Number::e4m3, x, 1, float_of(__shfl_sync(gpu::kAllLanes, scale, k, 8))).words;
+    const auto [a, b, c, d] = encode_halves_to_fp8(x, float_of(__shfl_sync(gpu::kAllLanes, scale, k, 8))).words;
     gpu::store_if(exists, address_of<true>(q, at) + k * q.row_stride, uint4{a, b, c, d});
   });
 }
@@ -160,19 +165,22 @@ __device__ __forceinline__ void quantize_pair_to_fp8(const TokenTile& tile, cons
 // FP8 training runs this four times in each step, and the general kernel is short of issue slots. Blocks go along the
 // tokens first, so that a token which is gathered several times stays in the L2 cache.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 6) quantize_to_fp8(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 5) quantize_to_fp8(const __grid_constant__ Arguments a) {
   __shared__ __align__(16) std::byte memory[kTokens * kFeatures * sizeof(T)];
   const TokenTile tile{memory, std::is_same_v<T, gpu::bf16> ? DType::bfloat16 : DType::float16};
   const int64_t first_token = int64_t{blockIdx.x} * kTokens, first_feature = int64_t{blockIdx.y} * kFeatures;
   Matrix q = a.e.quantized;
   assume_matrix<Format::fp8_block>(q, true);
-  q.scale_row_shift = 0, q.column_stride = 1;
+  q.scale_row_shift = 0, q.column_stride = 1, q.swizzled = q.has_pointers = false;
   gpu::await_previous_kernel();
   fill<true>(tile, a, first_token, first_feature);
   __syncthreads();
 #pragma unroll 1
-  for (int feature = threadIdx.x / 8 * 2; feature < kFeatures; feature += kThreads / 4)
-    quantize_pair_to_fp8<T>(tile, q, feature, {0, first_feature + feature, first_token + threadIdx.x % 8 * 16});
+  for (int first = 0; first < kFeatures; first += kThreads / 4) {
+    // Addresses that were computed ahead of the loop would be spilled.
+    const uint32_t thread = gpu::opaque_thread_index(), feature = first + thread / 8 * 2, group = thread % 8;
+    quantize_pair_to_fp8<T>(tile, q, group, feature, {0, first_feature + feature, first_token + 16 * group});
+  }
 }
 
 // Rows of whole blocks of 16 four-bit values are aligned to 8 bytes only, which is all that a run needs.
@@ -198,8 +206,8 @@ void launch_along_tokens(const Work& work, const RowTile* blocks, const Call& ca
                     .feature_tiles = static_cast<uint32_t>(blocks_of(s.rows, kFeatures))};
   const bool dense = s.rows % 8 == 0 && s.width % 16 == 0 && s.source.columns > 0 && is_dense(a.input) &&
                      is_dense(a.output) && has_aligned_runs(a.input ? s.quantized : s.source);
-  if (dense && s.quantized.format == Format::fp8_block && s.hadamard == 0 && s.dtype != DType::float32 &&
-      a.feature_tiles <= UINT16_MAX) {
+  if (dense && s.quantized.format == Format::fp8_block && !s.quantized.swizzled && s.hadamard == 0 &&
+      s.dtype != DType::float32 && a.feature_tiles <= UINT16_MAX) {
     const dim3 grid(s.width / kTokens, a.feature_tiles);
     return gpu::launch(s.dtype == DType::bfloat16 ? quantize_to_fp8<gpu::bf16> : quantize_to_fp8<gpu::fp16>,
                        {.blocks = grid, .threads = kThreads, .starts_early = true}, call, a);

@@ -91,6 +91,13 @@ __device__ __forceinline__ float block_amax(const Run<W>& x, int lanes) {
   return amax;
 }
 
+/// Within one unit in the last place. Unlike a division, this takes no steps for a subnormal x, which must not occur.
+__device__ inline float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 /// Divides by one number in three instructions. The exact remainder corrects the product with the reciprocal, which
 /// alone would miss ties.
 struct Divisor {
@@ -110,6 +117,17 @@ __device__ inline uint32_t e2m1_of_half(float h) {
   return min(min(bits_of(h * (4 * kUnit)), bits_of(fmaf(h, 2 * kUnit, 2 * kUnit))), bits_of(fmaf(h, kUnit, 4 * kUnit)));
 }
 
+/// The codes of `quotient(x[i])`.
+template <int W, class Quotient>
+__device__ __forceinline__ Codes<W> fp8_codes(__nv_fp8_interpretation_t type, const Run<W>& x, Quotient quotient) {
+  Codes<W> codes;
+  unrolled<W / 2>([&](int i) {
+    const float2 pair{quotient(x[2 * i]), quotient(x[2 * i + 1])};
+    codes.words[i / 2] |= uint32_t{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, type)} << i % 2 * 16;
+  });
+  return codes;
+}
+
 /// The codes of x norm / scale.
 template <int W>
 __device__ __forceinline__ Codes<W> encode_run(Number number, const Run<W>& x, float norm, float scale) {
@@ -123,10 +141,7 @@ __device__ __forceinline__ Codes<W> encode_run(Number number, const Run<W>& x, f
   const float factor = norm * boost;
   const auto narrow = [&](__nv_fp8_interpretation_t type) {
     const Divisor by(scale * boost);
-    unrolled<W / 2>([&](int i) {
-      const float2 pair{by.divide(x[2 * i] * factor), by.divide(x[2 * i + 1] * factor)};
-      codes.words[i / 2] |= uint32_t{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, type)} << i % 2 * 16;
-    });
+    codes = fp8_codes(type, x, [&](float value) { return by.divide(value * factor); });
   };
   if (number == Number::e2m1) {
     const Divisor by(2 * scale * boost);
@@ -151,8 +166,25 @@ __device__ __forceinline__ Codes<W> encode_run(Number number, const Run<W>& x, f
   return codes;
 }
 
+/// The same codes in half the instructions, for an `fp8_block` run of 16-bit values and the scale that their block
+/// gives. Such a quotient is either a tie or at least 2^-40 of itself from where the code changes, so it is enough to
+/// multiply by a reciprocal in two parts. The low part is positive, which keeps the sign of a zero.
+template <int W>
+__device__ __forceinline__ Codes<W> encode_halves_to_fp8(Run<W> x, float scale) {
+  if (const bool is_moderate = 0x1p-60F < scale && scale < 0x1p60F; !is_moderate) {
+    if (!(scale > 0)) return {};
+    // Keeps both parts normal.
+    const float boost = scale < 1 ? 0x1p64F : 0x1p-64F;
+    scale *= boost;
+    unrolled<W>([&](int i) { x[i] *= boost; });
+  }
+  const float high = fast_reciprocal(scale) * (1 - 0x1p-22F), low = fmaf(-scale, high, 1) * high;
+  return fp8_codes(__NV_E4M3, x, [&](float value) { return fmaf(value, high, value * low); });
+}
+
 /// Stores a run of a block whose largest magnitude is `amax`, and the scale too if the run is the block's first.
-template <int W, bool Dense>
+/// `HalvesToFp8` promises what `encode_halves_to_fp8` needs.
+template <int W, bool Dense, bool HalvesToFp8 = false>
 __device__ __forceinline__ void store_scaled_run(const Matrix& m, const Span& at, const Run<W>& x, float amax,
                                                  float norm) {
   const Encoding encoding = m.encoding;
@@ -161,7 +193,8 @@ __device__ __forceinline__ void store_scaled_run(const Matrix& m, const Span& at
   if ((low_row | (static_cast<int>(at.column) & (encoding.block() - 1))) == 0)
     m.set_scale(at.batch, at.row, at.column, scale);
 
-  const Codes<W> codes = encode_run(encoding.data, x, norm, decode(encoding.scale, scale));
+  const Codes<W> codes = HalvesToFp8 ? encode_halves_to_fp8(x, float_of(scale))
+                                     : encode_run(encoding.data, x, norm, decode(encoding.scale, scale));
   std::byte* first = address_of<Dense>(m, at);
   if (is_vector<W, Dense>(m, at)) {
     encoding.packing() == 1 ? store_words<W / 8>(codes, first) : store_words<W / 4>(codes, first);

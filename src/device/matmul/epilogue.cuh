@@ -85,12 +85,7 @@ __device__ __forceinline__ void deinterleave(const GluOptions& options, Run<W>& 
 
 /// What the activations' formulas are made of.
 struct FastMath {
-  /// Unlike a division, this takes no steps for a subnormal divisor, which cannot occur.
-  __device__ static float reciprocal(float x) {
-    float y;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-  }
+  __device__ static float reciprocal(float x) { return fast_reciprocal(x); }
   __device__ static float exp(float x) { return gpu::fast_exp2(gpu::kLog2E * x); }
   __device__ static float sigmoid(float z) { return reciprocal(1 + gpu::fast_exp2(-gpu::kLog2E * z)); }
 };
@@ -155,10 +150,11 @@ __device__ __forceinline__ void rotate(const Epilogue& e, uint32_t flips, Run<W>
   unrolled<W>([&](int i) { x[i] *= e.hadamard_factor; });
 }
 
-template <int W, bool Dense>
+template <int W, bool Dense, class Known = RuntimeConfig>
 __device__ __forceinline__ void quantize(const Epilogue& e, const Site<W>& site, const Run<W>& x) {
   const float amax = block_amax(x, e.quantized.encoding.block() / W);
-  if (site.inside) store_scaled_run<W, Dense>(e.quantized, site.span(e), x, amax, site.norm);
+  constexpr bool kHalvesToFp8 = Known::kConfig.result == Format::fp8_block;
+  if (site.inside) store_scaled_run<W, Dense, kHalvesToFp8>(e.quantized, site.span(e), x, amax, site.norm);
 }
 
 /// `source(k, span)` gives the first (k = 0) or second run that the site needs, already rounded to the chain's dtype,
@@ -196,7 +192,7 @@ __device__ __forceinline__ void run_epilogue(const Epilogue& e, const Site<W>& s
     store(e.rotated, site.span(e), x);
     if (e.quantized) round_run(e.dtype, x);
   }
-  if (Known::kMayQuantize && e.quantized) quantize<W, Dense>(e, site, x);
+  if (Known::kMayQuantize && e.quantized) quantize<W, Dense, Known>(e, site, x);
 }
 
 }  // namespace verglas::matmul

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kStagedThreads)
       x = unpack_run<16>(std::is_same_v<T, gpu::bf16> ? DType::bfloat16 : DType::float16,
                          [&](int vec) { return *reinterpret_cast<const uint4*>(square.at(row, column + 8 * vec)); });
     }
-    store_scaled_run<16, true>(quantized, at, x, amax, 1);
+    store_scaled_run<16, true, /*HalvesToFp8=*/true>(quantized, at, x, amax, 1);
   }
 }
 
