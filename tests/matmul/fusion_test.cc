@@ -13,11 +13,11 @@ Target unfused(Target target) {
 }
 
 Arrays inputs_for(Random& random, const ChainOptions& options, int64_t n, DType dtype,
-                  const std::vector<double>& counts) {
+                  const std::vector<double>& counts, int64_t k = 64) {
   const Array offsets = offsets_of(counts);
   const int64_t rows = static_cast<int64_t>(offsets.values().back()), experts = std::ssize(counts);
-  const auto x = encoded(spoil_rows(random.normal(dtype, {rows + 21, 64}), rows), options.operands);
-  const auto w = encoded(random.normal(dtype, {experts, n, 64}, 0.3), options.operands);
+  const auto x = encoded(spoil_rows(random.normal(dtype, {rows + 21, k}), rows), options.operands);
+  const auto w = encoded(random.normal(dtype, {experts, n, k}, 0.3), options.operands);
   return {{"x", x.data},
           {"x_scales", x.scales},
           {"x_norm", x.norm},
@@ -114,6 +114,26 @@ TEST_P(Fusion, OfTheUsualChains) {
                                       {Format::mxfp8, Glu{}, 16, Format::nvfp4}}) {
     expect_same_as_unfused(target(), chain_of(options), inputs_for(random, options, 384, kBf16, kMany),
                            target().is("hopper"));
+  }
+}
+
+// Hopper ends a tile's epilogue during the next tile's k-tiles, of which there may be too few. So each block has
+// several tiles here, of every height.
+TEST_P(Fusion, OfSwigluOverManyTiles) {
+  if (target().device.type != DeviceType::cuda) GTEST_SKIP() << "only a GPU has such tiles";
+  Random random(11);
+  std::vector<double> counts(90);
+  for (size_t e = 0; e < counts.size(); ++e) counts[e] = static_cast<double>(e * 47 % 331);
+  for (const int64_t k : {72, 392}) {
+    const ChainOptions options{.glu = Glu{}, .keeps_intermediates = k == 72};
+    Arrays inputs = inputs_for(random, options, 272, kBf16, counts, k);
+    expect_same_as_unfused(target(), chain_of(options), inputs, true);
+    inputs["bias"] = {};
+    inputs["w"] = inputs["w"].with_strides({272 * k, 1, 272});
+    expect_same_as_unfused(target(), chain_of(options), inputs, true);
+    EXPECT_LT(relative_error(Execution(target(), chain_of(options), inputs).run().at("y"),
+                             Execution(reference(), chain_of(options), inputs).run().at("y")),
+              tolerance(kBf16));
   }
 }
 

@@ -1,8 +1,8 @@
 // The arguments of the GEMM kernel.
 //
 // Except with `fp8_block`, the kernel computes the transposed result. The weights are wgmma's A operand, which may come
-// from registers. The tokens are its N dimension, which is chosen for each tile in units of 16, so an expert's rows are
-// covered with almost no padding.
+// from registers. The tokens are its N dimension, which is chosen for each tile in units of 8 or 16, so an expert's
+// rows are covered with almost no padding.
 #pragma once
 
 #include "device/indices.cuh"

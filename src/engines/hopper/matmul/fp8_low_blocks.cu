@@ -18,7 +18,7 @@ struct Fp8LowBlocks : Fp8RowScales {
 
     __device__ __forceinline__ void read(const Arguments& args, const WorkTile& tile, int k_tile) {
       const Matrix& w = args.w;
-      const int own = column_at(gpu::opaque_thread_index() % 32), last = w.rows - 1;
+      const int own = RowScaling::column_at(gpu::opaque_thread_index() % 32), last = w.rows - 1;
       x_ = __ldcg(x_scales_[k_tile].of_quad + threadIdx.x % 32);
       const std::byte* first = w.first_scale(tile.expert) + w.scale_offset(k_tile);
       with_word_of(scale_bytes(w.encoding), [&]<class Word>(Word) {

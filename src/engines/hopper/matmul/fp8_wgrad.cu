@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kSide* kRowsAtOnce)
     square[row][lane] = exists ? m.scale(0, first_row + row, (first_block + lane) * kBlock) : 0;
   });
   __syncthreads();
-  const int row = is_w ? Fp8RowScales::column_at(lane) : lane;
+  const int row = is_w ? RowScaling::column_at(lane) : lane;
   for (int block = warp; block < kSide && first_block + block < blocks; block += kRowsAtOnce) {
     args.scales_by_block[blockIdx.z][(first_block + block) * scales_pitch(m.rows) + first_row + lane] =
         (divided >> block & 1) != 0 ? float_of(kNanBits) : square[row][block];

@@ -2,7 +2,7 @@
 //
 //   producer    one warp takes work tiles from the scheduler, passes them on, and loads each k-tile by TMA
 //   helpers     three warps load what TMA cannot: gathered rows, and the weights' scales
-//   consumers   two warpgroups run the mainloop, and then the epilogue
+//   consumers   two warpgroups run the mainloop, and then the epilogue, which may overlap their next mainloop
 //
 // The GEMM is grouped: each work tile belongs to one expert. It has up to `Mainloop::kTokens` tokens, which are rows of
 // x and y, and 256 columns of y, which are rows of the weights. The consumers are cooperative: each takes 128 of the
@@ -30,7 +30,7 @@ __device__ __forceinline__ void consume(Shared<Mainloop>& shared, const Argument
     tile.tokens = uniform(tile.tokens);
     tile.k_tiles = uniform(tile.k_tiles);
     stages.prepare_releases();
-    const float prob = glu_prob(args.epilogue, tile, threadIdx.x);
+    const auto probs = RowProbs::of<HasPendingRows<Mainloop>>(args.epilogue, tile);
     // Accumulators that were left undefined would hold their registers through the previous work tile's epilogue.
     float acc[2][Mainloop::kTokens / 2] = {};
     if (tile.k_tiles == 0 || !uniform(Mainloop::has_work(args, tile, group))) {
@@ -43,11 +43,14 @@ __device__ __forceinline__ void consume(Shared<Mainloop>& shared, const Argument
         mainloop.template multiply<decltype(tokens)::value>(acc, stages, args, tile, group);
       });
     }
+    mainloop.drain(stages, args);
     // The tile is read from the queue again here, so that it holds no registers during the mainloop.
     tile = shared.tiles.pop();
-    shared.output.finish(mainloop, acc, args, tile, warp_index(), prob);
+    shared.output.finish(mainloop, acc, args, tile, warp_index(), probs);
   }
-  mainloop.end(args);
+  mainloop.drain(stages, args);
+  // TMA stores may still be reading shared memory.
+  tma_wait_read<0>();
 }
 
 template <class Mainloop>
@@ -61,7 +64,7 @@ __device__ __forceinline__ void produce(Shared<Mainloop>& shared, const Argument
       stages.wait_until_empty();
       if (elect_one()) {
         stages.full().arrive_expecting(2 * Mainloop::kHalfBytes +
-                                       (args.tokens ? 0 : tile.tokens * Mainloop::kTokenBytes));
+                                       (args.tokens ? 0 : tokens_in_boxes(tile) * Mainloop::kTokenBytes));
         Mainloop::load(loader, k_tile, stages.stage(), stages.full());
       }
       __syncwarp();

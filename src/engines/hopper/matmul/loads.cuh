@@ -11,6 +11,11 @@ namespace verglas::hopper::gemm {
 /// A small TMA copy takes about as long to issue as a large one, so most tokens come in tall boxes.
 constexpr int kShortBox = 16, kTallBox = 64;
 
+/// The tokens that TMA loads for a work tile.
+__device__ inline int tokens_in_boxes(const WorkTile& tile) {
+  return gpu::ceil_div<uint32_t>(tile.tokens, kShortBox) * kShortBox;
+}
+
 inline void map_tokens(Arguments& args) {
   const auto map = [&x = args.x](int box) {
     return make_tensor_map(x.data, 1, {{x.columns * x.column_stride, 1, 128}, {x.rows, x.row_stride, box}});
@@ -57,7 +62,7 @@ class Loader {
     int row = 0;
     const auto load_boxes = [&](const CUtensorMap& map, int box) {
 #pragma unroll 1
-      for (; row + box <= tile_.tokens; row += box) {
+      for (; row + box <= tokens_in_boxes(tile_); row += box) {
         tma_load(to + row * 128, map, {segment * 128, static_cast<int>(tile_.begin) + row}, full);
       }
     };
@@ -85,6 +90,9 @@ struct RowMajorLoads {
   static constexpr int kHelperRegisters = 40;
   /// Whether the previous kernel writes only scales, which only the helpers read.
   static constexpr bool kFollowsScaleKernel = false;
+  /// Whether the next work tile is queued before a short one is loaded, so that the helpers can fetch its indices
+  /// meanwhile. That takes the producer's registers for two.
+  static constexpr bool kLooksAhead = false;
   template <int Tokens>
   using TileOutput = TransposedOutput<Tokens>;
 
@@ -103,8 +111,9 @@ struct RowMajorLoads {
     return tile.rows > 0 && half_start<kColumns>(args.epilogue, tile.column_tile, group) < args.w.rows;
   }
 
-  /// A consumer calls this after its last work tile.
-  __device__ void end(const Arguments& /*args*/) {}
+  /// Ends what is left of the previous tile's epilogue, for a mainloop that overlaps it.
+  template <class StageIterator>
+  __device__ void drain(StageIterator& /*stages*/, const Arguments& /*args*/) {}
 
   static void make_maps(Arguments& args) {
     args.w_map = map_of_weights(args.w, 128, WeightBytes);

@@ -49,6 +49,7 @@ class StageIterator {
         static_cast<uint32_t>(uniform(SharedOperand<Major::k>::at(shared_address(shared_.stages)).low))};
   }
   __device__ auto& extra() const { return shared_.extras[state_.index]; }
+  __device__ auto& output() const { return shared_.output; }
   __device__ Barrier& full() const { return shared_.pipeline.full[state_]; }
 
   __device__ void wait_until_full() const {
@@ -84,6 +85,20 @@ class StageIterator {
   uint32_t first_empty_ = 0;
   bool tells_ = false;
   PipelineState<Mainloop::kStages> state_;
+};
+
+/// The GLU's `prob` of a tile's rows. Thread t of the first consumer warpgroup has that of row t as `first`, and thread
+/// t of the second has that of row 128 + t as `second`.
+struct RowProbs {
+  float first, second;
+
+  /// With `InBoth`, each warpgroup has both, which takes a second register.
+  template <bool InBoth>
+  __device__ static RowProbs of(const Epilogue& e, const Tile& tile) {
+    const int row = InBoth ? threadIdx.x % kWarpgroupThreads : threadIdx.x;
+    const float own = glu_prob(e, tile, row);
+    return {own, InBoth ? glu_prob(e, tile, kWarpgroupThreads + row) : own};
+  }
 };
 
 /// The first N / 2 of a slab's accumulators, which are those of N tokens.

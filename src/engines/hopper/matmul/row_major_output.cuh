@@ -15,9 +15,9 @@ struct RowMajorOutput {
 
   template <class Mainloop>
   __device__ __forceinline__ void finish(Mainloop& /*mainloop*/, float (&acc)[2][64], const Arguments& args,
-                                         const WorkTile& tile, int /*warp*/, float prob) {
+                                         const WorkTile& tile, int /*warp*/, RowProbs probs) {
     const uint32_t thread = gpu::opaque_thread_index();
-    if (thread < Tokens) factors.prob[thread] = prob;
+    if (thread < Tokens) factors.prob[thread] = probs.first;
     if (args.linear.changes(tile)) args.linear.find_factors(factors, tile, thread);
     sync_consumers();
     if (args.linear.changes(tile)) scale(acc, args, tile, thread);

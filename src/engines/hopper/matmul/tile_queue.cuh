@@ -44,16 +44,32 @@ class TileQueue {
     const int shift = args.cluster - 1, rank = blockIdx.x & shift;
     const uint32_t row_tiles = args.schedule.row_tiles();
     int turn = 0;
+    const auto find_next = [&]() VERGLAS_INLINED {
+      const uint32_t index = turn == 0 ? blockIdx.x >> shift : next_index(args, turn - 1);
+      WorkTile tile{{}, 0, kEnd};
+      if (index < row_tiles * args.schedule.column_tiles()) {
+        tile = share_of(args.schedule.at(index, row_tiles), args.cluster, rank, Mainloop::kUnit);
+        tile.k_tiles =
+            uniform(tile.has_mainloop ? gpu::ceil_div<uint32_t>(tile.k_end - tile.k_begin, Mainloop::kTileK) : 0);
+      }
+      pass_on(tile, turn++);
+      return tile;
+    };
+    if constexpr (Mainloop::kLooksAhead) {
 #pragma unroll 1
-    for (uint32_t index = blockIdx.x >> shift; index < row_tiles * args.schedule.column_tiles();
-         index = next_index(args, turn++)) {
-      WorkTile tile = share_of(args.schedule.at(index, row_tiles), args.cluster, rank, Mainloop::kUnit);
-      tile.k_tiles =
-          uniform(tile.has_mainloop ? gpu::ceil_div<uint32_t>(tile.k_end - tile.k_begin, Mainloop::kTileK) : 0);
-      pass_on(tile, turn);
-      run(tile);
+      for (WorkTile tile{}; tile.k_tiles != kEnd;) {
+        const WorkTile next = tile.k_tiles <= kShortTile ? find_next() : WorkTile{};
+        run(tile);
+        tile = next;
+      }
+    } else {
+#pragma unroll 1
+      while (true) {
+        const WorkTile tile = find_next();
+        if (tile.k_tiles == kEnd) return;
+        run(tile);
+      }
     }
-    pass_on({{}, 0, kEnd}, turn);
   }
 
   /// Waits for this warp's next work tile. Null after the last.
@@ -76,6 +92,8 @@ class TileQueue {
 
  private:
   static constexpr int kLength = 4, kEnd = -1;
+  // Claiming the next tile ahead of a longer one would unbalance the blocks.
+  static constexpr int kShortTile = 8;
 
   // Recomputed at each use. Otherwise the compiler would keep the address of the warp's position in a register, and
   // spill it.

@@ -10,6 +10,7 @@ namespace verglas::hopper::gemm {
 
 struct Wgrad16Bit : Mainloop16Bit<Major::mn, Major::mn> {
   static constexpr int kTokens = 128, kUnit = 64;
+  static constexpr bool kLooksAhead = true;
   template <int>
   using TileOutput = WgradOutput;
 
@@ -65,17 +66,20 @@ struct Wgrad16Bit : Mainloop16Bit<Major::mn, Major::mn> {
   __device__ __forceinline__ void multiply(float (&acc)[2][64], StageIterator& stages, const Arguments& args,
                                            const WorkTile& tile, int half) {
     const int w = half * kHalfBytes, x = 2 * kHalfBytes;
+    const int empty = uniform(leading_zeros(tile, tile.k_tiles - 1) / 16);
     const auto store = [&]() VERGLAS_INLINED { unstored.store_slab(args.y_map); };
-    if (N == kTokens || args.swapped) {
-      multiply_slabs<N, 2>(acc, stages, args, tile, args.swapped ? w : x, args.swapped ? x : w, store);
-    } else {
-      multiply_slabs<kTokens, 1>(acc, stages, args, tile, x, w, store);
-    }
+    with_half_type(args.x.dtype, [&]<class T>(T) VERGLAS_INLINED {
+      if (N == kTokens || args.swapped) {
+        multiply_slabs<T, N, 2>(acc, stages, tile, args.swapped ? Offsets{w, x} : Offsets{x, w}, empty, store);
+      } else {
+        multiply_slabs<T, kTokens, 1>(acc, stages, tile, {x, w}, empty, store);
+      }
+    });
   }
 
-  __device__ __forceinline__ void end(const Arguments& args) {
+  template <class StageIterator>
+  __device__ __forceinline__ void drain(StageIterator& /*stages*/, const Arguments& args) {
     unstored.store_all(args.y_map);
-    tma_wait_read<0>();
   }
 
  private:

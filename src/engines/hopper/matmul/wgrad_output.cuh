@@ -20,6 +20,7 @@ class PendingStores {
  public:
   using Boxes = std::byte[2][WarpPart::kBoxRows * 128];
 
+  /// Nothing may be pending.
   __device__ __forceinline__ void take(const float (&acc)[2][64], DType dtype, const WarpPart& part, Boxes& boxes) {
     with_half_type(dtype, [&]<class T>(T) {
       unrolled<64>([&](int n) {
@@ -71,7 +72,7 @@ struct WgradOutput {
 
   template <class Mainloop>
   __device__ __forceinline__ void finish(Mainloop& mainloop, float (&acc)[2][64], const Arguments& args,
-                                         const WorkTile& tile, int warp, float /*prob*/) {
+                                         const WorkTile& tile, int warp, RowProbs /*probs*/) {
     const Epilogue& e = args.epilogue;
     const int side = tile.column_tile * kColumns + warp / 4 * 128;
     const int top = uniform(args.swapped ? side : tile.begin) + warp % 4 * WarpPart::kBoxRows;
@@ -84,10 +85,7 @@ struct WgradOutput {
       const float scale = args.linear.expert_scale(tile.expert);
       unrolled<128>([&](int n) { acc[n / 64][n % 64] *= scale; });
     }
-    if (e.dtype != DType::float32) {
-      mainloop.unstored.store_all(args.y_map);
-      return mainloop.unstored.take(acc, e.dtype, part, boxes[warp]);
-    }
+    if (e.dtype != DType::float32) return mainloop.unstored.take(acc, e.dtype, part, boxes[warp]);
     // No stores are pending in float32, but without this the compiler would keep their registers.
     mainloop.unstored = {};
     // The compiler may decline to unroll a loop this long, and would then keep the accumulators in memory.
