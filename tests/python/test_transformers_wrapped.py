@@ -6,7 +6,7 @@ import subprocess
 import sys
 import types
 import warnings
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 
@@ -334,12 +334,40 @@ def reloaded(model, folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
+def with_hub_kernel(mixer):
+    """Has the `kernels` package give the mixer a kernel, from a repository that is only in memory."""
+    kernels = pytest.importorskip("kernels", "0.19", reason="kernels is not installed")
+    if not hasattr(mixer, "kernel_layer_name"):
+        pytest.skip("this version of Transformers takes no Hub kernel for a whole mixer")
+
+    class Layer(torch.nn.Module):
+        @wraps(type(mixer).forward)
+        def forward(*_, **__):
+            pytest.fail("the Hub's kernel ran")
+
+    class Repository:
+        def load(self):
+            return Layer
+
+    with kernels.use_kernel_mapping({mixer.kernel_layer_name: {"cpu": Repository()}}, inherit_mapping=False):
+        kernels.kernelize(mixer, mode=kernels.Mode.TRAINING)
+    assert mixer.forward.__func__ is Layer.forward
+    return mixer
+
+
+def test_a_forward_that_is_bound_over_a_hub_kernel_stays():
+    mixer = with_hub_kernel(copy.deepcopy(build("qwen3_5_moe_text").model.layers[0].linear_attn))
+    mixer.forward = types.MethodType(lambda _, hidden_states, **__: -hidden_states, mixer)
+    with pytest.warns(UserWarning, match="something else has replaced its forward"):
+        enable(mixer)
+    x = torch.randn(1, 3, mixer.hidden_size)
+    assert torch.equal(mixer(x), -x)
+
+
 def test_outlasts_the_choice_of_hub_kernels(tmp_path):
     stock = build("qwen3_5_moe_text")
     ids, model = tokens(stock, 1, 12), reloaded(stock, tmp_path)
-    mixer = model.model.layers[0].linear_attn
-    # As the `kernels` package leaves a module for which it has found a kernel.
-    vars(mixer).update(forward=types.MethodType(lambda *_, **__: pytest.fail("the Hub's ran"), mixer), _kernel_repo="")
+    with_hub_kernel(model.model.layers[0].linear_attn)
     placements = report(enable(model))
     assert all(x.op for x in placements)
     for training in (True, False):

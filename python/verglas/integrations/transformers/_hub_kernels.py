@@ -4,8 +4,10 @@ Transformers has that package choose the `forward` of its mixers and norms again
 model from `from_pretrained`. It skips a module for which the `kernel_condition` of its class is false.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -41,4 +43,9 @@ def release_forward(module: nn.Module) -> None:
 
 def has_hub_forward(module: nn.Module, forward: Any) -> bool:
     """Whether `forward` is a kernel from the Hub, which stands for the forward of the module's class."""
-    return "_kernel_repo" in vars(module) and getattr(forward, "__self__", None) is module
+    if "_kernel_repo" not in vars(module):
+        return False
+    # That name outlasts a later assignment to `forward`. Asking the repository for its layer could download it again.
+    loaded = getattr(sys.modules.get("kernels._internals.layer.layer"), "_CACHED_LAYER", {})
+    layer = loaded.get(module._kernel_repo)
+    return layer is not None and forward == MethodType(layer.forward, module)
