@@ -130,27 +130,31 @@ TEST_P(DeltaRuleServing, ADecodeCallComputesInFloat32) {
 
 TEST_P(DeltaRuleServing, EachDraftTokenLeavesItsState) {
   allow_fallback({"q is float32"});
-  for (const Flavour flavour : kServed) {
-    Sample s(flavour,
-             {.tokens = 60, .offsets = {0, 4, 8, 10, 14, 18}, .key_size = 64, .value_size = 40, .with_states = false});
-    s.op.state_v_first = flavour.variant == kKda;
-    s.in.state_pool = random_states(s, 16);
-    s.in.state_indices =
-        indices({0, 1, 2, 3, 4, 5, -1, 7, 8, 9, 10, 11, 12, 13, 14, 15, -1, -1, -1, -1}).viewed({5, 4}, {4, 1});
-    s.in.num_accepted_tokens = indices({1, 2, 3, 4, 0});
-    const Array before = s.in.state_pool.to(DType::float32);
-    const Array o = run(target(), s.op, s.in).o;
-    EXPECT_TRUE(is_zero(o.slice(1, 14, 60)));
-    for (int64_t slot = 0; slot < 16; ++slot) {
-      const int64_t n = slot / 4;
-      if (slot == 6 || slot == 10 || slot == 11) {
-        EXPECT_TRUE(same_bits(slot_of(s.in.state_pool, slot), slot_of(before, slot))) << s << ", slot " << slot;
-        continue;
+  // By V, a GPU reads from one to four drafts at a time.
+  for (const int64_t values : {40, 96, 200}) {
+    for (const Flavour flavour : kServed) {
+      Sample s(
+          flavour,
+          {.tokens = 60, .offsets = {0, 4, 8, 10, 14, 18}, .key_size = 64, .value_size = values, .with_states = false});
+      s.op.state_v_first = flavour.variant == kKda;
+      s.in.state_pool = random_states(s, 16);
+      s.in.state_indices =
+          indices({0, 1, 2, 3, 4, 5, -1, 7, 8, 9, 10, 11, 12, 13, 14, 15, -1, -1, -1, -1}).viewed({5, 4}, {4, 1});
+      s.in.num_accepted_tokens = indices({1, 2, 3, 4, 0});
+      const Array before = s.in.state_pool.to(DType::float32);
+      const Array o = run(target(), s.op, s.in).o;
+      EXPECT_TRUE(is_zero(o.slice(1, 14, 60)));
+      for (int64_t slot = 0; slot < 16; ++slot) {
+        const int64_t n = slot / 4;
+        if (slot == 6 || slot == 10 || slot == 11) {
+          EXPECT_TRUE(same_bits(slot_of(s.in.state_pool, slot), slot_of(before, slot))) << s << ", slot " << slot;
+          continue;
+        }
+        const Array start = slot_of(before, 5 * n);
+        EXPECT_LE(relative_error(slot_of(s.in.state_pool, slot), alone(s, n, start, slot % 4 + 1).final_state), 2e-6)
+            << s;
+        EXPECT_LE(relative_error(output_of(s, o, n), alone(s, n, start).o), kBound) << s;
       }
-      const Array start = slot_of(before, 5 * n);
-      EXPECT_LE(relative_error(slot_of(s.in.state_pool, slot), alone(s, n, start, slot % 4 + 1).final_state), 2e-6)
-          << s;
-      EXPECT_LE(relative_error(output_of(s, o, n), alone(s, n, start).o), kBound) << s;
     }
   }
 }

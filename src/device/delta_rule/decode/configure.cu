@@ -1,4 +1,6 @@
 // Chooses how the tiled decode kernel divides its work.
+#include <bit>
+
 #include "device/delta_rule/decode/problem.cuh"
 #include "device/tensor.cuh"
 
@@ -18,24 +20,28 @@ bool has_clusters(const DeviceInfo& device) {
 }
 
 // Narrow tiles keep more blocks in flight, but make the rows of a K-first tile short. A small batch gains more from an
-// SM for each block, and drafts from sharing each token's work. The norm and the convolution need whole heads.
-int columns_of(const Chain& chain, const delta::Sizes& s, bool prefers_narrow) {
-  const int most = chain.has_norm || chain.has_convolution ? DeltaRule::kMaxValueSize : prefers_narrow ? 32 : 64;
+// SM for each block, and many drafts from four teams in each. The norm and the convolution need whole heads.
+int columns_of(const Chain& chain, const delta::Sizes& s, bool v_first, bool is_small, bool has_drafts) {
+  const int preferred = is_small ? 64 : has_drafts ? 128 : v_first ? 32 : 64;
+  const int most = chain.has_norm || chain.has_convolution ? DeltaRule::kMaxValueSize : preferred;
   return std::min(static_cast<int>(s.value_size), most);
 }
 
 Tiling tile(const Chain& chain, const delta::Sizes& s, bool v_first, bool has_drafts, const DeviceInfo& device) {
   const bool is_small = s.sequences * s.v_heads <= device.processors;
-  const int columns = columns_of(chain, s, v_first && !is_small && !has_drafts),
+  const int columns = columns_of(chain, s, v_first, is_small, has_drafts),
             slices = ceil_div(static_cast<int>(s.value_size), columns);
   const int line_threads = v_first ? 32 : ceil_div(columns, 4);
   const int holders = line_threads * ceil_div(v_first ? columns : static_cast<int>(s.key_size), kLines);
-  const int readers = chain.has_convolution ? 2 * kMostKeys + columns : std::max(kMostKeys, columns);
+  const int team_bits = std::bit_width(static_cast<unsigned>(std::max(kMostKeys, columns) - 1));
+  const int readers = chain.has_convolution ? 2 * kMostKeys + columns : 1 << team_bits;
   const int threads = 32 * ceil_div(std::max(holders, readers), 32);
   return {.slices = slices,
           .columns = columns,
           .line_threads = line_threads,
           .threads = threads,
+          .team_bits = team_bits,
+          .teams = threads >> team_bits,
           .convolves = chain.has_convolution,
           .prefetches = is_small,
           .first_wave = static_cast<uint32_t>(device.processors * (kMostThreads / threads))};
@@ -78,8 +84,8 @@ LaunchListed for_list(const Problem& problem) {
   const Chain chain(problem);
   const DeltaRule& op = problem.op<DeltaRule>();
   const auto in = problem.inputs<DeltaRule>();
-  Tiling tiling = tile(chain, delta::sizes_of(in), op.state_v_first, serving_of(op, in).has_drafts(), problem.device);
-  tiling.prefetches = false;
+  const Tiling tiling =
+      tile(chain, delta::sizes_of(in), op.state_v_first, serving_of(op, in).has_drafts(), problem.device);
   return [=, described = describe(problem, tiling)](const Call& call, const DecodeList& list) {
     Arguments a = described;
     bind(a, chain, call);

@@ -13,6 +13,83 @@
 namespace verglas::gpu::delta_rule::decode {
 namespace {
 
+// One thread's part of the recurrence, over all tokens of a sequence.
+template <class Patch, class Source>
+class Recurrence {
+ public:
+  /// Finds the addresses of the states and of the first token, and loads nothing.
+  __device__ Recurrence(const Arguments& a, const Place& at, const Task& task) : at_(at), task_(task), state_(a, at) {
+    state_.aim(a.initial, task.resumes ? task.slot : -1, at);
+    if (a.tiling.prefetches || blockIdx.x >= a.tiling.first_wave) state_.prefetch(a.initial);
+    source_.aim_sequence(a, at, task);
+    aim(a, task.begin);
+  }
+
+  __device__ void prefetch(const Arguments& a) const {
+    source_.prefetch(a, at_);
+    gates_.prefetch(a, at_);
+  }
+
+  __device__ void fetch(const Arguments& a) {
+    source_.fetch_sequence(a);
+    if (task_.has_work()) fetch_token(a);
+    state_.fetch(a.initial);
+  }
+
+  __device__ void run(const Arguments& a) {
+    source_.unpack(a);
+#pragma unroll 1
+    for (int token = task_.begin;; ++token) {
+      step(a, token);
+      if (token + 1 == task_.end) return source_.close(a, at_, task_, true);
+      // Most sequences have one token, so no address is worth a register throughout a loop.
+      make_opaque(at_.thread, at_.head), state_.make_place_opaque();
+      aim(a, token + 1);
+      fetch_token(a);
+      __syncthreads();
+    }
+  }
+
+  /// For an empty sequence: its final states are its initial ones.
+  __device__ void pass_on(const Arguments& a) {
+    state_.unpack(a);
+    state_.store(a, a.final, task_.slot, at_);
+    source_.unpack(a);
+    source_.close(a, at_, task_, false);
+  }
+
+ private:
+  __device__ void aim(const Arguments& a, int token) {
+    source_.aim_token(a, at_, task_.batch, token);
+    gates_ = {};
+    gates_.aim(a, at_, task_.batch, token);
+  }
+
+  __device__ void fetch_token(const Arguments& a) {
+    source_.fetch_token(a, at_);
+    gates_.fetch(a, at_);
+  }
+
+  __device__ void step(const Arguments& a, int token) {
+    __shared__ Vectors vectors;
+    extern __shared__ float4 sums[];
+    const bool is_first = token == task_.begin;
+    const Qkv x = source_.arrive(a, at_, is_first);
+    if (at_.warp_has_keys()) gates_.share_keys(a, at_, x.q, x.k, vectors);
+    const Column column = at_.warp_has_values() ? gates_.column(a, x.v) : Column{};
+    if (is_first) state_.unpack(a);
+    __syncthreads();
+    const auto store = [&] { state_.store(a, a.final, token + 1 == task_.end ? task_.slot : -1, at_); };
+    take_token(a, at_, column, vectors, reinterpret_cast<float*>(sums), state_, store).store(a, at_, task_, token);
+  }
+
+  Place at_;
+  Task task_;
+  Patch state_;
+  Source source_;
+  Gates gates_;
+};
+
 // With programmatic dependent launch, a block computes its addresses while the previous kernel still runs. It does so
 // speculatively, because that kernel may yet change the indices. So after issuing its loads, which are in bounds for
 // any indices, the block reads the indices again, and repeats the loop if they differ. Blocks after the first wave

@@ -103,9 +103,9 @@ struct Integers {
 
 /// States whose lines, along the axis that is stored last, consist of aligned quads. Strides are in bytes.
 struct Lines {
-  char* data = nullptr;
-  int64_t slot_stride = 0;
-  int32_t head_stride = 0, line_stride = 0;
+  char* data;
+  int64_t slot_stride;
+  int32_t head_stride, line_stride;
 };
 
 }  // namespace verglas::gpu::delta_rule::decode

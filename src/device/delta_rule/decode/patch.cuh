@@ -13,7 +13,10 @@ __device__ inline Quad quad_at(const float* x) { return as_quad(*reinterpret_cas
 template <bool Wide, bool VFirst>
 class Patch {
  public:
-  __device__ Patch(const Shape& s, const Place& at) {
+  __device__ Patch(const Shape& s, const Place& at) { place(s, at); }
+
+  /// Finds the thread's part. A loop may call it again, so that the result takes no registers in between.
+  __device__ void place(const Shape& s, const Place& at) {
     const uint32_t across = VFirst ? 32 : s.tiling.line_threads, group = at.thread / across;
     line_ = kLines * group, channel_ = 4 * (at.thread - across * group);
     lines_ = channel_ < (VFirst ? s.keys : at.columns) ? (VFirst ? at.columns : s.keys) - line_ : 0;

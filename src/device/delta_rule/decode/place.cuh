@@ -7,7 +7,8 @@ namespace verglas::gpu::delta_rule::decode {
 
 /// Where a thread works.
 struct Place {
-  __device__ explicit Place(const Shape& s, uint32_t tile = blockIdx.x) {
+  Place() = default;
+  __device__ explicit Place(const Shape& s, uint32_t tile = blockIdx.x) : thread(static_cast<int>(threadIdx.x)) {
     const uint32_t state = tile / s.tiling.slices;
     sequence = state / s.heads, head = state - sequence * s.heads;
     q_head = static_cast<uint32_t>(head) / s.q_group, k_head = static_cast<uint32_t>(head) / s.k_group;
@@ -26,7 +27,8 @@ struct Place {
   int sequence, head, q_head, k_head;
   /// The block's values.
   int first_column, columns;
-  int thread = threadIdx.x;
+  /// Among those that read a token.
+  int thread;
 };
 
 /// What a block finds in the index operands.

@@ -70,8 +70,8 @@ class Gates {
   }
 
   /// Activates the gates, and writes all of `vectors` except `update`. The warps that have keys call this.
-  __device__ void share_keys(const Arguments& a, float q, float k, Vectors& vectors) const {
-    const int c = threadIdx.x;
+  __device__ void share_keys(const Arguments& a, const Place& at, float q, float k, Vectors& vectors) const {
+    const unsigned c = at.thread;
     const float rate = fast_exp2(kLog2E * a.A_log.value(log_rate_.bits));
     const float decay = fast_exp2(kLog2E * a.log_decay(a.g.value(g_.bits) + a.dt_bias.value(bias_.bits), rate));
     vectors.query[c] = decay * q, vectors.eraser[c] = decay * a.strength(kB, a.b.value(b_.bits)) * k;
