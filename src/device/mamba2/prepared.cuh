@@ -146,7 +146,7 @@ struct alignas(16) StepTerms {
   float singles[kSpan];
   /// As `pairs`, for the pairs with a token in each chunk. C has those of the second chunk, and B those of the first.
   float across[kTile];
-  /// C: the terms of sum(X * dY), by 16 tokens.
+  /// B: the terms of sum(X * dY), by 16 tokens.
   float skip[kSpan / 16];
   /// The terms of sum(S * E), of which each side has half. They do not count in a span that has resets.
   float overlap[3];

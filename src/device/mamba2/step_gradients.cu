@@ -50,7 +50,7 @@ struct Totals {
       }
       lane < 16 ? pairs[kSideB] += across : pairs[kSideC] += across;
       if (lane < 6) overlap += sides[lane / 3].overlap[lane % 3];
-      if (lane < kSpan / 16 && part % a.terms.column_parts == 0) skip += sides[kSideC].skip[lane];
+      if (lane < kSpan / 16 && part % a.terms.column_parts == 0) skip += sides[kSideB].skip[lane];
     }
     skip = lane_sum(skip), overlap = lane_sum(overlap);
   }

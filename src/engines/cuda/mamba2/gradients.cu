@@ -153,6 +153,7 @@ class Task {
         sums[block == 0 ? kPairs : kAcross][half] += term * scores_[block][i];
       } else if (side_ == kSideC) {
         sums[kSingles][half] += raw[i] * scores_[block][i];
+      } else {
         sums[kSkip][half] += raw[i];
       }
     });

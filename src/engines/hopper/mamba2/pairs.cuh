@@ -18,7 +18,9 @@ __device__ inline LaneColumns columns_of(const float* values, int fragment) {
   return {low.x, low.y, high.x, high.y};
 }
 
-/// A warp's rows of L * d', or with `Upper` of its transpose. An element is `row_factors` times `decays`.
+/// A warp's rows of L * d', or with `Upper` of its transpose. An element is `row_factors` times `decays`, and in a
+/// fragment off the diagonal also times `row_decays`. There a decay is split at the edge of the warp's rows into two
+/// factors, neither above 1, which spares half the exponentials.
 ///
 /// The warp's number is a template argument, so that there are no branches between its fragments. Each fragment waits
 /// for shared memory and then for exp2, and only the other fragments can hide that latency.
@@ -33,7 +35,10 @@ class Triangle {
   __device__ explicit Triangle(const Gates& gates)
       : row_factors(Upper ? rows_of(gates.steps, Warp) : LaneRows{1, 1}),
         gates_(gates),
-        logs_(rows_of(gates.log2_decays, Warp)) {}
+        logs_(rows_of(gates.log2_decays, Warp)),
+        edge_(gates.log2_decays[kFragmentSize * Warp + (Upper ? kFragmentSize - 1 : 0)]) {
+    row_decays = for_rows([&](int e) { return kCount > 1 ? decay(logs_[e], edge_) : 1; });
+  }
 
   /// Positive inside the triangle, 0 on the diagonal, and negative outside. It is a constant wherever it can be.
   __device__ static int depth(int fragment, int e) {
@@ -46,14 +51,17 @@ class Triangle {
   __device__ void decays(Values& x, int fragment) const {
     const LaneColumns logs = columns_of(gates_.log2_decays, fragment);
     const LaneColumns steps = Upper ? LaneColumns{1, 1, 1, 1} : columns_of(gates_.steps, fragment);
-    assign(x, [&](int e) { return gpu::fast_exp2(Upper ? logs[e] - logs_[e] : logs_[e] - logs[e]) * steps[e]; });
+    assign(x, [&](int e) { return decay(fragment == Warp ? logs_[e] : edge_, logs[e]) * steps[e]; });
   }
 
-  LaneRows row_factors;
+  LaneRows row_factors, row_decays{};
 
  private:
+  __device__ static float decay(float row, float column) { return gpu::fast_exp2(Upper ? column - row : row - column); }
+
   const Gates& gates_;
   LaneRows logs_;
+  float edge_;
 };
 
 /// Calls `use(std::type_identity<Triangle<upper, warp>>)`.

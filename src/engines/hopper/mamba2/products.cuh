@@ -20,8 +20,12 @@ struct alignas(128) Products {
   struct Block {
     int row, column;
   };
+  /// For most i it is the same for all warps, which the compiler sees in this form.
+  __device__ static bool is_in_first_column(int warp, int i) {
+    return i <= kSide - kWarps || (i < kSide && i < kSide - warp);
+  }
   __device__ static Block block(int warp, int i) {
-    return i < kSide - warp ? Block{warp + i, warp} : Block{2 * kSide - 1 - warp - i, kSide - 1 - warp};
+    return is_in_first_column(warp, i) ? Block{warp + i, warp} : Block{2 * kSide - 1 - warp - i, kSide - 1 - warp};
   }
   __device__ static constexpr bool is_on_diagonal(int i) { return i == 0 || i == kShare - 1; }
 

@@ -10,6 +10,7 @@
 //
 // For one slice and N = 128, the two sides together read 64 KB from memory and 112 KB from L2, and their MMAs take 1800
 // cycles. A side takes about 3000: a diagonal block's warpgroup has no registers to start one MMA during another.
+// The roles' loops nearly fill the 32 KB of the instruction cache. Beyond that, the kernel takes twice the time.
 #pragma once
 
 #include "device/unroll.cuh"
@@ -279,7 +280,7 @@ class Within : PairBlock<T, Tiles, HasRuns> {
   __device__ __forceinline__ void add_pairs(const Pairs& triangle, const Accumulators& raw, LaneRows through_state,
                                             StepTerms& terms) {
     constexpr bool kIsSideB = Pairs::kIsUpper;
-    LaneRows pairs = kIsSideB ? LaneRows{} : through_state, diagonal{};
+    LaneRows pairs = kIsSideB ? LaneRows{} : through_state, off_diagonal{}, diagonal{};
     float skip = 0;
 #pragma unroll
     for (int j = Pairs::kFirst; j < Pairs::kFirst + Pairs::kCount; ++j) {
@@ -289,16 +290,21 @@ class Within : PairBlock<T, Tiles, HasRuns> {
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         const float term = decays[e] * raw[8 * j + e];
-        if (Pairs::depth(j, e) >= 0) d_scores_[8 * j + e] += term * triangle.row_factors[e];
+        const bool is_off = j != Pairs::kWarp;
+        if (Pairs::depth(j, e) >= 0)
+          d_scores_[8 * j + e] += term * (triangle.row_factors[e] * (is_off ? triangle.row_decays[e] : 1));
         // The diagonal stays out of F, where its two sums would cancel.
-        if (Pairs::depth(j, e) > 0) pairs.values[e / 2 % 2] += term * w[e];
+        if (Pairs::depth(j, e) > 0) (is_off ? off_diagonal : pairs).values[e / 2 % 2] += term * w[e];
         if (Pairs::depth(j, e) == 0) diagonal.values[e / 2 % 2] = w[e] * raw[8 * j + e], skip += raw[8 * j + e];
       }
     }
-    if constexpr (!kIsSideB) skip = gpu::lane_sum(skip);
+    if constexpr (Pairs::kCount > 1)
+      pairs = for_rows([&](int e) { return fmaf(off_diagonal[e], triangle.row_decays[e], pairs[e]); });
+    // Side C has more work in each pair, so this sum falls to side B.
+    if constexpr (kIsSideB) skip = gpu::lane_sum(skip);
     this->store_row_sums(terms.pairs + chunk_ * kChunk, Pairs::kWarp, pairs);
     this->store_row_sums(terms.singles + chunk_ * kChunk, Pairs::kWarp, kIsSideB ? through_state : diagonal);
-    if (!kIsSideB && lane_index() == 0) terms.add_skip(chunk_ * kFragments + Pairs::kWarp, is_first_run_, skip);
+    if (kIsSideB && lane_index() == 0) terms.add_skip(chunk_ * kFragments + Pairs::kWarp, is_first_run_, skip);
   }
 
   __device__ void add_scores(FragmentRow& rounded, LaneRows scales, const SmemTile* other) {

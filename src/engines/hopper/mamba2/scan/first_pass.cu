@@ -215,20 +215,33 @@ class FirstPass {
     a_.keys.prefetch(chunk, slice_.group, a_.prepared.sizes.column_tiles);
   }
 
+  __device__ void scale_chunk(FragmentRow& scaled, int i) const {
+    const PipelineState<Shared::kStages> at(done_ + i);
+    const Columns scaling = columns_of(shared_.scalings[i]);
+    shared_.pipeline.consumer_wait(at);
+    FragmentRow x;
+    load_fragment_row<true>(x, &shared_.stages[at.index].values, warp_);
+    scale_values<T>(scaled, x, scaling);
+  }
+
+  /// Adds chunk i, and meanwhile scales the next one. Returns whether there is one.
+  __device__ bool add_chunk(FragmentRow& scaled, FragmentRow& next, int i, int count) {
+    const PipelineState<Shared::kStages> at(done_ + i);
+    wgmma_fence(state_.parts[0], scaled);
+    multiply<T>(state_.parts[0], scaled, shared_.stages[at.index].keys, true);
+    wgmma_commit();
+    if (i + 1 < count) scale_chunk(next, i + 1);
+    wgmma_wait<0>(state_.parts[0], scaled);
+    shared_.pipeline.empty[at].arrive_as_warp();
+    return i + 1 < count;
+  }
+
   __device__ void add_chunks(int count) {
+    if (count == 0) return;
+    FragmentRow even, odd = {};
+    scale_chunk(even, 0);
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const PipelineState<Shared::kStages> at(done_ + i);
-      const Columns scaling = columns_of(shared_.scalings[i]);
-      shared_.pipeline.consumer_wait(at);
-      FragmentRow x, scaled;
-      load_fragment_row<true>(x, &shared_.stages[at.index].values, warp_);
-      scale_values<T>(scaled, x, scaling);
-      wgmma_fence(state_.parts[0], scaled);
-      multiply<T>(state_.parts[0], scaled, shared_.stages[at.index].keys, true);
-      wgmma_commit();
-      wgmma_wait<0>(state_.parts[0], scaled);
-      shared_.pipeline.empty[at].arrive_as_warp();
+    for (int i = 0; add_chunk(even, odd, i, count) && add_chunk(odd, even, i + 1, count); i += 2) {
     }
   }
 

@@ -91,11 +91,7 @@ class Producer {
     gpu::unrolled<kSlicesPerBlock>([&](int i) { scales[i] = scale_of_scores(gates[i], skips_[i]); });
     compute_factors(gates[own_slice()], own_slice() == 0 ? scales[0] : scales[1]);
     if constexpr (Shared::kResults) {
-      // With the warp's number as a constant, so are the places of its blocks.
-      gpu::with_constant<0, Products::kWarps - 1, 1>(warp_, [&](auto warp) VERGLAS_INLINED {
-        gpu::unrolled<kSlicesPerBlock>(
-            [&](int i) { compute_scores<warp()>(scores_[i], gates[i], skips_[i], scales[i]); });
-      });
+      gpu::unrolled<kSlicesPerBlock>([&](int i) { compute_scores(scores_[i], gates[i], skips_[i], scales[i]); });
     }
   }
 
@@ -122,19 +118,22 @@ class Producer {
     decay_ = gpu::fast_exp2(gates.total());
   }
 
-  template <int Warp>
+  /// All four warps run this code. With an instance for each, the kernel's loops would overflow the instruction cache.
   __device__ __forceinline__ void compute_scores(uint32_t (&rounded)[Products::kShare], const Gates& gates, float skip,
                                                  float scale) const {
     const auto masked = [&](float score, int e) {
       const int depth = row_of(e) - column_of(e);
       return depth > 0 ? score : depth == 0 ? score + skip * scale : 0;
     };
+    const auto column = [&](int i) {
+      const auto [logs, steps] = gates.pair(4 * Products::block(warp_, i).column + lane_index() % 4);
+      return GatePair{logs, {steps.x * scale, steps.y * scale}};
+    };
+    const GatePair first = column(0), second = column(Products::kShare - 1);
     gpu::unrolled<Products::kShare>([&](int i) {
-      const Products::Block at = Products::block(Warp, i);
-      const float log = gates.log2_decays[8 * at.row + row_of(0)];
-      const auto [logs, steps] = gates.pair(4 * at.column + lane_index() % 4);
-      float2 scores{gpu::fast_exp2(log - logs.x) * (steps.x * scale) * w_[i].x,
-                    gpu::fast_exp2(log - logs.y) * (steps.y * scale) * w_[i].y};
+      const float log = gates.log2_decays[8 * Products::block(warp_, i).row + row_of(0)];
+      const auto [logs, steps] = Products::is_in_first_column(warp_, i) ? GatePair(first) : GatePair(second);
+      float2 scores{gpu::fast_exp2(log - logs.x) * steps.x * w_[i].x, gpu::fast_exp2(log - logs.y) * steps.y * w_[i].y};
       if (Products::is_on_diagonal(i)) scores = {masked(scores.x, 0), masked(scores.y, 1)};
       rounded[i] = gpu::pack<T>(scores.x, scores.y);
     });
