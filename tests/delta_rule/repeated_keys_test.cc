@@ -55,6 +55,18 @@ TEST_P(DeltaRulePass, RepeatedKeyWithAVectorGate) {
   }
 }
 
+// Each update reflects the state. If rounding made the steps any longer, it would grow with every token.
+TEST_P(DeltaRulePass, RepeatedReflectionsDoNotDiverge) {
+  for (const DeltaVariant variant : {kGdn, kKda, kGdn2}) {
+    Sample s({variant}, {.tokens = kTokens, .k_heads = 16, .v_heads = 16, .key_size = 32, .value_size = 16});
+    repeat(s.in.k, kTokens);
+    s.in.g = s.in.g.map([](double) { return 0.; });
+    for (Array* x : {&s.in.beta, &s.in.b}) *x = x->map([](double) { return 2.; });
+    const char* name = pass() == Pass::forward ? "o" : "d_v";
+    EXPECT_LE(relative_error(compute(s).at(name), expected(s).at(name)), 0.25) << s;
+  }
+}
+
 TEST_P(DeltaRulePass, RepeatedTokens) {
   for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kKda}, {kGdn2}}) {
     for (const int64_t run : {int64_t{50}, kTokens}) expect_right(equal_tokens(flavour, run), {0.015, 0.07, 0.16});

@@ -130,8 +130,9 @@ class VectorScores {
       eg = Tile::of([&](int r, int i) { return x.e(r, i) * decays.before(r, i); });
       kr = Tile::of([&](int r, int i) { return x.k(r, i) * decays.after(r, i); });
       if (level == kLevels) return;
-      add_level(p, level, qg, kr);
-      add_level(a, level, eg, kr);
+      add_level<Factor<Planes>>(p, level, qg, kr);
+      // With repeated keys all of A would have the same rounding error, and with beta near 2 the state would diverge.
+      add_level<Factor<2>>(a, level, eg, kr);
       decays.join(level);
     });
     qg.store<Planes>(chunk_.prepared + chunk_.layout.q(), j);
@@ -143,8 +144,8 @@ class VectorScores {
 
  private:
   // Adds the scores of the steps that meet at a level. The other entries of the MMA are left out by selection.
+  template <class F>
   __device__ static void add_level(Triangle& scores, int level, const Tile& late, const Tile& early) {
-    using F = Factor<Planes>;
     if (level == kLevels - 1) return multiply_add(scores.blocks[1], F(late.blocks[1]), F(early.blocks[0]));
     unrolled<2>([&](int a) {
       const Block all = mma(F(late.blocks[a]), F(early.blocks[a]));
