@@ -52,24 +52,53 @@ TEST_P(HopperSchedule, TakesHeadsOf64Keys) {
   }
 }
 
-// A vector gate's backward pass reads the prepared chunks in both directions, and does not overlap.
+// A backward pass that recomputes runs its two scans side by side instead.
 TEST_P(HopperSchedule, PreparesChunksBesideTheScan) {
   const Shape plain{.batch = 2, .tokens = 790}, packed{.tokens = 900, .offsets = {70, 850}, .key_size = 64};
   for (const Flavour flavour : kTuned) {
-    if (flavour.variant != kGdn && pass() == Pass::backward) continue;
+    const bool overlaps = pass() == Pass::forward && (flavour.variant == kGdn || flavour.dtype == DType::bfloat16);
     for (const Shape& shape : {plain, packed}) {
       const Sample s = lasting(flavour, shape);
-      expect_close(s, planned(s, "prepared ahead on")->run(), expected(s), kUsual);
+      expect_close(s, planned(s, overlaps ? "prepared ahead on" : "prepared ahead,")->run(), expected(s), kUsual);
     }
+  }
+}
+
+// With mild gates, steep ones, and both in one chunk. The backward pass runs the same scan to recompute.
+TEST_P(HopperSchedule, PreparesAVectorGateInTheScan) {
+  const Shape plain{.batch = 2, .tokens = 330, .k_heads = 25, .v_heads = 50, .key_size = 72, .value_size = 72};
+  Shape packed{.tokens = 700, .offsets = {2, 2, 3, 20, 84, 149, 400, 440, 690}, .k_heads = 34, .v_heads = 34};
+  for (const Shape& shape : {plain, packed}) {
+    Sample s({kKda}, shape);
+    s.use_raw_gates();
+    s.op.use_qk_l2norm_in_kernel = shape.offsets.empty();
+    if (!shape.offsets.empty()) s.in.k = s.in.k.map([](double k) { return k / 12; });
+    const std::vector<double> g = s.in.g.values();
+    s.in.g = Array::generate(DType::bfloat16, s.in.g.shape, [&](int64_t i) {
+      const int64_t head = i / shape.key_size % shape.v_heads;
+      return head % 3 == 0 ? g[i] - 4 : head % 3 == 1 ? g[i] + 5 : s.random.integer(0, 300) == 0 ? 1000 : g[i];
+    });
+    const char* detail = pass() == Pass::forward ? "chunks of 64, 128 of V" : "prepared ahead";
+    expect_close(s, planned(s, detail)->run(), expected(s), kSteep);
+  }
+}
+
+// With this many heads, an earlier launch prepares the first chunks of each direction.
+TEST_P(HopperSchedule, GivesThePrepareKernelAHeadStart) {
+  for (const auto& [variant, heads] : {std::pair{kGdn, 44}, {kKda, 32}}) {
+    const Sample s = lasting(
+        {variant}, {.batch = 2, .tokens = 790, .k_heads = heads, .v_heads = heads, .key_size = 16, .value_size = 16});
+    expect_close(s, planned(s, pass() == Pass::forward || variant == kGdn ? "prepared ahead on" : "")->run(),
+                 expected(s), kUsual);
   }
 }
 
 // Each warpgroup prepares several chunks. The flags that one replay leaves must not let the next scan run ahead.
 TEST_P(HopperSchedule, WaitsForItsChunksAgainInEachReplay) {
   for (const Flavour flavour : {Flavour{}, {kKda}}) {
-    if (flavour.variant != kGdn && pass() == Pass::backward) continue;
+    if (pass() == Pass::backward) continue;
     const Sample s = lasting(flavour, {.tokens = 1100, .k_heads = 16, .v_heads = 32, .key_size = 72, .value_size = 72});
-    const auto execution = planned(s, flavour.variant == kGdn ? " SMs, 64 of V" : " SMs, 128 of V");
+    const auto execution = planned(s, " SMs, 64 of V");
     execution->run();
     s.in.g.assign(s.in.g.map([](double g) { return g * 5; }));
     expect_close(s, execution->run(), expected(s), kUsual);
@@ -115,6 +144,22 @@ TEST_P(HopperSchedule, LooksBackOnlyAsFarAsItMust) {
     });
     expect_close(s, planned(s, "split points")->run(), expected(s), kUsual);
   }
+}
+
+// Each update swaps two pairs of channels of the state, and each gate clears the empty pair. So every channel decays to
+// nothing in every chunk, but the state lasts.
+TEST_P(HopperSchedule, KeepsAStateThatDodgesTheGatesAcrossSplitPoints) {
+  Sample s({kKda}, {.tokens = 2200, .k_heads = 1, .v_heads = 1, .key_size = 32, .value_size = 32});
+  s.op.use_qk_l2norm_in_kernel = false;
+  const auto by_place = [&](const Array& x, auto value) {
+    return Array::generate(x.dtype, x.shape, [&](int64_t i) { return value(i / 32, i % 32); });
+  };
+  s.in.k = by_place(s.in.k, [](int64_t, int64_t channel) { return channel < 2 ? 0.5 : channel < 4 ? -0.5 : 0.; });
+  s.in.g = by_place(s.in.g, [](int64_t token, int64_t channel) { return channel / 2 == token % 2 ? 0. : -INFINITY; });
+  s.in.beta = s.in.beta.map([](double) { return 2.; });
+  s.in.v = s.in.v.map([](double) { return 0.; });
+  const char* name = pass() == Pass::forward ? "o" : "d_q";
+  EXPECT_LE(relative_error(planned(s, "split points")->run().at(name), expected(s).at(name)), kHard.gradient);
 }
 
 // What is skipped must be negligible beside the later state, however large the first one is.

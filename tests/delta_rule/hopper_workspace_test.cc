@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "delta_rule/samples.h"
-#include "ops/delta_rule/sizes.h"
+#include "ops/delta_rule/saved_states.h"
 
 namespace verglas::test {
 namespace {
@@ -36,8 +36,9 @@ struct Training {
     if (op.variant == kGdn) in.g = in.beta;
     if (packed) in.cu_seqlens = input("offsets", {sequences + 1}, DType::int32);
     if (op.output_saved_states) {
-      const TensorSpec saved = delta::saved_states_spec(
-          op, {batch(), tokens, sequences, k_heads, k_heads, v_heads, 128, 128}, Device::cuda());
+      const TensorSpec saved =
+          delta::saved_states_spec(op, {batch(), tokens, sequences, k_heads, k_heads, v_heads, 128, 128}, packed,
+                                   TensorSpec::contiguous(DType::bfloat16, {}, Device::cuda()));
       in.saved_states = graph.input("saved", saved);
     }
     // A gradient that is no output would be in the workspace.
@@ -81,10 +82,10 @@ class HopperWorkspace : public testing::Test {
   }
 };
 
-TEST_F(HopperWorkspace, SavedStatesHaveTheirDocumentedSizeAndAreUsed) {
+TEST_F(HopperWorkspace, SavedStatesKeepToTheirDocumentedSizeAndAreUsed) {
   for (const Training& t : trainings(true)) {
     const Plan plan = t.plan();
-    EXPECT_EQ(saved_bytes(plan), t.rows() * (t.op.variant == kGdn ? 800 : 1400)) << t;
+    EXPECT_LE(saved_bytes(plan), t.rows() * (t.op.variant == kGdn ? 800 : 1400)) << t;
     EXPECT_THAT(plan.steps()[0].detail, HasSubstr("from saved states")) << t;
   }
 }
@@ -94,9 +95,17 @@ TEST_F(HopperWorkspace, IsWhatTheManualSays) {
   for (const bool saves : {false, true}) {
     for (const Training& t : trainings(saves)) {
       const bool vector = t.op.variant != kGdn;
-      const int64_t by_row = (!vector ? 830 : t.k_heads < t.v_heads ? 1030 : 520) + (saves ? 0 : vector ? 1400 : 800);
+      const int64_t to_recompute = !vector ? 1110 : t.k_heads < t.v_heads ? 1400 : 1680;
+      const int64_t by_row = (!vector ? 830 : t.k_heads < t.v_heads ? 1030 : 520) + (saves ? 0 : to_recompute);
       EXPECT_LE(t.plan().workspace_bytes(), t.rows() * by_row + kForSplits) << t;
     }
+  }
+}
+
+TEST_F(HopperWorkspace, AndSavedStatesAreOnlyTwoStatesForEachChunkAndTheUpdates) {
+  for (const auto& [sequences, tokens] : {std::pair{4, 8192}, {8, 1024}, {4, 131072}}) {
+    const Training t{{.output_saved_states = true}, sequences, tokens, false, 16, 32};
+    EXPECT_LE(saved_bytes(t.plan()) + t.plan().workspace_bytes(), t.rows() * (2 * 512 + 256)) << t;
   }
 }
 

@@ -47,6 +47,24 @@ TEST_P(SavedStates, GiveTheSameBits) {
   }
 }
 
+// Shapes for which a backward pass that recomputes shares out its scans differently.
+TEST_P(SavedStates, GiveTheSameBitsWithAnyProducer) {
+  if (!is_hopper()) GTEST_SKIP() << "only `hopper` reads them";
+  const Shape overlapped{.tokens = 800, .k_heads = 2, .v_heads = 2}, many{.tokens = 128, .k_heads = 10, .v_heads = 100};
+  const Shape uneven{
+      .tokens = 2560, .offsets = {0, 1000, 1100, 2560}, .k_heads = 8, .v_heads = 16, .with_states = false};
+  for (const Flavour flavour : {Flavour{}, {kGdn, DType::float16}, {kKda}}) {
+    for (const Shape& shape : {overlapped, many, uneven}) {
+      Sample s(flavour, shape);
+      s.use_raw_gates();
+      const Arrays recomputed = backward(target(), s, {})->run();
+      const Arrays from_saved = backward(target(), s, saved_by(target(), s))->run();
+      for (const auto& [name, x] : from_saved)
+        EXPECT_TRUE(x.values() == recomputed.at(name).values()) << name << " of " << s;
+    }
+  }
+}
+
 TEST_P(SavedStates, OfTheWrongSizeAreRefused) {
   const Sample s({}, {});
   EXPECT_THAT([&] { backward(target(), s, Array::empty(DType::uint8, {64})); },

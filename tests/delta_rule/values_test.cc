@@ -214,12 +214,14 @@ TEST_P(DeltaRulePass, SteepGatesMixedWithFlatOnes) {
   }
 }
 
-// `hopper` changes its method for a vector gate where 16 tokens decay by more than 2^-14.
+// `hopper` changes its method for a vector gate where 16 tokens decay by more than 2^-120, or in fp16 2^-14.
 TEST_P(DeltaRulePass, GatesBetweenMildAndSteep) {
-  for (const double g : {-0.3, -0.6, -0.61, -1.5}) {
-    Sample s({kKda}, {.tokens = 70, .v_heads = 1});
-    s.in.g = Array::full(DType::float32, s.in.g.shape, g);
-    expect_right(s);
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    for (const double g : {-0.3, -0.6, -0.65, -1.5, -5.0, -5.2, -5.3}) {
+      Sample s({kKda, dtype}, {.tokens = 70, .v_heads = 1});
+      s.in.g = Array::full(DType::float32, s.in.g.shape, g);
+      expect_right(s, g < -2 ? kSteep : kUsual);
+    }
   }
 }
 

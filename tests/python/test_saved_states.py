@@ -14,9 +14,9 @@ needs_hopper = pytest.mark.skipif(
 )
 
 
-def inputs_of(variant, keys=128, values=128, tokens=256):
+def inputs_of(variant, keys=128, values=128, tokens=256, batch=2, dtype=torch.bfloat16):
     def normal(rows, *shape):
-        return torch.randn(2, rows, *shape, device="cuda", dtype=torch.bfloat16)
+        return torch.randn(batch, rows, *shape, device="cuda", dtype=dtype)
 
     updates = 2 * tokens if variant == "gated_delta_product" else tokens
     by_channel = (keys,) if variant in ("kimi_delta_attention", "gated_delta_net_v2") else ()
@@ -40,13 +40,20 @@ def kept_bytes_and_gradients(function, leaves):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("keys", "values"), [(128, 128), (40, 72), (256, 512)])
-def test_the_fake_has_the_size_that_cpp_infers(variant, keys, values):
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "dtype"),
+    [(100, None, "bfloat16"), (4096, None, "float16"), (8192, 2, "bfloat16"), (8192, 300, "float16")],
+)
+def test_the_fake_has_the_size_that_cpp_infers(variant, keys, values, tokens, sequences, dtype):
     with FakeTensorMode():
-        x = inputs_of(variant, keys, values)
+        x = inputs_of(variant, keys, values, tokens, batch=1 if sequences else 2, dtype=getattr(torch, dtype))
+        if sequences:
+            x["cu_seqlens"] = torch.empty(sequences + 1, dtype=torch.int32, device="cuda")
         options = {**options_of(variant), "variant": variant, "output_saved_states": True}
         fake = operators.forward.fake(**operators.forward.defaults | x | options)["saved_states"]
     graph = verglas.Graph()
-    given = {name: graph.input(name, verglas.TensorSpec("bfloat16", a.shape, device="cuda:0")) for name, a in x.items()}
+    dtypes = dict.fromkeys(x, dtype) | {"cu_seqlens": "int32"}
+    given = {name: graph.input(name, verglas.TensorSpec(dtypes[name], x[name].shape, device="cuda:0")) for name in x}
     assert tuple(graph.spec(graph.add("delta_rule", **given, **options)["saved_states"]).shape) == fake.shape
 
 

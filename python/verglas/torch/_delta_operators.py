@@ -24,8 +24,8 @@ def _fake_forward(q: Tensor, v: Tensor, initial_state: Tensor | None, **others: 
     if others["output_final_state"]:
         outputs["final_state"] = _empty_state(q, v, others, v.shape[3], dtype)
     if others["output_saved_states"]:
-        rows = v.shape[0] * v.shape[1] * v.shape[2]
-        outputs["saved_states"] = empty_saved_states(q, others["variant"], rows, q.shape[3], v.shape[3])
+        sizes = v.shape[2], q.shape[3], v.shape[3]
+        outputs["saved_states"] = empty_saved_states(v, others["cu_seqlens"], others["variant"], *sizes)
     return outputs
 
 

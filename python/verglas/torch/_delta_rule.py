@@ -103,7 +103,7 @@ def gated_delta_net(
         allow_neg_eigval: then double beta, or b.
         batch_invariant: the bits of a sequence's results depend on that sequence alone.
         recompute: keep nothing but the inputs for the backward pass, which then scans the state again. Otherwise
-            `hopper` also keeps 800 bytes for each token and head of size 128, or 1400 with a vector gate.
+            `hopper` also keeps up to 800 bytes for each token and head of size 128, or 1400 with a vector gate.
         engine: the engine to use, or a list of engines in order of preference.
 
     For serving, forward only:

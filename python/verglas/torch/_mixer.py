@@ -47,7 +47,7 @@ def _fake_forward(**a: Any) -> Results:
         outputs["convolved"] = x.new_empty(*rows, a["conv_weight"].shape[0])
         outputs["o"] = None if a["norm_weight"] is None else x.new_empty(*rows, heads, size)
     if a["output_saved_states"]:
-        outputs["saved_states"] = empty_saved_states(x, a["variant"], rows[0] * rows[1] * heads, a["key_size"], size)
+        outputs["saved_states"] = empty_saved_states(x, a["cu_seqlens"], a["variant"], heads, a["key_size"], size)
     state = (size, a["key_size"]) if a["state_v_first"] else (a["key_size"], size)
     return outputs | empty_final_states(x, (heads, *state), a)
 

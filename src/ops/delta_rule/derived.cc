@@ -1,6 +1,7 @@
 // The backward and summary ops. They leave the checks on the inputs they share to the forward op.
 #include "ops/check.h"
 #include "ops/delta_rule/label.h"
+#include "ops/delta_rule/saved_states.h"
 #include "ops/delta_rule/sizes.h"
 
 namespace verglas {
@@ -31,7 +32,8 @@ DeltaRuleBackward::Outputs<TensorSpec> DeltaRuleBackward::infer(const Inputs<Ope
   if (in.d_final_state) require_shape(in.d_final_state, "a state's", delta::state_shape(*this, sizes));
   require_float(in.d_final_state);
   if (in.saved_states) {
-    require_shape(in.saved_states, "the forward op's", delta::saved_states_spec(*this, sizes, in.q.device).shape);
+    require_shape(in.saved_states, "the forward op's",
+                  delta::saved_states_spec(*this, sizes, static_cast<bool>(in.cu_seqlens), in.v).shape);
     require_dtype(in.saved_states, {DType::uint8});
     require(in.saved_states.is_contiguous(), "saved_states has strides ", in.saved_states.strides,
             ", but it must be contiguous");

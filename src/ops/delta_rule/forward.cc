@@ -1,5 +1,6 @@
 #include "ops/check.h"
 #include "ops/delta_rule/label.h"
+#include "ops/delta_rule/saved_states.h"
 #include "ops/delta_rule/sizes.h"
 #include "ops/serving.h"
 
@@ -113,7 +114,7 @@ DeltaRule::Outputs<TensorSpec> DeltaRule::infer(const Inputs<Operand>& in) const
   }
   if (output_saved_states && in.v.device.type == DeviceType::cuda) {
     require_absent(in.state_pool, "with output_saved_states, since a pool has no gradient");
-    out.saved_states = delta::saved_states_spec(*this, s, in.v.device);
+    out.saved_states = delta::saved_states_spec(*this, s, static_cast<bool>(in.cu_seqlens), in.v);
   }
   return out;
 }

@@ -45,16 +45,6 @@ inline bool has_vector_gate(DeltaVariant variant) {
   return variant == DeltaVariant::kimi_delta_attention || variant == DeltaVariant::gated_delta_net_v2;
 }
 
-/// The spec of `saved_states`. For each row of v it has room for a 16-bit row of updates and a 64th of a 16-bit state,
-/// which make 768 bytes at K = V = 128. A 24th more allows for sequences that end inside a chunk. A vector gate adds
-/// room for each chunk's two triangular matrices and its log decays, but no engine saves its states if K is over 128.
-inline TensorSpec saved_states_spec(const DeltaRule& op, const Sizes& s, Device device) {
-  const int64_t keys = (s.key_size + 15) / 16 * 16, values = (s.value_size + 63) / 64 * 64;
-  int64_t by_row = (keys * values / 32 + 2 * values) * 25 / 24;
-  if (has_vector_gate(op.variant)) by_row = s.key_size <= 128 ? by_row + 600 : 0;
-  return TensorSpec::contiguous(DType::uint8, {s.batch * s.tokens * op.num_householder * s.v_heads * by_row}, device);
-}
-
 /// A state's spec or view with its axes in the order [N,HV,K,V], whichever way it is stored.
 template <class Tensor>
 Tensor key_first(Tensor state, const DeltaRule& op) {

@@ -1,4 +1,5 @@
 // The mixer's own shapes. The ops that it expands into check the rest.
+#include "ops/delta_rule/saved_states.h"
 #include "ops/delta_rule/sizes.h"
 #include "ops/layer/conv_states.h"
 #include "ops/layer/sizes.h"
@@ -58,7 +59,8 @@ DeltaMixer::Outputs<TensorSpec> check_mixer(const DeltaMixer& op, const Inputs& 
           .o = in.norm_weight ? dense({batch, tokens, s.v_heads, s.value_size}, x.dtype) : TensorSpec{},
           .saved_states = delta::saved_states_spec(
               {.variant = op.variant},
-              {batch, tokens, sequences, op.k_heads, op.k_heads, s.v_heads, s.key_size, s.value_size}, x.device)};
+              {batch, tokens, sequences, op.k_heads, op.k_heads, s.v_heads, s.key_size, s.value_size},
+              static_cast<bool>(in.cu_seqlens), x)};
 }
 
 }  // namespace

@@ -83,7 +83,7 @@ Decision configure_chunks(const Problem& problem) {
   for (const std::string& reason : {why_not(op, in), why_unmapped({&out.o}), why_misaligned(out.saved_states)}) {
     if (!reason.empty()) return Refusal{reason};
   }
-  return launch_of<Forward>(problem, Setup(op, in, problem.device.processors));
+  return launch_of<Forward>(problem, Setup(op, in, problem.device.processors, in.g.dtype));
 }
 
 }  // namespace

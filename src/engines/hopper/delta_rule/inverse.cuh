@@ -97,6 +97,13 @@ __device__ inline LaneRows balance(bool normalised, LaneRows inverse_norm) {
   return for_rows([&](int e) { return normalised ? 1 : fminf(inverse_norm[e], 1); });
 }
 
+/// Whether no update I - beta k k' can lengthen a state, which holds if its step size beta |k|^2 is from 0 to 2. Each
+/// lane of a warp has two of the step sizes.
+__device__ inline bool all_contract(float2 step_sizes) {
+  const auto contracts = [](float x) { return x >= 0 && x <= 2; };
+  return __all_sync(gpu::kAllLanes, contracts(step_sizes.x) && contracts(step_sizes.y)) != 0;
+}
+
 /// Replaces a diagonal block of N by that block's inverse. Only the part below the diagonal is read.
 __device__ inline void invert_diagonal(Fragment& x) {
   keep_lower(x, -1);

@@ -19,6 +19,29 @@ __device__ LaneRows inverse_norms(const SmemTile (&tiles)[Count], int warp, floa
   return for_rows([&](int e) { return gpu::fast_rsqrt(squares[e] + epsilon); });
 }
 
+/// The same in a quarter of the instructions, for bfloat16. `Depth` squares at a time are summed in bfloat16, and an
+/// MMA with ones adds those sums. For 128 channels of like size the error is about 2^-12, and at worst it is 2^-8.
+template <int Depth, int Count>
+__device__ LaneRows rounded_inverse_norms(const SmemTile (&tiles)[Count], int warp, float epsilon = kNormEpsilon) {
+  constexpr uint32_t kOnes = 0x3F803F80;
+  Fragment sums[Count * kFragments / Depth];
+#pragma unroll
+  for (int step = 0; step < Count * kFragments; ++step) {
+    Fragment x;
+    load_fragment(x, tiles, warp, step);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto pair = reinterpret_cast<const __nv_bfloat162&>(x[i]);
+      auto& sum = reinterpret_cast<__nv_bfloat162&>(sums[step / Depth][i]);
+      sum = step % Depth == 0 ? __hmul2_rn(pair, pair) : __hfma2(pair, pair, sum);
+    }
+  }
+  float squares[4] = {};
+#pragma unroll
+  for (const Fragment& sum : sums) gpu::mma_16x8x16<gpu::bf16>(squares, sum, kOnes, kOnes);
+  return for_rows([&](int e) { return gpu::fast_rsqrt(squares[e] + epsilon); });
+}
+
 /// The diagonal of a 16 x 16 result, for the lane's two rows.
 __device__ inline LaneRows fragment_diagonal(const FragmentAccumulators& x) {
   const auto from_quad = [&](int e) {

@@ -4,6 +4,8 @@
 // programmatic dependent launch. It waits for a flag for each chunk, instead of for the whole kernel. The prepare
 // kernel waits for nothing of the scan's, and all its blocks are running before the scan starts. So the pair cannot
 // deadlock, and it is also right when a profiler or a debugger runs one kernel after the other.
+//
+// If the idle SMs could not keep up with the scan, an earlier launch on all SMs gives them a head start.
 #pragma once
 
 #include "device/launch.cuh"
@@ -28,17 +30,6 @@ struct ReadyFlags {
   }
   /// It comes between a flag and the bulk copies that write or read its chunk.
   __device__ static void fence() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
-
-  /// The scan calls this in place of `await_previous_kernel`. An overlapping prepare kernel has already waited for all
-  /// earlier ones, and the fence drops whatever L1 holds from before their writes.
-  __device__ void start_scan() const {
-    flags != nullptr ? __threadfence() : cudaGridDependencySynchronize();
-    gpu::let_next_kernel_start();
-  }
-  /// The next kernel waits only for the scan, which therefore must not end before the prepare kernel does.
-  __device__ void end_scan() const {
-    if (flags != nullptr) cudaGridDependencySynchronize();
-  }
 };
 
 /// One chunk of one value head. The chunk is empty if its index is unused.
@@ -72,10 +63,12 @@ struct PrepareWork {
   /// The chunk indices are those of this many sequences of one length.
   int sequences = 1;
   bool reverse = false;
+  /// The chunks of the head start. With flags a launch takes the rest, and without them only these, if there are any.
+  int head_start = 0;
 
   /// `bytes` is the shared memory of one warpgroup.
   gpu::Grid grid(int heads, int most_groups, int bytes) const {
-    if (!ready) return {.blocks = dim3(chunk_count * heads), .shared_bytes = bytes, .starts_early = true};
+    if (!ready) return {.blocks = dim3(end() * heads), .shared_bytes = bytes, .starts_early = true};
     constexpr int kMostBytes = 227 * 1024;
     const int used = std::min({groups, most_groups, kMostBytes / bytes});
     // With over half of the shared memory, no two blocks land on one SM.
@@ -85,22 +78,28 @@ struct PrepareWork {
             .starts_early = true};
   }
 
-  __device__ unsigned turns(const KeyInputs& in) const { return chunk_count * in.v_heads; }
+  __device__ unsigned turns(const KeyInputs& in) const { return end() * in.v_heads; }
+  template <bool Overlaps>
+  __device__ unsigned first_turn(const KeyInputs& in, Worker<Overlaps> worker) const {
+    return worker.first_turn() + (Overlaps ? head_start * in.v_heads : 0);
+  }
 
   template <bool Overlaps>
   __device__ Turn at(const KeyInputs& in, unsigned turn) const {
-    const int index = Overlaps ? chunk_index(turn / in.v_heads) : turn / in.v_heads, head = turn % in.v_heads;
+    const int index = Overlaps || head_start > 0 ? chunk_index(turn / in.v_heads) : turn / in.v_heads,
+              head = turn % in.v_heads;
     return {in.segments.chunk_at(index), head, index * in.v_heads + head};
   }
 
-  /// In place of `await_previous_kernel`. Each warpgroup clears its own flags before the scan may start.
+  /// In place of `await_previous_kernel`. The flags are reset before the scan may start.
   template <bool Overlaps>
   __device__ void start(const KeyInputs& in, Worker<Overlaps> worker) const {
     cudaGridDependencySynchronize();
     if constexpr (Overlaps) {
       for (unsigned turn = worker.first_turn() + threadIdx.x % kWarpgroupThreads * worker.count(); turn < turns(in);
            turn += kWarpgroupThreads * worker.count())
-        ready.flags[chunk_index(turn / in.v_heads) * in.v_heads + turn % in.v_heads] = 0;
+        ready.flags[chunk_index(turn / in.v_heads) * in.v_heads + turn % in.v_heads] =
+            turn / in.v_heads < head_start ? 1 : 0;
       __threadfence();
       __syncthreads();
     }
@@ -108,6 +107,7 @@ struct PrepareWork {
   }
 
  private:
+  __host__ __device__ int end() const { return !ready && head_start > 0 ? head_start : chunk_count; }
   __device__ int chunk_index(unsigned number) const {
     const unsigned index = number % sequences * (chunk_count / sequences) + number / sequences;
     return reverse ? chunk_count - 1 - index : index;

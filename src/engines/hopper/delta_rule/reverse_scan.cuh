@@ -11,6 +11,7 @@ struct ReverseScan {
   /// Both may be left out if only `d_initial_state` is wanted, except in float16.
   TensorView d_z{};
   SavedChunks saved{};
+  bool runs_beside_forward_scan = false;
 
   /// The chunks must have been prepared for it.
   void run(const Setup& setup, const Scans& scans, const KeyInputs& keys, const DeltaRule::Inputs<TensorView>& in,
@@ -21,7 +22,8 @@ struct ReverseScan {
                .results = ChunkMap(d_z),
                .writes_results = static_cast<bool>(d_z),
                .ends = {.first = setup.state(d_final_state), .last = setup.state(d_initial_state)},
-               .saved = saved},
+               .saved = saved,
+               .runs_beside = runs_beside_forward_scan},
               true, call);
     if (setup.dtype != DType::float16 || !d_initial_state) return;
     const InitialGradientArguments args{.q = gpu::Tensor<4>(in.q),

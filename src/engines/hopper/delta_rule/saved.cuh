@@ -25,7 +25,7 @@ struct SequenceChunk {
 
 struct SavedChunks {
   /// The first word of `saved_states` when this engine has filled it. Change it whenever the layout changes.
-  static constexpr uint32_t kMark = 0x56474C31;
+  static constexpr uint32_t kMark = 0x56474C32;
 
   /// A scan writes those that are not null.
   uint32_t* mark = nullptr;

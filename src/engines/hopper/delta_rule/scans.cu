@@ -4,13 +4,14 @@
 #include "engines/hopper/delta_rule/scans.cuh"
 #include "engines/hopper/delta_rule/vector/decaying_producer.cuh"
 #include "engines/hopper/delta_rule/vector/loading_producer.cuh"
+#include "engines/hopper/delta_rule/vector/preparing_producer.cuh"
 
 namespace verglas::hopper::delta_rule {
 namespace {
 
 void* allocate_prepared_chunks(WorkspaceAllocator& memory, const Setup& setup) {
   if (setup.has_vector_gate()) return memory.allocate<PreparedVectorChunk>(setup.places());
-  return setup.prepares_ahead() ? memory.allocate<PreparedScalarChunk>(setup.places()) : nullptr;
+  return memory.allocate<PreparedScalarChunk>(setup.places());
 }
 
 template <class Producer>
@@ -21,11 +22,14 @@ ScanLauncher* launcher_for(DType dtype, bool reverse) {
 }
 
 ScanLauncher* launcher_for(const Setup& setup, ProducerKind producer, bool reverse) {
-  if (producer == ProducerKind::preparing) return launcher_for<PreparingProducer>(setup.dtype, reverse);
+  const bool prepares = producer == ProducerKind::preparing;
   if (producer == ProducerKind::decaying) return launcher_for<DecayingProducer>(setup.dtype, reverse);
-  if (!setup.has_vector_gate()) return launcher_for<ScalarLoadingProducer>(setup.dtype, reverse);
-  return setup.dtype == DType::float16 ? launch_scan<VectorLoadingProducer, gpu::fp16, false>
-                                       : launch_scan<VectorLoadingProducer, gpu::bf16, false>;
+  if (setup.has_vector_gate()) {
+    return prepares ? launch_scan<VectorPreparingProducer, gpu::bf16, false>
+                    : launch_scan<VectorLoadingProducer, gpu::bf16, false>;
+  }
+  return prepares ? launcher_for<PreparingProducer>(setup.dtype, reverse)
+                  : launcher_for<ScalarLoadingProducer>(setup.dtype, reverse);
 }
 
 SavedStates::Extent extent_in(const TensorView& saved_states, const Setup& setup, bool has_initial_state) {
@@ -64,33 +68,68 @@ Scans::Scans(const Setup& setup, WorkspaceAllocator& workspace, const TensorView
     : setup_(setup),
       segments_(setup.schedule.allocate(workspace, cu_seqlens, by_chunk || setup.prepares_ahead())),
       summaries_(setup.allocate_summaries(workspace)),
-      prepared_chunks_(prepared_chunks ? *prepared_chunks : allocate_prepared_chunks(workspace, setup)) {
-  if (setup.has_vector_gate() && setup.producer == ProducerKind::loading)
-    decayed_chunks_ = workspace.allocate<DecayedChunk>(setup.places());
-  if (setup.overlap) ready_.flags = workspace.allocate<uint32_t>(setup.places());
+      prepared_chunks_(prepared_chunks          ? *prepared_chunks
+                       : setup.prepares_ahead() ? allocate_prepared_chunks(workspace, setup)
+                                                : nullptr),
+      shares_chunks_(prepared_chunks.has_value()) {
+  allocate_for_producer(workspace);
+}
+
+Scans::Scans(const Setup& setup, WorkspaceAllocator& workspace, const Scans& later)
+    : setup_(setup),
+      segments_(later.segments_),
+      summaries_(later.summaries_),
+      prepared_chunks_(setup.has_vector_gate()  ? later.prepared_chunks_
+                       : setup.prepares_ahead() ? allocate_prepared_chunks(workspace, setup)
+                                                : nullptr),
+      shares_chunks_(true) {
+  allocate_for_producer(workspace);
+}
+
+void Scans::allocate_for_producer(WorkspaceAllocator& workspace) {
+  if (setup_.has_vector_gate() && setup_.producer == ProducerKind::loading)
+    decayed_chunks_ = workspace.allocate<DecayedChunk>(setup_.places());
+  if (setup_.overlap) ready_.flags = workspace.allocate<uint32_t>(setup_.places());
 }
 
 PrepareWork Scans::work(bool reverse) const {
   const Schedule& schedule = setup_.schedule;
   if (!setup_.overlap) return {schedule.chunk_count};
-  const auto [processors, groups] = *setup_.overlap;
-  return {schedule.chunk_count, ready_, processors, groups, schedule.packed ? 1 : schedule.sequences, reverse};
+  const auto [processors, groups, head_start] = *setup_.overlap;
+  return {
+      schedule.chunk_count, ready_, processors, groups, schedule.packed ? 1 : schedule.sequences, reverse, head_start};
 }
 
 void Scans::prepare(const KeyInputs& in, bool reverse, const Call& call) const {
-  if (setup_.has_vector_gate()) {
-    const auto launch =
-        setup_.dtype == DType::float16 ? launch_vector_prepare<gpu::fp16> : launch_vector_prepare<gpu::bf16>;
-    launch(in, work(false), prepared_chunks_, decayed_chunks_, call);
-  } else if (setup_.producer == ProducerKind::loading) {
-    prepare_scalar(in, {segments_, 0, reverse, {}}, call);
+  if (setup_.producer == ProducerKind::preparing) return;
+  const PrepareWork all = work(reverse);
+  const auto launch = [&](const PrepareWork& part) {
+    setup_.has_vector_gate() ? prepare_vector(in, part, call)
+                             : prepare_scalar(in, part, {segments_, 0, reverse, {}}, call);
+  };
+  if (all.head_start > 0) {
+    PrepareWork first = all;
+    first.ready = {};
+    launch(first);
   }
+  launch(all);
 }
 
-void Scans::prepare_scalar(const KeyInputs& in, const Splits& splits, const Call& call) const {
+void Scans::prepare_scalar(const KeyInputs& in, const PrepareWork& work, const Splits& splits, const Call& call) const {
   const auto launch =
       setup_.dtype == DType::float16 ? launch_scalar_prepare<gpu::fp16> : launch_scalar_prepare<gpu::bf16>;
-  launch(in, work(splits.reverse), prepared_chunks_, splits, call);
+  launch(in, work, prepared_chunks_, splits, call);
+}
+
+void Scans::prepare_vector(const KeyInputs& in, const PrepareWork& work, const Call& call) const {
+  const auto launch =
+      setup_.dtype == DType::float16 ? launch_vector_prepare<gpu::fp16> : launch_vector_prepare<gpu::bf16>;
+  launch(in, work,
+         {.prepared = static_cast<PreparedVectorChunk*>(prepared_chunks_),
+          .decayed = static_cast<DecayedChunk*>(decayed_chunks_),
+          .keeps_gates = shares_chunks_ || setup_.producer == ProducerKind::decaying,
+          .looks_back = setup_.schedule.split_points > 0},
+         call);
 }
 
 void Scans::run(const KeyInputs& in, ScanArguments args, bool reverse, const Call& call) const {
@@ -98,6 +137,7 @@ void Scans::run(const KeyInputs& in, ScanArguments args, bool reverse, const Cal
   args.prepared_chunks = prepared_chunks_;
   args.decayed_chunks = decayed_chunks_;
   args.ready = ready_;
+  args.runs_beside |= static_cast<bool>(ready_);
   const auto scan = [&](ProducerKind producer, const ScanLaunch& launch) {
     launcher_for(setup_, producer, reverse)(in, args, launch.grid, launch.shape, call);
   };
@@ -105,11 +145,15 @@ void Scans::run(const KeyInputs& in, ScanArguments args, bool reverse, const Cal
     const Splits splits{segments_, setup_.schedule.split_points, reverse, summaries_};
     if (setup_.has_vector_gate()) {
       launch_vector_look_back(prepared_chunks_, splits, args.ends, call);
+      scan(ProducerKind::decaying, setup_.summary());
+      // This look-back is an estimate. The second summary scan redoes the splits that fail the check.
+      launch_look_back_check(splits, in.keys, call);
+      scan(ProducerKind::decaying, setup_.summary());
     } else {
       launch_scalar_look_back(in, splits, args.ends, call);
-      prepare_scalar(in, splits, call);
+      prepare_scalar(in, work(reverse), splits, call);
+      scan(ProducerKind::loading, setup_.summary());
     }
-    scan(setup_.has_vector_gate() ? ProducerKind::decaying : ProducerKind::loading, setup_.summary());
     launch_merge(splits, call);
   }
   for (const ScanLaunch& launch : setup_.launches()) scan(setup_.producer, launch);

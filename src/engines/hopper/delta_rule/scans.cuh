@@ -32,6 +32,9 @@ class Scans {
   Scans(const Setup& setup, WorkspaceAllocator& workspace, const TensorView& cu_seqlens, bool by_chunk,
         std::optional<void*> prepared_chunks = {});
 
+  /// Forward scans that share their segments with `later`, and a vector gate's prepared chunks.
+  Scans(const Setup& setup, WorkspaceAllocator& workspace, const Scans& later);
+
   const Segments& segments() const { return segments_; }
 
   /// A vector gate's chunks serve both directions, and a scalar gate's one.
@@ -40,13 +43,17 @@ class Scans {
   void run(const KeyInputs& in, ScanArguments args, bool reverse, const Call& call) const;
 
  private:
+  void allocate_for_producer(WorkspaceAllocator& workspace);
   PrepareWork work(bool reverse) const;
-  void prepare_scalar(const KeyInputs& in, const Splits& splits, const Call& call) const;
+  void prepare_scalar(const KeyInputs& in, const PrepareWork& work, const Splits& splits, const Call& call) const;
+  void prepare_vector(const KeyInputs& in, const PrepareWork& work, const Call& call) const;
 
   const Setup& setup_;
   Segments segments_;
   Summaries summaries_;
   void *prepared_chunks_, *decayed_chunks_ = nullptr;
+  /// Whether other scans will read the prepared chunks.
+  bool shares_chunks_;
   ReadyFlags ready_;
 };
 

@@ -75,7 +75,7 @@ std::string why_not(const DeltaRule& op, const DeltaRule::Inputs<Operand>& in) {
 }
 
 Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const TensorSpec& cu_seqlens, int processors,
-             bool is_forward_pass)
+             std::optional<DType> forward_gate)
     : op(op),
       sizes(sizes),
       dtype(dtype),
@@ -91,12 +91,13 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const 
   const int64_t heads = sizes.sequences * sizes.out_heads(), narrow_blocks = heads * value_tiles_;
   const int64_t average_chunks = gpu::ceil_div(sizes.batch * sizes.tokens, sizes.sequences * kChunk);
   const bool packed = schedule.packed, splits = schedule.split_points > 0;
+  // A vector gate's loading and preparing producers round K once more than its decaying one, which `batch_invariant`
+  // therefore always takes.
+  const bool may_decay_ahead = forward_gate && dtype == DType::bfloat16 && may_split_or_prepare_ahead(op, sizes);
   const bool may_overlap = !splits && has_known_order(sizes, cu_seqlens) && average_chunks >= kLeastOverlapped &&
                            key_tiles_ <= kHeadTiles &&
-                           (has_vector_gate() ? is_forward_pass : may_split_or_prepare_ahead(op, sizes));
-  // Two consumers in a block free more SMs to prepare a vector gate. One SM could not also store their saved states.
-  const bool may_be_wide = has_vector_gate() && key_tiles_ == kHeadTiles && !op.output_saved_states;
-  if (may_overlap && try_to_overlap(may_be_wide ? 2 : 1)) {
+                           (has_vector_gate() ? may_decay_ahead : may_split_or_prepare_ahead(op, sizes));
+  if (may_overlap && try_to_overlap()) {
     producer = ProducerKind::loading;
     return;
   }
@@ -122,7 +123,7 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const 
     return;
   }
   if (splits) return;
-  if (has_vector_gate() && is_forward_pass && narrow_blocks <= processors && average_chunks > kShort)
+  if (has_vector_gate() && may_decay_ahead && narrow_blocks <= processors && average_chunks > kShort)
     producer = ProducerKind::loading;
 
   if (average_chunks <= kShort && slice_tiles_ == 2) {
@@ -130,30 +131,48 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const 
     const int64_t waves = heads * gpu::ceil_div(value_tiles_, slice_tiles_) / processors;
     batch_ = static_cast<int>(std::clamp<int64_t>((waves + 2) / 4, 1, ScanGrid::kLargestBatch));
   }
+  // A vector gate's preparing producer saves a kernel, but its blocks take longer, so they must fill their waves.
+  const bool fills_waves =
+      4 * heads >= 3 * gpu::ceil_div(heads, processors) * processors || (packed && heads > 2 * processors);
+  if (op.variant == DeltaVariant::kimi_delta_attention && may_decay_ahead && forward_gate == dtype &&
+      key_tiles_ == kHeadTiles && value_tiles_ == 2 && slice_tiles_ == 2 && fills_waves) {
+    producer = ProducerKind::preparing;
+    return;
+  }
   // The blocks of packed sequences end at different times, so they do not run in waves.
   const auto last_wave = static_cast<int>(heads % processors);
   if (!packed && batch_ == 1 && value_tiles_ == 2 && slice_tiles_ == 2 && 2 * last_wave <= processors)
     halved_ = last_wave;
 }
 
-bool Setup::try_to_overlap(int most_tiles) {
-  // In microseconds for each chunk: the step of a loading scan, by the tiles of V in its block; that of a scan that
-  // prepares its own chunks; and the time of an SM that prepares one head's.
-  constexpr float kStep[] = {0, 1.15F, 1.85F}, kPreparingStep = 1.9F;
-  const float preparing = (has_vector_gate() ? 5.5F : 1.25F) * static_cast<float>(sizes.sequences * sizes.v_heads);
-  const int64_t heads = sizes.sequences * sizes.out_heads();
-  const bool would_prepare_ahead = has_vector_gate() || 2 * heads * value_tiles_ <= processors;
-  float least = would_prepare_ahead ? preparing / static_cast<float>(processors) + kStep[1] : kPreparingStep;
-  for (int tiles = 1; tiles <= most_tiles; ++tiles) {
-    const auto idle = static_cast<int>(processors - heads * gpu::ceil_div(value_tiles_, tiles));
-    if (idle <= 0) continue;
-    const float load = preparing / static_cast<float>(idle) / kStep[tiles], step = kStep[tiles] * std::max(load, 1.0F);
-    if (step >= least) continue;
-    // If fewer warpgroups keep up with the scan, its first chunks are ready sooner.
-    const int groups = load > 0.6F ? INT32_MAX : has_vector_gate() ? 1 : 2;
-    least = step, slice_tiles_ = tiles, overlap = {idle, groups};
+bool Setup::try_to_overlap() {
+  // In microseconds for each chunk: the step of a loading scan; that of a scan that prepares its own chunks; and the
+  // time that one SM would take to prepare all heads.
+  constexpr float kStep = 1.15F, kPreparingStep = 1.75F;
+  const float for_one_head = !has_vector_gate() ? 1.25F : op.variant == DeltaVariant::kimi_delta_attention ? 5 : 5.6F;
+  const float preparing = for_one_head * static_cast<float>(sizes.sequences * sizes.v_heads);
+  const auto idle = static_cast<int>(processors - sizes.sequences * sizes.out_heads() * value_tiles_);
+  if (idle <= 0) return false;
+  const float load = preparing / static_cast<float>(idle) / kStep, ahead = std::max(1 - 1 / load, 0.0F);
+  const float step = ahead * preparing / static_cast<float>(processors) + kStep;
+  if (ahead > 0.8F || (!has_vector_gate() && step >= kPreparingStep)) return false;
+  // If fewer warpgroups keep up with the scan, its first chunks are ready sooner.
+  const int groups = load > 0.6F ? INT32_MAX : has_vector_gate() ? 1 : 2;
+  overlap = {idle, groups, static_cast<int>(ahead * static_cast<float>(schedule.chunk_count))};
+  slice_tiles_ = 1;
+  return true;
+}
+
+void Setup::make_room_for_both_scans() {
+  if (producer != ProducerKind::loading || schedule.split_points > 0 || key_tiles_ > kHeadTiles) return;
+  const bool narrow_blocks_fit = 2 * sizes.sequences * sizes.out_heads() * value_tiles_ <= processors;
+  if (narrow_blocks_fit && (!has_vector_gate() || is_small())) {
+    overlap.reset();
+  } else if (!has_vector_gate() && !overlap && dtype == DType::bfloat16) {
+    // In fp16 the two producers round the keys' norms differently, and recomputing must give the same bits.
+    producer = ProducerKind::preparing;
+    slice_tiles_ = std::min(value_tiles_, 2);
   }
-  return overlap.has_value();
 }
 
 std::string Setup::detail() const {

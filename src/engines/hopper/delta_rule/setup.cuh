@@ -16,7 +16,7 @@ inline delta::Sizes as_updates(const DeltaRule& op, delta::Sizes sizes) {
   return sizes;
 }
 
-/// Each has a header of its own, in scalar/ or vector/. Both kinds of gate have a loading producer.
+/// Each has a header of its own, in scalar/ or vector/. Only a vector gate has a decaying producer.
 enum class ProducerKind : uint8_t { preparing, loading, decaying };
 
 struct ScanLaunch {
@@ -24,29 +24,34 @@ struct ScanLaunch {
   ScanShape shape;
 };
 
-/// The SMs of a prepare kernel that overlaps the scan, and the warpgroups on each.
+/// The SMs of a prepare kernel that overlaps the scan, the warpgroups on each, and the chunk indices that an earlier
+/// launch prepares.
 struct PrepareOverlap {
-  int processors, groups;
+  int processors, groups, head_start;
 };
 
 /// Chooses the producer, and how the scans are divided among blocks.
 class Setup {
  public:
-  /// Only a forward pass has room for the chunks of a vector gate's loading producer.
+  /// Only a forward pass gives `forward_gate`, the dtype of g. Other passes have a vector gate's decaying producer,
+  /// whose prepared chunks serve several scans.
   Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const TensorSpec& cu_seqlens, int processors,
-        bool is_forward_pass = false);
+        std::optional<DType> forward_gate = {});
   template <class Inputs>
-  Setup(const DeltaRule& op, const Inputs& in, int processors)
-      : Setup(op, as_updates(op, delta::sizes_of(in)), in.q.dtype, in.cu_seqlens, processors,
-              std::is_same_v<Inputs, DeltaRule::Inputs<Operand>>) {}
+  Setup(const DeltaRule& op, const Inputs& in, int processors, std::optional<DType> forward_gate = {})
+      : Setup(op, as_updates(op, delta::sizes_of(in)), in.q.dtype, in.cu_seqlens, processors, forward_gate) {}
 
   bool has_vector_gate() const { return delta::has_vector_gate(op.variant); }
   /// A summary scan always loads its chunks.
   bool prepares_ahead() const { return producer != ProducerKind::preparing || schedule.split_points > 0; }
   std::string detail() const;
+  /// For a backward pass that scans in both directions: chooses what is best if those run side by side.
+  void make_room_for_both_scans();
 
   /// The length of a workspace array that has an entry for each chunk index and value head.
   int64_t places() const { return schedule.chunk_count * sizes.v_heads; }
+  /// Whether a vector gate's decayed chunks take under 32 MB, which is not worth saving.
+  bool is_small() const { return places() <= 640; }
   Summaries allocate_summaries(WorkspaceAllocator& workspace) const;
 
   KeyInputs bind(const DeltaRule::Inputs<TensorView>& in, const Segments& segments) const;
@@ -72,7 +77,7 @@ class Setup {
 
  private:
   /// Chooses `overlap` and `slice_tiles_` for an overlap, unless that would be slower.
-  bool try_to_overlap(int most_tiles);
+  bool try_to_overlap();
   ScanGrid grid(int64_t heads, int slices, int segments, int batch) const;
 
   int key_tiles_, value_tiles_, slice_tiles_;

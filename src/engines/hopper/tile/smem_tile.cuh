@@ -30,7 +30,15 @@ __device__ inline SharedOperand<Major::mn> across_rows(const SmemTile* tiles, in
   return SharedOperand<Major::mn>::at(shared_address(tiles), sizeof(SmemTile)).plus_bytes(step * kFragmentSize * 128);
 }
 
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+/// The compiler hoists masks and addresses that follow from the lane out of a mainloop, and then may have to spill
+/// them. A source file prevents that by defining `VERGLAS_OPAQUE_LANE`.
+__device__ inline int lane_index() {
+#ifdef VERGLAS_OPAQUE_LANE
+  return static_cast<int>(gpu::opaque_thread_index() % 32);
+#else
+  return static_cast<int>(threadIdx.x % 32);
+#endif
+}
 
 /// This lane's ldmatrix address for fragment (`row`, `column`), or for its transpose.
 template <bool Transposed>

@@ -33,8 +33,7 @@ __device__ void zero_unused_tokens(const PerTokenOutputs& outputs, int tokens) {
 __device__ void list_segments(const Segments& segments, const Schedule& schedule) {
   __shared__ int2 split_into[kMostListed];  // splits, and chunks in the longest
   // Over the sequences: all their chunks, the most that one has, and how many come before the last unused entries.
-  __shared__ unsigned long long total;
-  __shared__ int longest, used;
+  __shared__ int total, longest, used;
   const int n = threadIdx.x;
   const Segment whole = n < schedule.sequences ? segments.whole_sequence(n) : Segment{.sequence = -1};
   if (n == 0) total = 0, longest = used = 0;
@@ -43,19 +42,21 @@ __device__ void list_segments(const Segments& segments, const Schedule& schedule
         segments.after_split_points[i].sequence = -1;
   }
   __syncthreads();
-  if (whole.sequence >= 0)
-    atomicAdd(&total, whole.chunks()), atomicMax(&longest, whole.chunks()), atomicMax(&used, n + 1);
+  const int chunks = whole.sequence >= 0 ? whole.chunks() : 0;
+  const int of_warp[] = {__reduce_add_sync(gpu::kAllLanes, chunks), __reduce_max_sync(gpu::kAllLanes, chunks),
+                         __reduce_max_sync(gpu::kAllLanes, whole.sequence + 1)};
+  if (lane_index() == 0) atomicAdd(&total, of_warp[0]), atomicMax(&longest, of_warp[1]), atomicMax(&used, of_warp[2]);
   __syncthreads();
 
-  const int splits = max(gpu::ceil_div(whole.chunks(), split_length(static_cast<int64_t>(total), longest,
-                                                                    schedule.split_points, schedule.least_gain)),
-                         1);
+  const int splits =
+      max(gpu::ceil_div(whole.chunks(), split_length(total, longest, schedule.split_points, schedule.least_gain)), 1);
   const int length = gpu::ceil_div(whole.chunks(), splits);
   split_into[n] = {splits, length};
   __syncthreads();
   if (n >= schedule.sequences) return;
 
   int position = max(n - used, 0), split_point = 0;
+#pragma unroll 8
   for (int m = 0; m < used; ++m) {
     const int2 other = split_into[m];
     if (other.y > length || (other.y == length && m < n)) position += other.x;

@@ -23,7 +23,7 @@ class ChannelGates {
 
   __device__ void load_log_decays(Values& x, int block) const {
     g_.template read<true>(x, block, warp_);
-    to_log_decays<true>(x, in_.activations, rate_, bias_, real_tokens(block));
+    to_log_decays(x, in_.activations, rate_, bias_, real_tokens(block));
   }
 
   /// Replaces a block of the inputs by their gradients.

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "engines/hopper/delta_rule/gradients/channels.cuh"
-#include "engines/hopper/delta_rule/vector/decays.cuh"
+#include "engines/hopper/delta_rule/gradients/decays.cuh"
 
 namespace verglas::hopper::delta_rule {
 
@@ -44,8 +44,8 @@ class LevelWalk {
     assign(x, [&](int e) { return gpu::fast_exp2(x[e]); });
   }
 
-  __device__ static Decays<true> over_block(const Values& single) {
-    Decays<true> decays(single);
+  __device__ static Decays over_block(const Values& single) {
+    Decays decays(single);
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) decays.merge(level);
     return decays;
@@ -63,7 +63,7 @@ class LevelWalk {
     for (int j = 0; j < kFragments; ++j) {
       Values single, k;
       load_decays(single, j);
-      const Decays<true> decays = over_block(single);
+      const Decays decays = over_block(single);
       const LaneRows whole{decays.whole[0], decays.whole[2]};
       channels_.load_k(k, j);
       Fragment keys;
@@ -121,7 +121,7 @@ class LevelWalk {
 
   // Passes the block's pairs on to the earlier blocks, and takes its own accumulators from its edges to its tokens.
   __device__ void add_outer_pairs(ChannelGradients& x, Values& terms, int i, const Rows& rows,
-                                  const Decays<true>& decays) const {
+                                  const Decays& decays) const {
     const Operands decayed(rows, decays.through, decays.after);
 #pragma unroll
     for (int distance = 1; distance < kFragments; ++distance) {
@@ -149,7 +149,7 @@ class LevelWalk {
     channels_.pairs.d_a.load_as_right_factor(d_a_transposed, block, block);
     // Otherwise the compiler keeps every level of `over_block` in registers.
     fence_operand(single);
-    Decays<true> decays(single);
+    Decays decays(single);
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
       Values side;

@@ -44,7 +44,7 @@ struct Results {
 
   /// sum_over_V(S * D) for the 16 keys from `first_key` on is the diagonal of `products`.
   template <class T>
-  __device__ void add_state_products(FragmentAccumulators& products, int first_key) const {
+  __device__ void add_state_dots(FragmentAccumulators& products, int first_key) const {
 #pragma unroll
     for (int step = 0; step < kFragments; ++step) {
       Fragment s, d;

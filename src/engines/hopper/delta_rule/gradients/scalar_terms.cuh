@@ -74,7 +74,7 @@ class ScalarTerms {
 
   // One head's MMAs with the states, summed over V: `read` is dO S', `erased` is dZ S', and `carried` is R D'. The
   // trace of `kept` is this warp's part of sum(S * D).
-  struct StateProducts {
+  struct StateAccumulators {
     Gradient read, erased, carried;
     FragmentAccumulators kept;
   };
@@ -120,7 +120,7 @@ class ScalarTerms {
       sync_computing_warps();
     }
     Accumulators pairs = {}, scores;
-    StateProducts products{};
+    StateAccumulators products{};
     multiply_results(head, pass, pairs, products);
     if (is_first && in_.normalise) measure_rows();
 
@@ -202,7 +202,7 @@ class ScalarTerms {
   }
 
   // The mainloop over V. It leaves its last MMAs in flight, and their stage unreleased.
-  __device__ void multiply_results(Head& head, int pass, Accumulators& pairs, StateProducts& products) {
+  __device__ void multiply_results(Head& head, int pass, Accumulators& pairs, StateAccumulators& products) {
     const int first_group = group_ * 2 * kCount;
     wgmma_fence(pairs, products.read, products.erased, products.carried);
     int tile = 0;
@@ -216,8 +216,7 @@ class ScalarTerms {
       // These come first, because loads from shared memory crawl while the wgmmas read it.
       // dv overwrites dZ, which a later pass would load again.
       if (pass == Shared::kPasses - 1) write_d_v(head, results.d_z, tile);
-      if (warp_ < kCount)
-        results.template add_state_products<T>(products.kept, (group_ * kCount + warp_) * kFragmentSize);
+      if (warp_ < kCount) results.template add_state_dots<T>(products.kept, (group_ * kCount + warp_) * kFragmentSize);
       wgmma_fence();
       results.template start_pairs<T>(pairs, group_);
 #pragma unroll

@@ -157,7 +157,7 @@ class VectorTerms {
       if (tile > 0) shared_.result_pipeline.consumer_release(step_ - 1);
 #pragma unroll
       for (int i = 0; i < Vectors::kPasses; ++i) d_beta[i] += write_d_v(head, vecs, results.d_z, i, v[i], w[i]);
-      results.template add_state_products<T>(kept, warp_ * kFragmentSize);
+      results.template add_state_dots<T>(kept, warp_ * kFragmentSize);
       ++step_;
     } while (++tile < args_.forward.value_tiles);
 

@@ -206,7 +206,9 @@ class Preparation {
   }
 
   __device__ void measure_query_rows(ScalarFactors& factors, int fragment_row) {
-    const LaneRows norm = in_.normalise ? inverse_norms<T>(q_, fragment_row) : LaneRows{1, 1};
+    const LaneRows norm = !in_.normalise                 ? LaneRows{1, 1}
+                          : std::is_same_v<T, gpu::bf16> ? rounded_inverse_norms<4>(q_, fragment_row)
+                                                         : inverse_norms<T>(q_, fragment_row);
     const LaneRows g = gates_.log_decay.rows(fragment_row);
     if (kRewritesQueries<Config> && in_.normalise) {
       scale_rows<T>(q_, fragment_row, norm);

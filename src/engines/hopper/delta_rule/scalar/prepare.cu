@@ -48,7 +48,7 @@ __global__ void __launch_bounds__((Overlaps ? kResidentGroups : 1) * kWarpgroupT
   __syncwarp();
   work.start(in, worker);
 
-  for (unsigned next = worker.first_turn(), taken = 0; next < work.turns(in); next += worker.count()) {
+  for (unsigned next = work.first_turn(in, worker), taken = 0; next < work.turns(in); next += worker.count()) {
     const Turn turn = work.at<Overlaps>(in, next);
     const bool is_wanted =
         turn.chunk.size > 0 && (Overlaps || splits.split_points == 0 || splits.summarise(turn.chunk, turn.head));

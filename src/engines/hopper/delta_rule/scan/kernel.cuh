@@ -8,7 +8,7 @@
 //
 //   producer    one to three warpgroups that supply each chunk's `ChunkOperands` in shared memory
 //   consumers   one warpgroup for each 64 value channels, which keeps that part of the state in its accumulators
-//   copier      a warp for each consumer, which loads V and stores O by TMA
+//   copier      a warp for each consumer, which loads V and stores O by TMA, or in reverse dO and dZ
 //
 // The producer is a template argument; scalar/preparing_producer.cuh has the usual one. It lists its instances in
 // `kShapes`, and its `Stages<Config>` is a struct in shared memory with these members.
@@ -21,7 +21,7 @@
 //                           calls it, or with `kConsumersCopy` a warp of the last consumer
 #pragma once
 
-#include "device/launch.cuh"
+#include "device/beside.cuh"
 #include "engines/hopper/delta_rule/scan/steps.cuh"
 
 namespace verglas::hopper::delta_rule {
@@ -57,8 +57,8 @@ struct ScanShared {
 
 /// The mainloops of the copying warpgroup. A warp serves each consumer, and the last refills the producer's stages.
 template <class Config, class Producer>
-__device__ void copy(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task,
-                     ScanShared<Config, Producer>& shared, int warp) {
+__device__ void run_copiers(const KeyInputs& in, const ScanArguments& args, const Task<Config>& task,
+                            ScanShared<Config, Producer>& shared, int warp) {
   if (warp < Config::kValueTiles) {
     auto copier = shared.copier(in, args, task, warp);
     copier.start();
@@ -87,7 +87,7 @@ __device__ void load_entering_state(StateSlice<Config::kKeyTiles>& state, const 
   }
   if constexpr (Config::kSummary) {
     state.store(ends.copies.matrix(exit, head));
-    if (args.summaries.look_back(exit, head).skipped_chunks > 0) state.load({});
+    if (args.summaries.look_back(exit, head).skipped_chunks > 0) state.set_identity(args.summaries.values);
   }
 }
 
@@ -124,6 +124,8 @@ __device__ void consume(const KeyInputs& in, const ScanArguments& args, const Sc
       const auto state_scale = [&] {
         if constexpr (Config::kReverse) {
           return step_backwards(step, state, operands, values, saver);
+        } else if constexpr (Shared::kConsumerRegisters <= 96 + 32 * Config::kKeyTiles) {
+          return step_forwards_serially(step, state, operands, values, saver, is_padding);
         } else {
           return step_forwards<Shared::kConsumerRegisters>(step, state, operands, values, saver, is_padding);
         }
@@ -167,6 +169,7 @@ __device__ Segment segment_to_scan(const KeyInputs& in, const ScanArguments& arg
   const Segment segment = in.segments.at_split_points(Config::kReverse)[index];
   if (segment.sequence < 0) return kUnused;
   const LookBack look_back = args.summaries.look_back(index, task.v_head);
+  if (look_back.is_done) return kUnused;
   if (!look_back.needs_transition && task.slice * Config::kValueTiles * kChunk >= args.summaries.values) return kUnused;
   return look_back.part_of(segment, Config::kReverse);
 }
@@ -212,26 +215,31 @@ __global__ void __launch_bounds__(ScanShared<Config, Producer>::kThreads, 1)
     for (auto& pipeline : shared.value_pipelines) pipeline.init(1, kWarpgroupThreads);
     fence_barrier_init();
   }
-  args.ready.start_scan();
+  args.runs_beside ? gpu::start_beside_previous_kernel() : gpu::await_previous_kernel();
+  const auto end = [&] {
+    if (args.runs_beside) gpu::end_after_previous_kernel();
+  };
   if (threadIdx.x < 32) list_batch(shared.batch, in, args, grid, task, in_slice / grid.heads);
+  // The gradient kernel checks this mark, to know that the saved states are this engine's.
   if (block == 0 && threadIdx.x == 32 && args.saved.mark != nullptr) *args.saved.mark = SavedChunks::kMark;
   __syncthreads();
-  if (shared.batch.segments[0].sequence < 0) return args.ready.end_scan();
+  if (shared.batch.segments[0].sequence < 0) return end();
   task.steps = uniform(shared.batch.ends[ScanGrid::kLargestBatch - 1]);
-  if (args.skips_single_chunks && task.steps == 0) return args.ready.end_scan();
+  if (args.skips_single_chunks && task.steps == 0) return end();
   task.first = shared.batch.segments[0].uniform();
 
+  // Each warp of a warpgroup has one fragment's rows.
   const int group = warp_index() / kFragments, warp = warp_index() % kFragments;
   if (group < Producer::kGroups) {
     setmaxnreg_dec<Producer::kRegisters>();
     shared.producer.run(in, args, task, group, warp);
-    args.ready.end_scan();
+    end();
   } else if (Shared::kConsumersCopy || group < Shared::kGroups - 1) {
     setmaxnreg_inc<Shared::kConsumerRegisters>();
     consume(in, args, grid, task, shared, group - Producer::kGroups, warp);
   } else if constexpr (!Shared::kConsumersCopy) {
     setmaxnreg_dec<Shared::kCopierRegisters>();
-    copy(in, args, task, shared, warp);
+    run_copiers(in, args, task, shared, warp);
   }
 }
 
@@ -251,10 +259,12 @@ void launch_scan(const KeyInputs& in, const ScanArguments& args, const ScanGrid&
   const auto launch_if_chosen = [&]<ScanShape Shape>() {
     using Config = ScanConfig<T, Reverse, Shape>;
     if (shape == Shape) launch_instance<Config, typename Producer::template Stages<Config>>(in, args, grid, call);
+    return shape == Shape;
   };
-  [&]<size_t... Index>(std::index_sequence<Index...>) {
-    (launch_if_chosen.template operator()<Producer::kShapes[Index]>(), ...);
+  const bool has_run = [&]<size_t... Index>(std::index_sequence<Index...>) {
+    return (launch_if_chosen.template operator()<Producer::kShapes[Index]>() || ...);
   }(std::make_index_sequence<Producer::kShapes.size()>());
+  if (!has_run) throw std::logic_error("hopper chose a delta-rule scan that it does not have");
 }
 
 }  // namespace verglas::hopper::delta_rule

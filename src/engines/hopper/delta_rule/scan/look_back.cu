@@ -1,4 +1,5 @@
 #include "device/launch.cuh"
+#include "engines/hopper/delta_rule/inverse.cuh"
 #include "engines/hopper/delta_rule/scan/look_back.cuh"
 #include "engines/hopper/delta_rule/vector/prepared_chunk.cuh"
 
@@ -30,8 +31,9 @@ __device__ float log2_excess(const StateMatrix& state) {
   return gpu::fast_log2(fminf(__uint_as_float(largest), INFINITY));
 }
 
-// Each gives one warp the `log2_growth` of a chunk.
+// Each gives one warp log2 of how much a chunk can lengthen a state.
 struct ScalarGrowth {
+  static constexpr bool kIsEstimate = false;
   KeyInputs in;
 
   __device__ float operator()(Chunk chunk, int /*chunk_index*/, int head) const {
@@ -42,7 +44,7 @@ struct ScalarGrowth {
     const float2 g = pair_of(in.g), beta = betas(pair_of(in.beta), chunk.size, in.activations);
     const float2 squares = in.normalise ? float2{1, 1} : squared_norms(chunk, head / in.group);
     const float total = __shfl_sync(gpu::kAllLanes, summed_log_decays(g, chunk.size, in.activations, head).y, 31);
-    return log2_growth({beta.x * squares.x, beta.y * squares.y}, total);
+    return all_contract({beta.x * squares.x, beta.y * squares.y}) ? total : INFINITY;
   }
 
   __device__ float2 squared_norms(Chunk chunk, int k_head) const {
@@ -65,11 +67,13 @@ struct ScalarGrowth {
 };
 
 struct VectorGrowth {
+  static constexpr bool kIsEstimate = true;
   const PreparedVectorChunk* prepared_chunks;
 
   __device__ float operator()(Chunk /*chunk*/, int chunk_index, int head) const {
-    const auto& [a, b, c, d] = prepared_chunks[int64_t{chunk_index} * gridDim.x + head].log2_growth;
-    return a + b + c + d;
+    const PreparedVectorChunk& chunk = prepared_chunks[int64_t{chunk_index} * gridDim.x + head];
+    const int part = lane_index() % kFragments;
+    return gpu::lane_max<kFragments>(chunk.contracts[part] ? chunk.slowest_decays[part] : INFINITY);
   }
 };
 
@@ -97,12 +101,38 @@ __global__ void __launch_bounds__(kThreads)
       __syncthreads();
     }
     total += bounds[back % kWarps];
-    if (total < cutoff) {
-      result = {.skipped_chunks = chunks - 1 - back, .needs_transition = false};
+    // An estimate leaves a margin for the check, and saves nothing unless it skips a chunk.
+    if (Growth::kIsEstimate ? total < cutoff - 1 && back + 1 < chunks : total < cutoff) {
+      result = {.skipped_chunks = chunks - 1 - back, .needs_transition = Growth::kIsEstimate, .log2_limit = cutoff};
       break;
     }
   }
   if (threadIdx.x == 0) splits.summaries.look_back(split_point, head) = result;
+}
+
+__global__ void __launch_bounds__(kThreads) check_look_back(const __grid_constant__ Splits splits, int keys) {
+  gpu::await_previous_kernel();
+  const Summaries& summaries = splits.summaries;
+  const int split_point = blockIdx.y, head = blockIdx.x;
+  const Segment segment = splits.segments.at_split_points(splits.reverse)[split_point];
+  if (segment.sequence < 0) return;
+  LookBack& result = summaries.look_back(split_point, head);
+  if (result.skipped_chunks == 0) {
+    if (threadIdx.x == 0) result.is_done = true;
+    return;
+  }
+  const float limit = exp2f(result.log2_limit);
+  const float* transition = summaries.at(split_point, head) + summaries.values + 4 * lane_index();
+  bool is_small = true;
+#pragma unroll
+  for (int first = 0; first < kHead; first += kWarps) {
+    const int key = first + warp_index();
+    const float4 m = *reinterpret_cast<const float4*>(transition + key * summaries.width());
+    is_small &= key >= keys || fmaxf(fabsf(m.x) + fabsf(m.y), fabsf(m.z) + fabsf(m.w)) <= limit;
+  }
+  const bool passes = __syncthreads_and(is_small) != 0;
+  if (threadIdx.x != 0) return;
+  result = {.skipped_chunks = 0, .needs_transition = !passes && segment.entry(splits.reverse) >= 0, .is_done = passes};
 }
 
 template <class Growth>
@@ -120,6 +150,12 @@ void launch_scalar_look_back(const KeyInputs& in, const Splits& splits, const En
 
 void launch_vector_look_back(const void* prepared_chunks, const Splits& splits, const Ends& ends, const Call& call) {
   launch(VectorGrowth{static_cast<const PreparedVectorChunk*>(prepared_chunks)}, splits, ends, call);
+}
+
+void launch_look_back_check(const Splits& splits, int keys, const Call& call) {
+  gpu::launch(check_look_back,
+              {.blocks = dim3(splits.summaries.heads, splits.split_points), .threads = kThreads, .starts_early = true},
+              call, splits, keys);
 }
 
 }  // namespace verglas::hopper::delta_rule

@@ -17,6 +17,10 @@ struct LookBack {
   /// Those with which the scan would start.
   int skipped_chunks;
   bool needs_transition;
+  /// Whether the summary is already there.
+  bool is_done = false;
+  /// What `launch_look_back_check` allows of the elements of M, if chunks are skipped.
+  float log2_limit = 0;
 
   __device__ Segment part_of(Segment split, bool reverse) const {
     if (reverse) {

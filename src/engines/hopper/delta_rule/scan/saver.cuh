@@ -52,11 +52,13 @@ class ChunkSaver {
   }
 
  private:
+  using T = typename Config::T;
+
   template <int Count>
   __device__ void store(ColumnGroup* groups, const float (&x)[Count], int used_groups) const {
 #pragma unroll
     for (int i = 0; i < Count / 4; ++i)
-      store(groups, i, round(x[4 * i], x[4 * i + 1]), round(x[4 * i + 2], x[4 * i + 3]), used_groups);
+      store(groups, i, pack_again<T>(x[4 * i], x[4 * i + 1]), pack_again<T>(x[4 * i + 2], x[4 * i + 3]), used_groups);
   }
   template <int Count>
   __device__ void store(ColumnGroup* groups, const Fragment (&x)[Count], int used_groups) const {
@@ -70,18 +72,6 @@ class ChunkSaver {
         "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.cs.u32 [%0], %1; @p st.global.cs.u32 [%0+128], %2; }" ::
             "l"(&groups[group].matrices[2 * warp_][lane_index()]),
         "r"(upper), "r"(lower), "r"(group), "r"(used_groups));
-  }
-
-  // This differs from `gpu::pack` by `satfinite`. Otherwise ptxas would merge it with the rounding of the wgmmas'
-  // operands, and it has no registers to keep those alive.
-  __device__ static uint32_t round(float low, float high) {
-    uint32_t pair;
-    if constexpr (std::is_same_v<typename Config::T, gpu::bf16>) {
-      asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    } else {
-      asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    }
-    return pair;
   }
 
   template <class Scale>

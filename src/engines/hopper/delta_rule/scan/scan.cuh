@@ -22,6 +22,8 @@ struct ScanArguments {
   /// By chunk index, then by value head.
   void *prepared_chunks = nullptr, *decayed_chunks = nullptr;
   ReadyFlags ready{};
+  /// Whether the scan runs beside the kernel before it, which is a prepare kernel or the other direction's scan.
+  bool runs_beside = false;
 };
 
 /// How blocks are numbered: the slice of V varies fastest, then the head, then the batch of segments. Batch b has the

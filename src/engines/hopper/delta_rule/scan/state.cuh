@@ -6,6 +6,19 @@
 
 namespace verglas::hopper::delta_rule {
 
+/// For a second rounding of the state. It differs from `gpu::pack` by `satfinite`. Otherwise ptxas would merge the two,
+/// and it has no registers to keep the first alive.
+template <class T>
+__device__ uint32_t pack_again(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, gpu::bf16>) {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
 template <int KeyTiles>
 class StateSlice {
  public:
@@ -38,7 +51,8 @@ class StateSlice {
 
   /// Rounds the state to T, 16 keys at a time, and calls `issue(fragment, step)` to start the MMAs that read each
   /// fragment. They are committed in batches, so that at most half of the rounded state takes up registers.
-  template <class T, class Issue>
+  /// `Again` is for a second GEMM in one step.
+  template <class T, bool Again = false, class Issue>
   __device__ void multiply(Issue issue) const {
     // Nothing is in flight, but ptxas cannot see that across a loop, and would serialise the batches.
     wgmma_wait<0>();
@@ -47,7 +61,10 @@ class StateSlice {
       if (first >= 4) wgmma_wait<1>();
       Fragment rounded[2];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) round_fragment<T>(rounded[i], [&](int e) { return acc[8 * (first + i) + e]; });
+      for (int i = 0; i < 8; ++i) {
+        const float low = acc[8 * first + 2 * i], high = acc[8 * first + 2 * i + 1];
+        rounded[i / 4][i % 4] = Again ? pack_again<T>(low, high) : gpu::pack<T>(low, high);
+      }
       wgmma_fence(rounded);
       issue(rounded[0], first);
       issue(rounded[1], first + 1);
@@ -57,7 +74,7 @@ class StateSlice {
 
   /// Starts to add x times the chunk's `keys`, in MMAs of at most 128 keys.
   template <class T>
-  __device__ void add_product(const FragmentRow& x, const SmemTile* keys) {
+  __device__ void accumulate(const FragmentRow& x, const SmemTile* keys) {
     constexpr int kTiles = std::min(KeyTiles, kHeadTiles);
     using Part = float[8 * kFragments * kTiles];
 #pragma unroll

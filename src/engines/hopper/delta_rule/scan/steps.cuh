@@ -107,7 +107,7 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   using T = typename Config::T;
   constexpr bool kOutputs = Config::kOutputs;
   // The next state depends on E S but not on Q S. If the whole rounded state fits in registers, Q S is committed
-  // separately, and overlaps the computation of the residual.
+  // separately, and overlaps the computation of the residual. Each tile of keys takes 32 registers, and 16 rounded.
   constexpr bool kDefersQ = kOutputs && Registers >= 112 + 48 * Config::kKeyTiles;
   Accumulators o, u;
 
@@ -173,7 +173,7 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   }
   round_scaled<T>(carried, u, carry);
   wgmma_fence(carried, state.acc);
-  state.template add_product<T>(carried, x.k);
+  state.template accumulate<T>(carried, x.k);
   wgmma_commit();
   if constexpr (kOutputs) {
     if constexpr (kStrengthIsInP<Config>) saver.store_update(update, u_scale);
@@ -185,6 +185,50 @@ __device__ auto step_forwards(unsigned step, StateSlice<Config::kKeyTiles>& stat
   return u_scale;
 }
 
+/// The same for a consumer that has no registers for o beside u, in bfloat16 with a vector gate. It rounds the state a
+/// second time, to compute Q S once U is known.
+template <class Config, class Operands, class Pipeline>
+__device__ NoScale step_forwards_serially(unsigned step, StateSlice<Config::kKeyTiles>& state, const Operands& x,
+                                          Pipeline& values, const ChunkSaver<Config>& saver, bool is_padding) {
+  using T = gpu::bf16;
+  static_assert(std::is_same_v<typename Config::T, T> && Config::kOutputs &&
+                std::is_same_v<decltype(x.factors.erase), Ones>);
+  Accumulators erased, u, o;
+  FragmentRow residual, update;
+
+  state.template multiply<T>([&](const Fragment& s, int j) { wgmma<T>(erased, s, along_rows(x.e, j), j > 0); });
+  saver.store_state(state.acc, NoScale{});
+  wgmma_wait<0>(erased);
+  values.read(residual, step);
+  subtract_from_values(erased, residual, values, step, x.factors.write, Ones{});
+  const RowScale<T> residual_scale = round_for_solve<T>(residual, erased);
+  wgmma_fence(residual);
+  multiply_by_transpose<gpu::fp16>(u, residual, x.t, false);
+  wgmma_commit();
+  wgmma_wait<0>(u);
+  residual_scale.undo(u);
+  // U waits in the place of V.
+  values.write(step, u);
+  __syncwarp();
+
+  fence_operand(state.acc);
+  state.template multiply<T, true>([&](const Fragment& s, int j) { wgmma<T>(o, s, along_rows(x.q, j), j > 0); });
+  scale(state.acc, x.factors.decay);
+  wgmma_wait<0>(o);
+  values.read_again(update, step);
+  wgmma_fence(update, o, state.acc);
+  multiply_by_transpose<T>(o, update, x.p, true);
+  wgmma_commit();
+  state.template accumulate<T>(update, x.k);
+  wgmma_commit();
+  saver.store_update(update, NoScale{});
+  wgmma_wait<1>(o);
+  __builtin_expect(is_padding, 0) ? values.write_zeros(step) : values.write(step, o);
+  values.finish(step);
+  return {};
+}
+
+/// A step of the reverse scan. `state` is then D, the gradient of the state, and the values are dO.
 template <class Config, class Operands, class Pipeline>
 __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& state, const Operands& x, Pipeline& values,
                                const ChunkSaver<Config>& saver) {
@@ -224,7 +268,7 @@ __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& sta
   wgmma_fence(d_u, read, state.acc);
   multiply<gpu::fp16>(dz, d_u, x.t, false);
   wgmma_commit();
-  state.template add_product<T>(read, x.q);
+  state.template accumulate<T>(read, x.q);
   wgmma_commit();
   wgmma_wait<1>(dz);
 
@@ -237,7 +281,7 @@ __device__ auto step_backwards(unsigned step, StateSlice<Config::kKeyTiles>& sta
     fence_operand(state.acc);
   }
   wgmma_fence(erased);
-  state.template add_product<T>(erased, x.e);
+  state.template accumulate<T>(erased, x.e);
   wgmma_commit();
   saver.store_d_z_scale(dz_scale);
   if constexpr (!Config::kSummary) values.write(step, dz);

@@ -36,6 +36,9 @@ class ValuePipeline {
   /// Waits for the values, and reads their transpose.
   __device__ void read(FragmentRow& x, unsigned step) const {
     pipeline_.consumer_wait(step);
+    read_again(x, step);
+  }
+  __device__ void read_again(FragmentRow& x, unsigned step) const {
     load_fragment_row<true>(x, stages_.values(step), warp_);
   }
 

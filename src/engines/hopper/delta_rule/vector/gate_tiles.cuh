@@ -2,9 +2,12 @@
 #pragma once
 
 #include "engines/hopper/delta_rule/inputs.cuh"
-#include "engines/hopper/tile/fragments.cuh"
+#include "engines/hopper/delta_rule/vector/log_decays.cuh"
 
 namespace verglas::hopper::delta_rule {
+
+/// The blocks of 16 channels in the tiles that K takes.
+__device__ inline unsigned key_columns(const KeyInputs& in) { return in.keys > kChunk ? kHeadFragments : kFragments; }
 
 /// A chunk of g, in float32 or in T. A float32 tile has 32 channels.
 template <class T>
@@ -25,6 +28,8 @@ class GateTiles {
     for (int i = 0; i < kHead / width(); ++i) map.store(chunk, head, i * width(), &tiles_[i]);
   }
 
+  __device__ bool is_wide() const { return wide_; }
+
   template <bool Transposed>
   __device__ void read(Values& x, int token_block, int channel_block) const {
     if (!wide_) return load_values<T, Transposed>(x, tiles_, token_block, channel_block);
@@ -38,7 +43,25 @@ class GateTiles {
     for (int e = 0; e < 8; ++e) wide_element<true>(token_block, channel_block, e) = x[e];
   }
 
+  /// A block's logs overwrite inputs of its own tokens and its own pair of blocks of channels, and none of a later
+  /// block.
+  __device__ void store_logs(const LogDecays& logs, int token_block, unsigned channel_block) const {
+    logs.store(tiles_, token_block, wide_ ? wide_column(channel_block) : channel_block);
+  }
+  /// Once all are stored, this puts those of one block of tokens where a 16-bit g would be.
+  __device__ void gather_logs(int token_block, unsigned channel_blocks) const {
+#pragma unroll 1
+    for (unsigned block = 2; wide_ && block < channel_blocks; ++block) {
+      const LogDecays logs = LogDecays::load(fragment_address<false>(tiles_, token_block, wide_column(block)));
+      __syncwarp();
+      logs.store(tiles_, token_block, block);
+      __syncwarp();
+    }
+  }
+
  private:
+  // 0, 1, 4, 5, 8 and so on: the start of the tile that has the block's float32 inputs.
+  __device__ static unsigned wide_column(unsigned block) { return block + (block & ~1U); }
   __device__ int width() const { return wide_ ? kChunk / 2 : kChunk; }
 
   template <bool Transposed>
@@ -69,6 +92,8 @@ class KeyTiles {
   __device__ Rows& rows(int which) const { return rows_[which]; }
   __device__ Rows& q() const { return rows_[0]; }
   __device__ Rows& k() const { return rows_[1]; }
+  /// E replaces g.
+  __device__ Rows& e() const { return rows_[2]; }
   __device__ GateTiles<T> g() const { return {rows_[2], in_}; }
   __device__ Rows& b() const { return rows_[2 + GateTiles<T>::count(in_) / kHeadTiles]; }
 
@@ -93,16 +118,34 @@ class KeyTiles {
   const KeyInputs& in_;
 };
 
-/// Turns a block of gate inputs into log2 of their decays, times `factor`. Nothing decays from token `real_tokens` of
-/// the block on.
-template <bool Transposed, class Bias>
-__device__ void to_log_decays(Values& x, const Activations& activations, float rate, const Bias& bias, int real_tokens,
-                              float factor = 1) {
+/// This lane's addresses of the fragments in one block of a chunk's tokens, by block of channels. Its two instructions
+/// for each step replace a dozen.
+class FragmentCursor {
+ public:
+  __device__ explicit FragmentCursor(uint32_t first) : address_(first) {}
+
+  /// `rows` is as in `KeyTiles::rows`, and `blocks` counts further blocks of tokens.
+  __device__ uint32_t address(int rows, int blocks = 0) const {
+    return address_ + rows * kHeadTiles * sizeof(SmemTile) + blocks * kFragmentSize * 128;
+  }
+  /// From `column` to the next. The swizzle has a column's two low bits in bits 5 and 6 of the address, XORed with the
+  /// row.
+  __device__ void advance(unsigned column) {
+    address_ = column % 2 == 0 ? address_ ^ 32 : (address_ ^ 96) + column / 2 % 2 * sizeof(SmemTile);
+  }
+
+ private:
+  uint32_t address_;
+};
+
+/// Turns a transposed block of gate inputs into log2 of their decays, times `factor`. Nothing decays from token
+/// `real_tokens` of the block on.
+__device__ inline void to_log_decays(Values& x, const Activations& activations, float rate, LaneRows bias,
+                                     int real_tokens, float factor = 1) {
   activations.with_known_gate([&](const Activations& known) {
     assign(x, [&](int e) { return known.log2_decay(x[e] + bias[e], rate, factor); });
   });
-  if (real_tokens < kFragmentSize)
-    assign(x, [&](int e) { return (Transposed ? column_of(e) : row_of(e)) < real_tokens ? x[e] : 0; });
+  if (real_tokens < kFragmentSize) assign(x, [&](int e) { return column_of(e) < real_tokens ? x[e] : 0; });
 }
 
 /// A block of GDN-2's b, activated.

@@ -1,5 +1,5 @@
 // The loading producer for a vector gate: it copies chunks whose Q, E and K the prepare kernel has made too. It serves
-// forward scans that leave SMs idle, whose speed is that of the consumers' serial chain.
+// forward scans in bfloat16 that leave SMs idle, whose speed is that of the consumers' serial chain.
 #pragma once
 
 #include "engines/hopper/delta_rule/vector/prepared_chunk.cuh"
@@ -67,12 +67,12 @@ struct VectorLoadingStages {
     if (warp == 0) return {e[stage], chunk.e, sizeof e[0]};
     if (warp == 1) return {q[stage], chunk.q, sizeof q[0]};
     if (warp == 2) return {k[stage], chunk.k, sizeof k[0]};
-    return {&factors[stage], &chunk.write, (1 + kKeyTiles) * sizeof(PerToken)};
+    return {&factors[stage], &chunk.factors, (1 + kKeyTiles) * sizeof(PerToken)};
   }
 };
 
 struct VectorLoadingProducer {
-  static constexpr std::array<ScanShape, 3> kShapes{{{1, 1}, {2, 1}, {2, 2}}};
+  static constexpr std::array<ScanShape, 2> kShapes{{{1, 1}, {2, 1}}};
   template <class Config>
   using Stages = VectorLoadingStages<Config>;
 };

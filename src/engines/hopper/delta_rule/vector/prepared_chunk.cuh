@@ -11,64 +11,9 @@
 #pragma once
 
 #include "engines/hopper/delta_rule/scan/prepared_chunks.cuh"
+#include "engines/hopper/delta_rule/vector/log_decays.cuh"
 
 namespace verglas::hopper::delta_rule {
-
-/// log2 of the decays of 16 tokens and 16 channels, as the fp16 operand of MMAs that sum them along the tokens.
-class LogDecays {
- public:
-  /// It keeps slow decays out of fp16's subnormal range, where their errors would add up along a sequence.
-  static constexpr float kScale = 256;
-
-  /// No decay.
-  LogDecays() = default;
-  __device__ explicit LogDecays(uint4 stored) : bits_(stored) {}
-  /// The rows of `logs` are channels, and they have been multiplied by `kScale`. They are clamped at -256, where the
-  /// decay is zero.
-  __device__ explicit LogDecays(const Values& logs) {
-    Fragment x;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(x[i]) : "f"(logs[2 * i]), "f"(logs[2 * i + 1]));
-    bits_ = {x[0], x[2], x[1], x[3]};
-  }
-
-  /// In the place of one fragment of a tile.
-  __device__ void store(SmemTile* tiles, int row, int column) const {
-    store_fragment(tiles, row, column, {bits_.x, bits_.y, bits_.z, bits_.w});
-  }
-  __device__ static LogDecays load(const SmemTile* tiles, int row, int column) {
-    Fragment x;
-    load_fragment(x, tiles, row, column);
-    return LogDecays(uint4{x[0], x[1], x[2], x[3]});
-  }
-
-  /// Each token's row of `sums` gains the logs up to and including its own.
-  __device__ void add_prefix(FragmentAccumulators& sums) const {
-    Fragment weights = {kWeights, kWeights, kWeights, kWeights};
-    keep_lower(weights, 0);
-    add(sums, weights);
-  }
-  /// Each token's row gains its own.
-  __device__ void add_own(FragmentAccumulators& sums) const {
-    Fragment weights;
-    round_fragment<gpu::fp16>(weights, [](int e) { return column_of(e) == row_of(e) ? 1 / kScale : 0; });
-    add(sums, weights);
-  }
-  /// Each row gains those of all 16.
-  __device__ void add_total(FragmentAccumulators& sums) const { add(sums, {kWeights, kWeights, kWeights, kWeights}); }
-
- private:
-  // 1 / `kScale`, twice.
-  static constexpr uint32_t kWeights = 0x1C001C00;
-
-  __device__ void add(FragmentAccumulators& sums, const Fragment& weights) const {
-    gpu::mma_16x8x16<gpu::fp16>(sums.halves[0], weights, bits_.x, bits_.y);
-    gpu::mma_16x8x16<gpu::fp16>(sums.halves[1], weights, bits_.z, bits_.w);
-  }
-
-  uint4 bits_{};
-};
 
 /// What multiplies a token's q, k and b * k, besides the decays, to give its rows of Q, K and E.
 struct alignas(16) RowFactors {
@@ -79,10 +24,12 @@ struct PreparedVectorChunk {
   Triangles triangles;
   RowFactors rows[kChunk];
   PerToken write;  // beta / s, or 1 / s for GDN-2
-  /// By block of channels, block of tokens and lane. Blocks past the end of K are not written.
+  /// By block of channels, block of tokens and lane. Those past the end of K mean nothing.
   alignas(128) LogDecays logs[kHeadFragments][kFragments][32];
-  /// By block of tokens. See look_back.cuh.
-  float log2_growth[kFragments];
+  /// For look_back.cuh: log2 of the chunk's decay in the slowest of each 32 channels, and whether `all_contract` holds
+  /// for each block of tokens.
+  float slowest_decays[kFragments];
+  bool contracts[kFragments];
 };
 
 /// The diagonal factors of `ChunkOperands`.
@@ -94,14 +41,24 @@ struct VectorFactors {
 };
 
 /// Q, E and K as they lie in shared memory, with the factors of a scan's step.
-struct DecayedChunk {
+struct alignas(128) DecayedChunk {
   std::byte q[kHeadTiles * sizeof(SmemTile)], e[sizeof q], k[sizeof q];
-  PerToken write, decay[kHeadTiles];
+  VectorFactors<kHeadTiles> factors;
 };
 
-/// Prepares every chunk for every value head. `decayed_chunks` may be null, unless the kernel overlaps the scan.
+/// What the prepare kernel writes, by chunk index and then by value head.
+struct PreparedVectorChunks {
+  PreparedVectorChunk* prepared;
+  /// Null in fp16. A kernel that overlaps the scan needs it.
+  DecayedChunk* decayed;
+  /// Without this, only the triangles of `prepared` are written.
+  bool keeps_gates;
+  bool looks_back;
+};
+
 template <class T>
-void launch_vector_prepare(const KeyInputs& in, const PrepareWork& work, void* prepared_chunks, void* decayed_chunks,
+void launch_vector_prepare(const KeyInputs& in, const PrepareWork& work, const PreparedVectorChunks& chunks,
                            const Call& call);
+using VectorPrepareLauncher = void(const KeyInputs&, const PrepareWork&, const PreparedVectorChunks&, const Call&);
 
 }  // namespace verglas::hopper::delta_rule

@@ -13,8 +13,7 @@ namespace verglas::hopper::delta_rule {
 /// A block has this many levels.
 constexpr int kLevels = 4;
 
-/// Tokens are the rows of a block, or its columns if it is `Transposed`.
-template <bool Transposed>
+/// Tokens are the columns of a fragment.
 class Decays {
  public:
   /// Through this token from the start of its run; after it to the end of the run; and over the whole run.
@@ -34,8 +33,8 @@ class Decays {
     Values other;
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      // In a transposed block, a pair of values shares its run from level 1 on.
-      const bool shared = Transposed && level > 0 && e % 2 == 1;
+      // A pair of values shares its run from level 1 on.
+      const bool shared = level > 0 && e % 2 == 1;
       other[e] = shared                ? other[e - 1]
                  : in_registers(level) ? whole[e ^ bit(level)]
                                        : __shfl_xor_sync(gpu::kAllLanes, whole[e], bit(level));
@@ -53,10 +52,8 @@ class Decays {
 
  private:
   // Bit `level` of a token's number is a bit of e, or else of the lane.
-  __device__ static constexpr bool in_registers(int level) { return level == 3 || (Transposed && level == 0); }
-  __device__ static constexpr int bit(int level) {
-    return Transposed ? (level == 0 ? 1 : 1 << (level - 1)) : (level == 3 ? 2 : 4 << level);
-  }
+  __device__ static constexpr bool in_registers(int level) { return level == 3 || level == 0; }
+  __device__ static constexpr int bit(int level) { return level == 0 ? 1 : 1 << (level - 1); }
   __device__ static bool is_later(int level, int e) {
     return ((in_registers(level) ? e : lane_index()) & bit(level)) != 0;
   }
