@@ -24,8 +24,9 @@ struct Tiling {
   /// The threads that lie side by side along a line.
   int line_threads;
   int threads;
-  /// In the kernel for drafts, a team reads one token. It has 2^`team_bits` threads: one for each key and each value.
-  int team_bits, teams;
+  /// In the kernel for drafts, a loader reads one token. It has 2^`loader_bits` threads: one for each key and each
+  /// value.
+  int loader_bits, loaders;
   /// Whether the convolution is fused. A block then has a whole head, and the blocks that share a head of k are a
   /// cluster.
   bool convolves = false;

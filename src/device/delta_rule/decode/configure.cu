@@ -20,7 +20,7 @@ bool has_clusters(const DeviceInfo& device) {
 }
 
 // Narrow tiles keep more blocks in flight, but make the rows of a K-first tile short. A small batch gains more from an
-// SM for each block, and many drafts from four teams in each. The norm and the convolution need whole heads.
+// SM for each block, and many drafts from four loaders in each. The norm and the convolution need whole heads.
 int columns_of(const Chain& chain, const delta::Sizes& s, bool v_first, bool is_small, bool has_drafts) {
   const int preferred = is_small ? 64 : has_drafts ? 128 : v_first ? 32 : 64;
   const int most = chain.has_norm || chain.has_convolution ? DeltaRule::kMaxValueSize : preferred;
@@ -33,15 +33,15 @@ Tiling tile(const Chain& chain, const delta::Sizes& s, bool v_first, bool has_dr
             slices = ceil_div(static_cast<int>(s.value_size), columns);
   const int line_threads = v_first ? 32 : ceil_div(columns, 4);
   const int holders = line_threads * ceil_div(v_first ? columns : static_cast<int>(s.key_size), kLines);
-  const int team_bits = std::bit_width(static_cast<unsigned>(std::max(kMostKeys, columns) - 1));
-  const int readers = chain.has_convolution ? 2 * kMostKeys + columns : 1 << team_bits;
+  const int loader_bits = std::bit_width(static_cast<unsigned>(std::max(kMostKeys, columns) - 1));
+  const int readers = chain.has_convolution ? 2 * kMostKeys + columns : 1 << loader_bits;
   const int threads = 32 * ceil_div(std::max(holders, readers), 32);
   return {.slices = slices,
           .columns = columns,
           .line_threads = line_threads,
           .threads = threads,
-          .team_bits = team_bits,
-          .teams = threads >> team_bits,
+          .loader_bits = loader_bits,
+          .loaders = threads >> loader_bits,
           .convolves = chain.has_convolution,
           .prefetches = is_small,
           .first_wave = static_cast<uint32_t>(device.processors * (kMostThreads / threads))};

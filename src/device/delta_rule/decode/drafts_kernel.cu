@@ -3,8 +3,9 @@
 // The host does not know how many sequences are listed. So it launches as many blocks as the GPU holds at once, and
 // they claim tiles until none are left.
 //
-// The state leaves no registers for loading a token ahead. So the block divides into teams, and in each round every
-// team reads one token into shared memory. With four teams, four drafts cost one trip to memory.
+// The state leaves no registers for loading a token ahead. So the block divides into groups of threads, called loaders,
+// and in each round every loader reads one token into shared memory. With four loaders, four drafts cost one trip to
+// memory.
 #include "device/beside.cuh"
 #include "device/delta_rule/decode/recurrence.cuh"
 #include "device/draft_places.cuh"
@@ -51,7 +52,7 @@ struct Work {
   }
 };
 
-// What a team leaves in shared memory.
+// What a loader leaves in shared memory.
 struct Token {
   Vectors vectors;
   Column columns[DeltaRule::kMaxHeadSize];
@@ -64,9 +65,9 @@ template <class Meanwhile>
 __device__ __forceinline__ void read_tokens(const Arguments& a, const DraftArguments& d, const Work& work, int first,
                                             Token* tokens, const Meanwhile& meanwhile) {
   Place at = work.own_place();
-  const int team = at.thread >> a.tiling.team_bits, t = first + team;
-  at.thread -= team << a.tiling.team_bits;
-  const bool has_token = team < a.tiling.teams && t < work.length();
+  const int loader = at.thread >> a.tiling.loader_bits, t = first + loader;
+  at.thread -= loader << a.tiling.loader_bits;
+  const bool has_token = loader < a.tiling.loaders && t < work.length();
   Given source;
   Gates gates;
   if (has_token) {
@@ -75,7 +76,7 @@ __device__ __forceinline__ void read_tokens(const Arguments& a, const DraftArgum
   }
   meanwhile();
   if (!has_token) return;
-  Token& token = tokens[team];
+  Token& token = tokens[loader];
   const Qkv x = source.arrive(a, at, false);
   if (at.warp_has_keys()) gates.share_keys(a, at, x.q, x.k, token.vectors);
   if (at.warp_has_values()) token.columns[at.thread] = gates.column(a, x.v);
@@ -95,7 +96,7 @@ template <class Patch>
 __device__ __forceinline__ void run_tile(const Arguments& a, const DraftArguments& d, const Work& work) {
   extern __shared__ float4 memory[];
   auto* tokens = reinterpret_cast<Token*>(memory);
-  auto* sums = reinterpret_cast<float*>(tokens + a.tiling.teams);
+  auto* sums = reinterpret_cast<float*>(tokens + a.tiling.loaders);
   const Task& task = work.task;
   if (task.slot < 0) return clear(a, work.own_place(), task);
   if (!task.has_work() && work.places.has_drafts()) return;
@@ -106,7 +107,7 @@ __device__ __forceinline__ void run_tile(const Arguments& a, const DraftArgument
   __syncthreads();
 #pragma unroll 1
   for (int t = 0, i = 0; t < work.length(); ++t, ++i) {
-    if (i == a.tiling.teams) {
+    if (i == a.tiling.loaders) {
       __syncthreads();
       read_tokens(a, d, work, t, tokens, [] {});
       __syncthreads();
@@ -150,7 +151,7 @@ void launch_drafts(const Call& call, const Arguments& a, const DraftArguments& d
   with_patch(a, [&]<class Patch>(std::type_identity<Patch>) {
     const uint32_t blocks = list ? std::min(all_blocks(a), a.tiling.first_wave) : all_blocks(a);
     Grid grid = grid_of<Patch>(a, blocks);
-    grid.shared_bytes += a.tiling.teams * int{sizeof(Token)};
+    grid.shared_bytes += a.tiling.loaders * int{sizeof(Token)};
     launch(decode_drafts<Patch>, grid, call, check.screen, a, drafts, list, check.sequences);
   });
 }

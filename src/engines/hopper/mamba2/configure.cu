@@ -40,12 +40,12 @@ std::optional<Refusal> find_refusal(const Problem& problem) {
 }
 
 struct Scratch {
-  Products* products;
+  RawScores* raw_scores;
   float4* subsplits;
   float* subsplit_log2_decays;
 
   Scratch(WorkspaceAllocator& workspace, const Extents& sizes, const Splits& splits)
-      : products(workspace.allocate<Products>(int64_t{sizes.spans} * 2 * sizes.groups)),
+      : raw_scores(workspace.allocate<RawScores>(int64_t{sizes.spans} * 2 * sizes.groups)),
         subsplits(workspace.allocate<float4>(int64_t{splits.states()} * sizes.heads * sizes.row_tiles *
                                              scan_tiles(sizes) * kTile * kTile / 4)),
         subsplit_log2_decays(workspace.allocate<float>(int64_t{splits.states()} * sizes.heads)) {}
@@ -62,7 +62,7 @@ void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, cons
                           .result = ChunkMap(scan.result),
                           .gate = ChunkMap(scan.gate),
                           .prepared = prepared,
-                          .products = scratch.products,
+                          .raw_scores = scratch.raw_scores,
                           .splits = splits,
                           .slots = scan.slots,
                           .skip = gpu::Tensor<2>(scan.skip),
@@ -75,7 +75,7 @@ void run_scan(const Call& call, const Prepared& prepared, const Scan& scan, cons
                           .reverse = scan.reverse};
   const bool is_bf16 = scan.values.dtype == DType::bfloat16;
   (is_bf16 ? launch_first_pass<gpu::bf16> : launch_first_pass<gpu::fp16>)(call, params);
-  if (scan.result) (is_bf16 ? launch_products<gpu::bf16> : launch_products<gpu::fp16>)(call, params);
+  if (scan.result) (is_bf16 ? launch_raw_scores<gpu::bf16> : launch_raw_scores<gpu::fp16>)(call, params);
   (is_bf16 ? launch_scan<gpu::bf16> : launch_scan<gpu::fp16>)(call, params, static_cast<bool>(scan.result));
 }
 

@@ -3,7 +3,7 @@
 
 #include "device/launch.cuh"
 #include "device/mamba2/passes.cuh"
-#include "engines/hopper/mamba2/products.cuh"
+#include "engines/hopper/mamba2/raw_scores.cuh"
 #include "engines/hopper/mamba2/splits.cuh"
 #include "engines/hopper/tile/chunk_map.cuh"
 
@@ -21,7 +21,7 @@ struct ScanParams {
   ChunkMap values, keys, queries, result, gate;
   Prepared prepared;
   /// [span, chunk, group].
-  Products* products;
+  RawScores* raw_scores;
   Splits splits;
   gpu::Slots slots;
   gpu::Tensor<2> skip;
@@ -33,16 +33,16 @@ struct ScanParams {
   bool has_gate, activates_gate, reverse;
 
   __device__ bool has_skip_for_each_channel() const { return skip.strides[1] != 0; }
-  __device__ Products& products_of(int chunk_index, int group) const {
-    return products[int64_t{chunk_index} * prepared.sizes.groups + group];
+  __device__ RawScores& raw_scores_of(int chunk_index, int group) const {
+    return raw_scores[int64_t{chunk_index} * prepared.sizes.groups + group];
   }
-  __device__ float4* subsplit(int slot, int slice, int column = 0) const {
+  __device__ float4* subsplit(int index, int slice, int column = 0) const {
     const Extents& sizes = prepared.sizes;
-    const int64_t tile = (int64_t{slot} * sizes.heads * sizes.row_tiles + slice) * scan_tiles(sizes) + column / kTile;
+    const int64_t tile = (int64_t{index} * sizes.heads * sizes.row_tiles + slice) * scan_tiles(sizes) + column / kTile;
     return subsplits + tile * (kTile * kTile / 4);
   }
-  __device__ float& subsplit_log2_decay(int slot, int head) const {
-    return subsplit_log2_decays[int64_t{slot} * prepared.sizes.heads + head];
+  __device__ float& subsplit_log2_decay(int index, int head) const {
+    return subsplit_log2_decays[int64_t{index} * prepared.sizes.heads + head];
   }
 };
 
@@ -51,7 +51,7 @@ struct ScanParams {
 template <class T>
 void launch_first_pass(const Call& call, const ScanParams& params);
 template <class T>
-void launch_products(const Call& call, const ScanParams& params);
+void launch_raw_scores(const Call& call, const ScanParams& params);
 template <class T>
 void launch_scan(const Call& call, const ScanParams& params, bool has_results);
 

@@ -128,6 +128,7 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   // A kernel that only arranges scales lets this one start once all other operands are final.
   if (!Mainloop::kFollowsScaleKernel || warp > kConsumers / 32) gpu::await_previous_kernel();
   if (warp < kConsumers / 32) {
+    // Each of the three warpgroups starts with 168 registers a thread.
     setmaxnreg_inc<(3 * 168 - Mainloop::kHelperRegisters) / 2>();
     consume(shared, args);
     // No block may leave while another can still arrive at its barriers.

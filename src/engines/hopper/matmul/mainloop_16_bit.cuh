@@ -108,6 +108,7 @@ struct Transposed16Bit : ByToken16Bit<Major::mn> {
   __device__ static void load(const Loader& loader, int k_tile, Stage& stage, Barrier& full) {
     loader.for_each_half([&](int half, int column) {
       unrolled<2>([&](int slab) {
+        // The column is in bytes.
         loader.load_weights(stage.w[half] + slab * kSlabBytes, 2 * column + 128 * slab, k_tile * kTileK, full);
       });
     });

@@ -101,7 +101,7 @@ struct RowProbs {
   }
 };
 
-/// The first N / 2 of a slab's accumulators, which are those of N tokens.
+/// A slab is the 64 rows of one wgmma. This is the first N / 2 of its accumulators, which are those of N tokens.
 template <int N, int Count>
 __device__ __forceinline__ auto& acc_of(float (&acc)[Count]) {
   return reinterpret_cast<float (&)[N / 2]>(acc);

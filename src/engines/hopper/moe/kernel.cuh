@@ -5,7 +5,7 @@
 // are its N. There is little to multiply, so all warps do the same work, and hardly wait for each other:
 //
 //   the block   takes an even share of all strips, and stages the rows of x that those need (tokens.cuh)
-//   a team      of 1 to 16 warps takes one strip at a time, and divides its K
+//   a group     of 1 to 16 warps takes one strip at a time, and divides its K (split-K)
 //   a warp      streams its k-tiles through stages of its own (weights.cuh), and dequantises them in registers
 //
 // A block has half of an SM's registers and, unless K is long, half of its shared memory. So the down pass sorts, and
@@ -32,26 +32,26 @@ class Multiplier {
   __device__ __forceinline__ Multiplier(const Params& a, Shared& shared, const Share& share, int warp)
       : a_(a),
         shared_(shared),
-        team_(a.partition, warp),
-        tile_(share.begin.after(a.partition, team_.index)),
+        group_(a.partition, warp),
+        tile_(share.begin.after(a.partition, group_.index)),
         end_(share.end),
         stage_(warp * sizeof shared.stages[0][0]),
-        loader_(a, shared.routing, tile_, end_, team_.member) {
+        loader_(a, shared.routing, tile_, end_, group_.member) {
     loader_.request(a, shared.routing, stage());
     if (tile_ < end_) start_scales(tile_), request_scales();
     loader_.request(a, shared.routing, stage() + kStageBytes);
   }
 
-  /// Takes the team's work tiles in a batch whose rows are staged.
+  /// Takes the group's work tiles in a batch: the row tiles whose rows of x are staged together.
   __device__ __forceinline__ void run(const Batch& batch) {
 #pragma unroll 1
     while (tile_ < end_ && tile_.row_tile() < batch.end_tile) {
       const WorkTile own = tile_;
-      tile_ = own.after(a_.partition, a_.partition.teams);
+      tile_ = own.after(a_.partition, a_.partition.groups);
       const Routing::Tile rows = shared_.routing.tile(own.row_tile());
       if (a_.bias) prefetch_biases(rows.expert, own.strip());
       Run<4> acc = multiply(rows.begin - batch.begin, rows.rows);
-      if (add_members(a_.partition, shared_, team_, acc))
+      if (add_members(a_.partition, shared_, group_, acc))
         finish_strip<T>(a_, acc, rows, own.strip(), shared_.factors + rows.begin - batch.begin);
     }
   }
@@ -65,9 +65,9 @@ class Multiplier {
   __device__ __forceinline__ void start_scales(WorkTile tile) {
     const StripRows rows(a_, tile.strip(), threadIdx.x % 32 / 4);
     scales_.start(a_.w, a_.scale_steps, shared_.routing.tile(tile.row_tile()).expert, rows.first, rows.distance,
-                  team_.member);
+                  group_.member);
   }
-  __device__ __forceinline__ void request_scales() { scales_.request(a_.w, a_.scale_steps, a_.partition.team_size); }
+  __device__ __forceinline__ void request_scales() { scales_.request(a_.w, a_.scale_steps, a_.partition.group_size); }
 
   __device__ __forceinline__ void prefetch_biases(int expert, int strip) const {
     const StripRows rows(a_, strip, threadIdx.x % 8);
@@ -75,8 +75,8 @@ class Multiplier {
     gpu::prefetch_to_l2(a_.bias.template as<std::byte>() + offset * (a_.bias.dtype == DType::float32 ? 4 : 2));
   }
 
-  // The last k-tile requests the first scales of the team's next work tile. A token that the row tile lacks is its
-  // last.
+  // The last k-tile requests the first scales of the group's next work tile. A row tile with fewer than eight tokens
+  // repeats its last one. `quad` and `q` are mma.sync's groupID and threadID_in_group.
   __device__ __forceinline__ Run<4> multiply(int first_row, int rows) {
     const Partition& p = a_.partition;
     const int quad = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
@@ -84,9 +84,9 @@ class Multiplier {
     const int weight_rows[2] = {swizzled(quad, 2 * q), swizzled(quad + 8, 2 * q)};
     Run<4> acc;
 #pragma unroll 1
-    for (int k_tile = team_.member; k_tile < p.k_tiles; k_tile += p.team_size, stage_ ^= kStageBytes) {
+    for (int k_tile = group_.member; k_tile < p.k_tiles; k_tile += p.group_size, stage_ ^= kStageBytes) {
       Weights weights(a_.w, a_.scale_steps, scales_);
-      if (k_tile + p.team_size >= p.k_tiles && tile_ < end_) start_scales(tile_);
+      if (k_tile + p.group_size >= p.k_tiles && tile_ < end_) start_scales(tile_);
       request_scales();
       gpu::cp_async_wait<kStages - 1>();
       __syncwarp();
@@ -100,6 +100,7 @@ class Multiplier {
         };
         add_fp8_block(acc, weights, x, {scale(2 * q), scale(2 * q + 1)});
       } else {
+        // This bias is that of the codes' exponents, and not the layer's.
         weights.with_bias_apart([&](auto is_apart) VERGLAS_INLINED {
           add_k_tile<T>(acc, x,
                         [&](int row, int eight, int j) { return weights.template pair<is_apart>(row, eight, j); });
@@ -109,7 +110,8 @@ class Multiplier {
     return acc;
   }
 
-  // `pair(row, eight, j)` gives the weights that multiply pair j of the lane's vector number `eight` of x.
+  // `pair(row, eight, j)` gives the weights that multiply pair j of the lane's vector number `eight` of x. A lane has
+  // `kEights` vectors of eight values in each k-tile.
   template <class Operand, class Pair>
   __device__ __forceinline__ static void add_k_tile(Run<4>& acc, uint32_t x, Pair pair) {
     unrolled<Weights::kEights>([&](int eight) {
@@ -123,7 +125,7 @@ class Multiplier {
     });
   }
 
-  // A k-tile is one block of both operands, so the codes are multiplied as they are, and their sums are scaled.
+  // A k-tile is one block of both operands, so the codes are multiplied as they are, and the accumulators are scaled.
   __device__ __forceinline__ static void add_fp8_block(Run<4>& acc, const Weights& weights, uint32_t x,
                                                        const float (&x_scales)[2]) {
     Run<4> block;
@@ -134,7 +136,7 @@ class Multiplier {
 
   const Params& a_;
   Shared& shared_;
-  Team team_;
+  SplitKGroup group_;
   WorkTile tile_, end_;
   // The offset of the stage that is read next.
   uint32_t stage_;

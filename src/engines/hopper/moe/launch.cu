@@ -31,7 +31,7 @@ int rows_that_fit(const Params& pass, int shared_bytes) {
 }
 
 // A split shares out few strips among more warps, but each of them then has an epilogue.
-int best_team_size(const Partition& p, double likely_row_tiles) {
+int best_group_size(const Partition& p, double likely_row_tiles) {
   constexpr double kEpilogueInKTiles = 0.5;
   const double strips = std::ceil(likely_row_tiles * p.strips / p.blocks);
   const auto time = [&](int size) {
@@ -68,10 +68,10 @@ std::string partition(Passes& passes, int processors) {
          .staged_rows = rows_that_fit(pass, shared_bytes),
          .pitch = pitch_of(pass)};
     p.token_shift = static_cast<int>(std::bit_width<unsigned>(std::min(p.staged_rows, kMostTokens))) - 1;
-    p.team_size = best_team_size(p, likely_row_tiles);
+    p.group_size = best_group_size(p, likely_row_tiles);
     p.by_blocks = gpu::FastDivisor(blocks), p.by_strips = gpu::FastDivisor(p.strips);
     p.by_chunks = gpu::FastDivisor(blocks_of(staged_values(pass), 32 * 8));
-    p.teams = kWarps / p.team_size;
+    p.groups = kWarps / p.group_size;
   }
   return {};
 }

@@ -6,20 +6,20 @@
 
 namespace verglas::hopper::few_tokens {
 
-/// Adds up a team's accumulators, in the order of its members. Returns whether this warp has the sums. Each team gives
-/// them to another member, so that the epilogues are spread over the schedulers.
-__device__ __forceinline__ bool add_members(const Partition& p, Shared& shared, const Team& team, Run<4>& acc) {
-  if (p.team_size == 1) return true;
-  const int size = p.team_size;
-  float4* sums = shared.sums[team.index * size] + threadIdx.x % 32;
-  named_barrier_sync(1 + team.index, 32 * size);
-  sums[32 * team.member] = {acc[0], acc[1], acc[2], acc[3]};
-  named_barrier_sync(1 + team.index, 32 * size);
-  if (team.member != (team.index * size / 4 & (size - 1))) return false;
+/// Adds up a group's accumulators, in the order of its members. Returns whether this warp has the total. Each group
+/// gives it to another member, so that the epilogues are spread over the schedulers.
+__device__ __forceinline__ bool add_members(const Partition& p, Shared& shared, const SplitKGroup& group, Run<4>& acc) {
+  if (p.group_size == 1) return true;
+  const int size = p.group_size;
+  float4* partials = shared.partials[group.index * size] + threadIdx.x % 32;
+  named_barrier_sync(1 + group.index, 32 * size);
+  partials[32 * group.member] = {acc[0], acc[1], acc[2], acc[3]};
+  named_barrier_sync(1 + group.index, 32 * size);
+  if (group.member != (group.index * size / 4 & (size - 1))) return false;
   acc = {};
 #pragma unroll 1
   for (int member = 0; member < size; member += 2) {
-    const float4 a = sums[32 * member], b = sums[32 * member + 32];
+    const float4 a = partials[32 * member], b = partials[32 * member + 32];
     acc[0] += a.x + b.x, acc[1] += a.y + b.y, acc[2] += a.z + b.z, acc[3] += a.w + b.w;
   }
   return true;

@@ -50,8 +50,8 @@ struct Partition {
   int blocks = 0, shared_bytes = 0;
   /// Of each row tile, and of each row of the weights.
   int strips = 0, k_tiles = 0;
-  /// The warps that share a strip by taking its k-tiles in turn (split-K), and the number of such teams in a block.
-  int team_size = 0, teams = 0;
+  /// The warps that share a strip by taking its k-tiles in turn (split-K), and the number of such groups in a block.
+  int group_size = 0, groups = 0;
   /// log2 of the most choices in a row tile.
   int token_shift = 0;
   /// The room for staged rows of x, and the bytes from one to the next.
@@ -64,7 +64,8 @@ struct Partition {
 struct StripShape {
   /// The columns of y that it gives.
   int width = 0;
-  /// Column c of y has its first row at `c + (c & spread)`.
+  /// Column c of y has its first row at `c + (c & spread)`. That is c if the gates come first, 2 c if they alternate
+  /// with the values, and skips every other 32 if they alternate in blocks.
   int spread = 0;
   /// From a row of the first half to that of the second.
   int distance = 0;

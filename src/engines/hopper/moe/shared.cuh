@@ -5,7 +5,7 @@
 
 namespace verglas::hopper::few_tokens {
 
-/// Of a staged row. Its sums are multiplied by the scale of their half of the expert's rows.
+/// Of a staged row. Its accumulators are multiplied by the scale of their half of the expert's rows.
 struct alignas(16) RowFactors {
   float scales[2], prob;
   int choice;
@@ -17,7 +17,7 @@ struct alignas(128) Shared {
   union {
     SortScratch sort;
     /// The accumulators of the warps that share a strip.
-    float4 sums[kWarps][32];
+    float4 partials[kWarps][32];
   };
   Routing routing;
   /// An epilogue reads those of a whole row tile, and drops the results of rows that the tile lacks.
@@ -64,12 +64,13 @@ struct Share {
   }
 };
 
-/// The warps form teams, which take the block's work tiles in turn. The members of a team take a tile's k-tiles in
+/// The warps form groups, which take the block's work tiles in turn. The members of a group take a tile's k-tiles in
 /// turn.
-struct Team {
+struct SplitKGroup {
   int index, member;
 
-  __device__ Team(const Partition& p, int warp) : index(warp * p.teams / kWarps), member(warp & (p.team_size - 1)) {}
+  __device__ SplitKGroup(const Partition& p, int warp)
+      : index(warp * p.groups / kWarps), member(warp & (p.group_size - 1)) {}
 };
 
 /// Row `i` of each half of a strip, among the expert's rows. A strip without a second half has its first half twice.

@@ -23,13 +23,14 @@ class WeightLoader {
       const uint32_t target = stage + swizzled(threadIdx.x % 32 / 8, threadIdx.x % 8);
       const uint32_t four_rows = (4 + (4 & a.strip.spread)) * static_cast<uint32_t>(a.w.row_stride);
       const bool is_present = static_cast<int>(threadIdx.x % 8 * 16) < a.row_bytes - k_tile_ * kTileBytes;
+      // Four rows further, the swizzle flips the address's bit 6.
       unrolled<4>([&](int i) {
         gpu::cp_async_zfill((target ^ i % 2 * 64) + i * 4 * kTileBytes,
                             next_ + (i / 2 * half_bytes_ + i % 2 * four_rows), is_present);
       });
-      next_ += p.team_size * kTileBytes;
-      k_tile_ += p.team_size;
-      if (k_tile_ >= p.k_tiles) tile_ = tile_.after(p, p.teams), start(a, routing);
+      next_ += p.group_size * kTileBytes;
+      k_tile_ += p.group_size;
+      if (k_tile_ >= p.k_tiles) tile_ = tile_.after(p, p.groups), start(a, routing);
     }
     gpu::cp_async_commit();
   }

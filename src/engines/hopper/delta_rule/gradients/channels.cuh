@@ -1,7 +1,7 @@
 // What a warp of the gradient kernel for a vector gate works on: 16 channels of all 64 tokens, in four blocks of 16
 // tokens. The blocks are transposed, so that the decays and the sums along the tokens need no other warp.
 //
-// A walk takes the products with the states, adds those of the pairs of tokens, and finishes dg and db. Between two
+// A walk takes the GEMMs with the states, adds those of the pairs of tokens, and finishes dg and db. Between two
 // blocks the decay is one number for each channel, and the accumulators take it in by Horner's rule: forwards for dQ
 // and dE, then backwards for X and Y. Those two share accumulators, so dg is summed as
 //

@@ -42,15 +42,15 @@ struct Results {
       wgmma<T>(pairs, along_rows(group == 0 ? &d_o : &d_z, step), across_rows(u, step));
   }
 
-  /// sum_over_V(S * D) for the 16 keys from `first_key` on is the diagonal of `products`.
+  /// sum_over_V(S * D) for the 16 keys from `first_key` on is the diagonal of `acc`.
   template <class T>
-  __device__ void add_state_dots(FragmentAccumulators& products, int first_key) const {
+  __device__ void add_state_dots(FragmentAccumulators& acc, int first_key) const {
 #pragma unroll
     for (int step = 0; step < kFragments; ++step) {
       Fragment s, d;
       load_transposed(s, state + first_key / ColumnGroup::kWidth, step);
       load_transposed(d, d_state + first_key / ColumnGroup::kWidth, step);
-      products.add<T>(s, d);
+      acc.add<T>(s, d);
     }
   }
 };

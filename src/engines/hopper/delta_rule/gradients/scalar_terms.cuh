@@ -120,14 +120,14 @@ class ScalarTerms {
       sync_computing_warps();
     }
     Accumulators pairs = {}, scores;
-    StateAccumulators products{};
-    multiply_results(head, pass, pairs, products);
+    StateAccumulators of_states{};
+    multiply_results(head, pass, pairs, of_states);
     if (is_first && in_.normalise) measure_rows();
 
     const MatrixScales scales = head.scales.in<T>();
     const float pair_units = scales.u * (group_ == 0 ? 1 : scales.d_z), total = head.log_decay.last();
-    const float kept = trace(products.kept) * (scales.state * scales.d_state) * gpu::fast_exp2(total);
-    wgmma_wait<0>(pairs, products.read, products.erased, products.carried);
+    const float kept = trace(of_states.kept) * (scales.state * scales.d_state) * gpu::fast_exp2(total);
+    wgmma_wait<0>(pairs, of_states.read, of_states.erased, of_states.carried);
     shared_.result_pipeline.consumer_release(step_ - 1);
     post_largest_pair(pairs, pair_units);
     find_place();
@@ -140,11 +140,11 @@ class ScalarTerms {
     const LaneRows key = for_rows([&](int e) { return beta[e] * k_weight[e]; });
     const LaneRows since = for_rows([&](int e) { return scales.state * gpu::fast_exp2(g[e]); });
     const LaneRows read =
-        add_scaled(d_q, products.read, kQ, pass, for_rows([&](int e) { return since[e] * q_weight[e]; }));
+        add_scaled(d_q, of_states.read, kQ, pass, for_rows([&](int e) { return since[e] * q_weight[e]; }));
     const LaneRows erased =
-        add_scaled(d_k, products.erased, kK, pass, for_rows([&](int e) { return -scales.d_z * since[e] * key[e]; }));
+        add_scaled(d_k, of_states.erased, kK, pass, for_rows([&](int e) { return -scales.d_z * since[e] * key[e]; }));
     const LaneRows carried =
-        add_scaled(d_k, products.carried, kK, pass,
+        add_scaled(d_k, of_states.carried, kK, pass,
                    for_rows([&](int e) { return scales.u * scales.d_state * key[e] * gpu::fast_exp2(total - g[e]); }));
 
     // The terms that come from pairs of tokens. dP and dA go through shared memory, since both warpgroups multiply by
@@ -202,9 +202,9 @@ class ScalarTerms {
   }
 
   // The mainloop over V. It leaves its last MMAs in flight, and their stage unreleased.
-  __device__ void multiply_results(Head& head, int pass, Accumulators& pairs, StateAccumulators& products) {
+  __device__ void multiply_results(Head& head, int pass, Accumulators& pairs, StateAccumulators& of_states) {
     const int first_group = group_ * 2 * kCount;
-    wgmma_fence(pairs, products.read, products.erased, products.carried);
+    wgmma_fence(pairs, of_states.read, of_states.erased, of_states.carried);
     int tile = 0;
     do {
       auto& results = shared_.results[step_ % Shared::kStages];
@@ -216,14 +216,14 @@ class ScalarTerms {
       // These come first, because loads from shared memory crawl while the wgmmas read it.
       // dv overwrites dZ, which a later pass would load again.
       if (pass == Shared::kPasses - 1) write_d_v(head, results.d_z, tile);
-      if (warp_ < kCount) results.template add_state_dots<T>(products.kept, (group_ * kCount + warp_) * kFragmentSize);
+      if (warp_ < kCount) results.template add_state_dots<T>(of_states.kept, (group_ * kCount + warp_) * kFragmentSize);
       wgmma_fence();
       results.template start_pairs<T>(pairs, group_);
 #pragma unroll
       for (int step = 0; step < kFragments; ++step) {
-        wgmma<T>(products.read, along_rows(&results.d_o, step), across_rows(results.state + first_group, step));
-        wgmma<T>(products.erased, along_rows(&results.d_z, step), across_rows(results.state + first_group, step));
-        wgmma<T>(products.carried, across_rows(results.u, step), across_rows(results.d_state + first_group, step));
+        wgmma<T>(of_states.read, along_rows(&results.d_o, step), across_rows(results.state + first_group, step));
+        wgmma<T>(of_states.erased, along_rows(&results.d_z, step), across_rows(results.state + first_group, step));
+        wgmma<T>(of_states.carried, across_rows(results.u, step), across_rows(results.d_state + first_group, step));
       }
       wgmma_commit();
       wgmma_wait<1>();
@@ -344,12 +344,11 @@ class ScalarTerms {
     });
   }
 
-  // gradient += diag(factor) product. Returns the dot product of each row of q or k with what that row gained.
-  __device__ LaneRows add_scaled(Gradient& gradient, const Gradient& product, int which, int pass,
-                                 LaneRows factor) const {
+  // gradient += diag(factor) term. Returns the dot product of each row of q or k with what that row gained.
+  __device__ LaneRows add_scaled(Gradient& gradient, const Gradient& term, int which, int pass, LaneRows factor) const {
 #pragma unroll
-    for (int i = 0; i < 8 * kCount; ++i) gradient[i] += factor[i % 8] * product[i];
-    const LaneRows dots = row_dots(which, pass, product);
+    for (int i = 0; i < 8 * kCount; ++i) gradient[i] += factor[i % 8] * term[i];
+    const LaneRows dots = row_dots(which, pass, term);
     return for_rows([&](int e) { return factor[e] * dots[e]; });
   }
 

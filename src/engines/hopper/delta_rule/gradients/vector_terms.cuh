@@ -170,8 +170,8 @@ class VectorTerms {
     scale(x.d_q, scales.state);
     scale(x.d_e, -scales.d_z * scales.state);
     scale(x.d_k, scales.u * scales.d_state);
-    const LaneRows products = fragment_diagonal(kept);
-    x.kept = for_rows([&](int e) { return products[e] * (scales.state * scales.d_state); });
+    const LaneRows dots = fragment_diagonal(kept);
+    x.kept = for_rows([&](int e) { return dots[e] * (scales.state * scales.d_state); });
   }
 
   // Returns the sum of dw. Past the end of the chunk or of V, dZ is zero.

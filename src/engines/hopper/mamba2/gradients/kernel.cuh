@@ -69,7 +69,7 @@ class PairBlock {
 
   __device__ void start_scores(const SmemTile* own, const SmemTile* other) {
     Accumulators w;
-    product<Tiles>(w, own, other);
+    multiply_tiles<Tiles>(w, own, other);
     gpu::unrolled<kFragments>(
         [&](int j) { Scores::of([&](int e) { return w[8 * j + e]; }).store(scores_ + j * kWarpgroupThreads); });
     gpu::unrolled<8 * kFragments>([&](int i) { d_scores_[i] = 0; });
@@ -104,7 +104,7 @@ class PairBlock {
 
   /// acc = a b'.
   template <int Count>
-  __device__ static void product(Accumulators& acc, const SmemTile* a, const SmemTile* b) {
+  __device__ static void multiply_tiles(Accumulators& acc, const SmemTile* a, const SmemTile* b) {
     wgmma_fence();
     gpu::unrolled<Count * kFragments>([&](int k) { wgmma<T>(acc, along_rows(a, k), along_rows(b, k), k > 0); });
     wgmma_commit();
@@ -136,7 +136,7 @@ class Across : PairBlock<T, Tiles, HasRuns> {
   __device__ void add_slice(const Stage& stage, const Gates (&gates)[2], StepTerms& terms) {
     const int chunk = across_chunk();
     Accumulators raw;
-    Base::template product<1>(raw, &stage.slice.rows[chunk], &stage.slice.columns[1 - chunk]);
+    Base::template multiply_tiles<1>(raw, &stage.slice.rows[chunk], &stage.slice.columns[1 - chunk]);
     // A token of the first chunk decays to its end, and one of the second from its start.
     const float total = gates[0].total(), sign = chunk == 0 ? 1.0F : -1.0F;
     const LaneRows logs = rows_of(gates[chunk].log2_decays, warp_);
@@ -206,7 +206,7 @@ class Within : PairBlock<T, Tiles, HasRuns> {
     const LaneRows sums = add_state(stage, for_rows([&](int e) { return decays[e] * steps[e]; }));
     const LaneRows through_state = for_rows([&](int e) { return sums[e] * decays[e]; });
     Accumulators raw;
-    Base::template product<1>(raw, &stage.slice.rows[chunk_], &stage.slice.columns[chunk_]);
+    Base::template multiply_tiles<1>(raw, &stage.slice.rows[chunk_], &stage.slice.columns[chunk_]);
     with_triangle(is_side_b, warp_, [&]<class Pairs>(std::type_identity<Pairs>) VERGLAS_INLINED {
       add_pairs(Pairs(own), raw, through_state, terms);
     });

@@ -36,14 +36,14 @@ class Consumer {
       const Step& step = shared_.steps[at.index];
       const bool loads = holds(step.load_count != Step::kKeep), has_tokens = holds(step.chunk.size > 0);
       const bool saves = holds(step.saved_span >= 0 && slice_.exists);
-      const bool stores = holds(max(step.stores[0].slot, step.stores[1].slot) >= 0 && slice_.exists);
+      const bool stores = holds(max(step.stores[0].index, step.stores[1].index) >= 0 && slice_.exists);
       if (__builtin_expect(loads, 0)) {
         if (holds(step.load_count == Step::kEnd)) return;
         load_state(step.load, uniform(step.load_count));
-        pin_wide_state();
+        fence_wide_state();
       }
       if (__builtin_expect(has_tokens, 1)) advance(at.index, saves);
-      pin_wide_state();
+      fence_wide_state();
       if (__builtin_expect(stores, 0)) store_state(step.stores);
       shared_.pipeline.empty[at].arrive_as_warp();
     }
@@ -53,7 +53,7 @@ class Consumer {
   static constexpr int kTiles = Shared::kTiles;
 
   /// Keeps a state of four tiles in the same registers on all paths, since there are none for a copy.
-  __device__ void pin_wide_state() {
+  __device__ void fence_wide_state() {
     if constexpr (kTiles == 4) state_.fence();
   }
 
@@ -61,14 +61,14 @@ class Consumer {
     state_.clear();
     unscale_ = 1;
     if (count == 0) return;
-    if (first.states == kInitial) return state_.load(a_.states[kInitial], first.slot, a_.prepared.sizes, slice_);
+    if (first.states == kInitial) return state_.load(a_.states[kInitial], first.index, a_.prepared.sizes, slice_);
     // From the last subsplit back, until the decay is zero.
     float log2_decay = 0;
 #pragma unroll 1
-    for (int slot = first.slot + count - 1;; --slot) {
-      const float own = a_.subsplit_log2_decay(slot, slice_.head);
-      const float before = slot > first.slot ? a_.subsplit_log2_decay(slot - 1, slice_.head) : kNoSubsplit;
-      state_.add_subsplit(a_.subsplit(slot, slice_.index), gpu::fast_exp2(log2_decay));
+    for (int index = first.index + count - 1;; --index) {
+      const float own = a_.subsplit_log2_decay(index, slice_.head);
+      const float before = index > first.index ? a_.subsplit_log2_decay(index - 1, slice_.head) : kNoSubsplit;
+      state_.add_subsplit(a_.subsplit(index, slice_.index), gpu::fast_exp2(log2_decay));
       log2_decay += own;
       if (uniform(before == kNoSubsplit || log2_decay < kLeastLog2Decay)) return;
     }
@@ -77,7 +77,7 @@ class Consumer {
   __device__ void store_state(const Place (&places)[2]) {
 #pragma unroll 1
     for (const Place& place : places) {
-      if (place.slot >= 0) state_.store(a_.states[place.states], place.slot, a_.prepared.sizes, slice_, unscale());
+      if (place.index >= 0) state_.store(a_.states[place.states], place.index, a_.prepared.sizes, slice_, unscale());
     }
   }
 

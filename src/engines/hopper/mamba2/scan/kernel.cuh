@@ -6,8 +6,11 @@
 // is 64 channels of one head. Both are in one group, so they share the queries and keys. There are four warpgroups:
 //
 //   helpers     one warp lists the steps, one issues their TMA loads, and one for each consumer stores its results
-//   producer    computes each slice's scores, W * L * d' + D I, from the W of products.cuh
+//   producer    computes each slice's scores, W * L * d' + D I, from the W of raw_scores.cuh
 //   consumers   two, each with the state of one slice in its accumulators
+//
+// L has the decays between pairs of tokens, and d the step sizes. A span is two chunks (device/mamba2/prepared.cuh),
+// and a subsplit is the part of a split that one block of the first pass takes (splits.cuh).
 //
 // The budget of one step with N = 128: it reads 57 KB from L2, 16 of them from memory, and writes 16 KB. Sharing B and
 // C between two slices keeps L2 from being the bound. The MMAs take 1280 cycles, and with TMA they move 195 KB through

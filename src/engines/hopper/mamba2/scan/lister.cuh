@@ -49,7 +49,7 @@ class Lister : Positions {
       step.load = is_copied ? Place{kSubsplits, copy_at(position)} : Place{kInitial, span.slot};
     } else if (position == begin_ && splits_sequences()) {
       step.load = {kSubsplits, start_of(span) / subsplit_length()};
-      step.load_count = max(position / subsplit_length() - step.load.slot, 0);
+      step.load_count = max(position / subsplit_length() - step.load.index, 0);
     } else if (position == begin_) {
       step.load_count = 0;
     }
@@ -90,7 +90,7 @@ class Lister : Positions {
       const Gates* gates = a_.prepared.gates_of(chunk_index / 2, slices_[i].head) + chunk_index % 2;
       bulk_load(&shared_.gates[at_.index][i], gates, sizeof(Gates), shared_.list.full[at_]);
     });
-    if (Shared::kResults) bulk_prefetch_to_l2(&a_.products_of(chunk_index, slices_[0].group), sizeof(Products));
+    if (Shared::kResults) bulk_prefetch_to_l2(&a_.raw_scores_of(chunk_index, slices_[0].group), sizeof(RawScores));
   }
 
   /// Lists a step for each run of a chunk whose span has resets.

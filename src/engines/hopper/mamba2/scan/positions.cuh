@@ -31,7 +31,7 @@ class Positions {
   __device__ bool is_overwritten(const Span& span) const {
     return a_.states[kInitial].data == a_.states[kFinal].data && has_initial_state(span);
   }
-  /// The slot among the subsplits for that copy.
+  /// The index among the subsplits for that copy.
   __device__ int copy_at(int position) const { return a_.splits.subsplits() + position / split_length; }
 
   int count, split_length;

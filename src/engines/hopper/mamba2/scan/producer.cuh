@@ -23,7 +23,7 @@ class Producer {
       skips_[i] = a_.skip && !a_.has_skip_for_each_channel() ? a_.skip.at(head) : 0;
     });
     gpu::unrolled<3>([&](int i) {
-      const auto [row, column] = Products::block(warp_, min(4 * i + lane_index() / 8, Products::kShare - 1));
+      const auto [row, column] = RawScores::block(warp_, min(4 * i + lane_index() / 8, RawScores::kShare - 1));
       offsets_[i] = swizzled(8 * (a_.reverse ? column : row) + lane_index() % 8, a_.reverse ? row : column);
     });
   }
@@ -49,7 +49,7 @@ class Producer {
  private:
   static constexpr int kBarrier = 1;
   /// A lane's part of its warp's share of a triangle.
-  using Share = float2[Products::kShare];
+  using Share = float2[RawScores::kShare];
 
   /// Returns whether the step is the last.
   __device__ bool start_loads(const Step& step) {
@@ -57,32 +57,32 @@ class Producer {
     // One trip to shared memory, and not one for each branch.
     gpu::make_opaque(load_count, size, chunk_index, offset);
     if constexpr (Shared::kResults) {
-      Products& products = a_.products_of(chunk_index, group_);
-      if (size > 0) offset < 0 ? load_products(products) : load_products_of_run(products, offset, size);
+      RawScores& raw_scores = a_.raw_scores_of(chunk_index, group_);
+      if (size > 0) offset < 0 ? load_raw_scores(raw_scores) : load_raw_scores_of_run(raw_scores, offset, size);
     }
     return load_count == Step::kEnd;
   }
 
-  __device__ void load_products(const Products& products) {
-    const float2* first = &products.shares[warp_][0][lane_index()];
-    gpu::unrolled<Products::kShare>([&](int i) { w_[i] = __ldcg(first + 32 * i); });
-    if constexpr (kNeedsScales<T>) largest_product_ = __ldcg(&products.largest);
+  __device__ void load_raw_scores(const RawScores& raw_scores) {
+    const float2* first = &raw_scores.shares[warp_][0][lane_index()];
+    gpu::unrolled<RawScores::kShare>([&](int i) { w_[i] = __ldcg(first + 32 * i); });
+    if constexpr (kNeedsScales<T>) largest_raw_score_ = __ldcg(&raw_scores.largest);
   }
 
   /// A run has a square on the diagonal of its chunk's W.
-  __device__ void load_products_of_run(Products& products, int offset, int size) {
+  __device__ void load_raw_scores_of_run(RawScores& raw_scores, int offset, int size) {
     const int lane = gpu::opaque_thread_index() % 32;
     float largest = 0;
-    gpu::unrolled<Products::kShare>([&](int i) {
-      const Products::Block at = Products::block(warp_, i);
+    gpu::unrolled<RawScores::kShare>([&](int i) {
+      const RawScores::Block at = RawScores::block(warp_, i);
       const int row = 8 * at.row + lane / 4, first = 8 * at.column + lane % 4 * 2;
       const auto element = [&](int column) {
-        return column <= row && row < size ? products.element(offset + row, offset + column) : 0;
+        return column <= row && row < size ? raw_scores.element(offset + row, offset + column) : 0;
       };
       w_[i] = {element(first), element(first + 1)};
       largest = fmaxf(largest, finite_magnitude(w_[i]));
     });
-    if constexpr (kNeedsScales<T>) largest_product_ = largest_in_warpgroup(largest, shared_.largest, kBarrier);
+    if constexpr (kNeedsScales<T>) largest_raw_score_ = largest_in_warpgroup(largest, shared_.largest, kBarrier);
   }
 
   /// A step without tokens computes garbage, which nothing reads.
@@ -99,7 +99,7 @@ class Producer {
   __device__ float scale_of_scores(const Gates& gates, float skip) const {
     if constexpr (!kNeedsScales<T> || !Shared::kResults) return 1;
     return scale_for<15>(
-        fmaf(largest_product_, largest_in_warp(finite_magnitude(gates.lane_pair().steps)), fabsf(skip)));
+        fmaf(largest_raw_score_, largest_in_warp(finite_magnitude(gates.lane_pair().steps)), fabsf(skip)));
   }
 
   // Two warps have the factors of a slice: one has `in`, and the other `out`.
@@ -119,22 +119,22 @@ class Producer {
   }
 
   /// All four warps run this code. With an instance for each, the kernel's loops would overflow the instruction cache.
-  __device__ __forceinline__ void compute_scores(uint32_t (&rounded)[Products::kShare], const Gates& gates, float skip,
+  __device__ __forceinline__ void compute_scores(uint32_t (&rounded)[RawScores::kShare], const Gates& gates, float skip,
                                                  float scale) const {
     const auto masked = [&](float score, int e) {
       const int depth = row_of(e) - column_of(e);
       return depth > 0 ? score : depth == 0 ? score + skip * scale : 0;
     };
     const auto column = [&](int i) {
-      const auto [logs, steps] = gates.pair(4 * Products::block(warp_, i).column + lane_index() % 4);
+      const auto [logs, steps] = gates.pair(4 * RawScores::block(warp_, i).column + lane_index() % 4);
       return GatePair{logs, {steps.x * scale, steps.y * scale}};
     };
-    const GatePair first = column(0), second = column(Products::kShare - 1);
-    gpu::unrolled<Products::kShare>([&](int i) {
-      const float log = gates.log2_decays[8 * Products::block(warp_, i).row + row_of(0)];
-      const auto [logs, steps] = Products::is_in_first_column(warp_, i) ? GatePair(first) : GatePair(second);
+    const GatePair first = column(0), second = column(RawScores::kShare - 1);
+    gpu::unrolled<RawScores::kShare>([&](int i) {
+      const float log = gates.log2_decays[8 * RawScores::block(warp_, i).row + row_of(0)];
+      const auto [logs, steps] = RawScores::is_in_first_column(warp_, i) ? GatePair(first) : GatePair(second);
       float2 scores{gpu::fast_exp2(log - logs.x) * steps.x * w_[i].x, gpu::fast_exp2(log - logs.y) * steps.y * w_[i].y};
-      if (Products::is_on_diagonal(i)) scores = {masked(scores.x, 0), masked(scores.y, 1)};
+      if (RawScores::is_on_diagonal(i)) scores = {masked(scores.x, 0), masked(scores.y, 1)};
       rounded[i] = gpu::pack<T>(scores.x, scores.y);
     });
   }
@@ -181,9 +181,9 @@ class Producer {
 
   // A step's inputs.
   Share w_ = {};
-  float largest_product_ = 0;
+  float largest_raw_score_ = 0;
   // Its results.
-  uint32_t scores_[kSlicesPerBlock][Products::kShare] = {};
+  uint32_t scores_[kSlicesPerBlock][RawScores::kShare] = {};
   float2 factors_{};
   float decay_ = 0, scale_ = 1;
 };

@@ -7,9 +7,9 @@
 
 namespace verglas::hopper::mamba2::scan {
 
-/// A state in one of the `States`. A negative slot means none.
+/// A state in one of the `States`. A negative index means none.
 struct Place {
-  int states = 0, slot = -1;
+  int states = 0, index = -1;
 };
 
 /// One iteration of the mainloop.

@@ -45,8 +45,8 @@ struct State {
   }
 
   /// Elements past P or N stay as they are.
-  __device__ void load(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice) {
-    for_each_pair(states, slot, sizes, slice, []<class T>(T* pair, float& low, float& high) {
+  __device__ void load(const gpu::Tensor<4>& states, int index, const Extents& sizes, const Slice& slice) {
+    for_each_pair(states, index, sizes, slice, []<class T>(T* pair, float& low, float& high) {
       float2 values;
       if constexpr (sizeof(T) == 4) {
         values = *reinterpret_cast<const float2*>(pair);
@@ -58,9 +58,9 @@ struct State {
   }
 
   /// This and `save` multiply the state by `factor`.
-  __device__ void store(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice,
+  __device__ void store(const gpu::Tensor<4>& states, int index, const Extents& sizes, const Slice& slice,
                         float factor) {
-    for_each_pair(states, slot, sizes, slice, [&]<class T>(T* pair, float low, float high) {
+    for_each_pair(states, index, sizes, slice, [&]<class T>(T* pair, float low, float high) {
       low *= factor, high *= factor;
       if constexpr (sizeof(T) == 4) {
         *reinterpret_cast<float2*>(pair) = {low, high};
@@ -83,12 +83,12 @@ struct State {
 
  private:
   template <class Visit>
-  __device__ void for_each_pair(const gpu::Tensor<4>& states, int slot, const Extents& sizes, const Slice& slice,
+  __device__ void for_each_pair(const gpu::Tensor<4>& states, int index, const Extents& sizes, const Slice& slice,
                                 const Visit& visit) {
     // Opaque, or the addresses would be computed before the mainloop and kept in registers.
     const uint32_t thread = gpu::opaque_thread_index();
     const int row = slice.channel + thread / 32 % 4 * kFragmentSize + thread % 32 / 4;
-    const int64_t first = states.offset(slot, slice.head, row) + slice.column + thread % 4 * 2;
+    const int64_t first = states.offset(index, slice.head, row) + slice.column + thread % 4 * 2;
     gpu::with_float_type(states.dtype, [&]<class T>(T) {
       gpu::unrolled<2>([&](int half) {
         if (row + 8 * half >= sizes.head_size) return;

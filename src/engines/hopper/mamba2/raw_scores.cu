@@ -20,7 +20,7 @@ struct Scratch {
 };
 
 template <class T>
-__device__ void multiply_and_store(const Operands* operands, int tiles, Products& products, float (&of_warps)[4]) {
+__device__ void multiply_and_store(const Operands* operands, int tiles, RawScores& raw_scores, float (&of_warps)[4]) {
   Accumulators w = {};
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
@@ -31,20 +31,20 @@ __device__ void multiply_and_store(const Operands* operands, int tiles, Products
     wgmma_wait<0>(w);
   }
   float largest = 0;
-  gpu::unrolled<2 * Products::kSide>([&](int i) {
-    const Products::Block at{static_cast<int>(threadIdx.x / 32 * 2) + i % 2, i / 2};
+  gpu::unrolled<2 * RawScores::kSide>([&](int i) {
+    const RawScores::Block at{static_cast<int>(threadIdx.x / 32 * 2) + i % 2, i / 2};
     if (at.column > at.row) return;
     const float2 pair{w[2 * i], w[2 * i + 1]};
-    products.pair(at, lane_index()) = pair, largest = fmaxf(largest, finite_magnitude(pair));
+    raw_scores.pair(at, lane_index()) = pair, largest = fmaxf(largest, finite_magnitude(pair));
   });
   if constexpr (kNeedsScales<T>) {
     largest = largest_in_warpgroup(largest, of_warps, 1);
-    if (threadIdx.x == 0) products.largest = largest;
+    if (threadIdx.x == 0) raw_scores.largest = largest;
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarpgroupThreads) mamba2_products(const __grid_constant__ ScanParams a) {
+__global__ void __launch_bounds__(kWarpgroupThreads) mamba2_raw_scores(const __grid_constant__ ScanParams a) {
   extern __shared__ __align__(1024) std::byte memory[];
   const int tiles = a.prepared.sizes.column_tiles, groups = a.prepared.sizes.groups;
   auto* operands = reinterpret_cast<Operands*>(memory);
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads) mamba2_products(const __gri
             c.load(&operands[i].c, chunk, group, i * kChunk, loaded);
     }
     loaded.wait(phase++);
-    multiply_and_store<T>(operands, tiles, a.products[task], scratch.largest);
+    multiply_and_store<T>(operands, tiles, a.raw_scores[task], scratch.largest);
   }
   if (has_first_pass) gpu::end_after_previous_kernel();
 }
@@ -77,16 +77,16 @@ __global__ void __launch_bounds__(kWarpgroupThreads) mamba2_products(const __gri
 }  // namespace
 
 template <class T>
-void launch_products(const Call& call, const ScanParams& params) {
+void launch_raw_scores(const Call& call, const ScanParams& params) {
   const Extents& sizes = params.prepared.sizes;
-  gpu::launch(mamba2_products<T>,
+  gpu::launch(mamba2_raw_scores<T>,
               {.blocks = dim3(params.prepared.likely_spans() * 2 * sizes.groups),
                .shared_bytes = static_cast<int>(sizes.column_tiles * sizeof(Operands) + sizeof(Scratch)),
                .starts_early = true},
               call, params);
 }
 
-template void launch_products<gpu::bf16>(const Call& call, const ScanParams& params);
-template void launch_products<gpu::fp16>(const Call& call, const ScanParams& params);
+template void launch_raw_scores<gpu::bf16>(const Call& call, const ScanParams& params);
+template void launch_raw_scores<gpu::fp16>(const Call& call, const ScanParams& params);
 
 }  // namespace verglas::hopper::mamba2

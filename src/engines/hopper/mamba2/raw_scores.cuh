@@ -1,5 +1,6 @@
-// W = C B' of each chunk and group. All the heads of a group need it, in both directions, so a kernel of its own
-// computes it once. The scan's producer then need not wait for B and C, and its warps can share the triangle evenly.
+// The raw scores W = C B' of each chunk and group, which have no decays yet. All the heads of a group need it, in both
+// directions, so a kernel of its own computes it once. The scan's producer then need not wait for B and C, and its
+// warps can share the triangle evenly.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,7 +11,7 @@ namespace verglas::hopper::mamba2 {
 ///
 /// Each of four warps has a share of nine blocks. Those of warp w go down column w from the diagonal, and then up
 /// column 7 - w to the diagonal.
-struct alignas(128) Products {
+struct alignas(128) RawScores {
   static constexpr int kSide = 8, kWarps = 4, kShare = kSide + 1;
 
   float2 shares[kWarps][kShare][32];
