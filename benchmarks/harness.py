@@ -15,6 +15,8 @@ Call = Callable[[Inputs], Any]
 
 _BEYOND_CACHE = 256 << 20
 _REPLAYS = 15
+# A long workload leaves the card slow for a while, which would count against the next.
+_REST_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ def _replay_times(call: Call, sets: list[Inputs]) -> list[float]:
         # Keeping the results gives each call its own output memory.
         results = [call(inputs) for inputs in sets]
         graph.capture_end()
+        stream.synchronize()
+        time.sleep(_REST_SECONDS)
         graph.replay()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         samples = []
