@@ -42,10 +42,11 @@ __device__ void list_segments(const Segments& segments, const Schedule& schedule
         segments.after_split_points[i].sequence = -1;
   }
   __syncthreads();
-  const int chunks = whole.sequence >= 0 ? whole.chunks() : 0;
-  const int of_warp[] = {__reduce_add_sync(gpu::kAllLanes, chunks), __reduce_max_sync(gpu::kAllLanes, chunks),
-                         __reduce_max_sync(gpu::kAllLanes, whole.sequence + 1)};
-  if (lane_index() == 0) atomicAdd(&total, of_warp[0]), atomicMax(&longest, of_warp[1]), atomicMax(&used, of_warp[2]);
+  const unsigned chunks = whole.sequence >= 0 ? whole.chunks() : 0, count = whole.sequence + 1;
+  const auto sum = static_cast<int>(__reduce_add_sync(gpu::kAllLanes, chunks));
+  const auto most = static_cast<int>(__reduce_max_sync(gpu::kAllLanes, chunks));
+  const auto last = static_cast<int>(__reduce_max_sync(gpu::kAllLanes, count));
+  if (lane_index() == 0) atomicAdd(&total, sum), atomicMax(&longest, most), atomicMax(&used, last);
   __syncthreads();
 
   const int splits =

@@ -55,7 +55,7 @@ struct alignas(8) ChannelFactors {
 
  private:
   __device__ static Pair pair(uint32_t x) { return reinterpret_cast<const Pair&>(x); }
-  __device__ static uint32_t bits(Pair x) { return reinterpret_cast<const uint32_t&>(x); }
+  __device__ static uint32_t bits(const Pair& x) { return reinterpret_cast<const uint32_t&>(x); }
 };
 
 /// Tables in shared memory are by block of channels, block w of tokens, and lane of a quad. B is `kExponentBias`.
