@@ -91,7 +91,7 @@ Setup::Setup(const DeltaRule& op, const delta::Sizes& sizes, DType dtype, const 
   const int64_t heads = sizes.sequences * sizes.out_heads(), narrow_blocks = heads * value_tiles_;
   const int64_t average_chunks = gpu::ceil_div(sizes.batch * sizes.tokens, sizes.sequences * kChunk);
   const bool packed = schedule.packed, splits = schedule.split_points > 0;
-  // A vector gate's loading and preparing producers round K once more than its decaying one, which `batch_invariant`
+  // A vector gate's loading and preparing producers round differently from its decaying one, which `batch_invariant`
   // therefore always takes.
   const bool may_decay_ahead = forward_gate && dtype == DType::bfloat16 && may_split_or_prepare_ahead(op, sizes);
   const bool may_overlap = !splits && has_known_order(sizes, cu_seqlens) && average_chunks >= kLeastOverlapped &&

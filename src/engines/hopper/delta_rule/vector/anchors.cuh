@@ -4,6 +4,9 @@
 // G is the prefix sum of the log2 decays. Each channel has an anchor n[w] at the start of block w, and n[4] at the end
 // of the chunk: G at that place, rounded to a whole number. Moving a 16-bit operand from one anchor to another is then
 // a multiplication by a power of two, which is exact and takes one instruction for two values.
+//
+// K must be decayed to G[63] itself, which is n[4] + r. An error in K stays in the state, so where K is wanted the keys
+// have the factor 2^r from the start, and it is the scores that pay a second rounding to take it off.
 #pragma once
 
 #include "device/unroll.cuh"
@@ -65,21 +68,21 @@ using AnchorTable = Entry[kHeadFragments][Blocks][4];
 /// What a warp needs for its own block of tokens.
 template <class T>
 struct OwnAnchors {
-  /// G - n[w] + B at the start of the block, and n[w + 1] - n[w] + 2 B.
+  struct alignas(16) TwoTerms {
+    ChannelFactors<T> high, low;
+  };
+
+  /// G - n[w] + B at the start of the block, and n[w + 1] - n[w] + 2 B + r.
   AnchorTable<LaneColumns> start, span;
   /// 2^-span, or 0 unless the block is mild.
-  AnchorTable<ChannelFactors<T>> to_start;
+  AnchorTable<TwoTerms> to_start;
 };
 
 /// What takes a block's rows to other blocks.
 template <class T>
 struct Crossings {
-  struct alignas(16) TwoTerms {
-    ChannelFactors<T> high, low;
-  };
-
-  /// 2^(G[63] - n[w + 1] - B)
-  AnchorTable<TwoTerms> to_end;
+  /// 2^(n[4] - n[w + 1] - B). For the last block that is a constant, so its entry has 2^-r instead.
+  AnchorTable<ChannelFactors<T>> to_end;
   /// 2^(n[w + 1] - n[w])
   AnchorTable<ChannelFactors<T>, kFragments - 1> across;
   /// For each warp of `GateSums`, a bit for each lane whose block is not mild.
@@ -116,10 +119,11 @@ class GateSums {
     });
   }
 
-  __device__ void write_anchors(OwnAnchors<T>& own, Crossings<T>& crossings) const {
+  /// Unless `for_operands`, r is taken to be 0.
+  __device__ void write_anchors(OwnAnchors<T>& own, Crossings<T>& crossings, bool for_operands) const {
     const auto start = [&](int e) { return sums_[e] - rintf(sums_[e]) + kExponentBias<T>; };
     const auto change = [&](int e) { return rintf(sums_[e + 2]) - rintf(sums_[e]); };
-    const auto span = [&](int e) { return change(e) + 2 * kExponentBias<T>; };
+    const auto span = [&](int e) { return change(e) + 2 * kExponentBias<T> + (for_operands ? rest(e) : 0); };
     // A positive gate could take `to_start` out of range.
     const bool fits = fminf(fminf(change(0), change(1)), fminf(change(4), change(5))) >= -kMildSpan<T> &&
                       fmaxf(fmaxf(change(0), change(1)), fmaxf(change(4), change(5))) <= 0;
@@ -127,7 +131,9 @@ class GateSums {
     const bool is_mild = (steep >> (lane_index() & ~3) & 15) == 0;
     entry(own.start) = {start(0), start(1), start(4), start(5)};
     entry(own.span) = {span(0), span(1), span(4), span(5)};
-    entry(own.to_start) = ChannelFactors<T>::of([&](int e) { return is_mild ? gpu::fast_exp2(-span(e)) : 0; });
+    const auto to_start = [&](int e) { return is_mild ? gpu::fast_exp2(-span(e)) : 0; };
+    const auto high = ChannelFactors<T>::of(to_start);
+    entry(own.to_start) = {high, ChannelFactors<T>::of([&](int e) { return to_start(e) - high[e]; })};
     const auto across = ChannelFactors<T>::of([&](int e) { return gpu::fast_exp2(change(e)); });
     if (own_block() < kFragments - 1) entry(crossings.across) = across;
     if (lane_index() == 0) crossings.steep[warp_] = steep;
@@ -135,9 +141,10 @@ class GateSums {
 
   /// `decay` receives exp G[63], by channel.
   __device__ void write_to_end(Crossings<T>& crossings, PerToken* decay) const {
-    const auto factor = [&](int e) { return gpu::fast_exp2(total_[e] - rintf(sums_[e + 2]) - kExponentBias<T>); };
-    const auto high = ChannelFactors<T>::of(factor);
-    entry(crossings.to_end) = {high, ChannelFactors<T>::of([&](int e) { return factor(e) - high[e]; })};
+    entry(crossings.to_end) = ChannelFactors<T>::of([&](int e) {
+      const float to_last_anchor = rintf(total_[e]) - rintf(sums_[e + 2]) - kExponentBias<T>;
+      return gpu::fast_exp2(own_block() < kFragments - 1 ? to_last_anchor : -rest(e));
+    });
     // The lanes of each block take one of the four.
     const unsigned i = own_block();
     const float total = i < 2 ? (i == 0 ? total_[0] : total_[1]) : i == 2 ? total_[4] : total_[5];
@@ -160,6 +167,9 @@ class GateSums {
   __device__ Entry& entry(AnchorTable<Entry, Blocks>& table) const {
     return table[own_column()][own_block()][lane_index() % 4];
   }
+
+  // r
+  __device__ float rest(int e) const { return total_[e] - rintf(total_[e]); }
 
   __device__ void activate(int half) {
     const int column = 2 * warp_ + half;

@@ -4,10 +4,10 @@
 // The first loop decays the block's rows in place, and sums the scores of the pairs inside the block. With the anchors
 // n, and leaving out `kExponentBias`:
 //
-//   q and e become q 2^(G - n[w]) and e 2^(G - n[w]),     k becomes k 2^(n[w + 1] - G)
+//   q and e become q 2^(G - n[w]) and e 2^(G - n[w]),     k becomes k 2^(n[w + 1] + r - G)
 //
 // The second loop multiplies those q and e by the keys of each earlier block, times the powers of two between the
-// anchors. One more power of two turns q and e into Q and E.
+// anchors. One more power of two turns each of q, e and k into Q, E and K.
 #pragma once
 
 #include "engines/hopper/delta_rule/inverse.cuh"
@@ -156,7 +156,7 @@ class VectorPreparation {
     float slowest = -INFINITY;
     if (2 * warp_ < key_columns(in_)) {
       const GateSums<T> sums(in_, tiles_.g(), parameters, tokens_, warp_, outputs_.kept);
-      sums.write_anchors(scratch_.own, scratch_.crossings);
+      sums.write_anchors(scratch_.own, scratch_.crossings, makes_operands());
       if (makes_operands()) sums.write_to_end(scratch_.crossings, outputs_.factors->decay);
       if (outputs_.looks_back) slowest = sums.slowest_decay();
     }
@@ -261,7 +261,7 @@ class VectorPreparation {
 
   template <bool HasB>
   __device__ void decay_block(unsigned column, const Step& step, Step& next) {
-    const ChannelFactors<T> to_start = scratch_.own.to_start[column][warp_][lane_index() % 4];
+    const auto [to_start, low] = scratch_.own.to_start[column][warp_][lane_index() % 4];
     const WideRows x = widen<HasB>(step.rows, column, kHasUnitRows ? units() : factors_);
     if constexpr (HasB && !kHasUnitRows)
       gpu::unrolled<8>([&](int i) { step_sizes_.values[i / 2 % 2] += x.e[i] * x.k[i]; });
@@ -275,7 +275,7 @@ class VectorPreparation {
     stmatrix(step.at.address(kQ), q);
     stmatrix(step.at.address(kE), e);
     stmatrix(step.at.address(kK), k);
-    to_start.apply(k);
+    kHasUnitRows ? to_start.apply(k) : to_start.apply(k, low);
     scores_[0][kP].template add<T>(q, k);
     scores_[0][kA].template add<T>(e, k);
   }
@@ -321,6 +321,9 @@ class VectorPreparation {
     Fragment q, e;
     gpu::ldmatrix(q, own.address(kQ));
     gpu::ldmatrix(e, own.address(kE));
+    const auto one = ChannelFactors<T>::template power_of_two<0>();
+    const auto without_rest =
+        Block > 0 && makes_operands() ? scratch_.crossings.to_end[column][kFragments - 1][lane_index() % 4] : one;
     ChannelFactors<T> between{};
     gpu::unrolled<Block>([&](int i) {
       const int earlier = Block - 1 - i;
@@ -328,7 +331,7 @@ class VectorPreparation {
       Fragment halves;
       gpu::ldmatrix(halves, keys.address(kK, earlier));
       Fragment k = {halves[0], halves[2], halves[1], halves[3]};
-      if (i > 0) between.apply(k);
+      (i == 0 ? without_rest : between * without_rest).apply(k);
       scores_[i + 1][kP].template add<T>(q, k);
       scores_[i + 1][kA].template add<T>(e, k);
       between = i == 0 ? across : between * across;
@@ -375,9 +378,10 @@ class VectorPreparation {
       const FragmentCursor at(fragment_address<false>(tiles_.q(), 0, column));
       FragmentRow k;
       gpu::unrolled<kFragments>([&](int j) {
-        const auto [high, low] = scratch_.crossings.to_end[column][j][lane_index() % 4];
+        const auto to_end = j < kFragments - 1 ? scratch_.crossings.to_end[column][j][lane_index() % 4]
+                                               : ChannelFactors<T>::template power_of_two<-kExponentBias<T>>();
         gpu::ldmatrix(k[j], at.address(kK, j));
-        high.apply(k[j], low);
+        to_end.apply(k[j]);
       });
       gpu::unrolled<kFragments>([&](int j) { stmatrix(at.address(kK, j), k[j]); });
     }
