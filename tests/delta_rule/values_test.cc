@@ -225,6 +225,18 @@ TEST_P(DeltaRulePass, GatesBetweenMildAndSteep) {
   }
 }
 
+// The gate takes up most of bfloat16's range within 16 tokens, and the queries much of the rest.
+TEST_P(DeltaRulePass, TinyAndHugeQueriesUnderASteepGate) {
+  for (const double size : {1e-15, 1e-7, 1e-5, 1e17}) {
+    Sample s({kKda}, {.tokens = 70, .v_heads = 1});
+    s.op.use_qk_l2norm_in_kernel = false;
+    s.in.q = s.in.q.map([&](double q) { return q * size; });
+    s.in.k = s.in.k.map([](double k) { return k / 12; });
+    s.in.g = Array::full(DType::float32, s.in.g.shape, -5);
+    expect_right(s, kSteep);
+  }
+}
+
 TEST_P(DeltaRulePass, HugeGateLogits) {
   const std::array huge{30.0, 1000.0, kInfinity, -1000.0, -kInfinity};
   for (const Flavour flavour : kFlavours) {

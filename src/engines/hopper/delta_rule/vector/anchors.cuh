@@ -19,10 +19,11 @@ namespace verglas::hopper::delta_rule {
 /// both 2^(G - n) and its inverse. For bfloat16 that holds with any gate above -5.
 template <class T>
 constexpr int kMildSpan = std::is_same_v<T, gpu::bf16> ? 120 : 14;
-/// Decayed rows are also multiplied by 2 to the power of this, to centre them in that range. In bfloat16 that leaves a
-/// factor of 2^46 either way for the sizes of q and k.
+/// Decayed rows are also multiplied by 2 to the power of this. In fp16 that centres them in the range. In bfloat16 it
+/// leaves room for rows of any length from `kLeastLength` to 2^64, beyond which their norms overflow.
 template <class T>
-constexpr int kExponentBias = std::is_same_v<T, gpu::bf16> ? 40 : 7;
+constexpr int kExponentBias = std::is_same_v<T, gpu::bf16> ? 28 : 7;
+constexpr float kLeastLength = 0x1p-20F;
 
 /// A factor in T for each of the lane's four channels.
 template <class T>

@@ -236,10 +236,25 @@ class VectorPreparation {
             LogDecays::load(at.address(kE)), RawRows(at), scratch_.own.span[column][warp_][lane_index() % 4]};
   }
 
+  // They could underflow in a mild block, so they take the route of steep gates, where all rows have unit length.
+  __device__ bool has_tiny_rows() const {
+    const auto is_tiny = [&](int e) {
+      return token_of(e) < tokens_ &&
+             (fabsf(factors_.q[e]) < kLeastLength * q_unit_[e] || factors_.k[e] < kLeastLength * k_unit_[e]);
+    };
+    return !kHasUnitRows && __any_sync(gpu::kAllLanes, is_tiny(0) || is_tiny(2)) != 0;
+  }
+  __device__ unsigned make_all_steep(unsigned columns) const {
+    scratch_.own.to_start[lane_index() / 4][warp_][lane_index() % 4] = {};
+    __syncwarp();
+    return (1U << columns) - 1;
+  }
+
   // The first loop. Loads and MMAs are slow beside wgmmas, so each step starts those of the next.
   template <bool HasB>
   __device__ void add_own_block() {
-    const unsigned columns = key_columns(in_), steep = scratch_.crossings.steep_columns(warp_, columns);
+    const unsigned columns = key_columns(in_);
+    const unsigned steep = has_tiny_rows() ? make_all_steep(columns) : scratch_.crossings.steep_columns(warp_, columns);
     tiles_.g().gather_logs(warp_, columns);
     if (steep != 0) add_steep_columns<HasB>(steep);
     if constexpr (HasB) step_sizes_ = {};
