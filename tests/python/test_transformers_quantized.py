@@ -41,7 +41,7 @@ def save(model, folder, method, write, pattern=QUANTIZED, is_stacked=False, **se
     return type(model).from_pretrained(None, config=model.config, state_dict=plain)
 
 
-def assert_is_twin(model, twin, bound=3e-3):
+def assert_is_twin(model, twin, bound=3e-3, share=0.7):
     assert {x.op for x in report(model) if x.kind == "experts"} == {"moe"}
     experts = [x for name, x in model.state_dict().items() if ".experts." in name and not name.endswith("bias")]
     assert max(experts, key=torch.numel).itemsize == 1
@@ -49,15 +49,16 @@ def assert_is_twin(model, twin, bound=3e-3):
     with torch.no_grad():
         actual, expected = model(ids.to(model.device)).logits.cpu(), twin(ids).logits
     # A token whose routing is a near tie may choose another expert.
-    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.7) < bound
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(share) < bound
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_gives_the_logits_of_its_twin(layout, device, tmp_path):
-    twin = save(build(**QWEN), tmp_path, *LAYOUTS[layout])
+    # Each token takes all experts. There is then no tie, so every token must be right.
+    twin = save(build(**QWEN, num_experts_per_tok=4), tmp_path, *LAYOUTS[layout])
     # DeepSeek-V3's blocks quantise the activations too, and compressed-tensors rounds 4-bit floats to bfloat16.
     bound = {"fp8 blocks": 0.08, "NVFP4": 0.02}.get(layout, 1e-2 if device == "cuda" else 1e-4)
-    assert_is_twin(from_pretrained(tmp_path, device_map=device), twin, bound)
+    assert_is_twin(from_pretrained(tmp_path, device_map=device), twin, bound, share=1)
 
 
 def test_renamed_experts_survive_disable_and_pickling_and_generate(tmp_path):
